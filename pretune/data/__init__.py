@@ -1,0 +1,1 @@
+"""Sources of labelled images, their splits, and the few-shot draw."""

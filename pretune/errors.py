@@ -1,0 +1,27 @@
+"""The error for bad input, and help with wording its message."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message names the cause and the remedy."""
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known name, or all of them when none is near."""
+    names = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(typed.lower(), names, n=1)
+    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Use one of: {', '.join(names.values())}."
+
+
+def bullets(lines: Sequence[str], limit: int = 50) -> str:
+    """Lay out several problems under a heading, one a line."""
+    rest = [f"and {len(lines) - limit} more"] if len(lines) > limit else []
+    return "".join(f"\n  - {line}" for line in [*lines[:limit], *rest])
+
+
+def cause_of(error: BaseException) -> str:
+    """Return one line of a library's error, to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,130 @@
+"""The kinds of value that settings and parameters take.
+
+Every value arrives as the text that the user typed, and its declared kind reads it. So `1e-3` is a number and
+`no` is a word wherever a number or a word is wanted, whatever YAML would have guessed.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from pretune.errors import InputError, suggest
+
+Value = bool | int | float | str
+
+
+class Kind(Protocol):
+    def parse(self, text: str) -> Value:
+        """Read a value, or raise `InputError`."""
+
+    def __str__(self) -> str:
+        """Say which values are allowed, as a noun phrase."""
+
+
+def _refusal(kind: Kind, text: str, hint: str = "") -> InputError:
+    return InputError(f"got '{text}', but it must be {kind}. {hint}".strip())
+
+
+def _read_number(kind: Kind, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        hint = "Write decimals with a point, and choices in brackets: [1, 2]." if "," in text else ""
+        raise _refusal(kind, text, hint) from None
+    if not math.isfinite(number):
+        raise _refusal(kind, text)
+    return number
+
+
+@dataclass(frozen=True)
+class Integer:
+    low: int
+    high: int
+    or_word: str | None = None
+
+    def parse(self, text: str) -> Value:
+        if text.lower() == self.or_word:
+            return text.lower()
+        number = _read_number(self, text)
+        if not number.is_integer() or not self.low <= number <= self.high:
+            raise _refusal(self, text)
+        return int(number)
+
+    def __str__(self) -> str:
+        return f"a whole number from {self.low} to {self.high}" + (f", or {self.or_word}" if self.or_word else "")
+
+
+@dataclass(frozen=True)
+class Real:
+    low: float
+    low_allowed: bool = True
+    below: float = math.inf
+
+    def parse(self, text: str) -> Value:
+        number = _read_number(self, text)
+        if not self.low <= number < self.below or (number == self.low and not self.low_allowed):
+            raise _refusal(self, text)
+        return number
+
+    def __str__(self) -> str:
+        start = f"a number {'of at least' if self.low_allowed else 'above'} {self.low:g}"
+        return start + (f" and below {self.below:g}" if self.below < math.inf else "")
+
+
+class Flag:
+    def parse(self, text: str) -> Value:
+        if text.lower() in ("true", "yes", "on"):
+            return True
+        if text.lower() in ("false", "no", "off"):
+            return False
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "true or false"
+
+
+@dataclass(frozen=True)
+class OneOf:
+    names: Collection[str]
+
+    def parse(self, text: str) -> Value:
+        if text.lower() not in self.names:
+            raise InputError(f"'{text}' is not known. {suggest(text, self.names)}")
+        return text.lower()
+
+    def __str__(self) -> str:
+        return "one of " + ", ".join(self.names)
+
+
+@dataclass(frozen=True)
+class Text:
+    description: str
+    accepts: Callable[[str], bool] = bool
+
+    def parse(self, text: str) -> Value:
+        if not self.accepts(text):
+            raise _refusal(self, text)
+        return text
+
+    def __str__(self) -> str:
+        return self.description
+
+
+class Duration:
+    """A time span, read as seconds."""
+
+    def parse(self, text: str) -> Value:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd]?)", text.lower())
+        if not match or not float(match[1]):
+            raise _refusal(self, text)
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+    def __str__(self) -> str:
+        return "a time such as 90s, 45m or 2h"
+
+
+def spell(value: Value) -> str:
+    """Write a value as a search file would."""
+    return str(value).lower() if isinstance(value, bool) else str(value)

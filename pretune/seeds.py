@@ -1,0 +1,8 @@
+"""Seeds that depend on what they are for, never on what ran before."""
+
+import hashlib
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Return a 32-bit seed that is the same for the same parts in every process."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:4])
