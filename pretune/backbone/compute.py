@@ -1,0 +1,26 @@
+"""Where the frozen towers run, and in which precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    """Of the frozen matrix products. Everything that is trained stays in float32."""
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+CPU = Compute()
+
+
+def best_compute() -> Compute:
+    """Return CUDA with mixed precision when there is a GPU, else the CPU in full precision."""
+    if not torch.cuda.is_available():
+        return CPU
+    return Compute("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)

@@ -1,0 +1,130 @@
+"""From a backbone's name to its two towers, or to one message that says why not."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+
+from pretune.backbone.image_tower import ImageTower
+from pretune.backbone.names import HUB, LOCAL, BackboneIdentity
+from pretune.backbone.stock import StockModel, UnsupportedModelError
+from pretune.backbone.text_tower import TextTower
+from pretune.errors import InputError, cause_of
+
+_OPEN_CLIP_CONFIG, _TRANSFORMERS_CONFIG = "open_clip_config.json", "config.json"
+
+
+@dataclass(frozen=True)
+class Backbone:
+    identity: BackboneIdentity
+    text: TextTower
+    image: ImageTower
+
+
+def load_backbone(name: str) -> Backbone:
+    try:
+        with _without_logging(), torch.random.fork_rng(devices=[]):
+            stock = _load_stock(name)
+            _check_against_library(stock)
+    except InputError:
+        raise
+    except UnsupportedModelError as error:
+        raise InputError(
+            f"The backbone '{name}' is not supported: {error}. "
+            "Use a model with CLIP's or SigLIP's text tower, such as ViT-B-16:openai."
+        ) from error
+    except Exception as error:  # the libraries raise a dozen types, bare Exception among them
+        raise InputError(_failure_message(name, error)) from error
+    return Backbone(BackboneIdentity(name, _fingerprint(stock)), stock.text, stock.image)
+
+
+def _load_stock(name: str) -> StockModel:
+    # Each library takes seconds to import, so only the one that is needed is.
+    if name.startswith(LOCAL):
+        folder = Path(name.removeprefix(LOCAL))
+        if (folder / _OPEN_CLIP_CONFIG).is_file():
+            return _load_open_clip(name)
+        if not (folder / _TRANSFORMERS_CONFIG).is_file():
+            raise FileNotFoundError(f"{folder} holds neither {_OPEN_CLIP_CONFIG} nor {_TRANSFORMERS_CONFIG}")
+    elif name.startswith(HUB):
+        repository = name.removeprefix(HUB)
+        try:
+            huggingface_hub.hf_hub_download(repository, _OPEN_CLIP_CONFIG)
+        except EntryNotFoundError:
+            folder = _download_transformers(repository)
+        else:
+            return _load_open_clip(name)
+    else:
+        from pretune.backbone.from_open_clip import load_tagged
+
+        return load_tagged(*name.split(":"))
+    from pretune.backbone.from_transformers import load_transformers
+
+    return load_transformers(folder)
+
+
+def _load_open_clip(name: str) -> StockModel:
+    from pretune.backbone.from_open_clip import load_open_clip
+
+    return load_open_clip(name)
+
+
+def _download_transformers(repository: str) -> Path:
+    """Fetch the files here: given a name, transformers may also call a service that converts checkpoints."""
+    config = Path(huggingface_hub.hf_hub_download(repository, _TRANSFORMERS_CONFIG))
+    from pretune.backbone.from_transformers import supported_type
+
+    supported_type(config)
+    patterns = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+    folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+    if not any(folder.glob("model*.safetensors")):
+        huggingface_hub.snapshot_download(repository, allow_patterns=["pytorch_model*.bin"])
+    return folder
+
+
+def _check_against_library(stock: StockModel) -> None:
+    """Catch any variant of the text tower that the loaders do not know, before it gives wrong results."""
+    sentence, text = "a photo of a small dog.", stock.text
+    expected = stock.encode_text(sentence)
+    actual = text.encode(text.prepare([text.tokenizer.encode(sentence)]))[0]
+    if not (actual - expected).norm() <= 1e-3 * expected.norm():
+        raise UnsupportedModelError("its text tower does not compute what CLIP's or SigLIP's would")
+
+
+def _fingerprint(stock: StockModel) -> str:
+    # Sorted and nameless, so that a library may rename or reorder its modules.
+    digests = sorted(hashlib.sha256(weight.contiguous().numpy().data).digest() for weight in stock.model.parameters())
+    return hashlib.sha256(b"".join([stock.text.activation.encode(), *digests])).hexdigest()[:16]
+
+
+def _failure_message(name: str, error: Exception) -> str:
+    if name.startswith(LOCAL):
+        return (
+            f"The backbone '{name}' could not be loaded: {cause_of(error)}. Give a folder with a whole checkpoint "
+            "in open_clip's or transformers' format: its configuration, weights, tokenizer and image settings."
+        )
+    root: BaseException = error
+    while earlier := root.__cause__ or root.__context__:
+        root = earlier
+    return (
+        f"The backbone '{name}' could not be downloaded or loaded ({cause_of(root)}). Check its name and your "
+        "connection to huggingface.co, and set HF_TOKEN if the model is gated. "
+        f"Without a network, copy the model to this machine and name it as {LOCAL}PATH."
+    )
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """The libraries log each failure several times before they raise it."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)

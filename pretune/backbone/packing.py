@@ -1,0 +1,147 @@
+"""Which token positions a text tower must compute for a set of sentences, and which may attend to which.
+
+The tower works on one flat list of tokens. Only attention needs to know where a sentence starts and ends, so it
+alone gathers the tokens into groups of equal size.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pretune.backbone.tokenizer import Ids
+
+# Attention costs the square of a group's size, and each group repeats the prefix; this balances the two.
+_GROUP_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention among a flat list of tokens. Without indices, the groups are consecutive runs of equal length."""
+
+    groups: int
+    query_index: Tensor | None = None  # [groups * queries a group]
+    key_index: Tensor | None = None  # [groups * keys a group]
+    mask: Tensor | None = None  # [groups, 1, queries a group, keys a group]
+    output_index: Tensor | None = None  # [queries]
+
+    def __call__(self, queries: Tensor, keys_values: Tensor, heads: int) -> Tensor:
+        """Attend [queries, width] to [keys, 2 * width]."""
+        width = queries.shape[1]
+        query = _select(queries, self.query_index).reshape(self.groups, -1, heads, width // heads)
+        key, value = _select(keys_values, self.key_index).reshape(self.groups, -1, 2, heads, width // heads).unbind(2)
+        attended = functional.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), self.mask
+        )
+        return _select(attended.transpose(1, 2).reshape(-1, width), self.output_index)
+
+    def to(self, device: str) -> Self:
+        tensors = (self.query_index, self.key_index, self.mask, self.output_index)
+        return type(self)(self.groups, *(None if tensor is None else tensor.to(device) for tensor in tensors))
+
+
+@dataclass(frozen=True)
+class Packing:
+    ids: list[int]
+    positions: list[int]
+    read: list[int]
+    """For each sentence, the token whose state is its feature."""
+    attention: Attention
+    read_attention: Attention
+    """For the last layer, where only the tokens that are read ask anything."""
+
+
+def pack_bidirectional(rows: Sequence[Ids], read_positions: Sequence[int], max_tokens: int) -> Iterator[Packing]:
+    """Every token sees the whole padded sentence, so no position can be shared or left out."""
+    length = len(rows[0])
+    size = max(1, max_tokens // length)
+    for first in range(0, len(rows), size):
+        chunk, reads = rows[first : first + size], read_positions[first : first + size]
+        yield Packing(
+            ids=[token for row in chunk for token in row],
+            positions=list(range(length)) * len(chunk),
+            read=[index * length + position for index, position in enumerate(reads)],
+            attention=Attention(len(chunk)),
+            read_attention=Attention(len(chunk)),
+        )
+
+
+def pack_causal(rows: Sequence[Ids], max_tokens: int) -> Iterator[Packing]:
+    """Compute the sentences' common prefix once, and behind it each one's own tokens up to the last, which is read."""
+    columns = zip(*(row[:-1] for row in rows), strict=False)
+    prefix = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    for tails in _fill([row[len(prefix) :] for row in rows], max_tokens):
+        yield _pack_behind(prefix, tails)
+
+
+def _pack_behind(prefix: Ids, tails: list[Ids]) -> Packing:
+    shared, nobody = -1, -2  # owners other than a sentence's number
+    ids, positions, owners = list(prefix), list(range(len(prefix))), [shared] * len(prefix)
+    read: list[int] = []
+    members, readers = [], []
+    for group in _fill(tails, _GROUP_TOKENS):
+        first_token, first_sentence = len(ids), len(read)
+        for tail in group:
+            ids += tail
+            positions += range(len(prefix), len(prefix) + len(tail))
+            owners += [len(read)] * len(tail)
+            read.append(len(ids) - 1)
+        members.append([*range(len(prefix)), *range(first_token, len(ids))])
+        readers.append(list(range(first_sentence, len(read))))
+
+    keys, real_keys, token_places = _pad(members)
+    sentences, _, sentence_places = _pad(readers)
+    owner, position = torch.tensor(owners), torch.tensor(positions)
+    key_owner = owner[keys].where(real_keys, nobody)[:, None, None, :]
+    key_position = position[keys][:, None, None, :]
+
+    def visible_to(queries: Tensor) -> Tensor:
+        related = (key_owner == shared) | (key_owner == owner[queries][:, None, :, None])
+        return related & (key_position <= position[queries][:, None, :, None])
+
+    return Packing(
+        ids,
+        positions,
+        read,
+        Attention(len(members), keys.flatten(), keys.flatten(), visible_to(keys), token_places),
+        Attention(
+            len(members),
+            sentences.flatten(),
+            keys.flatten(),
+            visible_to(torch.tensor(read)[sentences]),
+            sentence_places,
+        ),
+    )
+
+
+def _fill(rows: Sequence[Ids], max_tokens: int) -> Iterator[list[Ids]]:
+    """Cut rows, in order, into runs of at most so many tokens. A longer row is a run of its own."""
+    run: list[Ids] = []
+    tokens = 0
+    for row in rows:
+        if run and tokens + len(row) > max_tokens:
+            yield run
+            run, tokens = [], 0
+        run.append(row)
+        tokens += len(row)
+    yield run
+
+
+def _pad(groups: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the groups as a matrix, which of its cells are real, and a cell of it for each of 0, 1, 2, ...
+
+    A group is padded with its own first member: as a query that sees at least itself, so no softmax is empty.
+    """
+    size = max(map(len, groups))
+    matrix = torch.tensor([group + group[:1] * (size - len(group)) for group in groups])
+    real = torch.tensor([[column < len(group) for column in range(size)] for group in groups])
+    places = {member: row * size + column for row, group in enumerate(groups) for column, member in enumerate(group)}
+    return matrix, real, torch.tensor([places[member] for member in range(len(places))])
+
+
+def _select(rows: Tensor, index: Tensor | None) -> Tensor:
+    return rows if index is None else rows.index_select(0, index)

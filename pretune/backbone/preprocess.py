@@ -1,0 +1,75 @@
+"""From an image file to the pixels that an image tower takes, plain or augmented."""
+
+import io
+import math
+import random
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms import InterpolationMode, functional
+
+_LIGHT_ZOOM = 0.85
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    size: tuple[int, int]
+    """Width and height."""
+    fit: str
+    """`crop` fills the frame and cuts off the rest, `squash` ignores the proportions, `pad` adds black margins."""
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, file: bytes, augment: str = "none", seed: int = 0) -> Tensor:
+        """Return [3, height, width]. EXIF rotation is ignored, as in the published protocol."""
+        image = Image.open(io.BytesIO(file)).convert("RGB")
+        generator = random.Random(seed)
+        if augment == "reference":
+            image = self._squash(image.crop(_reference_box(*image.size, generator)))
+        elif augment == "light":
+            # Under `pad` nothing may be cut off, so the view zooms out instead of in.
+            image = self._fit(image.crop(_light_box(*image.size, generator, outward=self.fit == "pad")))
+        else:
+            image = self._fit(image)
+        if augment != "none" and generator.random() < 0.5:
+            image = ImageOps.mirror(image)
+        pixels: Tensor = functional.normalize(functional.to_tensor(image), self.mean, self.std)
+        return pixels
+
+    def _squash(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.size, Image.Resampling[self.interpolation.upper()])
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        if self.fit == "crop":
+            filled = functional.resize(image, max(self.size), InterpolationMode(self.interpolation))
+            image = functional.center_crop(filled, self.size[::-1])
+        elif self.fit == "pad":
+            scale = max(side / target for side, target in zip(image.size, self.size, strict=True))
+            image = functional.center_crop(image, [round(scale * target) for target in self.size[::-1]])
+        return self._squash(image)
+
+
+def _reference_box(width: int, height: int, generator: random.Random) -> tuple[int, int, int, int]:
+    """The random resized crop: 8% to 100% of the area, in proportions from 3:4 to 4:3.
+
+    torchvision's own draws from torch's global generator, which the threads that decode images would share.
+    """
+    for _ in range(10):
+        area = width * height * generator.uniform(0.08, 1)
+        ratio = math.exp(generator.uniform(math.log(3 / 4), math.log(4 / 3)))
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = generator.randint(0, width - across), generator.randint(0, height - down)
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def _light_box(width: int, height: int, generator: random.Random, *, outward: bool) -> tuple[int, int, int, int]:
+    zoom = generator.uniform(_LIGHT_ZOOM, 1) ** (-1 if outward else 1)
+    across, down = round(width * zoom), round(height * zoom)
+    left, top = round(generator.random() * (width - across)), round(generator.random() * (height - down))
+    return left, top, left + across, top + down

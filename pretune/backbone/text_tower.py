@@ -1,0 +1,149 @@
+"""The one prompted text tower, into which every source's weights are loaded."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from pretune.backbone.compute import CPU, Compute
+from pretune.backbone.linear import frozen_linear
+from pretune.backbone.packing import Attention, Packing, pack_bidirectional, pack_causal
+from pretune.backbone.tokenizer import Ids, Tokenizer
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: functional.silu(1.702 * x) / 1.702,
+}
+
+# Backpropagation keeps about 14 float32 vectors of the tower's width for each token in each layer.
+_BYTES_A_CHANNEL = 14 * 4
+_CHUNK_BYTES = 1_600_000_000
+
+
+def slot(index: int) -> int:
+    """Return the id that stands for a context vector in a sentence. No token has a negative id."""
+    return -1 - index
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Sentences that pass through the tower together."""
+
+    frozen: Tensor  # [tokens, width]: position embeddings, plus the token's own outside the slots
+    slot_tokens: Tensor  # the tokens that are context vectors
+    slot_numbers: Tensor  # and which vector each of them is
+    read: Tensor
+    attention: Attention
+    read_attention: Attention
+
+
+@dataclass(frozen=True)
+class TextTower:
+    """A frozen pre-norm Transformer whose sentences may hold context vectors among their tokens."""
+
+    tokenizer: Tokenizer
+    weights: dict[str, Tensor]
+    """`tokens`, `positions`, and the `.weight` and `.bias` of `norm`, of `head` (which may be absent) and of each
+    layer's `N.norm1`, `N.query`, `N.key_value`, `N.out`, `N.norm2`, `N.up` and `N.down`."""
+    layers: int
+    heads: int
+    activation: str
+    norm_eps: float
+    causal: bool
+    reads_last_position: bool
+    """Whether the feature is read at the last padded position, as SigLIP's is, rather than at the end token."""
+    logit_scale: float
+    compute: Compute = CPU
+
+    @property
+    def width(self) -> int:
+        return self.weights["tokens"].shape[1]
+
+    def to(self, compute: Compute) -> Self:
+        """Move the tower. Only the layers' products drop in precision; the sums between them stay in float32."""
+        weights = {
+            name: weight.to(compute.device, compute.dtype if name[0].isdigit() and "norm" not in name else None)
+            for name, weight in self.weights.items()
+        }
+        return replace(self, weights=weights, compute=compute)
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self.weights["tokens"][list(ids)]
+
+    def prepare(self, sentences: Sequence[Ids], max_tokens: int | None = None) -> list[Chunk]:
+        """Do all the work on unframed sentences that does not depend on the context."""
+        frame = self.tokenizer
+        max_tokens = max_tokens or _CHUNK_BYTES // (_BYTES_A_CHANNEL * self.width * self.layers)
+        rows = [(*frame.start, *sentence, frame.end) for sentence in sentences]
+        reads = [frame.positions - 1 if self.reads_last_position else len(row) - 1 for row in rows]
+        rows = [row + (frame.pad,) * (frame.positions - len(row)) for row in rows]
+        if self.causal:
+            packings = pack_causal([row[: read + 1] for row, read in zip(rows, reads, strict=True)], max_tokens)
+        else:
+            packings = pack_bidirectional(rows, reads, max_tokens)
+        return [self._embed_chunk(packing) for packing in packings]
+
+    def encode(self, chunks: list[Chunk], context: Tensor | None = None) -> Tensor:
+        """Return the sentences' unnormalised features, given the context as [slots, width].
+
+        Only the last chunk keeps its activations. The others are computed again, one at a time, during the backward
+        pass, so the gradient is exact and memory does not grow with the number of sentences.
+        """
+        run = partial(checkpoint, self._encode_chunk, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([*(run(chunk, context) for chunk in chunks[:-1]), self._encode_chunk(chunks[-1], context)])
+
+    def _embed_chunk(self, packing: Packing) -> Chunk:
+        device = self.compute.device
+        ids = torch.tensor(packing.ids, device=device)
+        is_slot = ids < 0
+        words = self.weights["tokens"][ids.clamp(min=0)].masked_fill(is_slot[:, None], 0)
+        return Chunk(
+            frozen=words + self.weights["positions"][packing.positions],
+            slot_tokens=is_slot.nonzero()[:, 0],
+            slot_numbers=-1 - ids[is_slot],
+            read=torch.tensor(packing.read, device=device),
+            attention=packing.attention.to(device),
+            read_attention=packing.read_attention.to(device),
+        )
+
+    def _encode_chunk(self, chunk: Chunk, context: Tensor | None) -> Tensor:
+        x = chunk.frozen  # [tokens, width]
+        if context is not None:
+            x = x.index_add(0, chunk.slot_tokens, context.index_select(0, chunk.slot_numbers))
+        for layer in range(self.layers):
+            asking = normed = self._norm(f"{layer}.norm1", x)
+            attention = chunk.attention
+            if layer == self.layers - 1:
+                x, asking = x.index_select(0, chunk.read), normed.index_select(0, chunk.read)
+                attention = chunk.read_attention
+            queries, keys_values = self._linear(f"{layer}.query", asking), self._linear(f"{layer}.key_value", normed)
+            x = x + self._linear(f"{layer}.out", attention(queries, keys_values, self.heads))
+            hidden = self._linear(f"{layer}.up", self._norm(f"{layer}.norm2", x))
+            x = x + self._linear(f"{layer}.down", ACTIVATIONS[self.activation](hidden))
+        x = self._norm("norm", x)
+        return self._linear("head", x) if "head.weight" in self.weights else x
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return frozen_linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        return functional.layer_norm(x, weight.shape, weight, bias, self.norm_eps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Ray shares NumPy arrays between a node's workers without copying them, but copies tensors.
+        return {**vars(self), "weights": {name: weight.numpy() for name, weight in self.weights.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            vars(self).update(
+                state, weights={name: torch.from_numpy(array) for name, array in state["weights"].items()}
+            )

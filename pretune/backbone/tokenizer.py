@@ -1,0 +1,44 @@
+"""One view of every library's tokenizer: text to bare ids, and the frame that the model expects around them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    start: Ids
+    """What precedes the text: one token for CLIP, none for SigLIP."""
+    end: int
+    pad: int
+    positions: int
+    library_encode: Callable[[str], Sequence[int]] | None
+    encoded: dict[str, Ids] = field(default_factory=dict)
+
+    @classmethod
+    def wrap(cls, encode: Callable[[str], Sequence[int]], encode_framed: Callable[[str], list[int]]) -> Self:
+        """Learn the frame from what the library really feeds its model, since configurations misstate it."""
+        bare, framed = list(encode("a")), encode_framed("a")
+        first = framed.index(bare[0])
+        return cls(tuple(framed[:first]), framed[first + len(bare)], framed[-1], len(framed), encode)
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that fit inside the frame."""
+        return self.positions - len(self.start) - 1
+
+    def encode(self, text: str) -> Ids:
+        """Return the ids of a text, never cut short, without the frame."""
+        if self.library_encode and text not in self.encoded:
+            self.encoded[text] = tuple(self.library_encode(text))
+        return self.encoded[text]
+
+    def encode_continuation(self, text: str) -> Ids:
+        """Return the ids of a text that follows a word. Some vocabularies spell a sentence's first word otherwise."""
+        return self.encode(f"a{text}")[len(self.encode("a")) :]
+
+    def portable(self) -> Self:
+        """Return a copy that knows only the texts encoded so far, and so needs neither the library nor its files."""
+        return replace(self, library_encode=None, encoded=dict(self.encoded))
