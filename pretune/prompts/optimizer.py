@@ -1,0 +1,24 @@
+"""The optimiser that these methods share: SGD with momentum, an epoch of warm-up, and a cosine."""
+
+import math
+
+from pretune.options import Integer, Real
+from pretune.prompts.parameter import Parameter
+
+MOMENTUM = 0.9
+_WARM_UP_RATE = 1e-5
+
+PARAMETERS = [
+    Parameter("lr", Real(0, low_allowed=False), "The learning rate after the first epoch, which warms up.", 0.002),
+    Parameter("epochs", Integer(1, 10_000), "Passes over the shots.", 50),
+    Parameter("batch_size", Integer(1, 65_536), "Images a step.", 32),
+    Parameter("weight_decay", Real(0), "On every trained tensor.", 5e-4),
+]
+
+
+def learning_rate(peak: float, epoch: int, epochs: int) -> float:
+    """Return the published rate for an epoch counted from 1.
+
+    The cosine starts after the warm-up but keeps the period of the whole run, so it never reaches zero.
+    """
+    return _WARM_UP_RATE if epoch == 1 else peak / 2 * (1 + math.cos(math.pi * (epoch - 2) / epochs))

@@ -1,0 +1,39 @@
+"""How a part declares a parameter. Validation, sampling, `--help` and the reference page all read this.
+
+Modules that declare parameters import no torch, so that checking a search file stays instant.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pretune.options import Kind, Value
+
+Params = dict[str, Any]
+"""One configuration: a value for every parameter that applies, and for no other."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    text: str
+    reads: tuple[str, ...]
+    """The parameters that `holds` looks at. They must be declared earlier."""
+    holds: Callable[[Params], bool]
+
+
+def when(name: str, *values: Value) -> Condition:
+    return Condition(f"{name}: {' or '.join(map(str, values))}", (name,), lambda params: params.get(name) in values)
+
+
+ALWAYS = Condition("", (), lambda params: True)
+TRAINED = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Kind
+    help: str
+    default: Value | Callable[[Params], Value] | None
+    """For methods whose preset is silent. `None` is filled in later, from the backbone or the data."""
+    needs: Condition = TRAINED

@@ -1,0 +1,75 @@
+"""The sentence that the text tower reads for each class, as token ids and context slots."""
+
+from collections.abc import Sequence
+
+from pretune.backbone.text_tower import slot
+from pretune.backbone.tokenizer import Ids, Tokenizer
+from pretune.errors import InputError, bullets
+from pretune.prompts.context import PHRASE, RANDOM
+from pretune.prompts.parameter import Params
+
+
+def fill_defaults(params: Params, tokenizer: Tokenizer, template: str) -> Params:
+    """Fill in the parameters whose defaults come from the backbone and from the data."""
+    filled = dict(params)
+    if filled.get("context_length", 0) is None:
+        filled["context_length"] = len(_phrase(params["init"], tokenizer) or tokenizer.encode(PHRASE))
+    if filled.get("template", "") is None:
+        filled["template"] = template
+    return filled
+
+
+def starting_tokens(params: Params, tokenizer: Tokenizer) -> Ids:
+    """Return the tokens that the context starts from, or none for a random start.
+
+    As in PRE, a context longer than its phrase is padded in front with `X`.
+    """
+    phrase, length = _phrase(params["init"], tokenizer), params["context_length"]
+    padding = tokenizer.encode_continuation(" X") * length
+    return (padding + phrase[:length])[-length:] if phrase else ()
+
+
+def prompt_sentences(params: Params, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
+    """Return a configuration's sentences. What a short context leaves of its phrase stays as frozen text."""
+    if params["method"] == "zeroshot":
+        return template_sentences(params["template"], classes, tokenizer)
+    length = params["context_length"]
+    words = (*map(slot, range(length)), *_phrase(params["init"], tokenizer)[length:])
+    if params["class_position"] == "end":
+        sentences = [words + tokenizer.encode_continuation(f" {_words(name)}.") for name in classes]
+    else:
+        before = length // 2 if params["class_position"] == "middle" else 0
+        after = words[before:] + tokenizer.encode_continuation(".")
+        sentences = [words[:before] + tokenizer.encode_continuation(f" {_words(name)}") + after for name in classes]
+    return _fitting(sentences, classes, tokenizer, f"a context of {len(words)} tokens", "context_length and init")
+
+
+def template_sentences(template: str, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
+    sentences = [tokenizer.encode(template.replace("{}", _words(name))) for name in classes]
+    return _fitting(sentences, classes, tokenizer, f"the template '{template}'", "the template")
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _phrase(init: str, tokenizer: Tokenizer) -> Ids:
+    if init.lower() == RANDOM:
+        return ()
+    if not (phrase := tokenizer.encode(_words(init))):
+        raise InputError(f"init: this backbone's tokenizer leaves nothing of '{init}'. Give words, or {RANDOM}.")
+    return phrase
+
+
+def _fitting(sentences: list[Ids], classes: Sequence[str], tokenizer: Tokenizer, frame: str, remedy: str) -> list[Ids]:
+    too_long = [
+        f"{name}: {len(sentence)} tokens"
+        for name, sentence in zip(classes, sentences, strict=True)
+        if len(sentence) > tokenizer.capacity
+    ]
+    if too_long:
+        raise InputError(
+            f"The backbone reads at most {tokenizer.capacity} tokens, and with {frame} these classes need more. "
+            f"Shorten {remedy}, or the names:{bullets(too_long, 10)}"
+        )
+    return sentences

@@ -1,0 +1,31 @@
+"""What a trial leaves behind, epoch by epoch and at its end."""
+
+from dataclasses import dataclass
+
+from pretune.training.scores import Score
+
+PROMPT_FILE = "prompt.safetensors"
+
+
+class DivergedError(Exception):
+    """Training produced a number that is not finite."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """The state after an epoch. Zero-shot has one point, at epoch 0."""
+
+    epoch: int
+    loss: float | None
+    val: Score | None = None
+    objective: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    val: Score
+    test: Score
+    objective: float
+    trainable_parameters: int
+    views: int
+    """How many views of each shot were seen. Fewer than the epochs approximates a fresh view every epoch."""
