@@ -1,0 +1,10 @@
+"""Hyperparameter search for prompt learning on frozen vision-language models.
+
+The names below are the public interface. Every module is private.
+"""
+
+from pretune.api import run_search, run_training
+from pretune.errors import InputError
+
+__all__ = ["InputError", "run_search", "run_training"]
+__version__ = "0.1.0"

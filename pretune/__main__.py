@@ -1,0 +1,3 @@
+from pretune.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The verbs, for Python programs. They print nothing, and raise `InputError` on bad input."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pretune.search.observer import Observer
+from pretune.search.results import SearchResult, Trial
+from pretune.search.spec import load_spec
+
+
+def run_search(
+    space: str | Path,
+    *,
+    overrides: Mapping[str, object] | None = None,
+    out: str | Path | None = None,
+    tracking_uri: str | None = None,
+) -> SearchResult:
+    """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
+    spec = load_spec(space, overrides or {})
+    from pretune.search.driver import search
+
+    return search(spec, Path(out) if out else None, tracking_uri, Observer())
+
+
+def run_training(
+    config: str | Path | None = None,
+    *,
+    overrides: Mapping[str, object] | None = None,
+    out: str | Path | None = None,
+    tracking_uri: str | None = None,
+) -> Trial:
+    """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
+    spec = load_spec(config, overrides or {}, searching=False)
+    from pretune.search.single import train
+
+    return train(spec, Path(out) if out else None, tracking_uri, Observer())

@@ -1,0 +1,50 @@
+"""The command line: a module for each verb, which parses and prints and does nothing else."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from pretune import __version__
+from pretune.cli.check import check
+from pretune.cli.search import search
+from pretune.cli.train import train
+from pretune.cli.ui import ui
+from pretune.errors import InputError
+from pretune.report.reference import help_text
+from pretune.training.history import DivergedError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for verb in (search, train, check):
+    app.command(epilog=help_text())(verb)
+app.command()(ui)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pretune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _pretune(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Find the best learned prompt for a frozen vision-language model on a few labelled images."""
+
+
+def main() -> None:
+    """Exit with 0 when done, 2 on bad input, 130 when interrupted, and 1 on any other failure."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="pretune")
+    except (InputError, DivergedError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,39 @@
+"""`pretune check`."""
+
+import json
+import sys
+
+import yaml
+
+from pretune.cli import flags
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.sources import find_split_file
+from pretune.errors import InputError
+from pretune.search.spec import load_spec
+
+
+def check(
+    space: flags.SpaceFlag,
+    data: flags.DataFlag = None,
+    backbone: flags.BackboneFlag = None,
+    trials: flags.TrialsFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Validate a search and print it resolved, as a search file. Nothing runs, loads or is contacted."""
+    spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
+    notes = list(spec.notes)
+    if spec.settings.data in BENCHMARKS:
+        try:
+            find_split_file(spec.settings.data)
+        except InputError as error:
+            notes.append(str(error))
+    if as_json:
+        print(json.dumps(spec.as_document(), indent=2))
+    else:
+        print(yaml.safe_dump(spec.as_document(), sort_keys=False, default_flow_style=None, allow_unicode=True), end="")
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)
+    print(f"Valid. The results would go to {out or spec.default_folder()}", file=sys.stderr)

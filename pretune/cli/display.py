@@ -1,0 +1,182 @@
+"""Progress on standard error: a live table on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pretune.report.cells import duration, percent, settings_text
+from pretune.search.observer import Observer
+from pretune.search.records import Record
+
+_SECONDS_BETWEEN_LINES = 15
+_STYLES = {"running": "cyan", "complete": "green", "pruned": "dim", "failed": "red"}
+
+
+def plain_console(file: TextIO) -> Console:
+    """Return a console that reads no markup in users' text, and does not squeeze a log to 80 columns."""
+    return Console(file=file, markup=False, highlight=False, emoji=False, width=None if file.isatty() else 200)
+
+
+@contextmanager
+def display(notes: list[str]) -> Iterator[Observer]:
+    console = plain_console(sys.stderr)
+    watcher = _LiveTable(console) if console.is_interactive else _Lines(console)
+    for note in notes:
+        watcher.note(note)
+    try:
+        yield watcher
+    finally:
+        watcher.close()
+
+
+class _Tally(Observer):
+    """What both displays know: how far the current stretch of work has come, and how long the rest will take."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.runs: dict[tuple[str, int], Record] = {}
+        self.searched: list[str] = []
+        self.done, self.total = 0.0, 0
+        self._origin: tuple[float, float] | None = None
+
+    def note(self, text: str) -> None:
+        self.console.print(f"Note: {text}", soft_wrap=True)
+
+    def stage(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+    def features(self, done: int, total: int) -> None:
+        self._advance(done, total)
+
+    def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
+        self.runs = {(record.role, record.number): record for record in finished}
+        self.searched, self.done, self.total, self._origin = searched, len(finished), runs, None
+        if finished:
+            self.stage(f"Resuming: {len(finished)} of {runs} runs are done")
+
+    def update(self, record: Record) -> None:
+        key = (record.role, record.number)
+        self.runs.pop(key, None)  # the latest news goes last
+        self.runs[key] = record
+        # Zero-shot and a worker's start say nothing about the pace of training.
+        if record.epochs or record.state != "running":
+            shares = (
+                run.epochs / run.params.get("epochs", 1) if run.state == "running" else 1 for run in self.runs.values()
+            )
+            self._advance(sum(shares), self.total, timed=record.epochs > 0)
+
+    def close(self) -> None:
+        pass
+
+    def time_left(self) -> str:
+        if self._origin is None or not self._origin[1] < self.done < self.total:
+            return ""
+        since, done_then = self._origin
+        return (
+            f", about {duration((time.monotonic() - since) / (self.done - done_then) * (self.total - self.done))} left"
+        )
+
+    def runs_text(self) -> str:
+        if self.total == 1:
+            return f"Training{self.time_left()}"
+        return f"{sum(run.state != 'running' for run in list(self.runs.values()))}/{self.total} runs{self.time_left()}"
+
+    def features_text(self) -> str:
+        return f"Encoding images: {self.done:.0f}/{self.total}{self.time_left()}"
+
+    def _advance(self, done: float, total: int, *, timed: bool = True) -> None:
+        self.done, self.total = done, total
+        if timed and self._origin is None:
+            self._origin = (time.monotonic(), done)
+
+
+class _Lines(_Tally):
+    _last_line = 0.0
+
+    def features(self, done: int, total: int) -> None:
+        super().features(done, total)
+        self._print(self.features_text(), always=done in (0, total))
+
+    def update(self, record: Record) -> None:
+        super().update(record)
+        if record.state != "running":
+            news = record.error or f"val H {percent(_latest_h(record))} after {record.epochs} epochs"
+            settings = settings_text(record.params, self.searched)
+            self._print(f"[{self.runs_text()}] {record.label} {record.state}: {news}  {settings}".rstrip(), always=True)
+        elif record.curve:
+            self._print(f"[{self.runs_text()}] {record.label}: epoch {_epoch(record)}, loss {_loss(record)}")
+
+    def _print(self, line: str, *, always: bool = False) -> None:
+        if always or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.stage(line)
+
+
+class _LiveTable(_Tally):
+    _live: Live | None = None
+
+    def features(self, done: int, total: int) -> None:
+        super().features(done, total)
+        self._open()
+        if done == total:
+            self.close()
+            self.stage(f"Encoded {total} images and views into the cache")
+
+    def update(self, record: Record) -> None:
+        super().update(record)
+        self._open()
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _open(self) -> None:
+        if self._live is None:
+            self._live = Live(
+                console=self.console,
+                get_renderable=self._render,
+                refresh_per_second=2,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+
+    def _render(self) -> RenderableType:
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(
+            ProgressBar(self.total, self.done, width=30), self.runs_text() if self.runs else self.features_text()
+        )
+        if not self.runs:
+            return bar
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, expand=True)
+        for heading in ("Run", "State", "Epoch", "Loss", "Val H"):
+            table.add_column(heading, justify="left" if heading in ("Run", "State") else "right", no_wrap=True)
+        table.add_column("Settings", no_wrap=True, ratio=1)
+        latest = list(self.runs.values())[-max(3, self.console.height - 6) :]
+        for run in sorted(latest, key=lambda run: (run.role, run.number)):
+            cells = (run.state, _epoch(run), _loss(run), percent(_latest_h(run)))
+            table.add_row(run.label, *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
+        return Group(table, "", bar)
+
+
+def _epoch(record: Record) -> str:
+    return f"{record.epochs}/{record.params['epochs']}" if "epochs" in record.params else "-"
+
+
+def _loss(record: Record) -> str:
+    return f"{record.curve[-1].loss:.3f}" if record.curve and record.curve[-1].loss is not None else "-"
+
+
+def _latest_h(record: Record) -> float | None:
+    return next((point.val.h for point in reversed(record.curve) if point.val), None)

@@ -1,0 +1,34 @@
+"""The flags that several verbs share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from pretune.backbone.names import BACKBONE_NAME
+from pretune.errors import InputError
+from pretune.search.settings import SETTINGS
+
+SpaceFlag = Annotated[str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name: encoders.")]
+DataFlag = Annotated[str | None, Option("--data", metavar="D", help=f"The images: {SETTINGS['data'].kind}.")]
+BackboneFlag = Annotated[str | None, Option("--backbone", metavar="B", help=f"The model: {BACKBONE_NAME}.")]
+TrialsFlag = Annotated[int | None, Option("--trials", metavar="N", help="Trials in all. More extends a search.")]
+OutFlag = Annotated[Path | None, Option("--out", metavar="DIR", help="The output folder. By default one under runs/.")]
+SetFlag = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting or parameter. Repeat for more.")
+]
+TrackingFlag = Annotated[
+    str | None, Option("--tracking-uri", metavar="URI", help="An MLflow server or database: http://..., sqlite:///...")
+]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
+
+
+def overrides(assignments: list[str] | None, **flags: object) -> dict[str, object]:
+    """Merge `--set` with the flags that stand for settings. The last word on a key counts, and a flag's is last."""
+    merged: dict[str, object] = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set needs KEY=VALUE, as in --set lr=0.02, but got '{assignment}'.")
+        merged[key.strip()] = value
+    return merged | {key: value for key, value in flags.items() if value is not None}

@@ -1,0 +1,39 @@
+"""`pretune train`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from pretune.cli import flags
+from pretune.prompts.methods import PRESETS
+from pretune.report.cells import score_text, settings_text
+from pretune.search.spec import load_spec
+
+
+def train(
+    method: Annotated[str | None, Option(metavar="M", help=f"One of {', '.join(PRESETS)}. By default pre.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="A search file that fixes every value it gives.")] = None,
+    data: flags.DataFlag = None,
+    backbone: flags.BackboneFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Train one configuration, without Ray. It is logged to MLflow only with --tracking-uri."""
+    spec = load_spec(config, flags.overrides(assignments, method=method, data=data, backbone=backbone), searching=False)
+    from pretune.cli.display import display
+    from pretune.search import single
+
+    with display(spec.notes) as observer:
+        result = single.train(spec, out, tracking_uri, observer)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+        return
+    print(f"Settings:   {settings_text(result.params, result.params)}")
+    print(f"Trained:    {result.trainable_parameters:,} parameters")
+    print(f"Validation: {score_text(result.val)}")
+    print(f"Test:       {score_text(result.test)}")
+    print(f"Prompt:     {result.prompt}")

@@ -1,0 +1,1 @@
+"""Results and declarations, laid out for people."""

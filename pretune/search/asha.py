@@ -1,0 +1,35 @@
+"""Ray's ASHA, on rungs that are shares of each trial's schedule, and with a memory of earlier runs."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from ray.tune.schedulers import ASHAScheduler
+
+from pretune.search.records import Record
+from pretune.search.rungs import rung_objectives
+from pretune.search.settings import Settings
+
+
+class Asha(ASHAScheduler):
+    """Ray puts rung k at time `reduction ** k`, so that is the time given to a report from a trial's rung k."""
+
+    def __init__(self, settings: Settings, finished: list[Record]) -> None:
+        self._reduction = settings.reduction
+        rungs = math.ceil(math.log(1 / settings.first_rung, settings.reduction))
+        never = math.ceil(settings.reduction ** (rungs + 1))
+        super().__init__("time", "objective", "max", never, grace_period=1, reduction_factor=settings.reduction)
+        for record in finished:
+            earlier: Any = SimpleNamespace(trial_id=record.label)
+            self.on_trial_add(earlier, earlier)
+            for rung, objective in rung_objectives(record, settings).items():
+                self._judge(earlier, rung, objective)
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        epochs = trial.config["rungs"]
+        if result["epoch"] not in epochs:
+            return self.CONTINUE
+        return self._judge(trial, epochs.index(result["epoch"]), result["objective"])
+
+    def _judge(self, trial: Any, rung: int, objective: float) -> str:
+        return super().on_trial_result(trial, trial, {"time": self._reduction**rung, "objective": objective})

@@ -1,0 +1,78 @@
+"""A whole search, from a spec to its result."""
+
+import math
+import time
+from functools import partial
+from pathlib import Path
+
+from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.prompts.methods import configure
+from pretune.prompts.parameter import Params
+from pretune.prompts.sentences import fill_defaults
+from pretune.search.folder import SearchFolder
+from pretune.search.ledger import Ledger
+from pretune.search.local_ray import local_ray
+from pretune.search.observer import Observer
+from pretune.search.preparation import Inputs, load_inputs
+from pretune.search.records import Record, ranked
+from pretune.search.results import SearchResult, Trial
+from pretune.search.spec import Spec
+from pretune.search.store import connect, folder_uri
+from pretune.search.tracking import SearchTracker
+
+
+def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> SearchResult:
+    """Run, resume or extend a search. Nothing is written, and Ray does not start, until the inputs prove good."""
+    deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
+    folder = SearchFolder((out or spec.default_folder()).expanduser().resolve())
+    folder.check_settings(spec.identity())
+    store = connect(tracking_uri) if tracking_uri else None
+    inputs = load_inputs(spec, observer)
+    baselines = _baselines(inputs)
+    inputs.check_sentences(baselines)
+
+    with folder.locked():
+        manifest = folder.adopt(inputs.manifest())
+        task, tower = inputs.task(baselines, observer), inputs.text_tower()
+        fill = partial(fill_defaults, tokenizer=tower.tokenizer, template=inputs.selection.dataset.template)
+        del inputs  # and with it the image tower
+        observer.stage("Opening MLflow")
+        store = store or connect(folder_uri(folder.path))
+        tracker = SearchTracker(store, folder, spec, manifest, observer)
+        ledger = Ledger(spec, folder, list(map(fill, baselines)), fill, tracker, observer, deadline)
+        status = "FAILED"
+        try:
+            if ledger.remaining:
+                observer.stage("Starting Ray")
+                with local_ray(folder.path / "ray.log"):
+                    from pretune.search.tuning import run_trials
+
+                    observer.plan(ledger.finished, len(ledger.finished) + ledger.remaining, list(spec.space.searched))
+                    run_trials(ledger, task, tower, spec.settings)
+            status = "FINISHED" if ranked(ledger.finished) else "FAILED"
+        except KeyboardInterrupt:
+            status = "KILLED"
+            raise
+        finally:
+            tracker.close(ledger.finished, status)
+
+    def trial(record: Record) -> Trial:
+        return Trial.of(record, folder.prompt_path(record), tracker.run_id_of(record))
+
+    records = sorted(ledger.finished, key=lambda record: record.number)
+    return SearchResult(
+        out=str(folder.path),
+        tracking_uri=store.uri,
+        run_id=tracker.run_id,
+        baselines=[trial(record) for record in records if record.role == "baseline"],
+        best=next(map(trial, ranked(records)), None),
+        trials=[trial(record) for record in records if record.role == "trial"],
+        exhausted=ledger.exhausted,
+    )
+
+
+def _baselines(inputs: Inputs) -> list[Params]:
+    """Return zero-shot with the data's template and with the plain one, then each method's preset."""
+    space = inputs.spec.space
+    templates = dict.fromkeys([space.fixed.get("template", inputs.selection.dataset.template), PLAIN_TEMPLATE])
+    return [*(configure({"method": "zeroshot", "template": template}) for template in templates), *space.baselines()]

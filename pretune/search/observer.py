@@ -1,0 +1,22 @@
+"""How a search tells whoever watches what it is doing."""
+
+from pretune.search.records import Record
+
+
+class Observer:
+    """Ignores everything. The terminal's displays override these."""
+
+    def note(self, text: str) -> None:
+        """The user should know this."""
+
+    def stage(self, text: str) -> None:
+        """A slow step of the set-up begins."""
+
+    def features(self, done: int, total: int) -> None:
+        """So many of the image views that were not in the cache are encoded."""
+
+    def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
+        """Training begins, towards so many runs in all, the finished ones included."""
+
+    def update(self, record: Record) -> None:
+        """A run has started, trained another epoch, or ended."""

@@ -1,0 +1,50 @@
+"""One configuration, trained in this process."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from pretune.backbone.compute import best_compute
+from pretune.options import spell
+from pretune.prompts.methods import configure
+from pretune.prompts.sentences import fill_defaults
+from pretune.search.folder import SearchFolder
+from pretune.search.observer import Observer
+from pretune.search.preparation import load_inputs
+from pretune.search.records import Record
+from pretune.search.results import Trial
+from pretune.search.spec import Spec
+from pretune.search.store import connect
+from pretune.search.tracking import create_run, describe, log_record
+from pretune.training.trainer import Trainer
+
+_DATA_SETTINGS = ("data", "backbone", "shots", "val_shots", "seed", "augment", "views", "resize")
+
+
+def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
+    params = configure(spec.space.fixed)
+    folder = SearchFolder((out or replace(spec, name=params["method"]).default_folder()).expanduser().resolve())
+    store = connect(tracking_uri) if tracking_uri else None
+    inputs = load_inputs(spec, observer)
+    inputs.check_sentences([])
+    tower = inputs.backbone.text
+    params = fill_defaults(params, tower.tokenizer, inputs.selection.dataset.template)
+
+    with folder.locked():
+        trainer = Trainer(params, inputs.task([], observer), tower.to(best_compute()), spec.settings.seed)
+        record = Record("train", 0, params, spec.settings.seed, started=time.time())
+        observer.plan([], 1, [])
+        while not (record.curve and trainer.finished):
+            observer.update(record)
+            record.curve.append(trainer.advance())
+        record.state, record.ended, record.outcome = "complete", time.time(), trainer.outcome(record.curve[-1])
+        folder.save(record, trainer.prompt().to_bytes())
+        observer.update(record)
+
+    run_id = None
+    if store:
+        run_id = create_run(store, record, {})
+        identity = spec.identity()
+        describe(store, run_id, spec, inputs.manifest(), {key: spell(identity[key]) for key in _DATA_SETTINGS})
+        log_record(store, run_id, record, folder.prompt_path(record))
+    return Trial.of(record, folder.prompt_path(record), run_id)

@@ -1,0 +1,149 @@
+"""A search as the user specified it, validated whole before anything starts."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretune.backbone.names import LOCAL
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.sources import DIGITS, find_split_file
+from pretune.errors import InputError, bullets
+from pretune.options import Value
+from pretune.prompts.methods import PARAMETERS
+from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
+from pretune.search.settings import SETTINGS, Settings
+from pretune.search.space import Choice, Dimension, Range, Space
+from pretune.search.values import read_parameter, read_single
+
+RUNS = Path("runs")
+
+_Values = dict[str, Value | Dimension]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    settings: Settings
+    space: Space
+    notes: list[str]
+
+    def as_document(self) -> dict[str, Any]:
+        """Return a search file that gives this same search, with every setting spelled out."""
+        document: dict[str, Any] = {}
+        for key, setting in SETTINGS.items():
+            group, _, inner = key.partition(".")
+            if (value := getattr(self.settings, setting.attribute)) is None or document.get(group) is False:
+                continue
+            if inner and not isinstance(document.get(group), dict):
+                document[group] = {}
+            document[group] = {**document[group], inner: value} if inner else value
+        return {**document, "parameters": self.space.as_document()}
+
+    def identity(self) -> dict[str, Any]:
+        """Return, by key, all that shapes the results."""
+        shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
+        return {**shaping, **self.space.as_document()}
+
+    def default_folder(self) -> Path:
+        """Return a folder that is the same for the same search, however many trials are asked for."""
+        digest = hashlib.sha256(json.dumps(self.identity(), sort_keys=True).encode()).hexdigest()[:6]
+        parts = (self.name, Path(self.settings.data).stem, Path(self.settings.backbone).name, digest)
+        return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
+
+
+def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, searching: bool = True) -> Spec:
+    """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found."""
+    problems: list[str] = []
+    notes: list[str] = []
+    path = None if space is None else find_search_file(str(space))
+    layers = [*(file_layers(path, problems) if path else []), *override_layers(overrides, problems)]
+
+    # `stages[n]` holds the values in force once layer n is applied.
+    stages: list[_Values] = []
+    origins: dict[str, tuple[int, Entry]] = {}
+    misread: set[str] = set()
+    for number, layer in enumerate(layers):
+        stages.append(_apply(layer, stages[-1] if stages else {}, problems, misread))
+        origins |= {entry.key: (number, entry) for entry in layer}
+    values = dict(stages[-1])
+
+    for name in _space_of(values).idle():
+        number, entry = origins[name]
+        needs = PARAMETERS[name].needs
+        if searching and name == "template" and isinstance(values[name], str):
+            continue  # the zero-shot baseline uses it
+        if name not in _space_of(stages[number]).idle():
+            notes.append(f"{name} is dropped: it needs {needs.text}.")
+        elif not misread.intersection(needs.reads, PARAMETERS) and "method" not in misread:
+            problems.append(f"{entry.where}: {name}: it can never apply, since it needs {needs.text}. Remove it.")
+        del values[name]
+    for key, value in values.items():
+        if problem := _value_problem(key, value, searching):
+            problems.append(f"{origins[key][1].where}: {key}: {problem}")
+
+    if problems:
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise InputError(f"{count} with the settings:{bullets(problems)}")
+    given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
+    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes)
+
+
+def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]) -> _Values:
+    values = dict(before)
+    for entry in layer:
+        values.pop(entry.key, None)
+        if entry.node.value is None:
+            continue
+        try:
+            if entry.key in PARAMETERS:
+                values[entry.key] = read_parameter(entry.node, PARAMETERS[entry.key].kind)
+            else:
+                values[entry.key] = _anchored(entry, read_single(entry.node, SETTINGS[entry.key].kind))
+        except InputError as error:
+            problems.append(f"{entry.where}: {entry.key}: {error}")
+            misread.add(entry.key)
+    return values
+
+
+def _anchored(entry: Entry, value: Value) -> Value:
+    """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
+    if entry.key == "data" and value != DIGITS and value not in BENCHMARKS:
+        prefix = ""
+    elif entry.key == "backbone" and str(value).startswith(LOCAL):
+        prefix = LOCAL
+    elif entry.key == "data" and Path(str(value)).is_dir():
+        prefix = ""  # a folder right here wins over the benchmark of the same name
+    else:
+        return value
+    path = Path(str(value).removeprefix(prefix)).expanduser()
+    if entry.folder and (entry.folder / path).exists():
+        path = entry.folder / path
+    return f"{prefix}{path.resolve()}"
+
+
+def _value_problem(key: str, value: Value | Dimension, searching: bool) -> str | None:
+    if isinstance(value, Choice | Range):
+        return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
+    if key == "resources.gpu" and float(value) > 1:
+        return f"got {value}, but a trial uses one GPU at most. Give a share up to 1."
+    if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():
+        return f"there is no folder {str(value).removeprefix(LOCAL)}. Give the checkpoint's folder."
+    # A benchmark's name is valid even on a machine that does not hold its images.
+    if key == "data" and value != DIGITS and value not in BENCHMARKS:
+        try:
+            find_split_file(str(value))
+        except InputError as error:
+            return str(error)
+    return None
+
+
+def _space_of(values: _Values) -> Space:
+    given = {name: values[name] for name in PARAMETERS if name in values}
+    return Space(
+        {name: value for name, value in given.items() if not isinstance(value, Choice | Range)},
+        {name: value for name, value in given.items() if isinstance(value, Choice | Range)},
+    )

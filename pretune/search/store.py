@@ -1,0 +1,78 @@
+"""The MLflow store: where it is, and connecting to it without MLflow calling anywhere else."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pretune.errors import InputError, cause_of
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+EXPERIMENT = "pretune"
+DATABASE_FILE = "mlflow.db"
+_SQLITE = "sqlite:///"
+
+MLFLOW_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # By default one call to a server that is down takes four minutes to fail.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+}
+
+
+@dataclass(frozen=True)
+class Store:
+    client: "MlflowClient"
+    uri: str
+    """Without any password, so it may be shown."""
+    experiment_id: str
+
+    def page(self, server: str) -> str:
+        """Return the address of the experiment's runs in the UI that a server shows."""
+        return f"{server.rstrip('/')}/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning"
+
+
+def folder_uri(folder: Path) -> str:
+    return f"{_SQLITE}{folder / DATABASE_FILE}"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+
+
+def connect(uri: str) -> Store:
+    for name, value in MLFLOW_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    artifacts = None
+    if uri.startswith(_SQLITE):
+        # MLflow would put the artifacts under the working folder, wherever the database is.
+        database = Path(uri.removeprefix(_SQLITE)).absolute()
+        uri, artifacts = f"{_SQLITE}{database}", database.with_name("mlflow-artifacts").as_uri()
+    try:
+        client = MlflowClient(uri, registry_uri=uri)
+        experiment = client.get_experiment_by_name(EXPERIMENT)
+        if experiment is None:
+            # Without this tag the UI opens on its pages for language-model traces.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+    except Exception as error:  # MLflow passes on whatever its database driver or HTTP client raises
+        raise InputError(
+            without_password(
+                f"MLflow at {uri} cannot be used: {cause_of(error)}. Give --tracking-uri as http://HOST:PORT of a "
+                "running server or as sqlite:///PATH, or leave it out to keep the results in the output folder."
+            )
+        ) from error
+    if experiment.lifecycle_stage != "active":
+        raise InputError(
+            f"The experiment '{EXPERIMENT}' at {without_password(uri)} was deleted, which blocks its name. "
+            f"Bring it back with: mlflow experiments restore --experiment-id {experiment.experiment_id}"
+        )
+    return Store(client, without_password(uri), experiment.experiment_id)

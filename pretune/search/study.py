@@ -1,0 +1,126 @@
+"""The Optuna study: proposals that never repeat, rebuilt from the records whenever a search starts.
+
+Ray's own `OptunaSearch` records stopped trials as complete, repeats configurations, and cannot be extended.
+"""
+
+import random
+import warnings
+from collections.abc import Hashable
+from itertools import islice
+from typing import Literal
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from pretune.options import Value
+from pretune.prompts.parameter import Params
+from pretune.search.records import Record
+from pretune.search.rungs import rung_objectives
+from pretune.search.settings import Settings
+from pretune.search.space import Choice, Dimension, Space
+from pretune.seeds import derive_seed
+
+_ATTEMPTS = 12
+_CANDIDATES = 1000
+
+
+def startup_trials(trials: int) -> int:
+    """Return how many random trials must end before TPE takes over."""
+    return min(max(1, trials // 4), 20)
+
+
+class Study:
+    def __init__(self, space: Space, settings: Settings, records: list[Record]) -> None:
+        self._space, self._settings = space, settings
+        self._seen: set[Hashable] = set()
+        self._open: dict[int, optuna.Trial] = {}
+        self._informative = 0
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.optuna = optuna.create_study(direction="maximize")
+        for record in records:
+            self._reopen(record.number, record.params)
+            if record.state != "running":
+                self.tell(record)
+
+    def ask(self, number: int) -> tuple[Params, Literal["random", "tpe"]] | None:
+        """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
+        startup = startup_trials(self._settings.trials)
+        by_tpe = self._settings.sampler == "tpe" and self._informative >= startup
+        for attempt in range(_ATTEMPTS):
+            # Seeding each proposal makes a resumed search go on as if it had never stopped.
+            self.optuna.sampler = _sampler(
+                by_tpe, derive_seed(self._settings.seed, "sampler", number, attempt), attempt
+            )
+            trial = self.optuna.ask()
+            params = self._sample(trial)
+            if (identity := self._space.identity(params)) not in self._seen:
+                self._seen.add(identity)
+                self._open[number] = trial
+                return params, "tpe" if by_tpe else "random"
+            self.optuna.tell(trial, state=TrialState.FAIL)  # which samplers ignore
+
+        generator = random.Random(derive_seed(self._settings.seed, "unseen", number))
+        everything = self._space.configurations(generator)
+        unseen = list(
+            islice((each for each in everything if self._space.identity(each) not in self._seen), _CANDIDATES)
+        )
+        if not unseen:
+            return None
+        params = generator.choice(unseen)
+        self._reopen(number, params)
+        return params, "random"
+
+    def tell(self, record: Record) -> None:
+        trial = self._open.pop(record.number)
+        for rung, objective in rung_objectives(record, self._settings).items():
+            trial.report(objective, rung)
+        if record.outcome is None:
+            self.optuna.tell(trial, state=TrialState.FAIL)
+            return
+        self._informative += 1
+        if record.state == "pruned":
+            self.optuna.tell(trial, state=TrialState.PRUNED)
+        else:
+            self.optuna.tell(trial, record.outcome.objective)
+
+    def _reopen(self, number: int, params: Params) -> None:
+        searched = {name: dimension for name, dimension in self._space.searched.items() if name in params}
+        self.optuna.sampler = optuna.samplers.RandomSampler()
+        self.optuna.enqueue_trial({name: params[name] for name in searched})
+        self._open[number] = self.optuna.ask({name: _distribution(each) for name, each in searched.items()})
+        self._seen.add(self._space.identity(params))
+
+    def _sample(self, trial: optuna.Trial) -> Params:
+        def pick(name: str, dimension: Dimension) -> Value:
+            if isinstance(dimension, Choice):
+                return trial.suggest_categorical(name, dimension.values)  # type: ignore[return-value]
+            if isinstance(dimension.low, int):
+                return trial.suggest_int(name, dimension.low, int(dimension.high), log=dimension.log)
+            return trial.suggest_float(name, dimension.low, dimension.high, log=dimension.log)
+
+        return self._space.sample(pick)
+
+
+def _sampler(by_tpe: bool, seed: int, attempt: int) -> optuna.samplers.BaseSampler:
+    if not by_tpe:
+        return optuna.samplers.RandomSampler(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        # `group` models conditional parameters jointly. After a repeat, fewer candidates make TPE less greedy.
+        return optuna.samplers.TPESampler(
+            n_startup_trials=0,
+            n_ei_candidates=max(1, 24 >> attempt),
+            seed=seed,
+            multivariate=True,
+            group=True,
+            constant_liar=True,
+        )
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    if isinstance(dimension, Choice):
+        return CategoricalDistribution(dimension.values)
+    if isinstance(dimension.low, int):
+        return IntDistribution(dimension.low, int(dimension.high), log=dimension.log)
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)

@@ -1,0 +1,56 @@
+"""What was typed for one key, read as a fixed value, a choice or a range."""
+
+from pretune.errors import InputError, suggest
+from pretune.options import Flag, Integer, Kind, Real, Value
+from pretune.search.space import Choice, Dimension, Range
+from pretune.search.yaml_tree import Node
+
+_RANGE_KEYS = ("low", "high", "log")
+
+
+def read_single(node: Node, kind: Kind) -> Value:
+    if not isinstance(node.value, str):
+        found = "null" if node.value is None else "a list" if isinstance(node.value, list) else "a map"
+        raise InputError(f"got {found}, but it must be {kind}.")
+    if not node.value:
+        raise InputError(f"the value is missing. It must be {kind}.")
+    return kind.parse(node.value)
+
+
+def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
+    if isinstance(node.value, list):
+        return _read_choice(node.value, kind)
+    if isinstance(node.value, dict) and isinstance(kind, Integer | Real):
+        return _read_range(node.value, kind)
+    return read_single(node, kind)
+
+
+def _read_choice(items: list[Node], kind: Kind) -> Choice:
+    if not items:
+        raise InputError("the list is empty. Give at least one value, or remove the key.")
+    values, faults = [], []
+    for item in items:
+        try:
+            values.append(read_single(item, kind))
+        except InputError as error:
+            faults.append(str(error))
+    if faults:
+        raise InputError(" Also: ".join(faults[:5]))
+    return Choice(tuple(dict.fromkeys(values)))
+
+
+def _read_range(nodes: dict[str, Node], kind: Integer | Real) -> Dimension:
+    for key in nodes:
+        if key not in _RANGE_KEYS:
+            raise InputError(f"a range has no key '{key}'. {suggest(key, _RANGE_KEYS)}")
+    if "low" not in nodes or "high" not in nodes:
+        raise InputError("a range needs both ends, as in {low: 1, high: 4}.")
+    low, high = read_single(nodes["low"], kind), read_single(nodes["high"], kind)
+    assert not isinstance(low, str)
+    assert not isinstance(high, str)
+    log = "log" in nodes and bool(read_single(nodes["log"], Flag()))
+    if low > high:
+        raise InputError(f"low ({low:g}) is above high ({high:g}). Swap them.")
+    if log and low <= 0:
+        raise InputError("a log range must start above 0. Raise low, or remove log.")
+    return Choice((low,)) if low == high else Range(low, high, log)
