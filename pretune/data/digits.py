@@ -5,7 +5,6 @@ import io
 from pretune.data.dataset import Dataset, Example
 from pretune.seeds import derive_seed
 
-_NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _TEST_IMAGES_A_CLASS = 20
 
 
@@ -15,12 +14,13 @@ def load_digits() -> Dataset:
     from sklearn import datasets
 
     source = datasets.load_digits()
-    groups: list[list[Example]] = [[] for _ in _NAMES]
+    names = [str(name) for name in source.target_names]
+    groups: list[list[Example]] = [[] for _ in names]
     for index, (ink, label) in enumerate(zip(source.images, source.target.tolist(), strict=True)):
         file = io.BytesIO()
         # PGM holds nothing but the pixels, so an image's hash does not depend on a compressor's version.
         Image.fromarray((255 - ink * 255 / 16).round().astype("uint8")).save(file, "PPM")
-        groups[label].append(Example(f"{_NAMES[label]}/{index}.pgm", label, file.getvalue()))
+        groups[label].append(Example(f"{label}/{index}.pgm", label, file.getvalue()))
 
     train, val, test = [], [], []
     for group in groups:
@@ -30,4 +30,4 @@ def load_digits() -> Dataset:
         val += group[val_start:test_start]
         test += group[test_start:][:_TEST_IMAGES_A_CLASS]
     # A flipped or tightly cropped digit is another digit, or none.
-    return Dataset(_NAMES, train, val, test, template="a handwritten digit {}.", augment="none")
+    return Dataset(names, train, val, test, template="a handwritten digit {}.", augment="none")

@@ -11,6 +11,7 @@ from typing import Any
 _RAY_ENVIRONMENT = {
     # Loopback only. Otherwise Ray listens on the LAN, and finds its address there by way of a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.

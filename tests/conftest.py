@@ -1,0 +1,107 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+from pretune.backbone.compute import CPU
+from pretune.backbone.loading import load_backbone
+from pretune.data.sources import load_dataset
+from pretune.prompts.methods import configure
+from pretune.prompts.sentences import fill_defaults
+from pretune.search.store import MLFLOW_ENVIRONMENT
+from pretune.training.task import build_task, select_images
+from pretune.training.trainer import Trainer
+
+os.environ.update(MLFLOW_ENVIRONMENT)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRETUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("PRETUNE_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder with a cut of EuroSAT in `eurosat/`, and its whole published split in `splits/`."""
+    if not os.environ.get("PRETUNE_TEST_DATA"):
+        pytest.skip("PRETUNE_TEST_DATA is not set")
+    return Path(os.environ["PRETUNE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def clip_name(tmp_path_factory):
+    return tiny.write_open_clip(tmp_path_factory.mktemp("clip"), quick_gelu=True)
+
+
+@pytest.fixture(scope="session")
+def siglip_name(tmp_path_factory):
+    return tiny.write_transformers_siglip(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session")
+def clip(clip_name):
+    return load_backbone(clip_name)
+
+
+@pytest.fixture(scope="session")
+def siglip(siglip_name):
+    return load_backbone(siglip_name)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return tiny.write_images(tmp_path_factory.mktemp("colours"))
+
+
+@pytest.fixture
+def images_copy(images, tmp_path):
+    return shutil.copytree(images, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def make_task(images):
+    def make(backbone, folder=images, *, augment="light", views=2, resize="backbone", progress=lambda *_: None):
+        selection = select_images(load_dataset(str(folder)))
+        return build_task(selection, backbone, CPU, augment=augment, views=views, resize=resize, progress=progress)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_trainer(clip, make_task):
+    def make(backbone=clip, *, seed=1, compute=CPU, **given):
+        params = configure({"epochs": 3, "lr": 0.02, "batch_size": 8, **given})
+        params = fill_defaults(params, backbone.text.tokenizer, "a picture of {}.")
+        return Trainer(params, make_task(backbone), backbone.text.to(compute), seed)
+
+    return make
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command in a fresh process and an empty folder."""
+
+    def run(*arguments, status=0, **environment):
+        done = subprocess.run(
+            [sys.executable, "-m", "pretune", *map(str, arguments)],
+            cwd=tmp_path,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr.replace("Tracebacks", "")
+        return done
+
+    return run

@@ -1,0 +1,121 @@
+import hashlib
+import io
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import tiny
+from PIL import Image
+
+from pretune.data.dataset import Dataset, Example
+from pretune.data.draw import draw_shots
+from pretune.data.sources import load_dataset
+from pretune.errors import InputError
+from pretune.training.task import select_images
+
+
+def examples(labels):
+    return [Example(str(row), label, b"") for row, label in enumerate(labels)]
+
+
+def edit_split(folder, change):
+    split = json.loads((folder / "split.json").read_text())
+    change(split)
+    (folder / "split.json").write_text(json.dumps(split))
+
+
+def test_the_draw_picks_coops_rows():
+    drawn = draw_shots(Dataset(["a"], examples([0] * 60), [], []), shots=16, val_shots=4, seed=1)
+    assert [int(each.name) for each in drawn.train] == [8, 36, 54, 51, 48, 4, 16, 7, 31, 55, 28, 30, 41, 24, 13, 6]
+
+
+def test_the_draw_takes_classes_as_they_appear_and_short_ones_whole():
+    rows = examples([2] * 3 + [1] * 60 + [0] * 20)
+    drawn = draw_shots(Dataset(["a", "b", "c"], rows, rows, rows), shots=16, val_shots="all", seed=1)
+    assert [int(each.name) for each in drawn.train[:6]] == [0, 1, 2, 3 + 8, 3 + 36, 3 + 54]
+    assert drawn.val == drawn.test == rows
+
+
+@pytest.mark.parametrize(("seed", "golden"), [(1, "a740c70ae557"), (2, "046e3ee0d9e0"), (3, "81d68c5b9349")])
+def test_the_draw_on_the_published_eurosat_split(real_data, seed, golden):
+    split = json.loads((real_data / "splits/split_zhou_EuroSAT.json").read_text())
+    train, val = ([Example(path, label, b"") for path, label, _ in split[part]] for part in ("train", "val"))
+    drawn = draw_shots(Dataset([], train, val, []), shots=16, val_shots=4, seed=seed)
+    assert hashlib.sha256("\n".join(each.name for each in drawn.train + drawn.val).encode()).hexdigest()[:12] == golden
+
+
+def test_digits_are_dark_on_white_in_three_separate_splits():
+    digits = load_dataset("digits")
+    assert (digits.base_count, digits.augment) == (5, "none")
+    assert Counter(each.label for each in digits.test) == dict.fromkeys(range(10), 20)
+    every = digits.train + digits.val + digits.test
+    assert len({each.read() for each in every}) == len(every)
+    assert Image.open(io.BytesIO(digits.test[0].read())).getpixel((0, 0)) == 255
+
+
+def test_a_folder_in_coops_layout(images):
+    dataset = load_dataset(str(images))
+    assert (dataset.classes, dataset.base_count, dataset.template) == (tiny.CLASSES, 3, "a photo of a {}.")
+    assert (len(dataset.train), len(dataset.val), len(dataset.test)) == (48, 36, 36)
+    assert load_dataset(str(images / "split.json")) == dataset
+
+
+def test_base_is_the_larger_half_of_the_sorted_labels(images_copy):
+    def relabel(split):
+        for part, rows in split.items():
+            split[part] = [[path, 100 - 10 * label, name] for path, label, name in rows if label < 5]
+
+    edit_split(images_copy, relabel)
+    dataset = load_dataset(str(images_copy))
+    assert (dataset.classes, dataset.base_count) == (tiny.CLASSES[4::-1], 3)
+    assert {each.label for each in dataset.test if each.name.startswith("0/")} == {4}
+
+
+def test_a_benchmark_is_found_by_name_and_has_its_template(images, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="Set PRETUNE_DATA"):
+        load_dataset("eurosat")
+    folder = shutil.copytree(images, tmp_path / "eurosat")
+    (folder / "split.json").rename(folder / "split_zhou_EuroSAT.json")
+    monkeypatch.setenv("PRETUNE_DATA", str(tmp_path))
+    assert load_dataset("eurosat").template == "a centered satellite photo of {}."
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_split_file_saved_on_windows_gives_the_same_data(images_copy, encoding):
+    clean, file = load_dataset(str(images_copy)), images_copy / "split.json"
+    text = json.dumps(json.loads(file.read_text()), indent=2).replace("/", "\\\\").replace("\n", "\r\n")
+    file.write_bytes(text.encode(encoding))
+    assert load_dataset(str(images_copy)) == clean
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda split: split.pop("val"), "has no 'val' list"),
+        (lambda split: split["train"].append(["0/0.png", "cat"]), r"train\[48\]"),
+        (lambda split: split["test"].append(["9/0.png", 9, "owl"]), "label 9 is in test but not in train"),
+        (lambda split: split["train"].append(["0/x.png", 0, "kitten"]), "called both 'cat' and 'kitten'"),
+        (lambda split: split["test"].append(split["val"][0]), "0/8.png, are in an earlier split too"),
+        (lambda split: split.update(train=split["train"][:8]), "fewer than two classes"),
+        (lambda split: split.update(val=split["val"][:6]), "both a base and a new class"),
+    ],
+)
+def test_a_faulty_split_file_is_refused_with_the_cause(images_copy, change, message):
+    edit_split(images_copy, change)
+    with pytest.raises(InputError, match=message):
+        select_images(load_dataset(str(images_copy)))
+
+
+def test_folders_that_are_not_data_are_refused_with_the_cause(images_copy):
+    with pytest.raises(InputError, match="Did you mean 'digits'"):
+        load_dataset("digit")
+    with pytest.raises(InputError, match="has no split file"):
+        load_dataset(str(images_copy / "images"))
+    shutil.copytree(images_copy / "images", images_copy / "backup")
+    with pytest.raises(InputError, match="are in both"):
+        load_dataset(str(images_copy))
+    shutil.rmtree(images_copy / "images")
+    shutil.rmtree(images_copy / "backup")
+    with pytest.raises(InputError, match=r"such as 0/0\.png, are neither in"):
+        load_dataset(str(images_copy))

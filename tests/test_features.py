@@ -1,0 +1,129 @@
+import io
+
+import numpy as np
+import open_clip
+import pytest
+import tiny
+import torch
+import transformers
+from PIL import Image
+from torch.nn.functional import normalize
+
+from pretune.backbone.loading import load_backbone
+from pretune.backbone.preprocess import Preprocess
+from pretune.data.sources import load_dataset
+from pretune.errors import InputError
+
+
+@pytest.fixture
+def encoded(make_task, monkeypatch, tmp_path):
+    """Build a task on a cache that starts empty, and return how many views had to be encoded."""
+    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "cache"))
+
+    def count(*arguments, **options):
+        totals = [0]
+        make_task(*arguments, progress=lambda done, total: totals.append(done), **options)
+        return totals[-1]
+
+    return count
+
+
+def pictures(images):
+    return [Image.open(example.source) for example in load_dataset(str(images)).test]
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype("uint8")).save(file, "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("vision", [{}, {"layers": [1, 1, 1, 1], "width": 8, "image_size": 32}], ids=["ViT", "ResNet"])
+def test_features_equal_open_clips_own_pipeline(vision, images, make_task, tmp_path):
+    name = tiny.write_open_clip(tmp_path, vision=vision)
+    model, _, transform = open_clip.create_model_and_transforms(name)
+    expected = model.eval().encode_image(torch.stack([*map(transform, pictures(images))]), normalize=True)
+    np.testing.assert_allclose(make_task(load_backbone(name)).test.features, expected.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("write", "processor"),
+    [
+        (tiny.write_transformers_clip, "CLIPImageProcessorPil"),
+        (tiny.write_transformers_siglip, "SiglipImageProcessorPil"),
+    ],
+)
+def test_features_equal_transformers_own_pipeline(write, processor, images, make_task, tmp_path):
+    backbone = load_backbone(write(tmp_path))
+    pixels = getattr(transformers, processor).from_pretrained(tmp_path)(pictures(images), return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(tmp_path).get_image_features(**pixels).pooler_output
+    np.testing.assert_allclose(make_task(backbone).test.features, normalize(expected).detach(), atol=1e-5)
+
+
+def test_only_what_the_cache_lacks_is_encoded(encoded, clip, siglip, images_copy):
+    shots, others = 3 * 8, 6 * 12
+    assert encoded(clip) == 2 * shots + others
+    assert encoded(clip) == 0
+    assert encoded(clip, images_copy) == 0
+    assert encoded(clip, views=3) == shots
+    assert encoded(clip, augment="reference") == 2 * shots
+    assert encoded(clip, resize="pad") == 2 * shots + others
+    assert encoded(siglip) == 2 * shots + others
+    Image.new("RGB", (9, 9)).save(images_copy / "images/0/19.png")
+    assert encoded(clip, images_copy) == 1
+
+
+def test_views_differ_from_each_other_and_repeat_on_a_new_cache(clip, make_task, monkeypatch, tmp_path):
+    first = make_task(clip, augment="reference", views=3).train.features
+    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path))
+    np.testing.assert_allclose(make_task(clip, augment="reference", views=2).train.features, first[:2], atol=1e-6)
+    assert (np.abs(first[0] - first[1]).max(axis=1) > 1e-4).all()
+
+
+@pytest.mark.parametrize("augment", ["none", "light"])
+def test_pad_cuts_nothing_off(augment):
+    pixels = np.zeros((20, 80, 3))
+    pixels[:, :3, 0] = pixels[:, -3:, 1] = 255
+    brightest = {
+        fit: [
+            Preprocess((64, 64), fit, "bicubic", (0,) * 3, (1,) * 3)(png(pixels), augment, seed) for seed in range(20)
+        ]
+        for fit in ("pad", "crop")
+    }
+    assert all(view[0].max() > 0.8 and view[1].max() > 0.8 for view in brightest["pad"])
+    assert all(view.max() == 0 for view in brightest["crop"])
+
+
+def test_the_reference_crop_covers_the_published_areas_and_flips_half_the_time():
+    ramp = np.arange(256)
+    file = png(np.stack([*np.meshgrid(ramp, ramp), np.zeros((256, 256))], axis=-1))
+    preprocess = Preprocess((256, 256), "crop", "nearest", (0,) * 3, (1,) * 3)
+    views = torch.stack([preprocess(file, "reference", seed) for seed in range(300)])
+    across, down = views[:, 0, 0, -1] - views[:, 0, 0, 0], views[:, 1, -1, 0] - views[:, 1, 0, 0]
+    areas, ratios = across.abs() * down, across.abs() / down
+    assert 0.07 < areas.min() < 0.1
+    assert areas.max() > 0.9
+    assert 0.73 < ratios.min() < 0.8 < 1.25 < ratios.max() < 1.36
+    assert 0.4 < (across < 0).float().mean() < 0.6
+
+
+def test_all_unreadable_images_are_named_at_once(clip, make_task, images_copy):
+    (images_copy / "images/0/1.png").unlink()
+    (images_copy / "images/5/19.png").write_text("not a picture")
+    with pytest.raises(InputError, match=r"(?s)0/1.png: No such file.*5/19.png: not an image"):
+        make_task(clip, images_copy)
+
+
+def test_an_image_that_is_cut_short_is_named(clip, make_task, images_copy):
+    file = images_copy / "images/2/10.png"
+    file.write_bytes(file.read_bytes()[:300])
+    with pytest.raises(InputError, match=r"2/10\.png"):
+        make_task(clip, images_copy)
+
+
+def test_a_damaged_cache_is_named_with_the_remedy(encoded, clip, tmp_path):
+    encoded(clip)
+    [file] = (tmp_path / "cache").iterdir()
+    file.write_bytes(b"damaged" * 1000)
+    with pytest.raises(InputError, match=f"{file.name}.*Delete that file"):
+        encoded(clip)

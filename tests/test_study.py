@@ -1,0 +1,149 @@
+"""Sampling, rungs and resources, on a made-up objective and without a cluster."""
+
+import math
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+from optuna.trial import TrialState
+
+from pretune.errors import InputError
+from pretune.search.asha import Asha
+from pretune.search.records import Record, ranked
+from pretune.search.resources import Share, allocate
+from pretune.search.rungs import rung_epochs
+from pretune.search.settings import Settings
+from pretune.search.spec import load_spec
+from pretune.search.study import Study
+from pretune.training.history import Outcome, Point
+from pretune.training.scores import Score
+
+
+def distance(params):
+    return abs(math.log10(params["lr"] / 0.02)) + (params.get("encoder") != "mlp")
+
+
+def ended(number, params, objective, state="complete", epoch=None, proposer=None):
+    curve = [Point(epoch or params["epochs"], 0.0, Score(), objective)]
+    outcome = Outcome(Score(), Score(), objective, 0, 0)
+    return Record("trial", number, params, 0, proposer, state, curve=curve, outcome=outcome)
+
+
+def optimise(spec, earlier=(), until=None):
+    records = list(earlier)
+    study = Study(spec.space, spec.settings, records)
+    for number in range(len(records), until or spec.settings.trials):
+        if (proposal := study.ask(number)) is None:
+            break
+        records.append(ended(number, proposal[0], -distance(proposal[0]), proposer=proposal[1]))
+        study.tell(records[-1])
+    return records
+
+
+def test_a_parameter_is_sampled_only_where_it_applies():
+    overrides = {"layers": {"low": 1, "high": 2}, "dropout": [0.1, 0.2], "trials": 30, "sampler": "random"}
+    configurations = [record.params for record in optimise(load_spec("encoders", overrides))]
+    assert {params["encoder"] for params in configurations} == {"bilstm", "transformer", "mlp"}
+    for params in configurations:
+        assert ("bottleneck" in params) == (params["encoder"] == "mlp")
+        assert ("dropout" in params) == (params["encoder"] != "bilstm" or params["layers"] == 2)
+        assert 1e-3 <= params["lr"] <= 0.2
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_a_small_space_is_run_once_over_and_then_ends(sampler):
+    spec = load_spec("encoders", {"lr": 0.01, "context_length": 4, "trials": 40, "sampler": sampler})
+    records = optimise(spec, optimise(spec, until=10))
+    assert len(records) == len({str(record.params) for record in records}) == (1 + 1 + 4) * 2 * 2
+
+
+def test_two_methods_that_are_overridden_into_agreement_run_once():
+    spec = load_spec(None, {"method": ["coop", "pre"], "encoder": ["none", "bilstm"], "epochs": 5})
+    assert sorted(record.params["encoder"] for record in optimise(spec)) == ["bilstm", "none"]
+    assert [params["encoder"] for params in spec.space.baselines()] == ["none", "bilstm"]
+
+
+@pytest.mark.parametrize(("trials", "at_random"), [(3, 1), (12, 3), (40, 10), (100, 20)])
+def test_tpe_proposes_most_trials(trials, at_random):
+    records = optimise(load_spec("encoders", {"trials": trials}))
+    assert [record.proposer for record in records] == ["random"] * at_random + ["tpe"] * (trials - at_random)
+
+
+def test_tpe_learns_where_random_sampling_does_not():
+    def late_distance(sampler):
+        runs = [optimise(load_spec("encoders", {"trials": 32, "sampler": sampler, "seed": seed})) for seed in range(3)]
+        return median(distance(record.params) for records in runs for record in records[16:])
+
+    assert late_distance("tpe") < 0.5 * late_distance("random")
+
+
+def test_a_rebuilt_study_proposes_what_an_uninterrupted_one_would():
+    spec = load_spec("encoders", {})
+    assert optimise(spec, optimise(spec, until=7)) == optimise(spec)
+
+
+def test_optuna_knows_pruned_and_failed_trials_and_neither_is_ever_the_best():
+    spec = load_spec("encoders", {})
+    first, second, third = (record.params for record in optimise(spec, until=3))
+    records = [ended(0, first, 50.0), ended(1, second, 90.0, "pruned", 4), Record("trial", 2, third, 0, state="failed")]
+    study = Study(spec.space, spec.settings, records).optuna
+    assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL]
+    assert study.trials[1].intermediate_values == {0: 90.0}
+    assert study.best_trial.number == 0
+    assert ranked(records) == records[:1]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "settings", "expected"),
+    [
+        (12, Settings(), [4, 8]),
+        (50, Settings(), [17, 33]),
+        (3, Settings(), [2, 2]),
+        (2, Settings(), []),
+        (100, Settings(first_rung=0.07, reduction=3), [7, 21, 63]),
+        (10, Settings(first_rung=0.05), [2, 2, 2, 4, 8]),
+        (12, Settings(asha=False), []),
+    ],
+)
+def test_rungs_lie_after_the_warm_up_and_before_the_end(epochs, settings, expected):
+    assert rung_epochs(Record("trial", 0, {"epochs": epochs}, 0), settings) == expected
+    assert rung_epochs(Record("baseline", 0, {"epochs": epochs}, 0), settings) == []
+
+
+def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
+    asha = Asha(Settings(), [ended(0, {"epochs": 12}, 60.0, "pruned", epoch=4)])
+
+    def decide(name, epoch, objective):
+        trial = SimpleNamespace(trial_id=name, config={"rungs": [17, 33]})
+        asha.on_trial_add(None, trial)
+        return asha.on_trial_result(None, trial, {"epoch": epoch, "objective": objective})
+
+    assert decide("between rungs", 4, 10.0) == "CONTINUE"
+    assert decide("weak", 17, 59.0) == "STOP"
+    assert decide("strong", 17, 61.0) == "CONTINUE"
+    assert decide("strong", 33, 10.0) == "CONTINUE"
+    assert decide("weaker", 33, 9.0) == "STOP"
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "share"),
+    [
+        (Settings(trials=12), [{"CPU": 2}], Share(2, 0, 1)),
+        (Settings(trials=12), [{"CPU": 1}], Share(1, 0, 1)),
+        (Settings(trials=12), [{"CPU": 16}], Share(5, 0, 3)),
+        (Settings(trials=12, concurrency=2), [{"CPU": 2}], Share(1, 0, 2)),
+        (Settings(trials=100), [{"CPU": 16, "GPU": 1}], Share(2, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 2, "GPU": 1}], Share(0.5, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 4}, {"CPU": 16, "GPU": 2}], Share(2, 0.25, 8)),
+        (Settings(trials=100, gpu=0), [{"CPU": 4, "GPU": 1}], Share(2, 0, 2)),
+        (Settings(trials=100, gpu=1), [{"CPU": 8, "GPU": 2}], Share(2, 1, 2)),
+    ],
+)
+def test_resources_come_from_the_cluster(settings, nodes, share):
+    assert allocate(settings, nodes) == share
+
+
+@pytest.mark.parametrize("settings", [Settings(cpu=64), Settings(gpu=0.5)])
+def test_a_request_that_no_node_can_meet_is_an_error_and_not_a_wait(settings):
+    with pytest.raises(InputError, match="the largest node has 8 cores and 0 GPUs"):
+        allocate(settings, [{"CPU": 8}])

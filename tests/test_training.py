@@ -1,0 +1,229 @@
+import copy
+
+import numpy as np
+import open_clip
+import pytest
+import tiny
+import torch
+from torch.nn import functional
+
+from pretune.backbone.compute import Compute, best_compute
+from pretune.errors import InputError
+from pretune.prompts import saved
+from pretune.prompts.encoders import ENCODERS
+from pretune.prompts.methods import PARAMETERS
+from pretune.prompts.saved import Prompt
+from pretune.prompts.sentences import prompt_sentences
+from pretune.training.evaluation import evaluate
+from pretune.training.history import DivergedError
+from pretune.training.scores import HalfResult, Score, objective, score
+from pretune.training.task import Images
+
+EVERY_ENCODER = [{"encoder": encoder, "shared": shared} for encoder in ENCODERS for shared in (True, False)]
+
+# For each parameter: a configuration in which it applies, and another value for it.
+CHANGES = {
+    "method": [({}, "coop"), ({"method": "coop"}, "kgcoop")],
+    "context_length": [({}, 8), ({}, 2)],
+    "init": [({}, "random"), ({}, "an image of the")],
+    "class_position": [({}, "middle"), ({}, "front"), ({"class_position": "middle"}, "front")],
+    "encoder": [({}, "none"), ({}, "mlp"), ({}, "transformer")],
+    "shared": [({"encoder": encoder}, False) for encoder in ENCODERS],
+    "residual": [({"encoder": encoder}, False) for encoder in ENCODERS],
+    "bottleneck": [({"encoder": "mlp"}, 8)],
+    "layers": [({"encoder": encoder}, 3) for encoder in ENCODERS],
+    "dropout": [({"encoder": encoder, "layers": 2}, 0.3) for encoder in ENCODERS],
+    "positions": [({"encoder": "transformer"}, False)],
+    "regularizer": [({}, "anchor")],
+    "regularizer_weight": [({"regularizer": "anchor"}, 1.0)],
+    "template": [({"regularizer": "anchor"}, "{} texture."), ({"method": "zeroshot"}, "{} texture.")],
+    "lr": [({}, 0.002)],
+    "epochs": [({}, 4)],
+    "batch_size": [({}, 4)],
+    "weight_decay": [({}, 0.1)],
+}
+
+
+def run(trainer):
+    points = [trainer.advance()]
+    while not trainer.finished:
+        points.append(trainer.advance())
+    return points
+
+
+def trained(trainer):
+    run(trainer)
+    return trainer.class_features()
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_every_parameter_changes_the_result(make_trainer, name):
+    for given, value in CHANGES[name]:
+        before = trained(make_trainer(**given))
+        assert torch.equal(before, trained(make_trainer(**given)))
+        assert (before - trained(make_trainer(**given | {name: value}))).abs().max() > 1e-4
+
+
+def test_the_seed_changes_the_result_and_the_callers_random_numbers_are_left_alone(make_trainer):
+    state = torch.get_rng_state()
+    assert not torch.allclose(trained(make_trainer(seed=1)), trained(make_trainer(seed=2)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("source", ["clip", "siglip"])
+@pytest.mark.parametrize("given", [{"method": "coop"}, {"method": "kgcoop"}, *EVERY_ENCODER], ids=str)
+def test_it_learns_and_leaves_the_backbone_untouched(request, make_trainer, source, given):
+    backbone = request.getfixturevalue(source)
+    frozen = copy.deepcopy(backbone.text.weights)
+    points = run(make_trainer(backbone, epochs=15, **given))
+    assert points[-1].loss < 0.95 * points[0].loss
+    assert all(torch.equal(weight, frozen[name]) for name, weight in backbone.text.weights.items())
+
+
+@pytest.mark.parametrize("given", EVERY_ENCODER, ids=str)
+def test_every_encoder_weight_is_trained_and_saved(make_trainer, given, tmp_path):
+    trainer = make_trainer(weight_decay=0.0, **given)
+    start = copy.deepcopy(trainer.model.state_dict())
+    run(trainer)
+    # A token that passes alone has no earlier state for the recurrent weights to act on.
+    idle = [name for name in start if not given["shared"] and "weight_hh" in name]
+    assert [name for name, weight in trainer.model.state_dict().items() if torch.equal(weight, start[name])] == idle
+    assert len({name.split(".")[1] for name in start if name != "context"}) == (1 if given["shared"] else 4)
+
+    trainer.save(tmp_path / "state")
+    other = make_trainer(seed=2, **given)
+    other.restore(tmp_path / "state")
+    torch.testing.assert_close(other.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer, tmp_path):
+    first, second = (make_trainer(encoder="transformer", epochs=5) for _ in range(2))
+    first.advance()
+    first.advance()
+    first.save(tmp_path / "state")
+    second.restore(tmp_path / "state")
+    assert torch.equal(trained(second), trained(make_trainer(encoder="transformer", epochs=5)))
+
+
+@pytest.mark.parametrize(
+    ("lr", "epochs", "published"),
+    [
+        (0.002, 50, {1: 1e-5, 2: 2.0000e-3, 3: 1.9980e-3, 4: 1.9921e-3, 26: 1.0628e-3, 50: 7.8853e-6}),
+        (0.0035, 5, {1: 1e-5, 2: 3.500e-3, 3: 3.166e-3, 4: 2.291e-3, 5: 1.209e-3}),
+    ],
+)
+def test_the_optimiser_follows_the_published_schedule(make_trainer, lr, epochs, published):
+    trainer, rates = make_trainer(lr=lr, epochs=epochs, batch_size=32), {}
+    trainer.optimizer.register_step_pre_hook(lambda sgd, *_: rates.update({trainer.epoch: sgd.param_groups[0]["lr"]}))
+    run(trainer)
+    assert {epoch: rates[epoch] for epoch in published} == pytest.approx(published, rel=3e-4)
+
+
+@pytest.mark.parametrize(("batch_size", "sizes"), [(10, [10, 10]), (24, [24]), (32, [24])])
+def test_epochs_cycle_through_the_views_and_drop_a_short_last_batch(make_trainer, batch_size, sizes):
+    trainer, batches = make_trainer(batch_size=batch_size), []
+    trainer.step = lambda features, labels: batches.append(features) or torch.zeros(())
+    run(trainer)
+    assert [len(batch) for batch in batches] == sizes * 3
+    for epoch, view in enumerate([0, 1, 0]):
+        seen = {row.numpy().tobytes() for row in torch.cat(batches[epoch * len(sizes) :][: len(sizes)])}
+        assert len(seen) == sum(sizes)
+        assert seen <= {row.tobytes() for row in trainer.task.train.features[view]}
+
+
+def test_kgcoop_equals_a_plain_open_clip_loop(make_trainer, clip_name):
+    trainer = make_trainer(method="kgcoop", batch_size=128, epochs=4)
+    model, tokenizer = open_clip.create_model(clip_name).requires_grad_(False), open_clip.get_tokenizer(clip_name)
+    names = [name.replace("_", " ") for name in tiny.CLASSES[:3]]
+    teacher = model.encode_text(tokenizer([f"a picture of {name}." for name in names]))
+    ids = tokenizer([f"a photo of a {name}." for name in names])
+    context = model.token_embedding(ids[0, 1:5]).requires_grad_()
+    model.token_embedding.register_forward_hook(
+        lambda module, ids, words: torch.cat([words[:, :1], context.expand(3, -1, -1), words[:, 5:]], dim=1)
+    )
+    optimizer = torch.optim.SGD([context], momentum=0.9, weight_decay=5e-4)
+    for epoch, rate in enumerate([1e-5, 0.02, 0.017071068, 0.01]):
+        optimizer.param_groups[0]["lr"] = rate
+        text = model.encode_text(ids, normalize=True)
+        logits = model.logit_scale.exp() * torch.tensor(trainer.task.train.features[epoch % 2]) @ text.T
+        loss = functional.cross_entropy(logits, torch.tensor(trainer.task.train.labels))
+        loss = loss + 8 * (1 - functional.cosine_similarity(text, teacher).mean())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        assert trainer.advance().loss == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(trainer.model.context, context)
+
+
+@pytest.mark.parametrize("source", ["clip", "siglip"])
+@pytest.mark.parametrize(
+    "given", [{"method": "zeroshot"}, {"class_position": "middle", "context_length": 3}, *EVERY_ENCODER], ids=str
+)
+def test_the_folded_prompt_gives_the_trained_models_logits(request, make_trainer, source, given, tmp_path):
+    backbone = request.getfixturevalue(source)
+    tower, trainer = backbone.text, make_trainer(backbone, **given)
+    run(trainer)
+    (tmp_path / "prompt").write_bytes(trainer.prompt().to_bytes())
+    prompt, names = Prompt.load(tmp_path / "prompt"), [*tiny.CLASSES, "fox"]
+    sentences = prompt_sentences(trainer.params, names, tower.tokenizer)
+    unfolded = functional.normalize(tower.encode(tower.prepare(sentences), trainer.model.eval()()))
+    images = tower.logit_scale * torch.tensor(trainer.task.test.features)
+    torch.testing.assert_close(images @ prompt.class_features(tower, names).T, images @ unfolded.T)
+    assert prompt.backbone == backbone.identity
+    assert prompt.classes == {"base": tiny.CLASSES[:3], "new": tiny.CLASSES[3:]}
+    assert (tmp_path / "prompt").stat().st_size < 2000
+
+
+def test_damaged_and_newer_prompt_files_are_refused(make_trainer, tmp_path, monkeypatch):
+    file, prompt = tmp_path / "prompt", make_trainer().prompt()
+    file.write_bytes(prompt.to_bytes()[:-9])
+    with pytest.raises(InputError, match="not a whole prompt file"):
+        Prompt.load(file)
+    with monkeypatch.context() as patch:
+        patch.setattr(saved, "FORMAT_VERSION", saved.FORMAT_VERSION + 1)
+        file.write_bytes(prompt.to_bytes())
+    with pytest.raises(InputError, match="newer pretune"):
+        Prompt.load(file)
+
+
+def test_divergence_is_an_error_and_not_a_score(make_trainer):
+    with pytest.raises(DivergedError, match="lower lr"):
+        run(make_trainer(lr=1e30))
+
+
+def test_each_half_competes_among_its_own_names_and_images_count_equally():
+    # Over all four names, the first and the last image would be wrong.
+    features = np.array([[1, 0, 2, 0], [1, 0, 0, 0], [1, 0, 0, 0], [1, 0, 0, 0], [2, 0, 0, 1]], np.float32)
+    images = Images(features, np.array([0, 0, 0, 1, 3]))
+    assert score(*evaluate(images, torch.eye(4), 2, 1.0)) == Score(75.0, 100.0, 85.71)
+    assert score(*evaluate(Images(features[:4], images.labels[:4]), torch.eye(4), 2, 1.0)) == Score(75.0, None, None)
+
+
+def test_confidence_breaks_ties_and_never_overturns_h():
+    def of(accuracy, confidence):
+        return objective(HalfResult(accuracy, confidence), HalfResult(accuracy, confidence))
+
+    assert of(70, 0.5) < of(70, 0.51) < of(70, 1.0) < of(70.01, 0.0)
+
+
+@pytest.mark.parametrize("source", ["clip", "siglip"])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        Compute("cpu", torch.bfloat16),
+        Compute("cpu", torch.float16),
+        pytest.param(best_compute(), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+    ],
+    ids=["bfloat16", "float16", "cuda"],
+)
+def test_mixed_precision_stays_near_full_precision(request, make_trainer, source, compute):
+    backbone = request.getfixturevalue(source)
+    full, mixed = make_trainer(backbone), make_trainer(backbone, compute=compute)
+    start = full.class_features()
+    moved = (trained(full) - start).norm()
+    assert 0 < (trained(mixed).cpu() - full.class_features()).norm() < 0.3 * moved
+    assert mixed.model.context.dtype == torch.float32
+
+    pixels = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    features = [backbone.image.encode(pixels, each) for each in (compute, Compute())]
+    assert 0 < (features[0] - features[1]).abs().max() < 0.02

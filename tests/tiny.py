@@ -1,0 +1,95 @@
+"""Tiny random models in every supported format, and a small data set that they can learn."""
+
+import io
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+CLASSES = ["cat", "golden_retriever", "sea or lake", "river", "Annual Crop Land", "dog"]
+
+
+def _randomise(model):
+    """Libraries start biases at 0 and norms at 1, which would hide a loader that forgot them."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.add_(0.1 * torch.randn_like(weight))
+            if "logit_scale" in name:
+                weight.fill_(3.0)
+    return model.eval()
+
+
+def write_open_clip(folder, *, seed=0, vision=None, text=None, **top):
+    import open_clip
+
+    config = {
+        "embed_dim": 24,
+        "vision_cfg": {"image_size": 16, "layers": 1, "width": 32, "head_width": 16, "patch_size": 8, **(vision or {})},
+        "text_cfg": {"context_length": 32, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 2, **(text or {})},
+        **top,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(seed)
+    model = _randomise(open_clip.create_model(f"local-dir:{folder}"))
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder}"
+
+
+def write_transformers_clip(folder):
+    import transformers
+    from open_clip.tokenizer import SimpleTokenizer
+
+    bpe = SimpleTokenizer()
+    renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    vocabulary = {renamed.get(token, token): index for token, index in bpe.encoder.items()}
+    transformers.CLIPTokenizer(vocab=vocabulary, merges=list(bpe.bpe_ranks)).save_pretrained(folder)
+    transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.CLIPConfig(**_towers(len(vocabulary)), projection_dim=24)
+    _randomise(transformers.CLIPModel(config)).save_pretrained(folder)
+    return f"local-dir:{folder}"
+
+
+def write_transformers_siglip(folder):
+    import sentencepiece
+    import transformers
+
+    model = io.BytesIO()
+    corpus = [*(f"a photo of a {name.lower()}" for name in CLASSES), "the quick brown fox jumps over a lazy dog"]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus * 5), model_writer=model, vocab_size=60, model_type="bpe", minloglevel=2,
+        pad_id=0, eos_id=1, unk_id=2, bos_id=-1,
+    )  # fmt: skip
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "spiece.model").write_bytes(model.getvalue())
+    transformers.SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    torch.manual_seed(0)
+    _randomise(transformers.SiglipModel(transformers.SiglipConfig(**_towers(60)))).save_pretrained(folder)
+    return f"local-dir:{folder}"
+
+
+def _towers(vocabulary):
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return {
+        "text_config": {**tower, "vocab_size": vocabulary, "max_position_embeddings": 32},
+        "vision_config": {**tower, "image_size": 16, "patch_size": 8},
+    }
+
+
+def write_images(folder):
+    """Write CoOp's layout: each class is a colour under noise, with 8 train, 6 val and 6 test images."""
+    generator = np.random.default_rng(0)
+    split = {"train": [], "val": [], "test": []}
+    for label, name in enumerate(CLASSES):
+        colour = generator.uniform(40, 215, 3)
+        (folder / "images" / str(label)).mkdir(parents=True)
+        for index, part in enumerate(["train"] * 8 + ["val"] * 6 + ["test"] * 6):
+            pixels = colour + generator.normal(0, 25, 3) + generator.normal(0, 25, (20, 28, 3))
+            Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(folder / "images" / f"{label}/{index}.png")
+            split[part].append([f"{label}/{index}.png", label, name])
+    (folder / "split.json").write_text(json.dumps(split))
+    return folder
