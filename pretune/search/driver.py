@@ -17,7 +17,7 @@ from pretune.search.preparation import Inputs, load_inputs
 from pretune.search.records import Record, ranked
 from pretune.search.results import SearchResult, Trial
 from pretune.search.spec import Spec
-from pretune.search.store import connect, folder_uri
+from pretune.search.store import connect, folder_uri, usable
 from pretune.search.tracking import SearchTracker
 
 
@@ -38,7 +38,8 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
         del inputs  # and with it the image tower
         observer.stage("Opening MLflow")
         store = store or connect(folder_uri(folder.path))
-        tracker = SearchTracker(store, folder, spec, manifest, observer)
+        with usable(store.uri):
+            tracker = SearchTracker(store, folder, spec, manifest, observer)
         ledger = Ledger(spec, folder, list(map(fill, baselines)), fill, tracker, observer, deadline)
         status = "FAILED"
         try:

@@ -11,7 +11,6 @@ from typing import Any
 _RAY_ENVIRONMENT = {
     # Loopback only. Otherwise Ray listens on the LAN, and finds its address there by way of a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
@@ -42,6 +41,7 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
                 # The API server asks the clouds' metadata addresses where it runs, and no setting turns that off.
                 _replaced(node.Node, "start_api_server", _skip),
                 _replaced(utils, "set_sigterm_handler", _skip),
+                _native_stderr_to(log_file),
             ):
                 ray.init(
                     address="local",
@@ -66,6 +66,19 @@ def _diverted_to(log_file: Path) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
         yield
+
+
+@contextmanager
+def _native_stderr_to(log_file: Path) -> Iterator[None]:
+    """Ray's C++ core writes to standard error while it starts."""
+    before = os.dup(2)
+    try:
+        with log_file.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(before, 2)
+        os.close(before)
 
 
 @contextmanager

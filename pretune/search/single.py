@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.backbone.compute import best_compute
+from pretune.errors import cause_of
 from pretune.options import spell
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults
@@ -14,7 +15,7 @@ from pretune.search.preparation import load_inputs
 from pretune.search.records import Record
 from pretune.search.results import Trial
 from pretune.search.spec import Spec
-from pretune.search.store import connect
+from pretune.search.store import connect, without_password
 from pretune.search.tracking import create_run, describe, log_record
 from pretune.training.trainer import Trainer
 
@@ -43,8 +44,11 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
 
     run_id = None
     if store:
-        run_id = create_run(store, record, {})
-        identity = spec.identity()
-        describe(store, run_id, spec, inputs.manifest(), {key: spell(identity[key]) for key in _DATA_SETTINGS})
-        log_record(store, run_id, record, folder.prompt_path(record))
+        settings = {key: spell(value) for key, value in spec.identity().items() if key in _DATA_SETTINGS}
+        try:
+            run_id = create_run(store, record, {})
+            describe(store, run_id, spec, inputs.manifest(), settings)
+            log_record(store, run_id, record, folder.prompt_path(record))
+        except Exception as error:  # whatever MLflow raises, the result must still reach the user
+            observer.note(f"MLflow failed ({without_password(cause_of(error))}). The result is safe in {folder.path}.")
     return Trial.of(record, folder.prompt_path(record), run_id)

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,6 +47,20 @@ def without_password(text: str) -> str:
     return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
 
 
+@contextmanager
+def usable(uri: str) -> Iterator[None]:
+    """Turn a failure in the first calls to a store into a message. MLflow passes on whatever its drivers raise."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            without_password(
+                f"MLflow at {uri} cannot be used: {cause_of(error)}. Give --tracking-uri as http://HOST:PORT of a "
+                "running server or as sqlite:///PATH, or leave it out to keep the results in the output folder."
+            )
+        ) from error
+
+
 def connect(uri: str) -> Store:
     for name, value in MLFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -56,20 +72,13 @@ def connect(uri: str) -> Store:
         # MLflow would put the artifacts under the working folder, wherever the database is.
         database = Path(uri.removeprefix(_SQLITE)).absolute()
         uri, artifacts = f"{_SQLITE}{database}", database.with_name("mlflow-artifacts").as_uri()
-    try:
+    with usable(uri):
         client = MlflowClient(uri, registry_uri=uri)
         experiment = client.get_experiment_by_name(EXPERIMENT)
         if experiment is None:
             # Without this tag the UI opens on its pages for language-model traces.
             kind = {"mlflow.experimentKind": "custom_model_development"}
             experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
-    except Exception as error:  # MLflow passes on whatever its database driver or HTTP client raises
-        raise InputError(
-            without_password(
-                f"MLflow at {uri} cannot be used: {cause_of(error)}. Give --tracking-uri as http://HOST:PORT of a "
-                "running server or as sqlite:///PATH, or leave it out to keep the results in the output folder."
-            )
-        ) from error
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"The experiment '{EXPERIMENT}' at {without_password(uri)} was deleted, which blocks its name. "

@@ -1,0 +1,157 @@
+"""The command as a user runs it: a fresh process, which starts a Ray of its own."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from mlflow import MlflowClient
+
+from pretune.report.reference import page
+
+PRETUNE = [sys.executable, "-m", "pretune"]
+
+
+@pytest.fixture
+def tiny_search(clip_name, images):
+    return ["search", "--space", "encoders", "--data", str(images), "--backbone", clip_name, "--set", "views=2"]
+
+
+def assert_all_end(processes):
+    _, alive = psutil.wait_procs(processes, timeout=30)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_search_stays_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, tiny_search, tmp_path):
+    arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
+    process = psutil.Popen([*PRETUNE, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    next(line for line in process.stderr if "trial 0 complete" in line)
+    process.suspend()
+    family = [process, *process.children(recursive=True)]
+    addresses = [
+        end.ip for each in family for link in each.net_connections() for end in (link.laddr, link.raddr) if end
+    ]
+    commands = " ".join(" ".join(each.cmdline()) for each in family)
+    process.send_signal(signal.SIGINT)
+    process.resume()
+    assert "the same command resumes" in process.communicate(timeout=120)[1]
+    assert process.returncode == 130
+    assert_all_end(family)
+    assert "raylet" in commands
+    assert "dashboard.py" not in commands
+    assert addresses
+    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+
+    done = cli(*arguments, "--json")
+    result = json.loads(done.stdout)
+    assert [trial["number"] for trial in result["trials"]] == list(range(6))
+    assert result["best"] in result["trials"]
+    assert result["best"].keys() >= {"number", "state", "params", "epochs", "val", "test", "prompt", "run_id"}
+    assert result["best"]["test"].keys() == {"base", "new", "h"}
+    assert result["tracking_uri"] == f"sqlite:///{result['out']}/mlflow.db"
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    progress = done.stderr.partition("Starting Ray\n")[2].partition("\n\n")[0].splitlines()
+    assert progress[0].startswith("Resuming")
+    assert all(re.match(r"\[\d/8 runs.*\] trial \d", line) for line in progress[1:])
+    assert "\x1b" not in done.stderr
+    assert re.search(r"(?s)trial \d .*zero-shot .*pre defaults .*Best prompt: runs/.*pretune ui runs/", done.stderr)
+
+    server = psutil.Popen([*PRETUNE, "ui"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    try:
+        address = re.match(r"Open (http://127\.0\.0\.1:\d+)/#/experiments/", server.stdout.readline())[1]
+        artifact = f"{address}/get-artifact?path=prompt.safetensors&run_uuid={result['best']['run_id']}"
+        with urllib.request.urlopen(artifact, timeout=60) as response:
+            assert response.read() == Path(result["best"]["prompt"]).read_bytes()
+    finally:
+        family = [server, *server.children(recursive=True)]
+        server.terminate()
+        server.stdout.close()
+    assert_all_end(family)
+
+
+def test_a_terminal_gets_a_live_table_and_a_search_without_a_winner_fails(tiny_search, tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = [*tiny_search, "--trials", "2", "--set", "lr=1e30"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PRETUNE_CACHE": str(tmp_path / "cache")}
+    process = subprocess.Popen([*PRETUNE, *arguments], cwd=tmp_path, env=environment, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    screen = b""
+    with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+        while piece := terminal.read(4096):
+            screen += piece
+    assert process.wait() == 1
+    assert b"\x1b[2K" in screen
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", screen.decode())
+    assert re.search(r"(?s)Encoding images: .*Run +State +Epoch +Loss +Val H.*zero-shot +running.*\d/4 runs", text)
+    assert "Trial 0 failed. Training diverged" in text
+
+
+def test_train_needs_neither_ray_optuna_nor_mlflow(cli, clip_name, tmp_path):
+    for library in ("ray", "optuna", "mlflow"):
+        (tmp_path / f"{library}.py").write_text("raise ImportError")
+    done = cli("train", "--backbone", clip_name, "--data", "digits", "--set", "epochs=2", "--json", PYTHONPATH=".")
+    result = json.loads(done.stdout)
+    assert (result["params"]["method"], result["epochs"], result["views"]) == ("pre", 2, 1)
+    assert result["trainable_parameters"] == 4 * 32 + 6 * 32**2 + 8 * 32
+    assert 0 <= result["test"]["h"] <= 100
+    assert Path(result["prompt"]).is_file()
+
+
+def test_train_takes_a_config_and_logs_to_mlflow_when_asked(cli, clip_name, images, tmp_path):
+    (tmp_path / "one.yaml").write_text(
+        f"data: {images}\nbackbone: {clip_name}\nparameters: {{method: coop, epochs: 2}}"
+    )
+    done = cli("train", "--config", "one.yaml", "--out", "my run", "--tracking-uri", "sqlite:///log.db")
+    [run] = MlflowClient(f"sqlite:///{tmp_path}/log.db").search_runs(["1"])
+    assert (run.data.params["method"], run.data.tags["pretune.role"]) == ("coop", "train")
+    assert f"H {run.data.metrics['test/h']:.1f}" in done.stdout
+    assert (tmp_path / "my run/prompt.safetensors").is_file()
+
+
+def test_check_prints_the_resolved_space_and_imports_nothing_heavy(cli, tmp_path):
+    done = cli("check", "--space", "encoders", "--trials", "5", "--set", "encoder=bilstm", PYTHONPROFILEIMPORTTIME="1")
+    resolved = yaml.safe_load(done.stdout)
+    assert (resolved["trials"], resolved["parameters"]["lr"]["low"]) == (5, 0.001)
+    assert "bottleneck" not in resolved["parameters"]
+    assert "Note: bottleneck is dropped" in done.stderr
+    assert re.findall(r"\| +(typer|torch|ray|optuna|mlflow)$", done.stderr, re.MULTILINE) == ["typer"]
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("search --space search_spaces/encoders.yaml", "Did you mean 'encoders'?"),
+        ("search --space encoders --set lr", "--set needs KEY=VALUE"),
+        ("search --space encoders --trials 0 --set shotz=1", "2 problems"),
+        ("train --method pree", "Did you mean 'pre'?"),
+        ("ui", "There is no search here"),
+    ],
+)
+def test_bad_input_exits_with_2(cli, arguments, message):
+    assert message in cli(*arguments.split(), status=2).stderr
+
+
+@pytest.mark.parametrize("backbone", ["ViT-B-16:openai", "hf-hub:google/siglip-base-patch16-224"])
+def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cli, backbone, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    done = cli("search", "--space", "encoders", "--backbone", backbone, status=2, **offline)
+    *progress, error = done.stderr.splitlines()
+    assert progress == ["Reading digits", f"Loading {backbone}"]
+    assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_help_and_the_reference_page_follow_the_declarations(cli):
+    assert "bottleneck: a whole number from 1 to 4096 (needs encoder: mlp)" in cli("search", "--help").stdout
+    assert (Path(__file__).parents[1] / "docs/reference.md").read_text() == page() + "\n"

@@ -1,0 +1,243 @@
+"""Whole searches on a real Ray, Optuna and MLflow, with a tiny model. They share one Ray, which declares a GPU."""
+
+import gc
+import json
+import random
+import shutil
+import statistics
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import tiny
+import yaml
+from mlflow import MlflowClient
+
+import pretune
+from pretune.errors import InputError
+from pretune.prompts.saved import Prompt
+from pretune.search import driver
+from pretune.search.folder import SearchFolder
+from pretune.search.local_ray import local_ray
+from pretune.search.observer import Observer
+from pretune.search.spec import load_spec
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray(tmp_path_factory):
+    with local_ray(tmp_path_factory.mktemp("ray") / "ray.log", gpus=1):
+        yield
+
+
+@pytest.fixture(scope="module")
+def tracking_uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/shared.db"
+
+
+@pytest.fixture(scope="module")
+def small(clip_name, images):
+    return {"data": images, "backbone": clip_name, "epochs": 6, "views": 2, "trials": 10, "concurrency": 1}
+
+
+@pytest.fixture
+def search(small, tracking_uri, tmp_path):
+    def search(observer=None, out=tmp_path / "out", **overrides):
+        return driver.search(load_spec("encoders", small | overrides), out, tracking_uri, observer or Observer())
+
+    return search
+
+
+@pytest.fixture(scope="module")
+def first(small, tracking_uri, tmp_path_factory):
+    return pretune.run_search(
+        "encoders", overrides=small, out=tmp_path_factory.mktemp("first"), tracking_uri=tracking_uri
+    )
+
+
+class Spy(Observer):
+    def __init__(self, act=lambda record: None):
+        self.act, self.started, self.notes = act, [], []
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def update(self, record):
+        if record.state == "running" and not record.curve:
+            self.started.append(record.label)
+        self.act(record)
+
+
+def workers():
+    return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Worker")]
+
+
+def story(result):
+    return [(trial.number, trial.state, trial.params, trial.epochs, trial.val) for trial in result.trials]
+
+
+def children(result):
+    client = MlflowClient(result.tracking_uri)
+    experiment = client.get_run(result.run_id).info.experiment_id
+    return client.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{result.run_id}'")
+
+
+def test_weak_trials_stop_at_rungs_and_the_best_is_a_complete_one(first):
+    assert [trial.number for trial in first.trials] == list(range(10))
+    assert {trial.state for trial in first.trials} == {"complete", "pruned"}
+    assert all(trial.epochs in ((2, 4) if trial.state == "pruned" else (6,)) for trial in first.trials)
+    assert first.best.state == "complete"
+    assert first.best.val.h == max(trial.val.h for trial in first.trials if trial.state == "complete")
+    assert all(Prompt.load(Path(trial.prompt)).params == trial.params for trial in first.trials + first.baselines)
+
+
+def test_baselines_are_zero_shot_and_the_preset_as_train_gives_them(first, small, tmp_path):
+    assert [(each.params["method"], each.state) for each in first.baselines] == [
+        ("zeroshot", "complete"),
+        ("pre", "complete"),
+    ]
+    alone = pretune.run_training(overrides=small, out=tmp_path)
+    assert (alone.params, alone.val, alone.test) == (
+        first.baselines[1].params,
+        first.baselines[1].val,
+        first.baselines[1].test,
+    )
+    assert (alone.params["lr"], alone.params["encoder"], alone.epochs) == (0.002, "bilstm", 6)
+
+
+def test_mlflow_holds_every_run_with_its_parameters_curves_scores_and_prompt(first, tmp_path):
+    client = MlflowClient(first.tracking_uri)
+    assert Counter(run.data.tags["pretune.role"] for run in children(first)) == {"trial": 10, "baseline": 2}
+    for trial in first.trials + first.baselines:
+        run = client.get_run(trial.run_id)
+        assert (run.data.tags["pretune.state"], run.info.status != "RUNNING") == (trial.state, True)
+        assert run.data.params.items() >= {name: str(value).lower() for name, value in trial.params.items()}.items()
+        assert "bottleneck" in run.data.params
+        for split in ("val", "test"):
+            for half, accuracy in vars(getattr(trial, split)).items():
+                assert run.data.metrics[f"{split}/{half}"] == accuracy
+        steps = [point.step for point in client.get_metric_history(trial.run_id, "train/loss")]
+        assert sorted(steps) == list(range(1, trial.epochs + 1))
+        logged = client.download_artifacts(trial.run_id, "prompt.safetensors", tmp_path)
+        assert Path(logged).read_bytes() == Path(trial.prompt).read_bytes()
+    assert {point.step for point in client.get_metric_history(first.best.run_id, "val/h")} == {2, 4, 6}
+
+    parent, manifest = client.get_run(first.run_id), SearchFolder(Path(first.out)).manifest()
+    assert (parent.info.status, parent.data.params["shots"]) == ("FINISHED", "16")
+    assert parent.data.tags["pretune.data_fingerprint"] == manifest.data_fingerprint
+    assert parent.data.tags["pretune.version.ray"] == ray.__version__
+    assert parent.data.metrics["best/test/h"] == first.best.test.h
+    resolved = yaml.safe_load(Path(client.download_artifacts(first.run_id, "search.yaml", tmp_path)).read_text())
+    assert (resolved["trials"], resolved["parameters"]["shared"]) == (10, [True, False])
+
+
+def test_shuffling_the_test_labels_changes_no_choice(first, search, images_copy):
+    split = json.loads((images_copy / "split.json").read_text())
+    labels = random.Random(0).sample([row[1:] for row in split["test"]], len(split["test"]))
+    split["test"] = [[row[0], *label] for row, label in zip(split["test"], labels, strict=True)]
+    (images_copy / "split.json").write_text(json.dumps(split))
+    shuffled = search(data=images_copy)
+    assert story(shuffled) == story(first)
+    assert shuffled.best.number == first.best.number
+    assert [trial.test for trial in shuffled.trials] != [trial.test for trial in first.trials]
+
+
+def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, search, images_copy):
+    def interrupt(record):
+        if (record.label, record.epochs) == ("trial 4", 1):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search(Spy(interrupt))
+    resumed = search(spy := Spy())
+    assert spy.started == [f"trial {number}" for number in range(4, 10)]
+    assert story(resumed) == story(first)
+
+    assert search(spy := Spy(), data=images_copy) == resumed
+    assert spy.started == []
+
+    extended = search(spy := Spy(), trials=12)
+    assert spy.started == ["trial 10", "trial 11"]
+    assert (extended.trials[:10], extended.run_id) == (resumed.trials, resumed.run_id)
+    assert len(children(extended)) == 12 + 2
+
+
+def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(search):
+    pids, gpu_in_use = set(), []
+
+    def watch(record):
+        pids.update(worker.pid for worker in workers() if record.curve and worker.pid not in earlier)
+        gpu_in_use.append(1 - ray.available_resources().get("GPU", 0))
+
+    gc.collect()  # an interrupted Tuner holds its workers until it is collected
+    earlier = {worker.pid for worker in workers()}
+    result = search(
+        Spy(watch), encoder="mlp", lr=0.01, context_length=4, shared=True, trials=50, concurrency=2, epochs=20
+    )
+    assert result.exhausted
+    assert len(result.trials) == len({str(trial.params) for trial in result.trials}) == 4 * 2
+    assert len(pids) == 2
+    assert statistics.mode(gpu_in_use) == pytest.approx(0.5)
+
+
+def test_a_nan_an_exception_or_a_dead_worker_fails_that_trial_alone(search):
+    def sabotage(record):
+        if (record.label, record.epochs) == ("trial 0", 1):
+            for worker in workers():
+                worker.kill()
+        if (record.label, record.state) == ("trial 1", "running"):
+            record.params["layers"] = 0
+
+    result = search(Spy(sabotage), encoder="bilstm", shared=True, context_length=[2, 4, 8], lr=[0.01, 1e30], trials=12)
+    assert "worker process died" in result.trials[0].error
+    assert result.trials[1].error.startswith("ValueError: num_layers")
+    for trial in result.trials[2:]:
+        assert (trial.state == "failed") == (trial.params["lr"] == 1e30) == ("diverged" in (trial.error or ""))
+    assert (len(result.trials), result.best.params["lr"]) == (12, 0.01)
+    failed = [run for run in children(result) if run.info.status == "FAILED"]
+    assert {run.info.run_id for run in failed} == {trial.run_id for trial in result.trials if trial.state == "failed"}
+
+
+def test_a_failing_mlflow_does_not_stop_the_search_and_gets_the_runs_later(search, monkeypatch):
+    def refuse(*arguments, **options):
+        raise ConnectionError("refused")
+
+    with monkeypatch.context() as patch:
+        spy = Spy(lambda record: patch.setattr(MlflowClient, "log_artifact", refuse))
+        assert len(search(spy, trials=2).trials) == 2
+        with pytest.raises(InputError, match="cannot be used: refused"):
+            search(trials=2)
+    assert any("MLflow failed (refused)" in note for note in spy.notes)
+    assert [run.info.status != "RUNNING" for run in children(search(trials=2))] == [True] * 4
+
+
+def test_no_trial_starts_after_the_time_limit(search):
+    assert search(time_limit="0.001s").trials == []
+
+
+def test_a_folder_refuses_another_search_and_a_second_driver(first, search, images_copy, tmp_path):
+    out = shutil.copytree(first.out, tmp_path / "out")
+    with pytest.raises(InputError, match=r"(?s)seed: was 1, is now 2.*epochs: was 6, is now 7"):
+        search(seed=2, epochs=7)
+    shutil.copy(images_copy / "images/0/0.png", images_copy / "images/0/1.png")
+    with pytest.raises(InputError, match="data: the content of"):
+        search(data=images_copy)
+    with pytest.raises(InputError, match="backbone: the content of"):
+        search(backbone=tiny.write_open_clip(tmp_path / "other", seed=1))
+    with SearchFolder(out).locked(), pytest.raises(InputError, match="Another pretune is using"):
+        search()
+    assert SearchFolder(out).records() == SearchFolder(Path(first.out)).records()
+
+
+def test_a_context_too_long_for_the_backbone_is_refused_before_anything_is_written(search, tmp_path):
+    with pytest.raises(InputError, match="a context of 40 tokens"):
+        search(context_length={"low": 4, "high": 40})
+    assert not (tmp_path / "out").exists()
+
+
+def test_workers_can_word_every_method_phrase_and_position_on_siglip(search, siglip_name):
+    wording = {"init": ["random", "a lazy dog"], "class_position": ["end", "middle"], "template": ["{}", "the {}"]}
+    result = search(backbone=siglip_name, method=["zeroshot", "coop", "kgcoop"], context_length=[2, 9], **wording)
+    assert [each.params["method"] for each in result.baselines] == ["zeroshot", "coop", "kgcoop"]
+    assert [each.error for each in result.trials + result.baselines] == [None] * 13
