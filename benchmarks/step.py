@@ -75,7 +75,7 @@ def compare(model: Any, classes: int, compute: Compute, onednn: bool) -> str:
 
     whole = median_seconds(lambda: plain.step(plain.encode_images(pixels), labels), 3)
     text_only = median_seconds(lambda: plain.step(features, labels), 3)
-    with torch.backends.mkldnn.flags(enabled=onednn):
+    with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
         fast = median_seconds(lambda: trainer.step(features, labels), 21)
     return (
         f"| {classes} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
