@@ -89,6 +89,15 @@ def test_a_split_file_saved_on_windows_gives_the_same_data(images_copy, encoding
     assert load_dataset(str(images_copy)) == clean
 
 
+def test_an_accent_is_the_same_however_it_is_encoded(images_copy):
+    def rename(split):
+        for row, spelling in zip(split["train"], ["caf\u00e9", "cafe\u0301"] * 4, strict=False):
+            row[2] = spelling
+
+    edit_split(images_copy, rename)
+    assert load_dataset(str(images_copy)).classes[0] == "caf\u00e9"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

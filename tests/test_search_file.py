@@ -111,6 +111,7 @@ def test_words_that_yaml_would_read_as_something_else_stay_words(load):
         ("resources: {gpu: 2}", "one GPU at most"),
         ("extends: space.yaml", "a cycle, space.yaml -> space.yaml"),
         ("extends: encoder", "Did you mean 'encoders'?"),
+        ("# nothing", "is empty"),
         ("- 1", "must be a map of settings"),
         ("a: &a [*a]", "Remove the aliases"),
         ("a: " + "[" * 5000, "20 levels"),

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -52,7 +53,10 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
         ]
         raise InputError(f"{path} has malformed rows. {_SHAPE}{bullets(problems, 10)}") from error
     return {
-        split: [(image.strip().replace("\\", "/"), label, name.strip()) for image, label, name in rows[split]]
+        split: [
+            (image.strip().replace("\\", "/"), label, normalize("NFC", name.strip()))
+            for image, label, name in rows[split]
+        ]
         for split in _SPLITS
     }
 

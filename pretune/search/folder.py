@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, bullets, cause_of
 from pretune.search.records import FORMAT_VERSION, Manifest, Record
+from pretune.search.settings import DEFAULTS
 from pretune.training.history import PROMPT_FILE
 
 MANIFEST_FILE = "search.json"
@@ -45,7 +46,11 @@ class SearchFolder:
 
     def check_settings(self, identity: dict[str, Any]) -> None:
         """Refuse to go on with other settings. Data and backbone may have moved, so `adopt` judges them by content."""
-        stored = manifest.identity if (manifest := self.manifest()) else identity
+        manifest = self.manifest()
+        if manifest is None:
+            return
+        # A setting that is newer than the folder stood at its default.
+        stored = {key: DEFAULTS[key] for key in identity if key in DEFAULTS} | manifest.identity
         self._refuse(
             [
                 f"{key}: was {json.dumps(stored.get(key))}, is now {json.dumps(identity.get(key))}"

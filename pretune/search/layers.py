@@ -51,6 +51,8 @@ def file_layers(path: Path, problems: list[str], children: tuple[Path, ...] = ()
             root = parse_yaml(file.read(MAX_BYTES + 1), str(path), problems).value
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    if not root:
+        raise InputError(f"{path} is empty. Start it with a line such as 'extends: encoders'.")
     if not isinstance(root, dict):
         raise InputError(f"{path} must be a map of settings, with lines such as 'trials: 12'.")
     parents: list[Layer] = []

@@ -75,3 +75,5 @@ SETTINGS = {
     for each in fields(Settings)
 }
 """By their keys in a search file, where `asha.reduction` is `reduction` inside the map `asha`."""
+
+DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}

@@ -15,7 +15,7 @@ from pretune.errors import InputError, bullets
 from pretune.options import Value
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
-from pretune.search.settings import SETTINGS, Settings
+from pretune.search.settings import DEFAULTS, SETTINGS, Settings
 from pretune.search.space import Choice, Dimension, Range, Space
 from pretune.search.values import read_parameter, read_single
 
@@ -50,7 +50,9 @@ class Spec:
 
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
-        digest = hashlib.sha256(json.dumps(self.identity(), sort_keys=True).encode()).hexdigest()[:6]
+        # Without the defaults, so that a release that adds a setting still finds the folder.
+        chosen = {key: value for key, value in self.identity().items() if value != DEFAULTS.get(key)}
+        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
         parts = (self.name, Path(self.settings.data).stem, Path(self.settings.backbone).name, digest)
         return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
 

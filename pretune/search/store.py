@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 from pretune.errors import InputError, cause_of
 
@@ -35,8 +36,13 @@ class Store:
     experiment_id: str
 
     def page(self, server: str) -> str:
-        """Return the address of the experiment's runs in the UI that a server shows."""
-        return f"{server.rstrip('/')}/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning"
+        """Return the address of the runs in a server's UI. Leaving out the parents unfolds their children."""
+        view = {
+            "workflowType": "machine_learning",
+            "searchFilter": "tags.`pretune.role` != 'search'",
+            "orderByKey": "metrics.`val/h`",
+        }
+        return f"{server.rstrip('/')}/#/experiments/{self.experiment_id}/runs?{urlencode(view)}"
 
 
 def folder_uri(folder: Path) -> str:

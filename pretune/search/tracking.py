@@ -103,6 +103,8 @@ class SearchTracker:
 def create_run(store: Store, record: Record, tags: dict[str, str]) -> str:
     tags = {"pretune.role": record.role, **tags}
     name = record.label + (f" '{record.params['template']}'" if record.label == "zero-shot" else "")
+    if record.state == "pruned":  # the UI draws a stopped run like a failed one
+        name += " (pruned)"
     return str(store.client.create_run(store.experiment_id, int(record.started * 1000), tags, name).info.run_id)
 
 

@@ -57,7 +57,8 @@ def parse_yaml(document: bytes | str, source: str, problems: list[str]) -> Node:
         where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
         raise InputError(
             f"{where}: not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}. "
-            "Indent with spaces, put a space after each colon, and quote text that holds {} or a colon."
+            "Use plain spaces, not tabs or no-break spaces, to indent and after each colon, "
+            "and quote text that holds {} or a colon."
         ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not UTF-8 text ({cause_of(error)}). Save it as UTF-8.") from None
