@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def assert_all_end(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_a_search_stays_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, tiny_search, tmp_path):
+def test_a_search_listens_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, tiny_search, tmp_path):
     arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
     process = psutil.Popen([*PRETUNE, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, text=True)
     next(line for line in process.stderr if "trial 0 complete" in line)
@@ -77,6 +78,19 @@ def test_a_search_stays_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, tin
         server.terminate()
         server.stdout.close()
     assert_all_end(family)
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_from_start_to_end_no_process_of_a_search_calls_another_host(tiny_search, tmp_path):
+    trace = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "calls"]
+    # A long temporary folder, as batch schedulers set, is too long for Ray's sockets.
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run([*trace, *PRETUNE, *tiny_search, "--trials", "1"], cwd=tmp_path, env=environment, check=True)
+    calls = (tmp_path / "calls").read_text(errors="replace")
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
+    assert addresses
+    assert [address for address in addresses if not ipaddress.ip_address(address).is_loopback] == []
+    assert "htons(53)" not in calls
 
 
 def test_a_terminal_gets_a_live_table_and_a_search_without_a_winner_fails(tiny_search, tmp_path):

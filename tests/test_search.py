@@ -212,6 +212,23 @@ def test_a_failing_mlflow_does_not_stop_the_search_and_gets_the_runs_later(searc
     assert [run.info.status != "RUNNING" for run in children(search(trials=2))] == [True] * 4
 
 
+def test_a_mended_image_and_a_deleted_trial_let_the_search_go_on(search, images_copy):
+    image = images_copy / "images/0/0.png"
+    whole = image.read_bytes()
+    image.write_bytes(whole[:300])
+    with pytest.raises(InputError, match="Restore them"):
+        search(data=images_copy, trials=2)
+    image.write_bytes(whole)
+    before = search(data=images_copy, trials=2)
+    shutil.rmtree(Path(before.trials[0].prompt).parent)
+    after = search(data=images_copy, trials=2)
+    assert after.trials[1] == before.trials[1]
+    assert MlflowClient(after.tracking_uri).get_run(after.trials[0].run_id).data.params["lr"] == str(
+        after.trials[0].params["lr"]
+    )
+    assert after.trials[0].run_id != before.trials[0].run_id
+
+
 def test_no_trial_starts_after_the_time_limit(search):
     assert search(time_limit="0.001s").trials == []
 

@@ -112,6 +112,10 @@ def test_words_that_yaml_would_read_as_something_else_stay_words(load):
         ("extends: space.yaml", "a cycle, space.yaml -> space.yaml"),
         ("extends: encoder", "Did you mean 'encoders'?"),
         ("# nothing", "is empty"),
+        ("asha.reduction: 3", "write this as a map, 'asha: {reduction: ...}'"),
+        ("resources: {gpu: 0.00001}", "a share from 0.01 to 1"),
+        ("data: ~nobody-by-this-name/images", "neither a folder nor the name"),
+        ("parameters: {lr: {low: a, high: b}}", "Also: got 'b'"),
         ("- 1", "must be a map of settings"),
         ("a: &a [*a]", "Remove the aliases"),
         ("a: " + "[" * 5000, "20 levels"),
@@ -149,6 +153,19 @@ def test_extends_merges_maps_replaces_values_and_finds_paths_beside_the_file(loa
     assert (spec.settings.data, spec.settings.reduction, spec.settings.first_rung) == (str(images_copy), 3, 0.5)
     assert set(spec.space.searched) == {"context_length", "shared", "residual"}
     assert spec.notes == ["bottleneck is dropped: it needs encoder: mlp."]
+
+
+def test_the_keys_of_a_map_can_be_set_alone_and_reset_together(load):
+    settings = load("asha: false\nresources: {cpu: 3}", **{"asha.reduction": 3, "resources": "null"}).settings
+    assert (settings.asha, settings.reduction, settings.cpu) == (True, 3, None)
+
+
+def test_a_folder_hides_a_data_sets_name_only_if_it_holds_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits").mkdir()
+    assert load_spec("encoders", {}).settings.data == "digits"
+    (tmp_path / "digits/split.json").touch()
+    assert load_spec("encoders", {}).settings.data == str(tmp_path / "digits")
 
 
 def test_a_longer_cycle_is_refused(load, tmp_path):

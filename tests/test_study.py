@@ -77,18 +77,35 @@ def test_tpe_learns_where_random_sampling_does_not():
     assert late_distance("tpe") < 0.5 * late_distance("random")
 
 
+def test_tpe_is_not_drawn_to_where_trials_fail():
+    late = []
+    for seed in range(4):
+        spec = load_spec("encoders", {"trials": 24, "seed": seed})
+        study = Study(spec.space, spec.settings, [])
+        for number in range(24):
+            params, _ = study.ask(number)
+            fails = params["lr"] > 0.04  # 30% of the range
+            study.tell(
+                Record("trial", number, params, 0, state="failed")
+                if fails
+                else ended(number, params, -distance(params))
+            )
+            late += [fails] * (number >= 12)
+    assert sum(late) / len(late) < 0.5  # nearly all fail if Optuna is told of them as failures
+
+
 def test_a_rebuilt_study_proposes_what_an_uninterrupted_one_would():
     spec = load_spec("encoders", {})
     assert optimise(spec, optimise(spec, until=7)) == optimise(spec)
 
 
-def test_optuna_knows_pruned_and_failed_trials_and_neither_is_ever_the_best():
+def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
     spec = load_spec("encoders", {})
     first, second, third = (record.params for record in optimise(spec, until=3))
     records = [ended(0, first, 50.0), ended(1, second, 90.0, "pruned", 4), Record("trial", 2, third, 0, state="failed")]
     study = Study(spec.space, spec.settings, records).optuna
-    assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL]
-    assert study.trials[1].intermediate_values == {0: 90.0}
+    assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.PRUNED]
+    assert [trial.intermediate_values for trial in study.trials[1:]] == [{0: 90.0}, {}]
     assert study.best_trial.number == 0
     assert ranked(records) == records[:1]
 
@@ -133,6 +150,7 @@ def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
         (Settings(trials=12), [{"CPU": 16}], Share(5, 0, 3)),
         (Settings(trials=12, concurrency=2), [{"CPU": 2}], Share(1, 0, 2)),
         (Settings(trials=100), [{"CPU": 16, "GPU": 1}], Share(2, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 6, "GPU": 1}], Share(1, 0.25, 4)),
         (Settings(trials=100), [{"CPU": 2, "GPU": 1}], Share(0.5, 0.25, 4)),
         (Settings(trials=100), [{"CPU": 4}, {"CPU": 16, "GPU": 2}], Share(2, 0.25, 8)),
         (Settings(trials=100, gpu=0), [{"CPU": 4, "GPU": 1}], Share(2, 0, 2)),

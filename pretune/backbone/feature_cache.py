@@ -3,15 +3,15 @@
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
 from pretune.errors import InputError, cause_of
+from pretune.paths import user_path
 
 # Raise this when the same key would give other features. Older files are then left unread.
 _VERSION = 1
@@ -35,15 +35,16 @@ class FeatureCache:
 
 @contextmanager
 def open_feature_cache(fingerprint: str, precision: str) -> Iterator[FeatureCache]:
-    folder = Path(os.environ.get("PRETUNE_CACHE") or platformdirs.user_cache_dir("pretune")).expanduser()
+    folder = user_path(os.environ.get("PRETUNE_CACHE") or platformdirs.user_cache_dir("pretune"))
     path = folder / f"features-v{_VERSION}-{fingerprint}-{precision}.sqlite"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # SQLite then fails to open the file
+            folder.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=60)) as connection:
             connection.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, feature BLOB NOT NULL)")
             yield FeatureCache(connection)
-    except (OSError, sqlite3.Error) as error:
+    except sqlite3.Error as error:
         raise InputError(
             f"The feature cache {path} cannot be used: {cause_of(error)}. "
-            "Delete that file if it is damaged, or set PRETUNE_CACHE to a folder that you can write to."
+            "Delete that file if it is damaged, or set PRETUNE_CACHE to a folder that is writable and has room."
         ) from error

@@ -1,5 +1,6 @@
 """The command line: a module for each verb, which parses and prints and does nothing else."""
 
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def _pretune(
 def main() -> None:
     """Exit with 0 when done, 2 on bad input, 130 when interrupted, and 1 on any other failure."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -6,8 +6,10 @@ from pathlib import Path
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.dataset import Dataset
 from pretune.errors import InputError, suggest
+from pretune.paths import user_path
 
 DIGITS = "digits"
+SPLIT_FILES = "split*.json"
 
 
 def load_dataset(data: str) -> Dataset:
@@ -20,10 +22,10 @@ def load_dataset(data: str) -> Dataset:
 def find_split_file(data: str) -> Path:
     """Find the split file that a benchmark's name, a folder or the file's own path stands for."""
     if benchmark := BENCHMARKS.get(data):
-        path = Path(os.environ.get("PRETUNE_DATA", ".")).expanduser() / benchmark.folder / benchmark.split_file
+        path = user_path(os.environ.get("PRETUNE_DATA", ".")) / benchmark.folder / benchmark.split_file
         if not path.is_file():
             raise InputError(
-                f"The benchmark '{data}' needs {path.absolute()} and its images. Set PRETUNE_DATA to the folder "
+                f"The benchmark '{data}' needs {path} and its images. Set PRETUNE_DATA to the folder "
                 f"that holds '{benchmark.folder}' in CoOp's layout, or give that folder's path as the data."
             )
         return path
@@ -34,7 +36,7 @@ def find_split_file(data: str) -> Path:
         raise InputError(
             f"'{data}' is neither a folder nor the name of a data set. {suggest(path.name, [DIGITS, *BENCHMARKS])}"
         )
-    found = sorted(path.glob("split*.json"))
+    found = sorted(path.glob(SPLIT_FILES))
     if not found:
         raise InputError(
             f"{path} has no split file. pretune reads CoOp's layout: the images, and beside them a split*.json "

@@ -5,7 +5,10 @@ import time
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.paths import user_path
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
 from pretune.prompts.sentences import fill_defaults
@@ -22,9 +25,9 @@ from pretune.search.tracking import SearchTracker
 
 
 def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> SearchResult:
-    """Run, resume or extend a search. Nothing is written, and Ray does not start, until the inputs prove good."""
+    """Run, resume or extend a search. Ray does not start until the data and the backbone have proved good."""
     deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
-    folder = SearchFolder((out or spec.default_folder()).expanduser().resolve())
+    folder = SearchFolder(user_path(out or spec.default_folder()))
     folder.check_settings(spec.identity())
     store = connect(tracking_uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
@@ -32,14 +35,18 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
     inputs.check_sentences(baselines)
 
     with folder.locked():
-        manifest = folder.adopt(inputs.manifest())
+        manifest = inputs.manifest()
+        stored = folder.continued(manifest)
         task, tower = inputs.task(baselines, observer), inputs.text_tower()
+        if not stored:  # only now, since a broken image that the user must mend shows while it is encoded
+            folder.save_manifest(manifest)
         fill = partial(fill_defaults, tokenizer=tower.tokenizer, template=inputs.selection.dataset.template)
         del inputs  # and with it the image tower
+        torch.cuda.empty_cache()
         observer.stage("Opening MLflow")
         store = store or connect(folder_uri(folder.path))
         with usable(store.uri):
-            tracker = SearchTracker(store, folder, spec, manifest, observer)
+            tracker = SearchTracker(store, folder, spec, stored or manifest, observer)
         ledger = Ledger(spec, folder, list(map(fill, baselines)), fill, tracker, observer, deadline)
         status = "FAILED"
         try:

@@ -45,7 +45,7 @@ class SearchFolder:
         write_atomically(self._folder_of(record) / _RECORD_FILE, _RECORD.dump_json(record, indent=1))
 
     def check_settings(self, identity: dict[str, Any]) -> None:
-        """Refuse to go on with other settings. Data and backbone may have moved, so `adopt` judges them by content."""
+        """Refuse to go on with other settings. Data and backbone may have moved, and are judged by content."""
         manifest = self.manifest()
         if manifest is None:
             return
@@ -59,14 +59,16 @@ class SearchFolder:
             ]
         )
 
-    def adopt(self, new: Manifest) -> Manifest:
-        """Return the manifest of the search that this folder holds, which is the new one if it holds none."""
+    def save_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
+
+    def continued(self, new: Manifest) -> Manifest | None:
+        """Return the manifest of the search that this folder holds, if any. Refuse one that is not the same search."""
         stored = self.manifest()
         if stored is None:
             if self.records():
                 raise InputError(f"{self.path} has trials but no {MANIFEST_FILE}. Restore it, or use another --out.")
-            write_atomically(self.path / MANIFEST_FILE, _MANIFEST.dump_json(new, indent=1))
-            return new
+            return None
         self.check_settings(new.identity)
         same = {
             "data": stored.data_fingerprint == new.data_fingerprint,

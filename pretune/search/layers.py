@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pretune.errors import InputError, suggest
 from pretune.options import Text
+from pretune.paths import user_path
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.settings import SETTINGS
 from pretune.search.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
@@ -34,7 +35,7 @@ Layer = list[Entry]
 def find_search_file(space: str, beside: Path = Path()) -> Path:
     """Find a search file by its path, or a shipped one by its name."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    path = beside / Path(space).expanduser()
+    path = user_path(space) if space.startswith("~") else beside / space
     if path.is_file():
         return path
     if found := shipped.get(space.removesuffix(".yaml")):
@@ -76,7 +77,8 @@ def override_layers(overrides: Mapping[str, object], problems: list[str]) -> lis
             except InputError as error:
                 problems.append(str(error))
                 continue
-        root = {"parameters": Node({key: node})} if key in PARAMETERS else {key: node}
+        outer, _, inner = f"parameters.{key}".partition(".") if key in PARAMETERS else key.partition(".")
+        root = {outer: Node({inner: node})} if outer in ("parameters", *_GROUPS) and inner else {key: node}
         entries += _entries(root, _COMMAND_LINE, None, problems)
     return [
         [entry for entry in entries if entry.key != "method"],
@@ -113,10 +115,19 @@ def _entries(root: dict[str, Node], source: str, folder: Path | None, problems: 
                     problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")
                 else:
                     problems.append(f"{where(item)}: {name}: unknown parameter. {suggest(name, PARAMETERS)}")
+        elif key in _GROUPS and node.value is None:
+            yield from (Entry(name, node, where(node), folder) for name in SETTINGS if name.split(".")[0] == key)
         elif key in _GROUPS and inner is not None:
             if key in SETTINGS:
                 yield Entry(key, Node("true"), where(node), folder)
-            yield from _entries({f"{key}.{name}": item for name, item in inner.items()}, source, folder, problems)
+            for name, item in ((f"{key}.{name}", item) for name, item in inner.items()):
+                if name in SETTINGS:
+                    yield Entry(name, item, where(item), folder)
+                else:
+                    members = [member for member in SETTINGS if member.startswith(f"{key}.")]
+                    problems.append(f"{where(item)}: {name}: unknown key. {suggest(name, members)}")
+        elif key in SETTINGS and "." in key:
+            problems.append(f"{where(node)}: {key}: write this as a map, '{key.replace('.', ': {')}: ...}}'.")
         elif key in SETTINGS:
             yield Entry(key, node, where(node), folder)
         elif key in ("parameters", "resources"):

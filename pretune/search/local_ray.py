@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -23,12 +24,17 @@ _TUNE_ENVIRONMENT = {
     # Its snapshots are never restored, and grow with the number of trials.
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
 }
+# Ray adds about 70 characters for its sockets, whose paths may have 103.
+_LONGEST_TEMP_FOLDER = 30
 
 
 @contextmanager
 def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
     """Start Ray and stop it afterwards. A program that has already connected to one keeps that."""
-    with _environment(_RAY_ENVIRONMENT | _TUNE_ENVIRONMENT), ExitStack() as stack:
+    environment = _RAY_ENVIRONMENT | _TUNE_ENVIRONMENT
+    if len(tempfile.gettempdir()) > _LONGEST_TEMP_FOLDER and os.name == "posix":
+        environment["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", "/tmp")
+    with _environment(environment), ExitStack() as stack:
         import ray
         from ray._private import node, ray_constants, utils
 

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass, replace
 from importlib import metadata
 
-from pretune.backbone.compute import best_compute
+from pretune.backbone.compute import CPU, Compute, best_compute
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.data.draw import draw_shots
@@ -26,6 +26,11 @@ class Inputs:
     spec: Spec
     selection: Selection
     backbone: Backbone
+
+    @property
+    def compute(self) -> Compute:
+        """What this process computes on."""
+        return CPU if self.spec.settings.gpu == 0 else best_compute()
 
     def check_sentences(self, configurations: list[Params]) -> None:
         """Tokenise all that these configurations and the space can ask for, so that no trial finds it too long."""
@@ -69,7 +74,7 @@ class Inputs:
         return build_task(
             self.selection,
             self.backbone,
-            best_compute(),
+            self.compute,
             augment=augment,
             views=views,
             resize=settings.resize,

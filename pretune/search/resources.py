@@ -28,6 +28,7 @@ def allocate(settings: Settings, nodes: list[dict[str, float]]) -> Share:
     cpu = settings.cpu
     if cpu is None and gpu:
         cpu = min([_CORES, *(cores / (gpus * int(1 / gpu)) for cores, gpus in usable)])
+        cpu = min(cpu, max(1, int(cpu)))  # whole cores, or a part of one
     elif cpu is None:
         spare = sum(cores for cores, _ in usable) // most
         fewest = 1 if settings.concurrency else _CORES

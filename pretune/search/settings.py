@@ -49,9 +49,7 @@ class Settings:
     reduction: float = _setting(
         2.0, Real(1.1, below=100), "About one trial in this many passes a rung.", key="asha.reduction"
     )
-    cpu: float | None = _setting(
-        None, Real(0, low_allowed=False), "Cores a trial.", key="resources.cpu", shapes_results=False
-    )
+    cpu: float | None = _setting(None, Real(0.01), "Cores a trial.", key="resources.cpu", shapes_results=False)
     gpu: float | None = _setting(
         None,
         Real(0),

@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from pretune.backbone.compute import best_compute
 from pretune.errors import cause_of
 from pretune.options import spell
+from pretune.paths import user_path
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults
 from pretune.search.folder import SearchFolder
@@ -24,7 +24,7 @@ _DATA_SETTINGS = ("data", "backbone", "shots", "val_shots", "seed", "augment", "
 
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
     params = configure(spec.space.fixed)
-    folder = SearchFolder((out or replace(spec, name=params["method"]).default_folder()).expanduser().resolve())
+    folder = SearchFolder(user_path(out or replace(spec, name=params["method"]).default_folder()))
     store = connect(tracking_uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
     inputs.check_sentences([])
@@ -32,7 +32,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     params = fill_defaults(params, tower.tokenizer, inputs.selection.dataset.template)
 
     with folder.locked():
-        trainer = Trainer(params, inputs.task([], observer), tower.to(best_compute()), spec.settings.seed)
+        trainer = Trainer(params, inputs.task([], observer), tower.to(inputs.compute), spec.settings.seed)
         record = Record("train", 0, params, spec.settings.seed, started=time.time())
         observer.plan([], 1, [])
         while not (record.curve and trainer.finished):

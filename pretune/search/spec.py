@@ -10,9 +10,10 @@ from typing import Any
 
 from pretune.backbone.names import LOCAL
 from pretune.data.benchmarks import BENCHMARKS
-from pretune.data.sources import DIGITS, find_split_file
+from pretune.data.sources import DIGITS, SPLIT_FILES, find_split_file
 from pretune.errors import InputError, bullets
 from pretune.options import Value
+from pretune.paths import user_path
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.settings import DEFAULTS, SETTINGS, Settings
@@ -80,8 +81,10 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
             continue  # the zero-shot baseline uses it
         if name not in _space_of(stages[number]).idle():
             notes.append(f"{name} is dropped: it needs {needs.text}.")
-        elif not misread.intersection(needs.reads, PARAMETERS) and "method" not in misread:
-            problems.append(f"{entry.where}: {name}: it can never apply, since it needs {needs.text}. Remove it.")
+        elif not misread & {"method", *needs.reads}:
+            problems.append(
+                f"{entry.where}: {name}: it can never apply, since it needs {needs.text}. Set that, or remove it."
+            )
         del values[name]
     for key, value in values.items():
         if problem := _value_problem(key, value, searching):
@@ -113,29 +116,27 @@ def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]
 
 def _anchored(entry: Entry, value: Value) -> Value:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
-    if entry.key == "data" and value != DIGITS and value not in BENCHMARKS:
-        prefix = ""
-    elif entry.key == "backbone" and str(value).startswith(LOCAL):
-        prefix = LOCAL
-    elif entry.key == "data" and Path(str(value)).is_dir():
-        prefix = ""  # a folder right here wins over the benchmark of the same name
-    else:
+    prefix = LOCAL if entry.key == "backbone" else ""
+    if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value
-    path = Path(str(value).removeprefix(prefix)).expanduser()
-    if entry.folder and (entry.folder / path).exists():
-        path = entry.folder / path
-    return f"{prefix}{path.resolve()}"
+    typed = str(value).removeprefix(prefix)
+    return f"{prefix}{user_path(entry.folder / typed if entry.folder and (entry.folder / typed).exists() else typed)}"
+
+
+def _is_data_path(key: str, value: Value) -> bool:
+    """A data set's name wins over a folder of that name, unless that folder holds a split file."""
+    return key == "data" and (value not in (DIGITS, *BENCHMARKS) or any(Path(str(value)).glob(SPLIT_FILES)))
 
 
 def _value_problem(key: str, value: Value | Dimension, searching: bool) -> str | None:
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
-    if key == "resources.gpu" and float(value) > 1:
-        return f"got {value}, but a trial uses one GPU at most. Give a share up to 1."
+    if key == "resources.gpu" and value and not 0.01 <= float(value) <= 1:
+        return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():
         return f"there is no folder {str(value).removeprefix(LOCAL)}. Give the checkpoint's folder."
     # A benchmark's name is valid even on a machine that does not hold its images.
-    if key == "data" and value != DIGITS and value not in BENCHMARKS:
+    if _is_data_path(key, value):
         try:
             find_split_file(str(value))
         except InputError as error:

@@ -35,7 +35,7 @@ class Study:
         self._space, self._settings = space, settings
         self._seen: set[Hashable] = set()
         self._open: dict[int, optuna.Trial] = {}
-        self._informative = 0
+        self._ended = 0
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.optuna = optuna.create_study(direction="maximize")
         for record in records:
@@ -46,7 +46,7 @@ class Study:
     def ask(self, number: int) -> tuple[Params, Literal["random", "tpe"]] | None:
         """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
         startup = startup_trials(self._settings.trials)
-        by_tpe = self._settings.sampler == "tpe" and self._informative >= startup
+        by_tpe = self._settings.sampler == "tpe" and self._ended >= startup
         for attempt in range(_ATTEMPTS):
             # Seeding each proposal makes a resumed search go on as if it had never stopped.
             self.optuna.sampler = _sampler(
@@ -73,12 +73,13 @@ class Study:
 
     def tell(self, record: Record) -> None:
         trial = self._open.pop(record.number)
+        self._ended += 1
+        if record.outcome is None:
+            # TPE ignores failed trials, and so would keep exploring where they fail. This it ranks last.
+            self.optuna.tell(trial, state=TrialState.PRUNED)
+            return
         for rung, objective in rung_objectives(record, self._settings).items():
             trial.report(objective, rung)
-        if record.outcome is None:
-            self.optuna.tell(trial, state=TrialState.FAIL)
-            return
-        self._informative += 1
         if record.state == "pruned":
             self.optuna.tell(trial, state=TrialState.PRUNED)
         else:

@@ -24,6 +24,9 @@ _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 # MLflow's parallel coordinates hide a run that lacks one of the chosen parameters.
 _IDLE = "n/a"
 
+# A role, a number and a start time: a number is used again when the user deletes a trial's folder.
+_Key = tuple[str, int, int]
+
 
 class SearchTracker:
     """A search's parent run and its children. What MLflow already holds is found there, and not logged again."""
@@ -39,20 +42,20 @@ class SearchTracker:
         client.update_run(self.run_id, "RUNNING")
         describe(store, self.run_id, spec, manifest, {key: spell(value) for key, value in manifest.identity.items()})
 
-        self._children: dict[tuple[str, int], str] = {}
-        self._whole: set[tuple[str, int]] = set()
+        self._children: dict[_Key, str] = {}
+        self._whole: set[_Key] = set()
         for child in self._stored_children():
-            key = (child.data.tags["pretune.role"], int(child.data.tags["pretune.number"]))
+            key = (child.data.tags["pretune.role"], int(child.data.tags["pretune.number"]), child.info.start_time)
             self._children[key] = child.info.run_id
             if child.info.status != "RUNNING" or child.info.lifecycle_stage != "active":
                 self._whole.add(key)
 
     def run_id_of(self, record: Record) -> str | None:
-        return self._children.get((record.role, record.number))
+        return self._children.get(_key(record))
 
     def log(self, record: Record) -> None:
         """Log an ended run, unless MLflow has failed: `close` tries those again."""
-        key = (record.role, record.number)
+        key = _key(record)
         if key in self._whole or self._failing:
             return
         try:
@@ -138,6 +141,10 @@ def log_record(store: Store, run_id: str, record: Record, prompt: Path | None, s
     if prompt:
         store.client.log_artifact(run_id, str(prompt))
     store.client.set_terminated(run_id, _STATUS[record.state], int(record.ended * 1000))
+
+
+def _key(record: Record) -> _Key:
+    return record.role, record.number, int(record.started * 1000)
 
 
 def _scores(prefix: str, score: Score) -> list[tuple[str, float]]:

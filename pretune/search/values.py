@@ -28,6 +28,10 @@ def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
 def _read_choice(items: list[Node], kind: Kind) -> Choice:
     if not items:
         raise InputError("the list is empty. Give at least one value, or remove the key.")
+    return Choice(tuple(dict.fromkeys(_read_all(items, kind))))
+
+
+def _read_all(items: list[Node], kind: Kind) -> list[Value]:
     values, faults = [], []
     for item in items:
         try:
@@ -36,7 +40,7 @@ def _read_choice(items: list[Node], kind: Kind) -> Choice:
             faults.append(str(error))
     if faults:
         raise InputError(" Also: ".join(faults[:5]))
-    return Choice(tuple(dict.fromkeys(values)))
+    return values
 
 
 def _read_range(nodes: dict[str, Node], kind: Integer | Real) -> Dimension:
@@ -45,7 +49,7 @@ def _read_range(nodes: dict[str, Node], kind: Integer | Real) -> Dimension:
             raise InputError(f"a range has no key '{key}'. {suggest(key, _RANGE_KEYS)}")
     if "low" not in nodes or "high" not in nodes:
         raise InputError("a range needs both ends, as in {low: 1, high: 4}.")
-    low, high = read_single(nodes["low"], kind), read_single(nodes["high"], kind)
+    low, high = _read_all([nodes["low"], nodes["high"]], kind)
     assert not isinstance(low, str)
     assert not isinstance(high, str)
     log = "log" in nodes and bool(read_single(nodes["log"], Flag()))

@@ -39,7 +39,8 @@ class Trainer:
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0)
         )
-        self._scaler = torch.GradScaler(device, enabled=tower.compute.dtype == torch.float16)
+        # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
+        self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._views = torch.tensor(task.train.features, device=device)
         self._labels = torch.tensor(task.train.labels, device=device)
 
