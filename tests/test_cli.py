@@ -33,25 +33,34 @@ def assert_all_end(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_a_search_listens_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, tiny_search, tmp_path):
-    arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
-    process = psutil.Popen([*PRETUNE, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-    next(line for line in process.stderr if "trial 0 complete" in line)
+def interrupt(arguments, folder, number):
+    """Signal a search while it logs a trial, and check that it kept to loopback and ends cleanly."""
+    process = psutil.Popen([*PRETUNE, *arguments], cwd=folder, stderr=subprocess.PIPE, text=True)
+    next(line for line in process.stderr if re.search(r"trial \d (complete|pruned)", line))
     process.suspend()
     family = [process, *process.children(recursive=True)]
     addresses = [
         end.ip for each in family for link in each.net_connections() for end in (link.laddr, link.raddr) if end
     ]
     commands = " ".join(" ".join(each.cmdline()) for each in family)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     process.resume()
-    assert "the same command resumes" in process.communicate(timeout=120)[1]
+    rest = process.communicate(timeout=120)[1].splitlines()
+    assert [line for line in rest if not line.startswith("[")] == [
+        "Interrupted. Finished trials are saved, and the same command resumes."
+    ]
     assert process.returncode == 130
     assert_all_end(family)
     assert "raylet" in commands
     assert "dashboard.py" not in commands
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+
+
+def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui(cli, tiny_search, tmp_path):
+    arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
+    interrupt(arguments, tmp_path, signal.SIGINT)
+    interrupt(arguments, tmp_path, signal.SIGTERM)
 
     done = cli(*arguments, "--json")
     result = json.loads(done.stdout)
@@ -65,7 +74,9 @@ def test_a_search_listens_on_loopback_survives_ctrl_c_and_opens_in_the_ui(cli, t
     assert progress[0].startswith("Resuming")
     assert all(re.match(r"\[\d/8 runs.*\] trial \d", line) for line in progress[1:])
     assert "\x1b" not in done.stderr
-    assert re.search(r"(?s)trial \d .*zero-shot .*pre defaults .*Best prompt: runs/.*pretune ui runs/", done.stderr)
+    assert re.search(
+        r"(?s)trial \d .*zero-shot .*pre defaults .*Best trial's prompt: runs/.*pretune ui runs/", done.stderr
+    )
 
     server = psutil.Popen([*PRETUNE, "ui"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
     try:
@@ -149,6 +160,8 @@ def test_check_prints_the_resolved_space_and_imports_nothing_heavy(cli, tmp_path
         ("search --space encoders --set lr", "--set needs KEY=VALUE"),
         ("search --space encoders --trials 0 --set shotz=1", "2 problems"),
         ("train --method pree", "Did you mean 'pre'?"),
+        ("search --space encoders --out what?", "would misread the '?'"),
+        ("search --space encoders --tracking-uri localhost:5000", "Give a server as http://HOST:PORT"),
         ("ui", "There is no search here"),
     ],
 )

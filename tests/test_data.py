@@ -106,6 +106,7 @@ def test_an_accent_is_the_same_however_it_is_encoded(images_copy):
         (lambda split: split["test"].append(["9/0.png", 9, "owl"]), "label 9 is in test but not in train"),
         (lambda split: split["train"].append(["0/x.png", 0, "kitten"]), "called both 'cat' and 'kitten'"),
         (lambda split: split["test"].append(split["val"][0]), "0/8.png, are in an earlier split too"),
+        (lambda split: split["test"].append(["./0/1.png", 0, "cat"]), "0/1.png, are in an earlier split too"),
         (lambda split: split.update(train=split["train"][:8]), "fewer than two classes"),
         (lambda split: split.update(val=split["val"][:6]), "both a base and a new class"),
     ],

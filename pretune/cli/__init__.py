@@ -44,7 +44,10 @@ def _pretune(
 
 def main() -> None:
     """Exit with 0 when done, 2 on bad input, 130 when interrupted, and 1 on any other failure."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.Signals:
+        # These end pretune as Ctrl-C does, unless they are being ignored, as under nohup.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():

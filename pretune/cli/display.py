@@ -109,7 +109,7 @@ class _Lines(_Tally):
     def update(self, record: Record) -> None:
         super().update(record)
         if record.state != "running":
-            news = record.error or f"val H {percent(_latest_h(record))} after {record.epochs} epochs"
+            news = record.error or f"val H {percent(_latest_h(record))} at epoch {record.epochs}"
             settings = settings_text(record.params, self.searched)
             self._print(f"[{self.runs_text()}] {record.label} {record.state}: {news}  {settings}".rstrip(), always=True)
         elif record.curve:

@@ -9,7 +9,9 @@ from pretune.backbone.names import BACKBONE_NAME
 from pretune.errors import InputError
 from pretune.search.settings import SETTINGS
 
-SpaceFlag = Annotated[str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name: encoders.")]
+SpaceFlag = Annotated[
+    str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name, such as encoders.")
+]
 DataFlag = Annotated[str | None, Option("--data", metavar="D", help=f"The images: {SETTINGS['data'].kind}.")]
 BackboneFlag = Annotated[str | None, Option("--backbone", metavar="B", help=f"The model: {BACKBONE_NAME}.")]
 TrialsFlag = Annotated[int | None, Option("--trials", metavar="N", help="Trials in all. More extends a search.")]

@@ -41,7 +41,7 @@ def search(
         console.print("The time limit was reached. The same command goes on from here.")
     if result.best:
         where = ["--tracking-uri", result.tracking_uri] if tracking_uri else [_near(result.out)]
-        console.print(f"\nBest prompt: {_near(result.best.prompt or '')}", soft_wrap=True)
+        console.print(f"\nBest trial's prompt: {_near(result.best.prompt or '')}", soft_wrap=True)
         console.print(f"Next, compare the runs: {shlex.join(['pretune', 'ui', *where])}", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -1,5 +1,6 @@
 """`pretune ui`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -16,4 +17,6 @@ def ui(
     """Serve MLflow's web interface on a search's results, to this machine only, until Ctrl-C."""
     from pretune.search.ui import find_store, serve
 
-    serve(tracking_uri or find_store(folder), port, lambda page: print(f"Open {page}", flush=True))
+    uri = tracking_uri or find_store(folder)
+    print("Opening MLflow, which takes a few seconds", file=sys.stderr)
+    serve(uri, port, lambda page: print(f"Open {page}", flush=True))

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from posixpath import normpath
 from typing import Any
 from unicodedata import normalize
 
@@ -54,7 +55,7 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
         raise InputError(f"{path} has malformed rows. {_SHAPE}{bullets(problems, 10)}") from error
     return {
         split: [
-            (image.strip().replace("\\", "/"), label, normalize("NFC", name.strip()))
+            (normpath(image.strip().replace("\\", "/")), label, normalize("NFC", name.strip()))
             for image, label, name in rows[split]
         ]
         for split in _SPLITS

@@ -31,5 +31,13 @@ class Asha(ASHAScheduler):
             return self.CONTINUE
         return self._judge(trial, epochs.index(result["epoch"]), result["objective"])
 
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """Give a free worker the newest trial, which has none yet.
+
+        Ray would give it the oldest, and discard the worker that is starting for that one. When trials are shorter
+        than a worker's start, no second worker would ever get to run.
+        """
+        return next((trial for trial in reversed(tune_controller.get_trials()) if trial.status == trial.PENDING), None)
+
     def _judge(self, trial: Any, rung: int, objective: float) -> str:
         return super().on_trial_result(trial, trial, {"time": self._reduction**rung, "objective": objective})

@@ -29,7 +29,8 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
     deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
     folder = SearchFolder(user_path(out or spec.default_folder()))
     folder.check_settings(spec.identity())
-    store = connect(tracking_uri) if tracking_uri else None
+    uri = tracking_uri or folder_uri(folder.path)
+    store = connect(uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
     baselines = _baselines(inputs)
     inputs.check_sentences(baselines)
@@ -44,10 +45,12 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
         del inputs  # and with it the image tower
         torch.cuda.empty_cache()
         observer.stage("Opening MLflow")
-        store = store or connect(folder_uri(folder.path))
+        store = store or connect(uri)
         with usable(store.uri):
             tracker = SearchTracker(store, folder, spec, stored or manifest, observer)
         ledger = Ledger(spec, folder, list(map(fill, baselines)), fill, tracker, observer, deadline)
+        if not ledger.remaining:
+            observer.note(f"{folder.path} already holds every trial asked for. A larger --trials extends the search.")
         status = "FAILED"
         try:
             if ledger.remaining:

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -14,6 +16,8 @@ _RAY_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    # At Ray's low priority, any busy process starves one of a worker's threads, and the others wait for it.
+    "RAY_worker_niceness": "0",
     # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -36,7 +40,7 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
         environment["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", "/tmp")
     with _environment(environment), ExitStack() as stack:
         import ray
-        from ray._private import node, ray_constants, utils
+        from ray._private import node, ray_constants
 
         stack.enter_context(_diverted_to(log_file))
         if not ray.is_initialized():
@@ -46,7 +50,7 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
             with (
                 # The API server asks the clouds' metadata addresses where it runs, and no setting turns that off.
                 _replaced(node.Node, "start_api_server", _skip),
-                _replaced(utils, "set_sigterm_handler", _skip),
+                _keeping_sigterm(),
                 _native_stderr_to(log_file),
             ):
                 ray.init(
@@ -72,6 +76,17 @@ def _diverted_to(log_file: Path) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
         yield
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the program's handler, in Python and again in C++."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

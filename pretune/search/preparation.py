@@ -89,5 +89,8 @@ def load_inputs(spec: Spec, observer: Observer) -> Inputs:
         load_dataset(settings.data), shots=settings.shots, val_shots=settings.val_shots, seed=settings.seed
     )
     selection = select_images(drawn)
+    if len(drawn.classes) < 4:
+        half = "Each half has" if len(drawn.classes) == 2 else "The new half has"
+        observer.note(f"{half} one class, and so scores 100 whatever the prompt. H needs four classes to mean much.")
     observer.stage(f"Loading {settings.backbone}")
     return Inputs(spec, selection, load_backbone(settings.backbone))

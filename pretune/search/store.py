@@ -46,6 +46,10 @@ class Store:
 
 
 def folder_uri(folder: Path) -> str:
+    if found := re.search(r"\?|%[0-9a-fA-F]{2}", str(folder)):
+        raise InputError(
+            f"MLflow would misread the '{found[0]}' in {folder}, and put its database elsewhere. Use a path without it."
+        )
     return f"{_SQLITE}{folder / DATABASE_FILE}"
 
 
@@ -59,15 +63,17 @@ def usable(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(
-            without_password(
-                f"MLflow at {uri} cannot be used: {cause_of(error)}. Give --tracking-uri as http://HOST:PORT of a "
-                "running server or as sqlite:///PATH, or leave it out to keep the results in the output folder."
+        remedy = "Check the address and that the server is running, or leave --tracking-uri out"
+        if uri.startswith(_SQLITE):
+            remedy = (
+                "Check that its folder is writable. If the file is damaged, delete it: a search logs its runs again"
             )
-        ) from error
+        raise InputError(without_password(f"MLflow at {uri} cannot be used: {cause_of(error)}. {remedy}.")) from error
 
 
 def connect(uri: str) -> Store:
+    if "://" not in uri or uri.startswith("file:"):
+        raise InputError(f"--tracking-uri got '{uri}'. Give a server as http://HOST:PORT, or a file as sqlite:///PATH.")
     for name, value in MLFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient

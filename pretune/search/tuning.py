@@ -1,6 +1,7 @@
 """Ray Tune, wired to the ledger. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ray.tune.search import Searcher
 from pretune.backbone.text_tower import TextTower
 from pretune.errors import cause_of
 from pretune.search.asha import Asha
+from pretune.search.interrupts import deferred_interrupts
 from pretune.search.ledger import Ledger
 from pretune.search.records import Record
 from pretune.search.resources import allocate
@@ -26,7 +28,7 @@ def run_trials(ledger: Ledger, task: Task, tower: TextTower, settings: Settings)
     share = allocate(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
     worker = tune.with_parameters(Worker, task=task, tower=tower, threads=max(1, int(share.cpu)))
     running: dict[str, Record] = {}
-    with tempfile.TemporaryDirectory(prefix="pretune-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point:
         tune.Tuner(
             tune.with_resources(worker, {"cpu": share.cpu, "gpu": share.gpu}),
             tune_config=tune.TuneConfig(
@@ -40,7 +42,7 @@ def run_trials(ledger: Ledger, task: Task, tower: TextTower, settings: Settings)
             run_config=tune.RunConfig(
                 name="trials",
                 storage_path=scratch,
-                callbacks=[_Reports(ledger, running)],
+                callbacks=[_Reports(ledger, running, safe_point)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
@@ -77,8 +79,11 @@ class _Proposals(_Unpickled, Searcher):
 
 
 class _Reports(_Unpickled, tune.Callback):
-    def __init__(self, ledger: Ledger, running: dict[str, Record]) -> None:
-        self._ledger, self._running = ledger, running
+    def __init__(self, ledger: Ledger, running: dict[str, Record], safe_point: Callable[[], None]) -> None:
+        self._ledger, self._running, self._safe_point = ledger, running, safe_point
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._safe_point()
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any

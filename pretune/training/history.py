@@ -7,7 +7,7 @@ from pretune.training.scores import Score
 PROMPT_FILE = "prompt.safetensors"
 
 
-class DivergedError(Exception):
+class DivergedError(ArithmeticError):
     """Training produced a number that is not finite."""
 
 
