@@ -9,6 +9,8 @@ from torch import Tensor
 from pretune.backbone.compute import Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
 from pretune.backbone.names import BackboneIdentity
+from pretune.data.classes import arrange
+from pretune.data.provenance import Provenance
 from pretune.prompts.methods import configure
 from pretune.training.task import Images, Task
 from pretune.training.trainer import Trainer
@@ -34,5 +36,7 @@ def pre_trainer(model: Any, names: list[str], features: Tensor, labels: Tensor, 
     tower = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length)).text
     batch = Images(features.cpu().numpy(), labels.cpu().numpy())
     train = Images(batch.features[None], batch.labels)
-    task = Task(names, len(names), train, batch, batch, BackboneIdentity("random", ""), "backbone")
+    task = Task(
+        arrange(names, {}, "all"), train, batch, batch, BackboneIdentity("random", ""), "backbone", Provenance()
+    )
     return Trainer(configure({"method": "pre", "context_length": 4}), task, tower.to(compute), seed=1)

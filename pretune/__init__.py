@@ -3,8 +3,8 @@
 The names below are the public interface. Every module is private.
 """
 
-from pretune.api import run_search, run_training
+from pretune.api import load_prompt, run_search, run_training
 from pretune.errors import InputError
 
-__all__ = ["InputError", "run_search", "run_training"]
+__all__ = ["InputError", "load_prompt", "run_search", "run_training"]
 __version__ = "0.1.0"

@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pretune.search.observer import Observer
 from pretune.search.results import SearchResult, Trial
 from pretune.search.spec import load_spec
+
+if TYPE_CHECKING:
+    from pretune.inference.loaded import LoadedPrompt
 
 
 def run_search(
@@ -34,3 +38,10 @@ def run_training(
     from pretune.search.single import train
 
     return train(spec, Path(out) if out else None, tracking_uri, Observer())
+
+
+def load_prompt(prompt: str | Path, *, backbone: str | None = None) -> "LoadedPrompt":
+    """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best trial."""
+    from pretune.inference.loaded import LoadedPrompt
+
+    return LoadedPrompt(prompt, backbone)

@@ -12,7 +12,12 @@ def suggest(typed: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or all of them when none is near."""
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(typed.lower(), names, n=1)
-    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Use one of: {', '.join(names.values())}."
+    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Use one of: {some([*names.values()], 60)}."
+
+
+def some(items: Sequence[str], limit: int = 5) -> str:
+    """List things within a sentence."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def bullets(lines: Sequence[str], limit: int = 50) -> str:
@@ -21,7 +26,7 @@ def bullets(lines: Sequence[str], limit: int = 50) -> str:
     return "".join(f"\n  - {line}" for line in [*lines[:limit], *rest])
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException | str) -> str:
     """Return one line of a library's error, to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

@@ -4,6 +4,7 @@ Every value arrives as the text that the user typed, and its declared kind reads
 `no` is a word wherever a number or a word is wanted, whatever YAML would have guessed.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable, Collection
@@ -13,6 +14,7 @@ from typing import Protocol
 from pretune.errors import InputError, suggest
 
 Value = bool | int | float | str
+SettingValue = Value | list[str] | dict[str, str]
 
 
 class Kind(Protocol):
@@ -125,6 +127,31 @@ class Duration:
         return "a time such as 90s, 45m or 2h"
 
 
-def spell(value: Value) -> str:
+@dataclass(frozen=True)
+class NameList:
+    """A list of class names, or one of some words. As with `NameMap`, only a setting can be of this kind."""
+
+    words: tuple[str, ...]
+
+    def parse(self, text: str) -> Value:
+        if text.lower() not in self.words:
+            raise _refusal(self, text, "Write a list in brackets: [cat, dog].")
+        return text.lower()
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.words)}, or a list of classes"
+
+
+class NameMap:
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "a map such as {n01440764: tench}"
+
+
+def spell(value: SettingValue | None) -> str:
     """Write a value as a search file would."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -5,7 +5,8 @@
 # A single value is fixed, a list is a choice, and low/high is a range. docs/reference.md lists every key.
 
 data: digits
-# Your own images: a folder with a split file, in CoOp's layout (docs/protocol.md). Or pass --data.
+# Your own images: class folders, or a table of paths and labels (docs/data.md). Or pass --data.
+# This search trains on half the classes, to score it on the others. classifier.yaml trains on all.
 # data: path/to/my_images
 
 backbone: hf-hub:google/siglip-base-patch16-224

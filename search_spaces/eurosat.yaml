@@ -3,6 +3,7 @@
 #   PRETUNE_DATA=path/to/DATA pretune search --space search_spaces/eurosat.yaml
 #
 # DATA/eurosat holds the folder 2750 and split_zhou_EuroSAT.json, as in CoOp. Or pass that folder as --data.
+# `pretune data eurosat --download` fetches both.
 
 extends: encoders.yaml
 

@@ -10,11 +10,13 @@ from hypothesis import settings
 
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
-from pretune.data.sources import load_dataset
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults
+from pretune.search.observer import Observer
+from pretune.search.spec import load_spec
 from pretune.search.store import MLFLOW_ENVIRONMENT
-from pretune.training.task import build_task, select_images
+from pretune.search.survey import survey_with_names
+from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
 
 os.environ.update(MLFLOW_ENVIRONMENT)
@@ -68,21 +70,33 @@ def images_copy(images, tmp_path):
     return shutil.copytree(images, tmp_path / "copy")
 
 
+@pytest.fixture
+def folders(tmp_path):
+    """Class folders of 10 images each."""
+    return tiny.write_folders(tmp_path / "folders", dict.fromkeys(["cat", "dog", "owl", "red_fox"], 10))
+
+
 @pytest.fixture(scope="session")
-def make_task(images):
+def look():
+    """Return what `pretune data` finds."""
+    return lambda data, **settings: survey_with_names(load_spec(None, {"data": data, **settings}), Observer())
+
+
+@pytest.fixture(scope="session")
+def make_task(images, look):
     def make(backbone, folder=images, *, augment="light", views=2, resize="backbone", progress=lambda *_: None):
-        selection = select_images(load_dataset(str(folder)))
+        selection = look(folder).accepted(Observer())
         return build_task(selection, backbone, CPU, augment=augment, views=views, resize=resize, progress=progress)
 
     return make
 
 
 @pytest.fixture(scope="session")
-def make_trainer(clip, make_task):
-    def make(backbone=clip, *, seed=1, compute=CPU, **given):
+def make_trainer(clip, make_task, images):
+    def make(backbone=clip, *, seed=1, compute=CPU, data=images, **given):
         params = configure({"epochs": 3, "lr": 0.02, "batch_size": 8, **given})
         params = fill_defaults(params, backbone.text.tokenizer, "a picture of {}.")
-        return Trainer(params, make_task(backbone), backbone.text.to(compute), seed)
+        return Trainer(params, make_task(backbone, data), backbone.text.to(compute), seed)
 
     return make
 

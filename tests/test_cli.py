@@ -174,7 +174,7 @@ def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cl
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     done = cli("search", "--space", "encoders", "--backbone", backbone, status=2, **offline)
     *progress, error = done.stderr.splitlines()
-    assert progress == ["Reading digits", f"Loading {backbone}"]
+    assert [line for line in progress if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
     assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")
     assert not (tmp_path / "runs").exists()
 

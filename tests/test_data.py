@@ -1,4 +1,3 @@
-import hashlib
 import io
 import json
 import shutil
@@ -12,7 +11,7 @@ from pretune.data.dataset import Dataset, Example
 from pretune.data.draw import draw_shots
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.training.task import select_images
+from pretune.search.observer import Observer
 
 
 def examples(labels):
@@ -37,17 +36,9 @@ def test_the_draw_takes_classes_as_they_appear_and_short_ones_whole():
     assert drawn.val == drawn.test == rows
 
 
-@pytest.mark.parametrize(("seed", "golden"), [(1, "a740c70ae557"), (2, "046e3ee0d9e0"), (3, "81d68c5b9349")])
-def test_the_draw_on_the_published_eurosat_split(real_data, seed, golden):
-    split = json.loads((real_data / "splits/split_zhou_EuroSAT.json").read_text())
-    train, val = ([Example(path, label, b"") for path, label, _ in split[part]] for part in ("train", "val"))
-    drawn = draw_shots(Dataset([], train, val, []), shots=16, val_shots=4, seed=seed)
-    assert hashlib.sha256("\n".join(each.name for each in drawn.train + drawn.val).encode()).hexdigest()[:12] == golden
-
-
 def test_digits_are_dark_on_white_in_three_separate_splits():
     digits = load_dataset("digits")
-    assert (digits.base_count, digits.augment) == (5, "none")
+    assert (digits.classes, digits.augment) == (list("0123456789"), "none")
     assert Counter(each.label for each in digits.test) == dict.fromkeys(range(10), 20)
     every = digits.train + digits.val + digits.test
     assert len({each.read() for each in every}) == len(every)
@@ -56,29 +47,20 @@ def test_digits_are_dark_on_white_in_three_separate_splits():
 
 def test_a_folder_in_coops_layout(images):
     dataset = load_dataset(str(images))
-    assert (dataset.classes, dataset.base_count, dataset.template) == (tiny.CLASSES, 3, "a photo of a {}.")
+    assert (dataset.classes, dataset.template) == (tiny.CLASSES, "a photo of a {}.")
     assert (len(dataset.train), len(dataset.val), len(dataset.test)) == (48, 36, 36)
     assert load_dataset(str(images / "split.json")) == dataset
 
 
-def test_base_is_the_larger_half_of_the_sorted_labels(images_copy):
+def test_base_is_the_larger_half_of_the_sorted_labels(images_copy, look):
     def relabel(split):
         for part, rows in split.items():
             split[part] = [[path, 100 - 10 * label, name] for path, label, name in rows if label < 5]
 
     edit_split(images_copy, relabel)
     dataset = load_dataset(str(images_copy))
-    assert (dataset.classes, dataset.base_count) == (tiny.CLASSES[4::-1], 3)
+    assert (dataset.classes, look(images_copy).selection.classes.base_count) == (tiny.CLASSES[4::-1], 3)
     assert {each.label for each in dataset.test if each.name.startswith("0/")} == {4}
-
-
-def test_a_benchmark_is_found_by_name_and_has_its_template(images, tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="Set PRETUNE_DATA"):
-        load_dataset("eurosat")
-    folder = shutil.copytree(images, tmp_path / "eurosat")
-    (folder / "split.json").rename(folder / "split_zhou_EuroSAT.json")
-    monkeypatch.setenv("PRETUNE_DATA", str(tmp_path))
-    assert load_dataset("eurosat").template == "a centered satellite photo of {}."
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -111,21 +93,19 @@ def test_an_accent_is_the_same_however_it_is_encoded(images_copy):
         (lambda split: split.update(val=split["val"][:6]), "both a base and a new class"),
     ],
 )
-def test_a_faulty_split_file_is_refused_with_the_cause(images_copy, change, message):
+def test_a_faulty_split_file_is_refused_with_the_cause(images_copy, look, change, message):
     edit_split(images_copy, change)
     with pytest.raises(InputError, match=message):
-        select_images(load_dataset(str(images_copy)))
+        look(images_copy).accepted(Observer())
 
 
-def test_folders_that_are_not_data_are_refused_with_the_cause(images_copy):
+def test_folders_that_are_not_data_are_refused_with_the_cause(images_copy, look):
     with pytest.raises(InputError, match="Did you mean 'digits'"):
         load_dataset("digit")
-    with pytest.raises(InputError, match="has no split file"):
-        load_dataset(str(images_copy / "images"))
     shutil.copytree(images_copy / "images", images_copy / "backup")
     with pytest.raises(InputError, match="are in both"):
         load_dataset(str(images_copy))
     shutil.rmtree(images_copy / "images")
     shutil.rmtree(images_copy / "backup")
-    with pytest.raises(InputError, match=r"such as 0/0\.png, are neither in"):
-        load_dataset(str(images_copy))
+    with pytest.raises(InputError, match=r"None of the images can be read, starting with .*copy/0/14\.png"):
+        look(images_copy).accepted(Observer())

@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import open_clip
 import pytest
@@ -29,13 +27,11 @@ def encoded(make_task, monkeypatch, tmp_path):
 
 
 def pictures(images):
-    return [Image.open(example.source) for example in load_dataset(str(images)).test]
+    return [Image.open(example.location) for example in load_dataset(str(images)).test]
 
 
-def png(pixels):
-    file = io.BytesIO()
-    Image.fromarray(pixels.astype("uint8")).save(file, "PNG")
-    return file.getvalue()
+def picture(pixels):
+    return Image.fromarray(pixels.astype("uint8"))
 
 
 @pytest.mark.parametrize("vision", [{}, {"layers": [1, 1, 1, 1], "width": 8, "image_size": 32}], ids=["ViT", "ResNet"])
@@ -86,7 +82,8 @@ def test_pad_cuts_nothing_off(augment):
     pixels[:, :3, 0] = pixels[:, -3:, 1] = 255
     brightest = {
         fit: [
-            Preprocess((64, 64), fit, "bicubic", (0,) * 3, (1,) * 3)(png(pixels), augment, seed) for seed in range(20)
+            Preprocess((64, 64), fit, "bicubic", (0,) * 3, (1,) * 3)(picture(pixels), augment, seed)
+            for seed in range(20)
         ]
         for fit in ("pad", "crop")
     }
@@ -96,9 +93,9 @@ def test_pad_cuts_nothing_off(augment):
 
 def test_the_reference_crop_covers_the_published_areas_and_flips_half_the_time():
     ramp = np.arange(256)
-    file = png(np.stack([*np.meshgrid(ramp, ramp), np.zeros((256, 256))], axis=-1))
+    image = picture(np.stack([*np.meshgrid(ramp, ramp), np.zeros((256, 256))], axis=-1))
     preprocess = Preprocess((256, 256), "crop", "nearest", (0,) * 3, (1,) * 3)
-    views = torch.stack([preprocess(file, "reference", seed) for seed in range(300)])
+    views = torch.stack([preprocess(image, "reference", seed) for seed in range(300)])
     across, down = views[:, 0, 0, -1] - views[:, 0, 0, 0], views[:, 1, -1, 0] - views[:, 1, 0, 0]
     areas, ratios = across.abs() * down, across.abs() / down
     assert 0.07 < areas.min() < 0.1
@@ -107,23 +104,9 @@ def test_the_reference_crop_covers_the_published_areas_and_flips_half_the_time()
     assert 0.4 < (across < 0).float().mean() < 0.6
 
 
-def test_all_unreadable_images_are_named_at_once(clip, make_task, images_copy):
-    (images_copy / "images/0/1.png").unlink()
-    (images_copy / "images/5/19.png").write_text("not a picture")
-    with pytest.raises(InputError, match=r"(?s)0/1.png: No such file.*5/19.png: not an image"):
-        make_task(clip, images_copy)
-
-
-def test_an_image_that_is_cut_short_is_named(clip, make_task, images_copy):
-    file = images_copy / "images/2/10.png"
-    file.write_bytes(file.read_bytes()[:300])
-    with pytest.raises(InputError, match=r"2/10\.png"):
-        make_task(clip, images_copy)
-
-
 def test_a_damaged_cache_is_named_with_the_remedy(encoded, clip, tmp_path):
     encoded(clip)
-    [file] = (tmp_path / "cache").iterdir()
+    [file] = (tmp_path / "cache").glob("features*")
     file.write_bytes(b"damaged" * 1000)
     with pytest.raises(InputError, match=f"{file.name}.*Delete that file"):
         encoded(clip)

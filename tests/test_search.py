@@ -235,7 +235,7 @@ def test_a_folder_refuses_another_search_and_a_second_driver(first, search, imag
     out = shutil.copytree(first.out, tmp_path / "out")
     with pytest.raises(InputError, match=r"(?s)seed: was 1, is now 2.*epochs: was 6, is now 7"):
         search(seed=2, epochs=7)
-    shutil.copy(images_copy / "images/0/0.png", images_copy / "images/0/1.png")
+    tiny.write_picture(images_copy / "images/0/1.png")
     with pytest.raises(InputError, match="data: the content of"):
         search(data=images_copy)
     with pytest.raises(InputError, match="backbone: the content of"):
@@ -256,3 +256,24 @@ def test_workers_can_word_every_method_phrase_and_position_on_siglip(search, sig
     result = search(backbone=siglip_name, method=["zeroshot", "coop", "kgcoop"], context_length=[2, 9], **wording)
     assert [each.params["method"] for each in result.baselines] == ["zeroshot", "coop", "kgcoop"]
     assert [each.error for each in result.trials + result.baselines] == [None] * 13
+
+
+def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy(clip_name, tracking_uri, tmp_path):
+    sizes = {f"kind {letter}": size for letter, size in zip("abcdefghijklmn", [8, 300, *[9, 14, 40] * 4], strict=True)}
+    data = tiny.write_folders(tmp_path / "photos", sizes)
+    spec = load_spec("classifier", {"data": data, "backbone": clip_name, "trials": 4, "epochs": 6, "views": 1})
+    result = driver.search(spec, tmp_path / "out", tracking_uri, spy := Spy())
+    best, complete = result.best, [trial for trial in result.trials if trial.state == "complete"]
+    assert best.balanced.val == max(trial.balanced.val for trial in complete)
+    assert (best.val.new, best.val.h, best.test.new, best.test.h) == (None,) * 4
+    assert not any("classes are trained on" in note or "fewer than" in note for note in spy.notes)
+
+    run = MlflowClient(tracking_uri).get_run(best.run_id).data
+    assert (run.metrics["val/balanced"], run.metrics["test/balanced"]) == (best.balanced.val, best.balanced.test)
+    assert (run.tags["pretune.published_split"], run.tags["pretune.published_backbone"]) == ("false", "false")
+
+    prompt = pretune.load_prompt(tmp_path / "out")
+    again = prompt.evaluate(data)
+    assert prompt.classes == list(sizes)
+    assert (again.test, again.balanced_accuracy) == (best.test, best.balanced.test)
+    assert again.accuracy == best.test.base != best.balanced.test

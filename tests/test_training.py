@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import open_clip
@@ -8,8 +9,6 @@ import torch
 from torch.nn import functional
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.errors import InputError
-from pretune.prompts import saved
 from pretune.prompts.encoders import ENCODERS
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.saved import Prompt
@@ -41,6 +40,7 @@ CHANGES = {
     "epochs": [({}, 4)],
     "batch_size": [({}, 4)],
     "weight_decay": [({}, 0.1)],
+    "balance": [({}, True)],
 }
 
 
@@ -56,8 +56,14 @@ def trained(trainer):
     return trainer.class_features()
 
 
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    return tiny.write_folders(tmp_path_factory.mktemp("uneven"), {"cat": 32, "dog": 4, "fox": 12, "owl": 4, "yak": 4})
+
+
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_every_parameter_changes_the_result(make_trainer, name):
+def test_every_parameter_changes_the_result(make_trainer, uneven, name):
+    make_trainer = partial(make_trainer, data=uneven)
     for given, value in CHANGES[name]:
         before = trained(make_trainer(**given))
         assert torch.equal(before, trained(make_trainer(**given)))
@@ -174,18 +180,6 @@ def test_the_folded_prompt_gives_the_trained_models_logits(request, make_trainer
     assert (tmp_path / "prompt").stat().st_size < 2000
 
 
-def test_damaged_and_newer_prompt_files_are_refused(make_trainer, tmp_path, monkeypatch):
-    file, prompt = tmp_path / "prompt", make_trainer().prompt()
-    file.write_bytes(prompt.to_bytes()[:-9])
-    with pytest.raises(InputError, match="not a whole prompt file"):
-        Prompt.load(file)
-    with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", saved.FORMAT_VERSION + 1)
-        file.write_bytes(prompt.to_bytes())
-    with pytest.raises(InputError, match="newer pretune"):
-        Prompt.load(file)
-
-
 def test_divergence_is_an_error_and_not_a_score(make_trainer):
     with pytest.raises(DivergedError, match="lower lr"):
         run(make_trainer(lr=1e30))
@@ -199,9 +193,31 @@ def test_each_half_competes_among_its_own_names_and_images_count_equally():
     assert score(*evaluate(Images(features[:4], images.labels[:4]), torch.eye(4), 2, 1.0)) == Score(75.0, None, None)
 
 
+def test_without_new_classes_the_objective_weighs_classes_equally():
+    # Three images of the first class are right, the second's only one is wrong, and the third has none.
+    images = Images(np.eye(3, dtype=np.float32)[[0, 0, 0, 0]], np.array([0, 0, 0, 1]))
+    halves = evaluate(images, torch.eye(3), 3, 1.0)
+    assert score(*halves) == Score(75.0, None, None)
+    assert round(objective(*halves), 2) == 50.0
+
+
+def test_with_balance_a_class_gains_nothing_from_its_size(make_trainer, uneven):
+    """When all images look alike, the best that plain training can do is to learn the classes' frequencies."""
+
+    def favour(balance):
+        trainer = make_trainer(data=uneven, method="coop", balance=balance, lr=0.02)
+        features, labels = torch.tensor(trainer.task.train.features[0]), torch.tensor(trainer.task.train.labels)
+        for _ in range(150):
+            trainer.step(features[:1].expand_as(features), labels)
+        return (trainer.tower.logit_scale * trainer.class_features()[:3] @ features[0]).softmax(dim=0).tolist()
+
+    assert favour(False) == pytest.approx([16 / 24, 2 / 24, 6 / 24], abs=0.02)
+    assert favour(True) == pytest.approx([1 / 3] * 3, abs=0.02)
+
+
 def test_confidence_breaks_ties_and_never_overturns_h():
     def of(accuracy, confidence):
-        return objective(HalfResult(accuracy, confidence), HalfResult(accuracy, confidence))
+        return objective(HalfResult(accuracy, confidence, 0), HalfResult(accuracy, confidence, 0))
 
     assert of(70, 0.5) < of(70, 0.51) < of(70, 1.0) < of(70.01, 0.0)
 

@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from pretune.seeds import derive_seed
+
 CLASSES = ["cat", "golden_retriever", "sea or lake", "river", "Annual Crop Land", "dog"]
 
 
@@ -92,4 +94,20 @@ def write_images(folder):
             Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(folder / "images" / f"{label}/{index}.png")
             split[part].append([f"{label}/{index}.png", label, name])
     (folder / "split.json").write_text(json.dumps(split))
+    return folder
+
+
+def write_picture(path, label=0, seed=None):
+    """Write a class's colour under noise, which differs from file to file."""
+    generator = np.random.default_rng(derive_seed(label, path.name) if seed is None else seed)
+    pixels = np.random.default_rng(label).uniform(40, 215, 3) + generator.normal(0, 25, (12, 18, 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(path)
+    return path
+
+
+def write_folders(folder, sizes, prefix=""):
+    for label, (name, size) in enumerate(sizes.items()):
+        for index in range(size):
+            write_picture(folder / name / f"{prefix}{index}.png", label)
     return folder

@@ -97,7 +97,7 @@ def _text_tower(model: Any, tokenizer: Any) -> TextTower:
             weights[f"{layer}.query.{kind}"] = fused.detach()[:width]
             weights[f"{layer}.key_value.{kind}"] = fused.detach()[width:]
     return TextTower(
-        Tokenizer.wrap(partial(tokenizer.encode, add_special_tokens=False), lambda text: tokenizer([text])[0].tolist()),
+        _wrap_tokenizer(tokenizer),
         weights,
         layers=len(blocks),
         heads=blocks[0].attn.num_heads,
@@ -106,6 +106,18 @@ def _text_tower(model: Any, tokenizer: Any) -> TextTower:
         causal=text.attn_mask is not None,
         reads_last_position=(model.text_pool_type if text is model else text.pool_type) == "last",
         logit_scale=model.logit_scale.exp().item(),
+    )
+
+
+def _wrap_tokenizer(tokenizer: Any) -> Tokenizer:
+    # Text that looks like a special token stays text. CLIP's own have underscores, which names lose anyway.
+    if inner := getattr(tokenizer, "tokenizer", None):
+        inner.split_special_tokens = True
+    return Tokenizer.wrap(
+        partial(tokenizer.encode, add_special_tokens=False),
+        lambda text: tokenizer([text])[0].tolist(),
+        partial(tokenizer.decode, stop_at_eos=False),
+        getattr(inner, "unk_token_id", None),
     )
 
 

@@ -46,7 +46,7 @@ def load_transformers(folder: Path) -> StockModel:
     bare = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
     return StockModel(
         model,
-        _text_tower(model, Tokenizer.wrap(bare, framed)),
+        _text_tower(model, Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id)),
         ImageTower(
             model,
             lambda pixels: model.get_image_features(pixel_values=pixels).pooler_output,

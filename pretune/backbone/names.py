@@ -8,6 +8,14 @@ from pretune.options import Text
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 HUB, LOCAL = "hf-hub:", "local-dir:"
 
+PUBLISHED_BACKBONES = (
+    DEFAULT_BACKBONE,
+    "ViT-B-16-quickgelu:openai",
+    f"{HUB}openai/clip-vit-base-patch16",
+    f"{HUB}timm/vit_base_patch16_clip_224.openai",
+)
+"""The names of OpenAI's CLIP ViT-B/16, which the papers use."""
+
 BACKBONE_NAME = Text(
     f"ARCH:TAG of open_clip, {HUB}ORG/NAME or {LOCAL}PATH",
     lambda name: bool(re.fullmatch(rf"{HUB}[\w.-]+/[\w.-]+|{LOCAL}.+|(?!{HUB})[\w.-]+:[\w.-]+", name)),

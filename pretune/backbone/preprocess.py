@@ -1,9 +1,9 @@
-"""From an image file to the pixels that an image tower takes, plain or augmented."""
+"""From a picture to the pixels that an image tower takes, plain or augmented."""
 
-import io
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from PIL import Image, ImageOps
 from torch import Tensor
@@ -22,9 +22,11 @@ class Preprocess:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def __call__(self, file: bytes, augment: str = "none", seed: int = 0) -> Tensor:
-        """Return [3, height, width]. EXIF rotation is ignored, as in the published protocol."""
-        image = Image.open(io.BytesIO(file)).convert("RGB")
+    def with_resize(self, resize: str) -> Self:
+        return replace(self, fit="pad") if resize == "pad" else self
+
+    def __call__(self, image: Image.Image, augment: str = "none", seed: int = 0) -> Tensor:
+        """Return [3, height, width] for an RGB picture."""
         generator = random.Random(seed)
         if augment == "reference":
             image = self._squash(image.crop(_reference_box(*image.size, generator)))
@@ -38,16 +40,22 @@ class Preprocess:
         pixels: Tensor = functional.normalize(functional.to_tensor(image), self.mean, self.std)
         return pixels
 
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
     def _squash(self, image: Image.Image) -> Image.Image:
-        return image.resize(self.size, Image.Resampling[self.interpolation.upper()])
+        return image.resize(self.size, self._resampling)
 
     def _fit(self, image: Image.Image) -> Image.Image:
         if self.fit == "crop":
             filled = functional.resize(image, max(self.size), InterpolationMode(self.interpolation))
             image = functional.center_crop(filled, self.size[::-1])
         elif self.fit == "pad":
-            scale = max(side / target for side, target in zip(image.size, self.size, strict=True))
-            image = functional.center_crop(image, [round(scale * target) for target in self.size[::-1]])
+            # Shrunk before it is padded: a panorama's square would not fit in memory.
+            scale = min(target / side for side, target in zip(image.size, self.size, strict=True))
+            width, height = (max(1, round(scale * side)) for side in image.size)
+            image = functional.center_crop(image.resize((width, height), self._resampling), self.size[::-1])
         return self._squash(image)
 
 

@@ -15,14 +15,23 @@ class Tokenizer:
     pad: int
     positions: int
     library_encode: Callable[[str], Sequence[int]] | None
+    library_decode: Callable[[list[int]], str] | None = None
+    unknown: int | None = None
+    """What stands for text that the vocabulary cannot spell."""
     encoded: dict[str, Ids] = field(default_factory=dict)
 
     @classmethod
-    def wrap(cls, encode: Callable[[str], Sequence[int]], encode_framed: Callable[[str], list[int]]) -> Self:
+    def wrap(
+        cls,
+        encode: Callable[[str], Sequence[int]],
+        encode_framed: Callable[[str], list[int]],
+        decode: Callable[[list[int]], str],
+        unknown: int | None,
+    ) -> Self:
         """Learn the frame from what the library really feeds its model, since configurations misstate it."""
         bare, framed = list(encode("a")), encode_framed("a")
         first = framed.index(bare[0])
-        return cls(tuple(framed[:first]), framed[first + len(bare)], framed[-1], len(framed), encode)
+        return cls(tuple(framed[:first]), framed[first + len(bare)], framed[-1], len(framed), encode, decode, unknown)
 
     @property
     def capacity(self) -> int:
@@ -39,6 +48,10 @@ class Tokenizer:
         """Return the ids of a text that follows a word. Some vocabularies spell a sentence's first word otherwise."""
         return self.encode(f"a{text}")[len(self.encode("a")) :]
 
+    def spell(self, token: int) -> str:
+        assert self.library_decode
+        return self.library_decode([token]).strip()
+
     def portable(self) -> Self:
         """Return a copy that knows only the texts encoded so far, and so needs neither the library nor its files."""
-        return replace(self, library_encode=None, encoded=dict(self.encoded))
+        return replace(self, library_encode=None, library_decode=None, encoded=dict(self.encoded))

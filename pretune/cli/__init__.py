@@ -7,9 +7,15 @@ import sys
 from typing import Annotated
 
 import typer
+from PIL import Image
 
 from pretune import __version__
+from pretune.cli.cache import cache
 from pretune.cli.check import check
+from pretune.cli.data import data
+from pretune.cli.evaluate import evaluate
+from pretune.cli.explain import explain
+from pretune.cli.predict import predict
 from pretune.cli.search import search
 from pretune.cli.train import train
 from pretune.cli.ui import ui
@@ -24,9 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for verb in (search, train, check):
-    app.command(epilog=help_text())(verb)
-app.command()(ui)
+for verb in (search, train, check, data, predict, evaluate, explain, ui, cache):
+    app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,6 +57,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit refuses the photos of 200-megapixel phones
     try:
         app(prog_name="pretune")
     except (InputError, DivergedError, OSError) as error:

@@ -7,7 +7,7 @@ import yaml
 
 from pretune.cli import flags
 from pretune.data.benchmarks import BENCHMARKS
-from pretune.data.sources import find_split_file
+from pretune.data.sources import find_source
 from pretune.errors import InputError
 from pretune.search.spec import load_spec
 
@@ -27,7 +27,7 @@ def check(
     notes = list(spec.notes)
     if spec.settings.data in BENCHMARKS:
         try:
-            find_split_file(spec.settings.data)
+            find_source(spec.settings.data)
         except InputError as error:
             notes.append(str(error))
     if as_json:

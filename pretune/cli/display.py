@@ -2,13 +2,15 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -38,6 +40,23 @@ def display(notes: list[str]) -> Iterator[Observer]:
         watcher.close()
 
 
+@contextmanager
+def transfers() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Show a bar for each step of a download, or without a terminal a line."""
+    console, steps = plain_console(sys.stderr), dict[str, TaskID]()
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, disable=not console.is_interactive) as bars:
+
+        def report(doing: str, done: int, total: int | None) -> None:
+            if doing not in steps:
+                steps[doing] = bars.add_task(doing, total=total, visible=bool(done))
+                if not (done and console.is_interactive):
+                    console.print(f"{doing} ({decimal(total)})" if total else doing)
+            bars.update(steps[doing], completed=done)
+
+        yield report
+
+
 class _Tally(Observer):
     """What both displays know: how far the current stretch of work has come, and how long the rest will take."""
 
@@ -45,7 +64,7 @@ class _Tally(Observer):
         self.console = console
         self.runs: dict[tuple[str, int], Record] = {}
         self.searched: list[str] = []
-        self.done, self.total = 0.0, 0
+        self.doing, self.done, self.total = "", 0.0, 0
         self._origin: tuple[float, float] | None = None
 
     def note(self, text: str) -> None:
@@ -54,7 +73,9 @@ class _Tally(Observer):
     def stage(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
 
-    def features(self, done: int, total: int) -> None:
+    def images(self, doing: str, done: int, total: int) -> None:
+        if doing != self.doing:
+            self.doing, self._origin = doing, None
         self._advance(done, total)
 
     def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
@@ -90,8 +111,8 @@ class _Tally(Observer):
             return f"Training{self.time_left()}"
         return f"{sum(run.state != 'running' for run in list(self.runs.values()))}/{self.total} runs{self.time_left()}"
 
-    def features_text(self) -> str:
-        return f"Encoding images: {self.done:.0f}/{self.total}{self.time_left()}"
+    def images_text(self) -> str:
+        return f"{self.doing}: {self.done:.0f}/{self.total}{self.time_left()}"
 
     def _advance(self, done: float, total: int, *, timed: bool = True) -> None:
         self.done, self.total = done, total
@@ -102,14 +123,17 @@ class _Tally(Observer):
 class _Lines(_Tally):
     _last_line = 0.0
 
-    def features(self, done: int, total: int) -> None:
-        super().features(done, total)
-        self._print(self.features_text(), always=done in (0, total))
+    def images(self, doing: str, done: int, total: int) -> None:
+        begins = doing != self.doing
+        super().images(doing, done, total)
+        self._print(self.images_text(), always=begins or done == total)
 
     def update(self, record: Record) -> None:
         super().update(record)
         if record.state != "running":
-            news = record.error or f"val H {percent(_latest_h(record))} at epoch {record.epochs}"
+            news = (
+                record.error or f"val {_objective_name(record)} {percent(_objective(record))} at epoch {record.epochs}"
+            )
             settings = settings_text(record.params, self.searched)
             self._print(f"[{self.runs_text()}] {record.label} {record.state}: {news}  {settings}".rstrip(), always=True)
         elif record.curve:
@@ -124,12 +148,12 @@ class _Lines(_Tally):
 class _LiveTable(_Tally):
     _live: Live | None = None
 
-    def features(self, done: int, total: int) -> None:
-        super().features(done, total)
+    def images(self, doing: str, done: int, total: int) -> None:
+        super().images(doing, done, total)
         self._open()
         if done == total:
             self.close()
-            self.stage(f"Encoded {total} images and views into the cache")
+            self.stage(self.images_text())
 
     def update(self, record: Record) -> None:
         super().update(record)
@@ -154,18 +178,18 @@ class _LiveTable(_Tally):
 
     def _render(self) -> RenderableType:
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(
-            ProgressBar(self.total, self.done, width=30), self.runs_text() if self.runs else self.features_text()
-        )
+        bar.add_row(ProgressBar(self.total, self.done, width=30), self.runs_text() if self.runs else self.images_text())
         if not self.runs:
             return bar
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, expand=True)
-        for heading in ("Run", "State", "Epoch", "Loss", "Val H"):
+        runs = list(self.runs.values())
+        objective = max(map(_objective_name, runs), key=len)
+        for heading in ("Run", "State", "Epoch", "Loss", f"Val {objective}"):
             table.add_column(heading, justify="left" if heading in ("Run", "State") else "right", no_wrap=True)
         table.add_column("Settings", no_wrap=True, ratio=1)
-        latest = list(self.runs.values())[-max(3, self.console.height - 6) :]
+        latest = runs[-max(3, self.console.height - 6) :]
         for run in sorted(latest, key=lambda run: (run.role, run.number)):
-            cells = (run.state, _epoch(run), _loss(run), percent(_latest_h(run)))
+            cells = (run.state, _epoch(run), _loss(run), percent(_objective(run)))
             table.add_row(run.label, *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
         return Group(table, "", bar)
 
@@ -178,5 +202,9 @@ def _loss(record: Record) -> str:
     return f"{record.curve[-1].loss:.3f}" if record.curve and record.curve[-1].loss is not None else "-"
 
 
-def _latest_h(record: Record) -> float | None:
-    return next((point.val.h for point in reversed(record.curve) if point.val), None)
+def _objective(record: Record) -> float | None:
+    return next((round(point.objective, 2) for point in reversed(record.curve) if point.objective is not None), None)
+
+
+def _objective_name(record: Record) -> str:
+    return "balanced" if any(point.val and point.val.h is None for point in record.curve) else "H"

@@ -3,16 +3,24 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME
 from pretune.errors import InputError
 from pretune.search.settings import SETTINGS
 
+DATA_HELP = f"The images: {SETTINGS['data'].kind}."
+
+PromptArgument = Annotated[
+    str, Argument(metavar="PROMPT", help="A prompt file, a run's folder, or a search's folder for its best trial.")
+]
+MovedBackboneFlag = Annotated[
+    str | None, Option("--backbone", metavar="B", help="The prompt's own model, if it has moved or has another name.")
+]
 SpaceFlag = Annotated[
     str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name, such as encoders.")
 ]
-DataFlag = Annotated[str | None, Option("--data", metavar="D", help=f"The images: {SETTINGS['data'].kind}.")]
+DataFlag = Annotated[str | None, Option("--data", metavar="D", help=DATA_HELP)]
 BackboneFlag = Annotated[str | None, Option("--backbone", metavar="B", help=f"The model: {BACKBONE_NAME}.")]
 TrialsFlag = Annotated[int | None, Option("--trials", metavar="N", help="Trials in all. More extends a search.")]
 OutFlag = Annotated[Path | None, Option("--out", metavar="DIR", help="The output folder. By default one under runs/.")]

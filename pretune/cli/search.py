@@ -42,6 +42,11 @@ def search(
     if result.best:
         where = ["--tracking-uri", result.tracking_uri] if tracking_uri else [_near(result.out)]
         console.print(f"\nBest trial's prompt: {_near(result.best.prompt or '')}", soft_wrap=True)
+        if not result.best.balanced:
+            console.print("It was trained on the base classes alone. --space classifier trains on all.", soft_wrap=True)
+        console.print(
+            f"Classify images with it: pretune predict {shlex.quote(_near(result.out))} IMAGES", soft_wrap=True
+        )
         console.print(f"Next, compare the runs: {shlex.join(['pretune', 'ui', *where])}", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -8,7 +8,7 @@ from typer import Option
 
 from pretune.cli import flags
 from pretune.prompts.methods import PRESETS
-from pretune.report.cells import score_text, settings_text
+from pretune.report.cells import all_class_text, score_text, settings_text
 from pretune.search.spec import load_spec
 
 
@@ -34,6 +34,9 @@ def train(
         return
     print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Trained:    {result.trainable_parameters:,} parameters")
-    print(f"Validation: {score_text(result.val)}")
-    print(f"Test:       {score_text(result.test)}")
+    balanced = result.balanced
+    print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
+    print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")
     print(f"Prompt:     {result.prompt}")
+    for remark in result.provenance.remarks() if result.provenance else ():
+        print(remark)

@@ -1,29 +1,36 @@
 """Labelled images, whatever their source."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 PLAIN_TEMPLATE = "a photo of a {}."
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
     name: str
-    """The image's path under the data's image folder."""
+    """The image's path from the data's image folder."""
     label: int
-    """An index into `Dataset.classes`."""
+    """An index into the classes."""
     source: Path | bytes
+    """That folder, or the image file itself."""
+
+    @property
+    def location(self) -> str:
+        return self.name if isinstance(self.source, bytes) else str(self.source / self.name)
 
     def read(self) -> bytes:
         """Return the image file's bytes."""
-        return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+        return self.source if isinstance(self.source, bytes) else (self.source / self.name).read_bytes()
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A listing. No image has been opened to make it."""
+
     classes: list[str]
-    """In the order of their labels, so the base classes come first."""
+    """As the data spells them, in the order of their labels."""
     train: list[Example]
     val: list[Example]
     test: list[Example]
@@ -31,7 +38,10 @@ class Dataset:
     """The hand-written prompt that suits these images."""
     augment: str = "reference"
     """The augmentation that suits these images."""
-
-    @property
-    def base_count(self) -> int:
-        return math.ceil(len(self.classes) / 2)
+    benchmark: bool = False
+    """A benchmark's images are decoded as the published code does, and its duplicates stay where they are."""
+    published: bool = False
+    """Whether the split is a benchmark's published one."""
+    val_from_train: bool = False
+    """Validate on training images that the draw leaves. ImageNet's own validation images are its test set."""
+    warnings: list[str] = field(default_factory=list)

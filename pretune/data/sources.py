@@ -1,47 +1,90 @@
-"""From what the user typed as `data` to the images."""
+"""From what the user typed as `data` to a listing of the images."""
 
-import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
+from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmark
 from pretune.data.dataset import Dataset
-from pretune.errors import InputError, suggest
-from pretune.paths import user_path
+from pretune.data.digits import load_digits
+from pretune.data.files import is_image
+from pretune.data.folders import read_folders
+from pretune.data.split_file import read_split_file
+from pretune.data.table import read_table
+from pretune.errors import InputError, some, suggest
 
 DIGITS = "digits"
-SPLIT_FILES = "split*.json"
+_SPLIT_PATTERN = "split*.json"
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
 def load_dataset(data: str) -> Dataset:
-    from pretune.data.digits import load_digits
-    from pretune.data.split_file import read_split_file
-
-    return load_digits() if data == DIGITS else read_split_file(find_split_file(data))
+    return find_source(data)()
 
 
-def find_split_file(data: str) -> Path:
-    """Find the split file that a benchmark's name, a folder or the file's own path stands for."""
+def is_path(data: str) -> bool:
+    """A data set's name wins over a folder of that name, unless that folder holds a split file."""
+    return data not in (DIGITS, *BENCHMARKS) or any(Path(data).glob(_SPLIT_PATTERN))
+
+
+def find_source(data: str) -> Callable[[], Dataset]:
+    """Tell quickly what kind of data this is, and return the call that lists it."""
+    if data == DIGITS:
+        return load_digits
     if benchmark := BENCHMARKS.get(data):
-        path = user_path(os.environ.get("PRETUNE_DATA", ".")) / benchmark.folder / benchmark.split_file
-        if not path.is_file():
-            raise InputError(
-                f"The benchmark '{data}' needs {path} and its images. Set PRETUNE_DATA to the folder "
-                f"that holds '{benchmark.folder}' in CoOp's layout, or give that folder's path as the data."
-            )
-        return path
+        return _benchmark_source(benchmark, benchmark.home())
     path = Path(data)
     if path.is_file():
-        return path
+        return _file_source(path)
     if not path.is_dir():
         raise InputError(
-            f"'{data}' is neither a folder nor the name of a data set. {suggest(path.name, [DIGITS, *BENCHMARKS])}"
+            f"'{data}' is neither a folder, a file nor the name of a data set. "
+            f"{suggest(path.name, [DIGITS, *BENCHMARKS])}"
         )
-    found = sorted(path.glob(SPLIT_FILES))
-    if not found:
+    split_files = sorted(path.glob(_SPLIT_PATTERN))
+    if len(split_files) > 1:
         raise InputError(
-            f"{path} has no split file. pretune reads CoOp's layout: the images, and beside them a split*.json "
-            'that holds {"train": [["cat/1.jpg", 0, "cat"], ...], "val": [...], "test": [...]}.'
+            f"{path} has {len(split_files)} split files. Give the one you mean as the data, such as {split_files[0]}."
         )
-    if len(found) > 1:
-        raise InputError(f"{path} has {len(found)} split files. Give the one you mean as the data, such as {found[0]}.")
-    return found[0]
+    if split_files:
+        return _file_source(split_files[0])
+    if benchmark := _benchmark_in(path):
+        return _benchmark_source(benchmark, path)
+    if inside := [each.name for each in BENCHMARKS.values() if (path / each.folder / each.listing).is_file()]:
+        raise InputError(f"{path} holds benchmarks. Set PRETUNE_DATA to it, and give one as the data: {some(inside)}.")
+    return partial(read_folders, path)
+
+
+def _file_source(path: Path) -> Callable[[], Dataset]:
+    ending = path.suffix.lower()
+    if ending == ".json":
+        benchmark = next((each for each in BENCHMARKS.values() if each.listing == path.name), None)
+        return partial(read_benchmark, benchmark, path.parent) if benchmark else partial(read_split_file, path)
+    if ending in _SPREADSHEETS:
+        raise InputError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8', and give that file.")
+    if ending in _ARCHIVES:
+        raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
+    if is_image(path.name):
+        raise InputError(f"{path} is one image. Give a folder of class folders, or a table of paths and labels.")
+    return partial(read_table, path)
+
+
+def _benchmark_in(folder: Path) -> Benchmark | None:
+    """Recognise a benchmark that has no split file by its folder's name and its images' place."""
+    return next(
+        (
+            each
+            for each in BENCHMARKS.values()
+            if each.layout != SPLIT_FILE and each.folder == folder.name and (folder / each.images).is_dir()
+        ),
+        None,
+    )
+
+
+def _benchmark_source(benchmark: Benchmark, folder: Path) -> Callable[[], Dataset]:
+    listed = benchmark.layout in (SPLIT_FILE, "variant lists")  # these can be listed and drawn without their images
+    if not find_listing(benchmark, folder).is_file() or not (listed or (folder / benchmark.images).is_dir()):
+        raise absence(benchmark, folder)
+    return partial(read_benchmark, benchmark, folder)

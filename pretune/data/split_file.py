@@ -3,35 +3,31 @@
 import json
 from collections import Counter
 from pathlib import Path
-from posixpath import normpath
 from typing import Any
 from unicodedata import normalize
 
-from pydantic import TypeAdapter, ValidationError
-
-from pretune.data.benchmarks import template_for
-from pretune.data.dataset import Dataset, Example
+from pretune.data.dataset import SPLITS, Dataset, Example
+from pretune.data.files import image_root, written_path
 from pretune.errors import InputError, bullets, cause_of
 
 _Row = tuple[str, int, str]
-_SPLITS = ("train", "val", "test")
 _SHAPE = 'A split file looks like {"train": [["cat/1.jpg", 0, "cat"], ...], "val": [...], "test": [...]}.'
 
 
-def read_split_file(path: Path) -> Dataset:
+def read_split_file(path: Path, usual_root: Path | None = None) -> Dataset:
     rows = _read_rows(path)
     names = {label: name for _, label, name in rows["train"]}
     if problems := _label_problems(rows, names):
         raise InputError(f"{path} cannot be used:{bullets(problems)}")
     index = {label: position for position, label in enumerate(sorted(names))}
-    root = _image_root(path, [image for image, _, _ in rows["train"]])
-    train, val, test = (
-        [Example(image, index[label], root / image) for image, label, _ in rows[split]] for split in _SPLITS
-    )
-    return Dataset([names[label] for label in index], train, val, test, template_for(path.name))
+    root = image_root(path, [image for image, _, _ in rows["train"]], usual_root)
+    train, val, test = ([Example(image, index[label], root) for image, label, _ in rows[split]] for split in SPLITS)
+    return Dataset([names[label] for label in index], train, val, test)
 
 
 def _read_rows(path: Path) -> dict[str, list[_Row]]:
+    from pydantic import TypeAdapter, ValidationError
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
@@ -42,10 +38,10 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
         document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as JSON: {cause_of(error)}. {_SHAPE}") from error
-    if missing := [split for split in _SPLITS if not isinstance(document, dict) or split not in document]:
+    if missing := [split for split in SPLITS if not isinstance(document, dict) or split not in document]:
         raise InputError(f"{path} has no {' and no '.join(map(repr, missing))} list. {_SHAPE}")
     try:
-        rows = TypeAdapter(dict[str, list[_Row]]).validate_python({split: document[split] for split in _SPLITS})
+        rows = TypeAdapter(dict[str, list[_Row]]).validate_python({split: document[split] for split in SPLITS})
     except ValidationError as error:
         problems = [
             f"{first}{''.join(f'[{step}]' for step in rest)}: {problem['msg']}"
@@ -54,11 +50,8 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
         ]
         raise InputError(f"{path} has malformed rows. {_SHAPE}{bullets(problems, 10)}") from error
     return {
-        split: [
-            (normpath(image.strip().replace("\\", "/")), label, normalize("NFC", name.strip()))
-            for image, label, name in rows[split]
-        ]
-        for split in _SPLITS
+        split: [(written_path(image), label, normalize("NFC", name.strip())) for image, label, name in rows[split]]
+        for split in SPLITS
     }
 
 
@@ -80,23 +73,3 @@ def _label_problems(rows: dict[str, list[_Row]], names: dict[int, str]) -> list[
                 "which would flatter the scores. List each image in one split."
             )
     return problems
-
-
-def _image_root(path: Path, images: list[str]) -> Path:
-    """Rows start either beside the split file or in one folder there, such as EuroSAT's `2750`."""
-    sample = images[:: max(1, len(images) // 20)]
-    folders = [path.parent, *sorted(child for child in path.parent.iterdir() if child.is_dir())]
-    found = {folder: sum((folder / image).is_file() for image in sample) for folder in folders}
-    most = max(found.values())
-    if not most:
-        raise InputError(
-            f"The images that {path.name} lists, such as {images[0]}, are neither in {path.parent} "
-            "nor in a folder directly inside it. Put them there."
-        )
-    best = [folder for folder in folders if found[folder] == most]
-    if best[0] != path.parent and len({folder.resolve() for folder in best}) > 1:
-        raise InputError(
-            f"The images that {path.name} lists are in both {best[0]} and {best[1]}. "
-            "Move the split file into the folder that you mean, and give that as the data."
-        )
-    return best[0]

@@ -2,7 +2,7 @@
 
 import math
 
-from pretune.options import Integer, Real
+from pretune.options import Flag, Integer, Real
 from pretune.prompts.parameter import Parameter
 
 MOMENTUM = 0.9
@@ -13,6 +13,7 @@ PARAMETERS = [
     Parameter("epochs", Integer(1, 10_000), "Passes over the shots.", 50),
     Parameter("batch_size", Integer(1, 65_536), "Images a step.", 32),
     Parameter("weight_decay", Real(0), "On every trained tensor.", 5e-4),
+    Parameter("balance", Flag(), "Keep classes with more shots from being favoured.", False),
 ]
 
 

@@ -1,10 +1,11 @@
 """A finished prompt, and its file: safetensors with one tensor, `context`, and JSON in the metadata."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
@@ -26,8 +27,14 @@ class Prompt:
     params: Params
     backbone: BackboneIdentity
     classes: dict[str, list[str]]
-    """The `base` names, which it was trained on, and the `new` ones."""
+    """The `base` names and the `new` ones."""
     resize: str
+    class_names: dict[str, str]
+    """The words for those classes that the data called otherwise."""
+
+    @property
+    def trained_on(self) -> list[str]:
+        return [] if self.params["method"] == "zeroshot" else self.classes["base"]
 
     def class_features(self, tower: TextTower, classes: Sequence[str]) -> Tensor:
         """Return unit text features [classes, width] for any class names."""
@@ -35,31 +42,47 @@ class Prompt:
         return functional.normalize(tower.encode(chunks, self.context.to(tower.compute.device)), dim=-1)
 
     def to_bytes(self) -> bytes:
+        context = self.context.cpu().contiguous()
         metadata = {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(self.backbone),
             "params": self.params,
             "classes": self.classes,
+            "class_names": self.class_names,
             "preprocess": {"resize": self.resize},
         }
-        tensors = {"context": self.context.cpu().contiguous()}
-        return safetensors.torch.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
+        metadata["checksum"] = _checksum(context, metadata)
+        return safetensors.torch.save({"context": context}, {key: json.dumps(value) for key, value in metadata.items()})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
             with safetensors.safe_open(path, "pt") as file:
-                metadata = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
-                if metadata["format_version"] <= FORMAT_VERSION:
+                stored = file.metadata() or {}
+                if "format_version" not in stored:
+                    raise ValueError("it lacks pretune's metadata")
+                if (version := json.loads(stored["format_version"])) <= FORMAT_VERSION:
+                    metadata = {key: json.loads(value) for key, value in stored.items()}
+                    context = file.get_tensor("context")
+                    if metadata.pop("checksum", None) != _checksum(context, metadata):
+                        raise ValueError("its checksum does not match")
                     return cls(
-                        file.get_tensor("context"),
+                        context,
                         metadata["params"],
                         BackboneIdentity(**metadata["backbone"]),
                         metadata["classes"],
                         metadata["preprocess"]["resize"],
+                        metadata["class_names"],
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
-                f"{path} is not a whole prompt file ({cause_of(error)}). Give a prompt.safetensors that pretune wrote."
+                f"{path} is damaged, or is not a prompt file ({cause_of(error)}). "
+                "Give a prompt.safetensors as pretune wrote it."
             ) from error
-        raise InputError(f"{path} has format {metadata['format_version']}, from a newer pretune. Upgrade to read it.")
+        raise InputError(f"{path} has format {version}, from a newer pretune. Upgrade to read it.")
+
+
+def _checksum(context: Tensor, metadata: dict[str, Any]) -> str:
+    """safetensors notices a file that is cut short, but not one whose bytes have changed."""
+    described = json.dumps([metadata, context.shape], sort_keys=True).encode()
+    return hashlib.sha256(described + context.numpy().tobytes()).hexdigest()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from pretune.backbone.text_tower import slot
 from pretune.backbone.tokenizer import Ids, Tokenizer
-from pretune.errors import InputError, bullets
+from pretune.data.classes import alike_warnings, words
+from pretune.errors import InputError, bullets, some
 from pretune.prompts.context import PHRASE, RANDOM
 from pretune.prompts.parameter import Params
 
@@ -34,29 +35,37 @@ def prompt_sentences(params: Params, classes: Sequence[str], tokenizer: Tokenize
     if params["method"] == "zeroshot":
         return template_sentences(params["template"], classes, tokenizer)
     length = params["context_length"]
-    words = (*map(slot, range(length)), *_phrase(params["init"], tokenizer)[length:])
+    context = (*map(slot, range(length)), *_phrase(params["init"], tokenizer)[length:])
     if params["class_position"] == "end":
-        sentences = [words + tokenizer.encode_continuation(f" {_words(name)}.") for name in classes]
+        sentences = [context + tokenizer.encode_continuation(f" {words(name)}.") for name in classes]
     else:
         before = length // 2 if params["class_position"] == "middle" else 0
-        after = words[before:] + tokenizer.encode_continuation(".")
-        sentences = [words[:before] + tokenizer.encode_continuation(f" {_words(name)}") + after for name in classes]
-    return _fitting(sentences, classes, tokenizer, f"a context of {len(words)} tokens", "context_length and init")
+        after = context[before:] + tokenizer.encode_continuation(".")
+        sentences = [context[:before] + tokenizer.encode_continuation(f" {words(name)}") + after for name in classes]
+    return _fitting(sentences, classes, tokenizer, f"a context of {len(context)} tokens", "context_length and init")
 
 
 def template_sentences(template: str, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
-    sentences = [tokenizer.encode(template.replace("{}", _words(name))) for name in classes]
+    sentences = [tokenizer.encode(template.replace("{}", words(name))) for name in classes]
     return _fitting(sentences, classes, tokenizer, f"the template '{template}'", "the template")
 
 
-def _words(name: str) -> str:
-    return name.replace("_", " ")
+def name_warnings(classes: Sequence[str], tokenizer: Tokenizer) -> list[str]:
+    """Point out the names that the model cannot read, or cannot tell apart."""
+    tokens = {name: tokenizer.encode_continuation(f" {words(name)}") for name in classes}
+    warnings = alike_warnings(classes, tokens.__getitem__)
+    if unread := [f"'{name}'" for name, ids in tokens.items() if not ids or tokenizer.unknown in ids]:
+        warnings.append(
+            f"The backbone's vocabulary cannot spell all of {some(unread)}. "
+            "Give English words, or use a multilingual backbone."
+        )
+    return warnings
 
 
 def _phrase(init: str, tokenizer: Tokenizer) -> Ids:
     if init.lower() == RANDOM:
         return ()
-    if not (phrase := tokenizer.encode(_words(init))):
+    if not (phrase := tokenizer.encode(words(init))):
         raise InputError(f"init: this backbone's tokenizer leaves nothing of '{init}'. Give words, or {RANDOM}.")
     return phrase
 
@@ -70,6 +79,6 @@ def _fitting(sentences: list[Ids], classes: Sequence[str], tokenizer: Tokenizer,
     if too_long:
         raise InputError(
             f"The backbone reads at most {tokenizer.capacity} tokens, and with {frame} these classes need more. "
-            f"Shorten {remedy}, or the names:{bullets(too_long, 10)}"
+            f"Shorten {remedy}, or the names (class_names renames them):{bullets(too_long, 10)}"
         )
     return sentences

@@ -15,6 +15,10 @@ def score_text(score: Score) -> str:
     return f"Base {percent(score.base)}, New {percent(score.new)}, H {percent(score.h)}"
 
 
+def all_class_text(accuracy: float | None, balanced: float | None) -> str:
+    return f"accuracy {percent(accuracy)}, balanced accuracy {percent(balanced)}"
+
+
 def settings_text(params: Params, names: Iterable[str]) -> str:
     """Return the named parameters that apply, briefly. Zero-shot is known by its template."""
     if params["method"] == "zeroshot":

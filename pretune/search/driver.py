@@ -39,7 +39,7 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
         manifest = inputs.manifest()
         stored = folder.continued(manifest)
         task, tower = inputs.task(baselines, observer), inputs.text_tower()
-        if not stored:  # only now, since a broken image that the user must mend shows while it is encoded
+        if not stored:  # only now, so that a start that was given up during the long encoding binds nobody
             folder.save_manifest(manifest)
         fill = partial(fill_defaults, tokenizer=tower.tokenizer, template=inputs.selection.dataset.template)
         del inputs  # and with it the image tower
@@ -78,6 +78,7 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
         baselines=[trial(record) for record in records if record.role == "baseline"],
         best=next(map(trial, ranked(records)), None),
         trials=[trial(record) for record in records if record.role == "trial"],
+        provenance=manifest.provenance,
         exhausted=ledger.exhausted,
     )
 

@@ -12,8 +12,15 @@ class Observer:
     def stage(self, text: str) -> None:
         """A slow step of the set-up begins."""
 
-    def features(self, done: int, total: int) -> None:
-        """So many of the image views that were not in the cache are encoded."""
+    def images(self, doing: str, done: int, total: int) -> None:
+        """So many images have been through a slow step."""
+
+    def checking(self, done: int, total: int) -> None:
+        self.images("Checking images", done, total)
+
+    def encoding(self, done: int, total: int) -> None:
+        """Only the views that were not in the cache count."""
+        self.images("Encoding images", done, total)
 
     def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
         """Training begins, towards so many runs in all, the finished ones included."""

@@ -8,17 +8,17 @@ from importlib import metadata
 from pretune.backbone.compute import CPU, Compute, best_compute
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
-from pretune.data.draw import draw_shots
-from pretune.data.sources import load_dataset
+from pretune.data.selection import Selection
 from pretune.prompts.parameter import Params
-from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens, template_sentences
+from pretune.prompts.sentences import name_warnings
 from pretune.search.observer import Observer
 from pretune.search.records import Manifest
 from pretune.search.spec import Spec
-from pretune.training.task import Selection, Task, build_task, select_images
+from pretune.search.survey import survey
+from pretune.search.wording import check_wording
+from pretune.training.task import Task, build_task, provenance
 
 _LIBRARIES = ("pretune", "torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
-_WORDING = ("context_length", "init", "class_position", "template")
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,7 @@ class Inputs:
         return CPU if self.spec.settings.gpu == 0 else best_compute()
 
     def check_sentences(self, configurations: list[Params]) -> None:
-        """Tokenise all that these configurations and the space can ask for, so that no trial finds it too long."""
-        classes, tokenizer = self.selection.dataset.classes, self.backbone.text.tokenizer
-        wordings = {
-            tuple(params.get(name) for name in _WORDING): params
-            for unfilled in (*configurations, *self.spec.space.corners(_WORDING))
-            for params in [fill_defaults(unfilled, tokenizer, self.selection.dataset.template)]
-        }
-        for params in wordings.values():
-            prompt_sentences(params, classes, tokenizer)
-            if "init" in params:
-                starting_tokens(params, tokenizer)
-            if "template" in params:
-                template_sentences(params["template"], classes, tokenizer)
+        check_wording(self.spec.space, configurations, self.selection, self.backbone.text.tokenizer)
 
     def manifest(self) -> Manifest:
         installed = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
@@ -55,6 +43,7 @@ class Inputs:
             self.selection.fingerprint(),
             self.backbone.identity.fingerprint,
             {"python": platform.python_version(), **installed},
+            provenance(self.selection, self.backbone.identity),
         )
 
     def text_tower(self) -> TextTower:
@@ -66,7 +55,7 @@ class Inputs:
         augment = settings.augment or self.selection.dataset.augment
         epochs = max(params.get("epochs", 0) for params in (*baselines, *self.spec.space.corners(["epochs"])))
         views = min(1 if augment == "none" else settings.views, epochs)
-        if augment != "none" and views < epochs:
+        if augment == "reference" and views < epochs:
             observer.note(
                 f"Up to {epochs} epochs cycle through {views} views of each shot. "
                 f"The published protocol has a fresh view every epoch: --set views={epochs}."
@@ -78,19 +67,14 @@ class Inputs:
             augment=augment,
             views=views,
             resize=settings.resize,
-            progress=observer.features,
+            progress=observer.encoding,
         )
 
 
 def load_inputs(spec: Spec, observer: Observer) -> Inputs:
-    settings = spec.settings
-    observer.stage(f"Reading {settings.data}")
-    drawn = draw_shots(
-        load_dataset(settings.data), shots=settings.shots, val_shots=settings.val_shots, seed=settings.seed
-    )
-    selection = select_images(drawn)
-    if len(drawn.classes) < 4:
-        half = "Each half has" if len(drawn.classes) == 2 else "The new half has"
-        observer.note(f"{half} one class, and so scores 100 whatever the prompt. H needs four classes to mean much.")
-    observer.stage(f"Loading {settings.backbone}")
-    return Inputs(spec, selection, load_backbone(settings.backbone))
+    selection = survey(spec, observer).accepted(observer)
+    observer.stage(f"Loading {spec.settings.backbone}")
+    backbone = load_backbone(spec.settings.backbone)
+    for warning in name_warnings(selection.classes.names, backbone.text.tokenizer):
+        observer.note(warning)
+    return Inputs(spec, selection, backbone)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
 from pretune.training.history import Outcome, Point
 
@@ -52,6 +53,7 @@ class Manifest:
     data_fingerprint: str
     backbone_fingerprint: str
     versions: dict[str, str]
+    provenance: Provenance
     format_version: int = FORMAT_VERSION
 
 

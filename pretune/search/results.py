@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
 from pretune.search.records import Record
-from pretune.training.scores import Score
+from pretune.training.scores import Balanced, Score
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Trial:
     epochs: int
     val: Score
     test: Score
+    balanced: Balanced | None
+    provenance: Provenance | None
     trainable_parameters: int | None
     views: int | None
     prompt: str | None
@@ -35,6 +38,8 @@ class Trial:
             record.epochs,
             outcome.val if outcome else Score(),
             outcome.test if outcome else Score(),
+            outcome.balanced if outcome else None,
+            outcome.provenance if outcome else None,
             outcome.trainable_parameters if outcome else None,
             outcome.views if outcome else None,
             str(prompt) if prompt else None,
@@ -52,7 +57,8 @@ class SearchResult:
     run_id: str
     baselines: list[Trial]
     best: Trial | None
-    """The complete trial with the highest validation H, if any is complete."""
+    """The complete trial with the highest validation H or balanced accuracy, if any is complete."""
     trials: list[Trial]
+    provenance: Provenance
     exhausted: bool
     """Whether the search ended because every configuration has run."""

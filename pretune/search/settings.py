@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
+from pretune.data.classes import BaseClasses
 from pretune.data.draw import Shots
 from pretune.data.sources import DIGITS
-from pretune.options import Duration, Flag, Integer, Kind, OneOf, Real, Text, Value
+from pretune.options import Duration, Flag, Integer, Kind, NameList, NameMap, OneOf, Real, Text, Value
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,20 @@ _SHOTS = Integer(1, 1_000_000, or_word="all")
 
 @dataclass(frozen=True)
 class Settings:
-    data: str = _setting(DIGITS, Text("digits, a benchmark's name, or a folder in CoOp's layout"), "The images.")
+    data: str = _setting(
+        DIGITS, Text("a folder, a table of paths and labels, a benchmark's name, or digits"), "The images."
+    )
     backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model.")
+    base_classes: BaseClasses = _setting(
+        "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
+    )
+    class_names: dict[str, str] | None = _setting(None, NameMap(), "Words for the model in place of the data's labels.")
+    skip_broken: bool = _setting(
+        False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
+    )
     shots: Shots = _setting(16, _SHOTS, "Training images a class, at most.")
     val_shots: Shots = _setting(16, _SHOTS, "Validation images a class, at most.")
+    test_shots: Shots = _setting("all", _SHOTS, "Test images a class, at most.")
     seed: int = _setting(1, Integer(0, 2**32 - 1), "Seeds the draw of shots, the sampler and every trial.")
     augment: str | None = _setting(
         None, OneOf(("reference", "light", "none")), "For training images. Unset, it is reference, or none for digits."

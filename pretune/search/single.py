@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.errors import cause_of
-from pretune.options import spell
 from pretune.paths import user_path
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults
@@ -14,12 +13,13 @@ from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.records import Record
 from pretune.search.results import Trial
+from pretune.search.settings import SETTINGS
 from pretune.search.spec import Spec
 from pretune.search.store import connect, without_password
 from pretune.search.tracking import create_run, describe, log_record
 from pretune.training.trainer import Trainer
 
-_DATA_SETTINGS = ("data", "backbone", "shots", "val_shots", "seed", "augment", "views", "resize")
+_SEARCH_ONLY = ("sampler", "asha")
 
 
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
@@ -44,7 +44,9 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
 
     run_id = None
     if store:
-        settings = {key: spell(value) for key, value in spec.identity().items() if key in _DATA_SETTINGS}
+        settings = {
+            key: value for key, value in spec.identity().items() if key in SETTINGS and not key.startswith(_SEARCH_ONLY)
+        }
         try:
             run_id = create_run(store, record, {})
             describe(store, run_id, spec, inputs.manifest(), settings)

@@ -9,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from pretune.backbone.names import LOCAL
-from pretune.data.benchmarks import BENCHMARKS
-from pretune.data.sources import DIGITS, SPLIT_FILES, find_split_file
+from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
-from pretune.options import Value
+from pretune.options import SettingValue
 from pretune.paths import user_path
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.settings import DEFAULTS, SETTINGS, Settings
 from pretune.search.space import Choice, Dimension, Range, Space
-from pretune.search.values import read_parameter, read_single
+from pretune.search.values import read_parameter, read_setting
 
 RUNS = Path("runs")
 
-_Values = dict[str, Value | Dimension]
+_Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Spec:
     settings: Settings
     space: Space
     notes: list[str]
+    given: frozenset[str]
+    """The settings that were not left to their defaults."""
 
     def as_document(self) -> dict[str, Any]:
         """Return a search file that gives this same search, with every setting spelled out."""
@@ -94,7 +95,7 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
-    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes)
+    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, frozenset(given))
 
 
 def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]) -> _Values:
@@ -107,14 +108,14 @@ def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]
             if entry.key in PARAMETERS:
                 values[entry.key] = read_parameter(entry.node, PARAMETERS[entry.key].kind)
             else:
-                values[entry.key] = _anchored(entry, read_single(entry.node, SETTINGS[entry.key].kind))
+                values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind))
         except InputError as error:
             problems.append(f"{entry.where}: {entry.key}: {error}")
             misread.add(entry.key)
     return values
 
 
-def _anchored(entry: Entry, value: Value) -> Value:
+def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
@@ -123,22 +124,21 @@ def _anchored(entry: Entry, value: Value) -> Value:
     return f"{prefix}{user_path(entry.folder / typed if entry.folder and (entry.folder / typed).exists() else typed)}"
 
 
-def _is_data_path(key: str, value: Value) -> bool:
-    """A data set's name wins over a folder of that name, unless that folder holds a split file."""
-    return key == "data" and (value not in (DIGITS, *BENCHMARKS) or any(Path(str(value)).glob(SPLIT_FILES)))
+def _is_data_path(key: str, value: SettingValue) -> bool:
+    return key == "data" and is_path(str(value))
 
 
-def _value_problem(key: str, value: Value | Dimension, searching: bool) -> str | None:
+def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -> str | None:
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
-    if key == "resources.gpu" and value and not 0.01 <= float(value) <= 1:
+    if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():
         return f"there is no folder {str(value).removeprefix(LOCAL)}. Give the checkpoint's folder."
     # A benchmark's name is valid even on a machine that does not hold its images.
     if _is_data_path(key, value):
         try:
-            find_split_file(str(value))
+            find_source(str(value))
         except InputError as error:
             return str(error)
     return None

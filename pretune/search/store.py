@@ -37,10 +37,12 @@ class Store:
 
     def page(self, server: str) -> str:
         """Return the address of the runs in a server's UI. Leaving out the parents unfolds their children."""
+        latest = self.client.search_runs([self.experiment_id], "metrics.`val/base` >= 0", max_results=1)
+        objective = "val/balanced" if latest and "val/balanced" in latest[0].data.metrics else "val/h"
         view = {
             "workflowType": "machine_learning",
             "searchFilter": "tags.`pretune.role` != 'search'",
-            "orderByKey": "metrics.`val/h`",
+            "orderByKey": f"metrics.`{objective}`",
         }
         return f"{server.rstrip('/')}/#/experiments/{self.experiment_id}/runs?{urlencode(view)}"
 

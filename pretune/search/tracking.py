@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from pretune.data.provenance import Provenance
 from pretune.errors import cause_of
 from pretune.options import spell
 from pretune.search.folder import SearchFolder
@@ -18,11 +19,14 @@ from pretune.search.observer import Observer
 from pretune.search.records import Manifest, Record, ranked
 from pretune.search.spec import Spec
 from pretune.search.store import Store, without_password
+from pretune.training.history import Outcome
 from pretune.training.scores import Score
 
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 # MLflow's parallel coordinates hide a run that lacks one of the chosen parameters.
 _IDLE = "n/a"
+# MLflow's limit, which a map of class names can pass. `search.yaml` has it whole.
+_LONGEST_PARAM = 6000
 
 # A role, a number and a start time: a number is used again when the user deletes a trial's folder.
 _Key = tuple[str, int, int]
@@ -40,7 +44,7 @@ class SearchTracker:
         parent = parents[0] if parents else client.create_run(store.experiment_id, None, tags, folder.path.name)
         self.run_id: str = parent.info.run_id
         client.update_run(self.run_id, "RUNNING")
-        describe(store, self.run_id, spec, manifest, {key: spell(value) for key, value in manifest.identity.items()})
+        describe(store, self.run_id, spec, manifest, manifest.identity)
 
         self._children: dict[_Key, str] = {}
         self._whole: set[_Key] = set()
@@ -79,6 +83,7 @@ class SearchTracker:
             for best in ranked(records)[:1]:
                 assert best.outcome
                 scores = [*_scores("best/val", best.outcome.val), *_scores("best/test", best.outcome.test)]
+                scores += [(f"best/{split}/balanced", value) for split, value in _balanced(best.outcome).items()]
                 metrics = [(name, value, len(records)) for name, value in scores]
                 _log_batch(self._store, self.run_id, time.time(), metrics, {}, {"pretune.best": str(best.number)})
             self._store.client.set_terminated(self.run_id, status)
@@ -111,12 +116,13 @@ def create_run(store: Store, record: Record, tags: dict[str, str]) -> str:
     return str(store.client.create_run(store.experiment_id, int(record.started * 1000), tags, name).info.run_id)
 
 
-def describe(store: Store, run_id: str, spec: Spec, manifest: Manifest, params: dict[str, str]) -> None:
+def describe(store: Store, run_id: str, spec: Spec, manifest: Manifest, settings: dict[str, Any]) -> None:
     """Attach the resolved settings, the versions and the fingerprints to a run."""
     tags = {f"pretune.version.{name}": version for name, version in manifest.versions.items()}
     tags["pretune.data_fingerprint"] = manifest.data_fingerprint
     tags["pretune.backbone_fingerprint"] = manifest.backbone_fingerprint
-    _log_batch(store, run_id, 0, [], params, tags)
+    params = {key: spell(value)[:_LONGEST_PARAM] for key, value in settings.items()}
+    _log_batch(store, run_id, 0, [], params, tags | _provenance_tags(manifest.provenance))
     store.client.log_text(
         run_id, yaml.safe_dump(spec.as_document(), sort_keys=False, allow_unicode=True), "search.yaml"
     )
@@ -127,12 +133,16 @@ def log_record(store: Store, run_id: str, record: Record, prompt: Path | None, s
     metrics = [("train/loss", point.loss, point.epoch) for point in record.curve if point.loss is not None]
     for point in record.curve:
         metrics += [(name, value, point.epoch) for name, value in _scores("val", point.val or Score())]
+        if point.val and point.val.h is None and point.objective is not None:
+            metrics.append(("val/balanced", round(point.objective, 2), point.epoch))
     params = dict.fromkeys(searched, _IDLE) | {name: spell(value) for name, value in record.params.items()}
     tags = {"pretune.state": record.state, "pretune.seed": str(record.seed)}
     if record.outcome:
         metrics += [(name, value, record.epochs) for name, value in _scores("test", record.outcome.test)]
         metrics += [("epochs", record.epochs, 0), ("trainable_parameters", record.outcome.trainable_parameters, 0)]
-        tags["pretune.views"] = str(record.outcome.views)
+        if (balanced := _balanced(record.outcome).get("test")) is not None:
+            metrics.append(("test/balanced", balanced, record.epochs))
+        tags |= {"pretune.views": str(record.outcome.views), **_provenance_tags(record.outcome.provenance)}
     if record.proposer:
         tags["pretune.proposer"] = record.proposer
     if record.error:
@@ -149,6 +159,15 @@ def _key(record: Record) -> _Key:
 
 def _scores(prefix: str, score: Score) -> list[tuple[str, float]]:
     return [(f"{prefix}/{name}", value) for name, value in asdict(score).items() if value is not None]
+
+
+def _balanced(outcome: Outcome) -> dict[str, float]:
+    by_split = asdict(outcome.balanced) if outcome.balanced else {}
+    return {split: value for split, value in by_split.items() if value is not None}
+
+
+def _provenance_tags(provenance: Provenance) -> dict[str, str]:
+    return {f"pretune.{name}": spell(value) for name, value in asdict(provenance).items()}
 
 
 def _log_batch(

@@ -1,7 +1,9 @@
 """What was typed for one key, read as a fixed value, a choice or a range."""
 
+from unicodedata import normalize
+
 from pretune.errors import InputError, suggest
-from pretune.options import Flag, Integer, Kind, Real, Value
+from pretune.options import Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Value
 from pretune.search.space import Choice, Dimension, Range
 from pretune.search.yaml_tree import Node
 
@@ -17,12 +19,28 @@ def read_single(node: Node, kind: Kind) -> Value:
     return kind.parse(node.value)
 
 
+def read_setting(node: Node, kind: Kind) -> SettingValue:
+    if isinstance(node.value, list) and isinstance(kind, NameList):
+        if not node.value:
+            raise InputError("the list is empty. Give at least one class, or remove the key.")
+        return sorted({_read_name(item, "each class") for item in node.value})
+    if isinstance(node.value, dict) and isinstance(kind, NameMap):
+        return {normalize("NFC", key): _read_name(item, f"the name of '{key}'") for key, item in node.value.items()}
+    return read_single(node, kind)
+
+
 def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
     if isinstance(node.value, list):
         return _read_choice(node.value, kind)
     if isinstance(node.value, dict) and isinstance(kind, Integer | Real):
         return _read_range(node.value, kind)
     return read_single(node, kind)
+
+
+def _read_name(node: Node, what: str) -> str:
+    if not isinstance(node.value, str) or not node.value:
+        raise InputError(f"{what} must be text. Put quotes around a name that holds a comma, a colon or braces.")
+    return normalize("NFC", node.value)
 
 
 def _read_choice(items: list[Node], kind: Kind) -> Choice:

@@ -6,7 +6,7 @@ from torch import Tensor
 from pretune.training.scores import HalfResult
 from pretune.training.task import Images
 
-_IMAGES_AT_ONCE = 8192
+IMAGES_AT_ONCE = 8192
 
 
 def evaluate(
@@ -25,9 +25,12 @@ def evaluate(
 def _evaluate_half(features: Tensor, labels: Tensor, classifier: Tensor) -> HalfResult | None:
     if not len(labels):
         return None
-    right = confidence = 0.0
-    for batch, truth in zip(features.split(_IMAGES_AT_ONCE), labels.split(_IMAGES_AT_ONCE), strict=True):
+    right, confidence = [], 0.0
+    for batch, truth in zip(features.split(IMAGES_AT_ONCE), labels.split(IMAGES_AT_ONCE), strict=True):
         logits = batch @ classifier.T
-        right += (logits.argmax(dim=1) == truth).sum().item()
+        right.append(logits.argmax(dim=1) == truth)
         confidence += logits.softmax(dim=1).gather(1, truth[:, None]).sum().item()
-    return HalfResult(100 * right / len(labels), confidence / len(labels))
+    images = labels.bincount()
+    hits = labels[torch.cat(right)].bincount(minlength=len(images))
+    balanced = (hits.double() / images)[images > 0].mean().item()
+    return HalfResult(100 * hits.sum().item() / len(labels), confidence / len(labels), 100 * balanced)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pretune.training.scores import Score
+from pretune.data.provenance import Provenance
+from pretune.training.scores import Balanced, Score
 
 PROMPT_FILE = "prompt.safetensors"
 
@@ -29,3 +30,5 @@ class Outcome:
     trainable_parameters: int
     views: int
     """How many views of each shot were seen. Fewer than the epochs approximates a fresh view every epoch."""
+    balanced: Balanced | None
+    provenance: Provenance

@@ -16,10 +16,20 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Balanced:
+    """Balanced accuracies in percent, for a run with no new classes."""
+
+    val: float
+    test: float | None
+
+
+@dataclass(frozen=True)
 class HalfResult:
     accuracy: float
     confidence: float
     """The mean probability given to the right class."""
+    balanced: float
+    """The mean of the classes' recalls, over those that have images."""
 
 
 def harmonic_mean(a: float, b: float) -> float:
@@ -32,7 +42,12 @@ def score(base: HalfResult | None, new: HalfResult | None) -> Score:
     return Score(*(None if accuracy is None else round(accuracy, 2) for accuracy in accuracies))
 
 
-def objective(base: HalfResult, new: HalfResult) -> float:
-    """Return H, with ties broken by confidence. A few validation images tie often, and ASHA lets ties through."""
+def objective(base: HalfResult, new: HalfResult | None) -> float:
+    """Return H, or without new classes the balanced accuracy. Rounding to two decimals gives that figure back.
+
+    Confidence breaks ties: a few validation images tie often, and ASHA lets ties through.
+    """
+    if new is None:
+        return round(base.balanced, 2) + _TIE_BREAK * base.confidence
     h = round(harmonic_mean(base.accuracy, new.accuracy), 2)
     return h + _TIE_BREAK * harmonic_mean(base.confidence, new.confidence)

@@ -1,19 +1,19 @@
 """Everything about the data that a trial needs: class names, and the features of the drawn images."""
 
-import hashlib
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.features import View, image_features, plain_views
+from pretune.backbone.features import View, image_features
 from pretune.backbone.loading import Backbone
-from pretune.backbone.names import BackboneIdentity
-from pretune.data.dataset import Dataset
-from pretune.errors import InputError
+from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
+from pretune.data.classes import Classes
+from pretune.data.inspection import Picture, Progress
+from pretune.data.provenance import Provenance
+from pretune.data.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -26,37 +26,13 @@ class Images:
 
 @dataclass(frozen=True)
 class Task:
-    classes: list[str]
-    base_count: int
+    classes: Classes
     train: Images
     val: Images
     test: Images
     backbone: BackboneIdentity
     resize: str
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The images that a run uses, read and hashed."""
-
-    dataset: Dataset
-    train: list[View]
-    val: list[View]
-    test: list[View]
-
-    def fingerprint(self) -> str:
-        """Return a hash of the class names and of every image's bytes, label and split, wherever they lie."""
-        splits = [[(view.digest, view.example.label) for view in views] for views in (self.train, self.val, self.test)]
-        return hashlib.sha256(json.dumps([self.dataset.classes, splits]).encode()).hexdigest()[:16]
-
-
-def select_images(drawn: Dataset) -> Selection:
-    if len({example.label < drawn.base_count for example in drawn.val}) < 2:
-        raise InputError("Validation H needs images of both a base and a new class. Add val rows for each class.")
-    train = [example for example in drawn.train if example.label < drawn.base_count]
-    views = plain_views([*train, *drawn.val, *drawn.test])
-    val_start, test_start = len(train), len(train) + len(drawn.val)
-    return Selection(drawn, views[:val_start], views[val_start:test_start], views[test_start:])
+    provenance: Provenance
 
 
 def build_task(
@@ -67,23 +43,32 @@ def build_task(
     augment: str,
     views: int,
     resize: str,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> Task:
-    preprocess = backbone.image.preprocess
-    if resize == "pad":
-        preprocess = replace(preprocess, fit="pad")
-    shots = [replace(view, augment=augment, number=number) for number in range(views) for view in selection.train]
-    train, val, test = image_features(backbone, [shots, selection.val, selection.test], preprocess, compute, progress)
+    shots = selection.shots
+    augmented = [View(picture, augment, number) for number in range(views) for picture in shots]
+    train, val, test = image_features(
+        backbone,
+        [augmented, [*map(View, selection.val)], [*map(View, selection.test)]],
+        compute,
+        resize=resize,
+        as_published=selection.dataset.benchmark,
+        progress=progress,
+    )
     return Task(
-        selection.dataset.classes,
-        selection.dataset.base_count,
-        Images(train.reshape(views, len(selection.train), val.shape[1]), _labels(selection.train)),
+        selection.classes,
+        Images(train.reshape(views, len(shots), val.shape[1]), _labels(shots)),
         Images(val, _labels(selection.val)),
         Images(test, _labels(selection.test)),
         backbone.identity,
         resize,
+        provenance(selection, backbone.identity),
     )
 
 
-def _labels(views: Sequence[View]) -> NDArray[np.int64]:
-    return np.array([view.example.label for view in views], np.int64)
+def provenance(selection: Selection, backbone: BackboneIdentity) -> Provenance:
+    return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
+
+
+def _labels(pictures: Sequence[Picture]) -> NDArray[np.int64]:
+    return np.array([picture.example.label for picture in pictures], np.int64)

@@ -19,8 +19,8 @@ from pretune.prompts.sentences import prompt_sentences, template_sentences
 from pretune.seeds import derive_seed
 from pretune.training.evaluation import evaluate
 from pretune.training.history import DivergedError, Outcome, Point
-from pretune.training.scores import objective, score
-from pretune.training.task import Task
+from pretune.training.scores import Balanced, HalfResult, objective, score
+from pretune.training.task import Images, Task
 
 # Validating costs about as much as a step, so a curve's points lie at least this many steps apart.
 _STEPS_BETWEEN_VALIDATIONS = 10
@@ -44,12 +44,17 @@ class Trainer:
         self._views = torch.tensor(task.train.features, device=device)
         self._labels = torch.tensor(task.train.labels, device=device)
 
-        sentences = prompt_sentences(params, task.classes, tower.tokenizer)
-        self._base_chunks, self._all_chunks = tower.prepare(sentences[: task.base_count]), tower.prepare(sentences)
+        # Logit adjustment (Menon et al., 2021): given the classes' frequencies, the prompt need not learn them.
+        counts = self._labels.bincount(minlength=task.classes.base_count)
+        self._log_prior = counts.clamp(min=1).log() if params.get("balance") else torch.zeros_like(counts)
+
+        sentences = prompt_sentences(params, task.classes.names, tower.tokenizer)
+        self._base_chunks = tower.prepare(sentences[: task.classes.base_count])
+        self._all_chunks = tower.prepare(sentences) if task.classes.new else self._base_chunks
         self._class_features: Tensor | None = None
         self._teacher: Tensor | None = None
         if params.get("regularizer") == "anchor":
-            teacher = template_sentences(params["template"], task.classes[: task.base_count], tower.tokenizer)
+            teacher = template_sentences(params["template"], task.classes.base, tower.tokenizer)
             self._teacher = functional.normalize(tower.encode(tower.prepare(teacher)), dim=-1)
 
     @property
@@ -65,9 +70,8 @@ class Trainer:
             on_curve = self.epoch % math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps) == 0
             if not (on_curve or self.finished or self.epoch in validate_at):
                 return Point(self.epoch, loss)
-        base, new = evaluate(self.task.val, self.class_features(), self.task.base_count, self.tower.logit_scale)
+        base, new = self._evaluate(self.task.val)
         assert base
-        assert new
         return Point(self.epoch, loss, score(base, new), objective(base, new))
 
     def step(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -75,7 +79,7 @@ class Trainer:
         self.model.train()
         self._class_features = None
         text = functional.normalize(self.tower.encode(self._base_chunks, self.model()), dim=-1)
-        loss = functional.cross_entropy(self.tower.logit_scale * features @ text.T, labels)
+        loss = functional.cross_entropy(self.tower.logit_scale * features @ text.T + self._log_prior, labels)
         if self._teacher is not None:
             loss = loss + self.params["regularizer_weight"] * anchor_loss(text, self._teacher)
         self.optimizer.zero_grad()
@@ -96,14 +100,23 @@ class Trainer:
         """Add the test scores to the latest point, which must be a validated one."""
         assert point.val
         assert point.objective is not None
-        test = score(*evaluate(self.task.test, self.class_features(), self.task.base_count, self.tower.logit_scale))
+        base, new = self._evaluate(self.task.test)
+        balanced = Balanced(round(point.objective, 2), round(base.balanced, 2) if base else None)
         trainable = sum(weight.numel() for weight in self.model.parameters())
-        return Outcome(point.val, test, point.objective, trainable, min(self.epoch, len(self._views)))
+        return Outcome(
+            point.val,
+            score(base, new),
+            point.objective,
+            trainable,
+            views=min(self.epoch, len(self._views)),
+            balanced=None if self.task.classes.new else balanced,
+            provenance=self.task.provenance,
+        )
 
     def prompt(self) -> Prompt:
-        names, base_count = self.task.classes, self.task.base_count
-        classes = {"base": names[:base_count], "new": names[base_count:]}
-        return Prompt(self.model.fold(), self.params, self.task.backbone, classes, self.task.resize)
+        task = self.task
+        halves = {"base": task.classes.base, "new": task.classes.new}
+        return Prompt(self.model.fold(), self.params, task.backbone, halves, task.resize, task.classes.renamed)
 
     def save(self, path: Path) -> None:
         """Write all that changes in training. Random numbers derive from the epoch, so they need no saving."""
@@ -128,6 +141,9 @@ class Trainer:
             loss = torch.stack([self.step(features[batch], self._labels[batch]) for batch in batches]).mean()
         self._require_finite(loss, "loss")
         return loss.item()
+
+    def _evaluate(self, images: Images) -> tuple[HalfResult | None, HalfResult | None]:
+        return evaluate(images, self.class_features(), self.task.classes.base_count, self.tower.logit_scale)
 
     def _require_finite(self, values: Tensor, what: str) -> None:
         if not values.isfinite().all():

@@ -1,0 +1,35 @@
+"""`pretune cache`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from pretune.cli import flags
+
+
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete these files. Do so while no pretune runs.")] = False,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Show or clear the cache of image features, which $PRETUNE_CACHE moves."""
+    from rich.filesize import decimal
+
+    from pretune import cache
+    from pretune.cli.display import plain_console
+    from pretune.report.tables import table
+
+    files = cache.cache_files()
+    if clear:
+        cache.clear(files)
+    if as_json:
+        print(json.dumps([asdict(file) for file in files], indent=2))
+        return
+    if files and not clear:
+        rows = [[Path(file.path).name, file.holds, f"{file.entries or 0:,}", decimal(file.bytes)] for file in files]
+        plain_console(sys.stdout).print(table(["File", "Holds", ">Entries", ">Size"], rows))
+    size = decimal(sum(file.bytes for file in files))
+    print(f"Cleared {size} from {cache.cache_folder()}" if clear else f"\n{size} in {cache.cache_folder()}")

@@ -1,0 +1,41 @@
+"""`pretune data`."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pretune.cli import flags
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.errors import InputError, suggest
+from pretune.search.spec import load_spec
+
+
+def data(
+    source: Annotated[str, Argument(metavar="D", help=flags.DATA_HELP)],
+    download: Annotated[bool, Option("--download", help="Fetch what a benchmark lacks, into $PRETUNE_DATA.")] = False,
+    space: Annotated[str | None, Option(metavar="FILE", help="Take the settings of this search file.")] = None,
+    backbone: Annotated[str | None, Option(metavar="B", help="Load this model, to check the class names.")] = None,
+    assignments: flags.SetFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Show the classes, the splits and the draw of some data, and every problem with it."""
+    if download and source not in BENCHMARKS:
+        raise InputError(f"--download takes a benchmark's name, and '{source}' is none. {suggest(source, BENCHMARKS)}")
+    spec = load_spec(space, flags.overrides(assignments, data=source, backbone=backbone))
+    from pretune.cli.display import display, plain_console, transfers
+    from pretune.report.overview import overview, overview_document
+    from pretune.search.survey import survey_with_names
+
+    if download:
+        from pretune.data.benchmarks.download import download_benchmark
+
+        with transfers() as progress:
+            download_benchmark(BENCHMARKS[source], progress)
+    with display(spec.notes) as observer:
+        survey = survey_with_names(spec, observer)
+    if as_json:
+        print(json.dumps(overview_document(survey), indent=2))
+    else:
+        plain_console(sys.stdout).print(*overview(survey), sep="")

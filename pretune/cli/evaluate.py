@@ -1,0 +1,39 @@
+"""`pretune evaluate`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from pretune.cli import flags
+from pretune.inference.settings import KEYS, evaluation_spec
+
+
+def evaluate(
+    prompt: flags.PromptArgument,
+    data: Annotated[str, Option(metavar="D", help=flags.DATA_HELP)],
+    all_images: Annotated[bool, Option("--all-images", help="Score every image, not the test split alone.")] = False,
+    backbone: flags.MovedBackboneFlag = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help=f"One of {', '.join(KEYS)}. Repeat for more.")
+    ] = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Score a prompt on any labelled images: its own test split, another data set, or a shifted domain."""
+    spec = evaluation_spec(data, flags.overrides(assignments))
+    from pretune.cli.display import display, plain_console
+    from pretune.inference.assessment import assess, select_test_images
+    from pretune.inference.classifier import Classifier
+    from pretune.inference.locating import load_saved
+    from pretune.report.usage import assessment_summary
+
+    saved = load_saved(prompt)
+    with display([]) as observer:
+        selection = select_test_images(saved, spec, observer, all_images=all_images)
+        result = assess(Classifier(saved, backbone, observer), selection)
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        plain_console(sys.stdout).print(*assessment_summary(result), sep="")

@@ -1,0 +1,34 @@
+"""`pretune explain`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from pretune.cli import flags
+
+
+def explain(
+    prompt: flags.PromptArgument,
+    top: Annotated[int, Option(metavar="N", min=1, help="Words for each vector.")] = 5,
+    backbone: flags.MovedBackboneFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Print the words nearest to each of a prompt's context vectors."""
+    from pretune.cli.display import display, plain_console
+    from pretune.inference.classifier import Classifier
+    from pretune.inference.locating import load_saved
+    from pretune.inference.nearest import nearest_words
+    from pretune.report.usage import word_table
+
+    saved = load_saved(prompt)
+    with display([]) as observer:
+        vectors = nearest_words(saved.context, Classifier(saved, backbone, observer).backbone.text, top)
+    if as_json:
+        print(json.dumps([[asdict(word) for word in words] for words in vectors], indent=2))
+    elif vectors:
+        plain_console(sys.stdout).print(word_table(vectors))
+    else:
+        print(f"This prompt has no learned vectors. It is the template '{saved.params['template']}'.")

@@ -1,0 +1,131 @@
+"""Reading a benchmark's folder, and telling whether it holds the published split."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
+from pretune.data.dataset import SPLITS, Dataset, Example
+from pretune.data.files import Walker, children, is_image
+from pretune.data.split_file import read_split_file
+from pretune.errors import InputError, bullets, cause_of, some
+
+
+def read_benchmark(benchmark: Benchmark, folder: Path) -> Dataset:
+    dataset = _LAYOUTS[benchmark.layout](find_listing(benchmark, folder), folder / benchmark.images)
+    published = _is_published(benchmark, folder, dataset)
+    return replace(dataset, template=benchmark.template, benchmark=True, published=published)
+
+
+def find_listing(benchmark: Benchmark, folder: Path) -> Path:
+    """ImageNet's variants may use its own list of names."""
+    imagenet = BENCHMARKS["imagenet"]
+    places = [folder, folder.parent / imagenet.folder] if benchmark.listing == imagenet.listing else [folder]
+    return next((path for place in places if (path := place / benchmark.listing).is_file()), folder / benchmark.listing)
+
+
+def missing_parts(benchmark: Benchmark, folder: Path) -> list[str]:
+    """Say what to put where."""
+    parts, images, archive = [], folder / benchmark.images, benchmark.archive
+    if not images.is_dir() or not any(path.is_dir() or is_image(path.name) for path in images.iterdir()):
+        parts.append(f"{images}: {f'the images from {archive.url}' if archive else benchmark.by_hand}")
+    if not find_listing(benchmark, folder).is_file():
+        source = benchmark.split_download or (archive if benchmark.layout == "variant lists" else None)
+        origin = source.url if source else "the link in DATASETS.md of github.com/KaiyangZhou/CoOp"
+        parts.append(f"{folder / benchmark.listing}: from {origin}")
+    return parts
+
+
+def absence(benchmark: Benchmark, folder: Path, *, downloadable: bool = True) -> InputError:
+    fetch = f", or run 'pretune data {benchmark.name} --download'" if downloadable and benchmark.downloads else ""
+    own = f"\nIf the folder {benchmark.name} holds images of your own, give it as ./{benchmark.name}"
+    return InputError(
+        f"The benchmark '{benchmark.name}' is not whole in {folder}. Set PRETUNE_DATA to the folder that holds "
+        f"'{benchmark.folder}' in CoOp's layout{fetch}, or put these in place:"
+        + bullets(missing_parts(benchmark, folder))
+        + (own if downloadable and Path(benchmark.name).is_dir() else "")
+    )
+
+
+def _is_published(benchmark: Benchmark, folder: Path, dataset: Dataset) -> bool:
+    if [len(getattr(dataset, split)) for split in SPLITS] != benchmark.sizes:
+        return False
+    if benchmark.listing_sha256:
+        # As CoOp writes it, so that a copy which was only indented or encoded otherwise still counts.
+        content = (folder / benchmark.listing).read_bytes()
+        rewritten = json.dumps(json.loads(content), indent=4).encode()
+        return any(hashlib.sha256(each).hexdigest() == benchmark.listing_sha256 for each in (content, rewritten))
+    return benchmark.first_image is None or dataset.train[0].name == benchmark.first_image
+
+
+def _read_variant_lists(listing: Path, images: Path) -> Dataset:
+    """FGVC-Aircraft: a name a line, and for each split a list of `image name`."""
+    labels = {name: label for label, name in enumerate(_lines(listing))}
+    splits = []
+    for file in (listing.with_name(f"images_variant_{split}.txt") for split in SPLITS):
+        rows = _pairs(file)
+        if unknown := sorted({name for _, name in rows} - labels.keys()):
+            raise InputError(f"{file} has classes that {listing.name} lacks: {some(unknown)}. Restore both files.")
+        splits.append([Example(f"{image}.jpg", labels[name], images) for image, name in rows])
+    return Dataset([*labels], splits[0], splits[1], splits[2])
+
+
+def _read_imagenet(listing: Path, images: Path) -> Dataset:
+    names = dict(_pairs(listing))
+    folders = _synsets(images / "train", names, listing)
+    train, test = (_examples(images, [f"{split}/{folder}" for folder in folders]) for split in ("train", "val"))
+    return Dataset([names[folder] for folder in folders], train, [], test, val_from_train=True)
+
+
+def _read_synset_folders(listing: Path, images: Path) -> Dataset:
+    """A test set whose classes are those that have a folder: 200 of ImageNet's in ImageNet-A and ImageNet-R."""
+    names = dict(_pairs(listing))
+    folders = _synsets(images, names, listing)
+    return Dataset([names[folder] for folder in folders], [], [], _examples(images, folders))
+
+
+def _read_numbered_folders(listing: Path, images: Path) -> Dataset:
+    """A test set whose folders are numbered by the lines of the listing."""
+    names = [name for _, name in _pairs(listing)]
+    return Dataset(names, [], [], _examples(images, [str(label) for label in range(len(names))]))
+
+
+def _synsets(parent: Path, names: dict[str, str], listing: Path) -> list[str]:
+    folders = children(parent)[0]
+    if unknown := [folder for folder in folders if folder not in names]:
+        raise InputError(f"{parent} has folders that {listing} does not name: {some(unknown)}. Remove or name them.")
+    if not folders:
+        raise InputError(f"{parent} has no class folders. Sort its images into folders such as n01440764.")
+    return folders
+
+
+def _examples(images: Path, folders: list[str]) -> list[Example]:
+    if absent := [folder for folder in folders if not (images / folder).is_dir()]:
+        raise InputError(f"{images} lacks the class folders {some(absent)}. Sort the images into them.")
+    walker = Walker(images)
+    return [Example(name, label, images) for label, folder in enumerate(folders) for name in walker.images(folder)]
+
+
+def _pairs(file: Path) -> list[tuple[str, str]]:
+    pairs = [line.split(maxsplit=1) for line in _lines(file)]
+    if alone := [pair[0] for pair in pairs if len(pair) < 2]:
+        raise InputError(f"{file} has no class name after {some(alone)}. Restore it.")
+    return [(key, name) for key, name in pairs]
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file} cannot be read: {cause_of(error)}. Restore it, as UTF-8 text.") from error
+
+
+_LAYOUTS: dict[str, Callable[[Path, Path], Dataset]] = {
+    SPLIT_FILE: read_split_file,
+    "variant lists": _read_variant_lists,
+    "imagenet": _read_imagenet,
+    "synset folders": _read_synset_folders,
+    "numbered folders": _read_numbered_folders,
+}

@@ -1,0 +1,85 @@
+"""What the classes are called, and which of them are trained on."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pretune.errors import InputError, bullets, some, suggest
+
+BaseClasses = Literal["half", "all"] | list[str]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """In the order that a run uses: the base classes, and then the new ones."""
+
+    names: list[str]
+    """What the model reads."""
+    labels: list[int]
+    """Each one's label in the data."""
+    base_count: int
+    renamed: dict[str, str]
+    """The names that are not the data's own, by the data's."""
+
+    @property
+    def base(self) -> list[str]:
+        return self.names[: self.base_count]
+
+    @property
+    def new(self) -> list[str]:
+        return self.names[self.base_count :]
+
+    @property
+    def as_published(self) -> bool:
+        """Whether the names are the data's own, and the classes are cut in the middle or not at all."""
+        halves = self.base_count == math.ceil(len(self.names) / 2) and self.labels == sorted(self.labels)
+        return not self.renamed and (halves or self.base_count in (0, len(self.names)))
+
+
+def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: BaseClasses) -> Classes:
+    """Rename a data set's classes, and put the base ones first. A list of those may use either name."""
+    known = set(own)
+    problems = []
+    # A map for a larger set of classes will do, as long as it leaves none of these out.
+    if not known <= class_names.keys():
+        problems += [f"class_names: {_unknown(key, own)}" for key in class_names if key not in known]
+    names = [class_names.get(name, name) for name in own]
+    if isinstance(base_classes, str):
+        base = set(range(len(own) if base_classes == "all" else math.ceil(len(own) / 2)))
+    else:
+        wanted, known = set(map(plain, base_classes)), set(map(plain, (*own, *names)))
+        problems += [
+            f"base_classes: {_unknown(key, [*own, *names])}" for key in base_classes if plain(key) not in known
+        ]
+        base = {label for label, name in enumerate(own) if {plain(name), plain(names[label])} & wanted}
+    if problems:
+        raise InputError(f"The settings name classes that the data does not have:{bullets(problems, 20)}")
+    labels = sorted(range(len(own)), key=lambda label: label not in base)
+    renamed = {name: words for name, words in zip(own, names, strict=True) if name != words}
+    return Classes([names[label] for label in labels], labels, len(base), renamed)
+
+
+def words(name: str) -> str:
+    """Return a class name as it goes into a sentence. The published code cleans it no further."""
+    return name.replace("_", " ")
+
+
+def plain(name: str) -> str:
+    """Return what is left of a name without its case, spacing and underscores."""
+    return " ".join(words(name).casefold().split())
+
+
+def alike_warnings(names: Sequence[str], reading: Callable[[str], Hashable] = plain) -> list[str]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[reading(name)].append(f"'{name}'")
+    alike = [" = ".join(group) for group in groups.values() if len(group) > 1]
+    if not alike:
+        return []
+    return [f"These names tokenise alike, so no prompt can tell their classes apart: {some(alike)}. Give other words."]
+
+
+def _unknown(key: str, names: Sequence[str]) -> str:
+    return f"there is no class '{key}'. {suggest(key, names)}"

@@ -1,0 +1,83 @@
+"""Finding image files without opening them."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from posixpath import normpath
+
+from pretune.errors import InputError
+
+ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(ENDINGS)
+
+
+def written_path(text: str) -> str:
+    """Return a path from a table or a split file in one spelling, whichever system wrote it."""
+    return normpath(text.strip().replace("\\", "/"))
+
+
+def children(folder: Path) -> tuple[list[str], list[str]]:
+    """Return the sorted names of a folder's folders and of its files, less the hidden ones and systems' clutter."""
+    folders: list[str] = []
+    files: list[str] = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                    (folders if entry.is_dir() else files).append(entry.name)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}. Check its path and permissions.") from error
+    return sorted(folders), sorted(files)
+
+
+@dataclass
+class Walker:
+    """Lists images under a root, and remembers the files that it passed over."""
+
+    root: Path
+    passed_over: list[str] = field(default_factory=list)
+
+    def images(self, folder: str, above: tuple[Path, ...] = ()) -> list[str]:
+        """Return the paths from the root of all the images in a folder, at any depth."""
+        real = (self.root / folder).resolve()
+        if any(each.is_relative_to(real) for each in above):
+            return []  # a link that leads back up
+        folders, files = children(self.root / folder)
+        self.passed_over += [f"{folder}/{name}" for name in files if not is_image(name)]
+        found = [f"{folder}/{name}" for name in files if is_image(name)]
+        for name in folders:
+            found += self.images(f"{folder}/{name}", (*above, real))
+        return found
+
+    def warnings(self) -> list[str]:
+        if not self.passed_over:
+            return []
+        endings = Counter(Path(name).suffix.lower() or "no ending" for name in self.passed_over)
+        counts = ", ".join(f"{ending}: {count}" for ending, count in endings.most_common(5))
+        return [
+            f"Files that are not named as images are ignored ({counts}), such as {self.passed_over[0]}. "
+            "If they are pictures, save them as JPEG, PNG, WebP, BMP or TIFF."
+        ]
+
+
+def image_root(listing: Path, images: Sequence[str], usual: Path | None = None) -> Path:
+    """Find where a file's paths start: beside it, or in one folder there, such as EuroSAT's `2750`."""
+    sample = images[:: max(1, len(images) // 20)]
+    expected = [*([usual] if usual else []), listing.parent]
+    folders = [*expected, *(listing.parent / name for name in children(listing.parent)[0])]
+    # Unlike Path's, this test takes an overlong name or a folder without permission for a miss.
+    found = {folder: sum(os.path.isfile(folder / image) for image in sample) for folder in folders}  # noqa: PTH113
+    most = max(found.values())
+    best = [folder for folder in found if found[folder] == most]
+    if best[0] not in expected and len({folder.resolve() for folder in best}) > 1:
+        raise InputError(
+            f"The images that {listing.name} lists are in both {best[0]} and {best[1]}. "
+            f"Move {listing.name} into the folder that you mean, and give it there as the data."
+        )
+    return best[0]

@@ -1,0 +1,74 @@
+"""What is wrong with a selection of images, in words. Errors stop a run; warnings do not."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pretune.data.draw import Shots
+from pretune.data.inspection import Picture, faults
+from pretune.data.selection import Selection
+from pretune.errors import bullets, some
+
+
+def broken_errors(selection: Selection) -> Iterator[str]:
+    broken = selection.broken
+    if not broken:
+        return
+    if all(each.fault for each in (*selection.train, *selection.val, *selection.test)):
+        yield (
+            f"None of the images can be read, starting with {faults(broken)[0]}. Put them there. "
+            "Paths in a table or a split file start beside that file, or in one folder there."
+        )
+    elif not selection.skipped:
+        yield (
+            "These images cannot be read. Restore them, or leave them out with --set skip_broken=true:"
+            + bullets(faults(broken), len(broken))
+        )
+
+
+def image_warnings(selection: Selection) -> Iterator[str]:
+    yield from selection.dataset.warnings
+    if selection.skipped:
+        yield f"Broken images left out: {selection.skipped}.{bullets(faults(selection.broken))}"
+    if selection.copies:
+        pairs = some([f"{copy.example.name} = {twin.example.name}" for copy, twin in selection.copies], 3)
+        fate = "kept as published" if selection.dataset.benchmark else "kept only in the later one"
+        yield f"Pictures that are in two splits, and {fate}: {len(selection.copies)} ({pairs})."
+    by_pixels: dict[bytes, dict[int, Picture]] = defaultdict(dict)
+    for picture in (*selection.train, *selection.val, *selection.test, *(copy for copy, _ in selection.copies)):
+        if not picture.fault:
+            by_pixels[picture.pixels][picture.example.label] = picture
+    if disputed := [list(group.values())[:2] for group in by_pixels.values() if len(group) > 1]:
+        pairs = some([f"{one.example.name} = {other.example.name}" for one, other in disputed], 3)
+        yield f"Pictures that are in two classes: {len(disputed)} ({pairs})."
+
+
+def training_errors(selection: Selection) -> Iterator[str]:
+    classes, validated = selection.classes, selection.counts("val")
+    if not selection.dataset.train:
+        yield "The data has no training images. Train on other data, and give this to pretune evaluate."
+    elif not selection.shots:
+        yield "No base class has a training image. Add some, or choose other base_classes."
+    elif not classes.new and not validated:
+        yield "The data has no validation images. Add some, or give each class two images at least."
+    elif classes.new and len({label < classes.base_count for label in validated}) < 2:
+        yield "Validation H needs images of both a base and a new class. Add validation images of each class."
+
+
+def training_warnings(selection: Selection, shots: Shots) -> Iterator[str]:
+    classes, trained = selection.classes, selection.counts("train")
+    if not selection.dataset.train:
+        return
+    least = 1 if shots == "all" else shots
+    if short := [f"{name} ({trained[label]})" for label, name in enumerate(classes.base) if trained[label] < least]:
+        lack = "no training image" if least == 1 else f"fewer than {least} shots"
+        yield f"Classes with {lack}: {some(short, 10)}."
+    for split, title in (("val", "validation"), ("test", "test")):
+        counts = selection.counts(split)
+        if absent := [name for label, name in enumerate(classes.names) if not counts[label]]:
+            yield f"Classes with no {title} image: {some(absent, 10)}."
+    for half, names in (("base", classes.base), ("new", classes.new)):
+        if len(names) == 1:
+            yield (
+                f"The {half} half has one class, and so scores 100 whatever the prompt. "
+                "H needs two classes in each half, and base_classes: all needs no halves."
+            )

@@ -1,0 +1,101 @@
+"""A prompt's scores on any labelled data: its own, another data set, or a shifted domain."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from pretune.data import problems
+from pretune.data.classes import Classes, arrange, plain
+from pretune.data.draw import draw_shots
+from pretune.data.provenance import Provenance
+from pretune.data.selection import Selection, select
+from pretune.data.sources import load_dataset
+from pretune.errors import InputError
+from pretune.inference.classifier import Classifier
+from pretune.prompts.saved import Prompt
+from pretune.search.observer import Observer
+from pretune.search.spec import Spec
+from pretune.search.survey import Survey
+from pretune.training.evaluation import IMAGES_AT_ONCE, evaluate
+from pretune.training.scores import Score, score
+from pretune.training.task import Images, provenance
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    name: str
+    trained: bool
+    images: int
+    recall: float | None
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Its fields are those of `evaluate --json`. In all but `test`, every image competes among all the names."""
+
+    test: Score
+    accuracy: float
+    balanced_accuracy: float
+    classes: list[ClassResult]
+    confusion: list[list[int]]
+    """A row for each true class, and a column for each predicted one."""
+    provenance: Provenance
+
+
+def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Selection:
+    """Unless the settings say otherwise, classes have the words and the half that they had in the prompt."""
+    settings = spec.settings
+    observer.stage(f"Reading {settings.data}")
+    dataset = load_dataset(settings.data)
+    others = [*dataset.train, *dataset.val]
+    if all_images and others:
+        dataset = replace(dataset, test=[*others, *dataset.test], published=False)
+    if not dataset.test:
+        raise InputError(f"{settings.data} has no test images. Add some, or score every image with --all-images.")
+    dataset = replace(dataset, train=[], val=[], val_from_train=False)
+
+    remembered = {label: prompt.class_names[label] for label in dataset.classes if label in prompt.class_names}
+    classes = arrange(dataset.classes, remembered | (settings.class_names or {}), settings.base_classes)
+    if "base_classes" not in spec.given:
+        classes = _with_halves_of(prompt, classes)
+    drawn = draw_shots(dataset, shots="all", val_shots="all", test_shots=settings.test_shots, seed=0)
+    selection = select(dataset, drawn, classes, skip_broken=settings.skip_broken, progress=observer.checking)
+    if others and not all_images and not dataset.benchmark:
+        observer.stage(f"Scoring the {len(selection.test)} test images. --all-images adds the {len(others)} others.")
+    errors = [*problems.broken_errors(selection)]
+    warnings = [*problems.image_warnings(selection)]
+    return Survey(selection, errors, warnings, []).accepted(observer)
+
+
+def assess(classifier: Classifier, selection: Selection) -> Assessment:
+    names, count = selection.classes.names, len(selection.classes.names)
+    vectors = classifier.class_vectors(names)
+    features = classifier.file_features(selection.test, as_published=selection.dataset.benchmark)
+    labels = torch.tensor([picture.example.label for picture in selection.test])
+    predicted = torch.cat([(batch @ vectors.T).argmax(dim=1) for batch in features.split(IMAGES_AT_ONCE)])
+    confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
+    hits, images = confusion.diagonal().tolist(), confusion.sum(dim=1).tolist()
+    recalls = [100 * hit / total if total else None for hit, total in zip(hits, images, strict=True)]
+    present = [recall for recall in recalls if recall is not None]
+    return Assessment(
+        test=score(*evaluate(Images(features.numpy(), labels.numpy()), vectors, selection.classes.base_count, 1)),
+        accuracy=round(100 * sum(hits) / len(labels), 2),
+        balanced_accuracy=round(sum(present) / len(present), 2),
+        classes=[
+            ClassResult(name, classifier.trained_on(name), total, None if recall is None else round(recall, 2))
+            for name, total, recall in zip(names, images, recalls, strict=True)
+        ],
+        confusion=confusion.tolist(),
+        provenance=provenance(selection, classifier.backbone.identity),
+    )
+
+
+def _with_halves_of(prompt: Prompt, classes: Classes) -> Classes:
+    """The prompt's base classes are base, and all others new. So on another data set every class is new."""
+    base = set(map(plain, prompt.classes["base"]))
+    names = dict(sorted(zip(classes.labels, classes.names, strict=True)))
+    # Spelled exactly, a name keeps its half even if the other half has it in another case.
+    exact_new = set(prompt.classes["new"]) - set(prompt.classes["base"])
+    is_new = {label: plain(name) not in base or name in exact_new for label, name in names.items()}
+    labels = sorted(names, key=is_new.__getitem__)
+    return Classes([names[label] for label in labels], labels, [*is_new.values()].count(False), classes.renamed)

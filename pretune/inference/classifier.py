@@ -1,0 +1,109 @@
+"""A prompt together with its backbone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from unicodedata import normalize
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pretune.backbone.compute import best_compute
+from pretune.backbone.features import BATCH, View, image_features
+from pretune.backbone.loading import load_backbone
+from pretune.backbone.names import BACKBONE_NAME, LOCAL
+from pretune.data.classes import plain
+from pretune.data.decoding import as_seen
+from pretune.data.inspection import Picture
+from pretune.errors import InputError
+from pretune.paths import user_path
+from pretune.prompts.saved import Prompt
+from pretune.prompts.sentences import name_warnings
+from pretune.search.observer import Observer
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    probabilities: dict[str, float]
+    """By class name, in the order of the classes."""
+    trained: bool
+    """Whether the prompt was trained on the label's class."""
+
+
+class Classifier:
+    def __init__(self, prompt: Prompt, backbone: str | None, observer: Observer) -> None:
+        self.prompt, self.observer, self.compute = prompt, observer, best_compute()
+        name = _backbone_name(prompt, backbone)
+        observer.stage(f"Loading {name}")
+        self.backbone = load_backbone(name)
+        if self.backbone.identity.fingerprint != prompt.backbone.fingerprint:
+            raise InputError(
+                f"This prompt was learned on the backbone {prompt.backbone.name} (weights "
+                f"{prompt.backbone.fingerprint}), and means nothing to {name} (weights "
+                f"{self.backbone.identity.fingerprint}). Give the first as the backbone, or learn a prompt on this one."
+            )
+        self._tower = self.backbone.text.to(self.compute)
+        self._trained = set(map(plain, prompt.trained_on))
+        self._latest: tuple[list[str], Tensor] | None = None
+
+    def trained_on(self, name: str) -> bool:
+        return plain(name) in self._trained
+
+    def class_vectors(self, names: list[str]) -> Tensor:
+        """Return [classes, width] on the CPU, which turn unit image features into logits."""
+        if self._latest is None or self._latest[0] != names:
+            for warning in name_warnings(names, self._tower.tokenizer):
+                self.observer.note(warning)
+            self._latest = (list(names), self._tower.logit_scale * self.prompt.class_features(self._tower, names).cpu())
+        return self._latest[1]
+
+    def file_features(self, pictures: Sequence[Picture], *, as_published: bool = False) -> Tensor:
+        [features] = image_features(
+            self.backbone,
+            [[*map(View, pictures)]],
+            self.compute,
+            resize=self.prompt.resize,
+            as_published=as_published,
+            progress=self.observer.encoding,
+        )
+        return torch.from_numpy(features)
+
+    def predict_files(self, pictures: Sequence[Picture], names: list[str]) -> list[Prediction]:
+        self.class_vectors(names)  # a name that is too long should not wait for the images
+        return list(self._predictions(self.file_features(pictures), names))
+
+    def predict_images(self, images: Iterable[Image.Image], names: list[str]) -> list[Prediction]:
+        preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
+        pixels, predictions = (preprocess(as_seen(image)) for image in images), list[Prediction]()
+        while batch := list(islice(pixels, BATCH[self.compute.device])):
+            predictions += self._predictions(self.backbone.image.encode(torch.stack(batch), self.compute), names)
+        return predictions
+
+    def _predictions(self, features: Tensor, names: list[str]) -> Iterator[Prediction]:
+        for row in (features @ self.class_vectors(names).T).softmax(dim=1):
+            label = names[int(row.argmax())]
+            yield Prediction(label, dict(zip(names, row.tolist(), strict=True)), self.trained_on(label))
+
+
+def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:
+    """Return the names to choose among, each once: those given, or all that the prompt was stored with."""
+    every = [*prompt.classes["base"], *prompt.classes["new"]] if given is None else given
+    names = list(dict.fromkeys(normalize("NFC", name.strip()) for name in every if name.strip()))
+    if len(names) < 2:
+        raise InputError(f"At least two class names are needed to choose among, but got {names}. Give more.")
+    return names
+
+
+def _backbone_name(prompt: Prompt, given: str | None) -> str:
+    try:
+        name = str(BACKBONE_NAME.parse(given or prompt.backbone.name))
+    except InputError as error:
+        raise InputError(f"backbone: {error}") from None
+    if not name.startswith(LOCAL):
+        return name
+    folder = user_path(name.removeprefix(LOCAL))
+    if not folder.is_dir():
+        raise InputError(f"There is no backbone at {folder}. Say where that model is now: --backbone {LOCAL}PATH")
+    return f"{LOCAL}{folder}"

@@ -1,0 +1,15 @@
+"""The few settings that bear on scoring a finished prompt."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pretune.errors import InputError
+from pretune.search.spec import Spec, load_spec
+
+KEYS = ("base_classes", "class_names", "skip_broken", "test_shots")
+
+
+def evaluation_spec(data: str | Path, overrides: Mapping[str, object]) -> Spec:
+    if others := [key for key in overrides if key not in KEYS]:
+        raise InputError(f"evaluate has no use for {', '.join(others)}. It takes {', '.join(KEYS)}.")
+    return load_spec(None, {**overrides, "data": data}, searching=False)

@@ -1,0 +1,59 @@
+"""What `pretune data` prints."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from pretune.data.dataset import SPLITS
+from pretune.report.tables import table
+from pretune.search.survey import Survey
+
+
+def overview_document(survey: Survey) -> dict[str, Any]:
+    selection = survey.selection
+    return {
+        "base": selection.classes.base,
+        "new": selection.classes.new,
+        "root": _root(survey),
+        **{split: [picture.example.name for picture in getattr(selection, split)] for split in SPLITS},
+        "template": selection.dataset.template,
+        "published_split": selection.published,
+        "problems": [*survey.errors, *survey.warnings],
+    }
+
+
+def overview(survey: Survey) -> Iterator[RenderableType]:
+    selection, classes, dataset = survey.selection, survey.selection.classes, survey.selection.dataset
+    used = {split: selection.counts(split) for split in SPLITS}
+    listed = {split: Counter(example.label for example in getattr(dataset, split)) for split in SPLITS}
+
+    def cell(used: int, listed: int) -> str:
+        return f"{used:,} of {listed:,}" if used < listed else f"{used:,}"
+
+    rows = [
+        [
+            name if name == dataset.classes[label] else f"{name} ({dataset.classes[label]})",
+            "base" if place < classes.base_count else "new",
+            *(cell(used[split][place], listed[split][label]) for split in SPLITS),
+        ]
+        for place, (name, label) in enumerate(zip(classes.names, classes.labels, strict=True))
+    ]
+    grid = table(["Class", "Half", ">Train", ">Val", ">Test"], rows)
+    grid.add_section()
+    grid.add_row(f"{len(rows):,} classes", "", *(cell(used[each].total(), listed[each].total()) for each in SPLITS))
+    yield grid
+
+    lines = [f"Template: {dataset.template}", f"This is {'' if selection.published else 'not '}a published split."]
+    if any(used[split].total() < listed[split].total() for split in SPLITS) and not dataset.val_from_train:
+        lines.append("Only the drawn images were opened. --set shots=all --set val_shots=all opens the others too.")
+    problems = [*(f"Error: {text}" for text in survey.errors), *(f"Warning: {text}" for text in survey.warnings)]
+    yield Text("\n" + "\n".join([*lines, *(f"Note: {text}" for text in survey.notes), *(problems or ["No problems."])]))
+
+
+def _root(survey: Survey) -> str | None:
+    dataset = survey.selection.dataset
+    source = next((example.source for split in SPLITS for example in getattr(dataset, split)), b"")
+    return None if isinstance(source, bytes) else str(source)

@@ -1,0 +1,77 @@
+"""What `predict`, `evaluate` and `explain` print."""
+
+import csv
+import heapq
+from collections.abc import Iterator, Mapping
+from typing import TextIO
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from pretune.inference.assessment import Assessment
+from pretune.inference.classifier import Prediction
+from pretune.inference.nearest import Word
+from pretune.report.cells import all_class_text, percent, score_text
+from pretune.report.tables import printable, spreadsheet_text, table
+
+_UNTRAINED = "* The prompt was never trained on this class."
+_LARGEST_MATRIX, _CONFUSIONS = 16, 10
+
+
+def prediction_table(predictions: Mapping[str, Prediction], untrained: list[str]) -> Iterator[RenderableType]:
+    marked = set(untrained)
+
+    def cells(name: str, probability: float) -> tuple[str, str]:
+        return _marked(name, name not in marked), percent(100 * probability)
+
+    rows = []
+    for image, prediction in predictions.items():
+        first, second = heapq.nlargest(2, prediction.probabilities.items(), key=lambda item: item[1])
+        rows.append([image, *cells(*first), *cells(*second)])
+    yield table(["Image", "Label", ">%", "Runner-up", ">%"], rows)
+    if untrained:
+        yield Text(f"\n{_UNTRAINED}")
+
+
+def write_prediction_csv(predictions: Mapping[str, Prediction], names: list[str], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["image", "label", "trained", *(f"p({name})" for name in names)])
+    for image, prediction in predictions.items():
+        texts = map(spreadsheet_text, (image, prediction.label, str(prediction.trained).lower()))
+        writer.writerow([*texts, *(f"{probability:.6f}" for probability in prediction.probabilities.values())])
+
+
+def assessment_summary(result: Assessment) -> Iterator[RenderableType]:
+    """A small confusion matrix stands beside the recalls. Of a large one, the worst cells are listed."""
+    classes, small = result.classes, len(result.classes) <= _LARGEST_MATRIX
+    numbers = [str(number) for number in range(1, len(classes) + 1)]
+    rows = [
+        [number, _marked(each.name, each.trained), str(each.images), percent(each.recall)]
+        + [str(count or ".") for count in row if small]
+        for number, each, row in zip(numbers, classes, result.confusion, strict=True)
+    ]
+    yield table([">", "Class", ">Images", ">Recall", *(f">{number}" for number in numbers if small)], rows)
+    lines = ["Numbered columns count the images that were taken for each class."] if small else []
+    lines += [_UNTRAINED] if not all(each.trained for each in classes) else []
+    if not small:
+        cells = ((count, true, other) for true, row in enumerate(result.confusion) for other, count in enumerate(row))
+        worst = heapq.nlargest(_CONFUSIONS, (cell for cell in cells if cell[0] and cell[1] != cell[2]))
+        rows = [[classes[true].name, classes[other].name, str(count)] for count, true, other in worst]
+        yield from (Text("\n", end=""), table(["Class", "Most often taken for", ">Images"], rows)) if rows else ()
+        lines.append("--json has the whole confusion matrix.")
+    lines.append(f"\nAmong all {len(classes)} names: {all_class_text(result.accuracy, result.balanced_accuracy)}")
+    if result.test.h is not None:
+        lines.append(f"Each half among its own names: {score_text(result.test)}")
+    yield Text("\n" + "\n".join([*lines, *result.provenance.remarks()]))
+
+
+def word_table(vectors: list[list[Word]]) -> RenderableType:
+    rows = [
+        [str(number), "  ".join(f"{printable(each.word) or '(space)'} ({each.distance:.4f})" for each in words)]
+        for number, words in enumerate(vectors, 1)
+    ]
+    return table([">Vector", "Nearest words, with their distances"], rows)
+
+
+def _marked(name: str, trained: bool) -> str:
+    return name if trained else f"{name} *"
