@@ -61,6 +61,7 @@ SAVED = {
     "trailing commas": text([[*row, "", ""] for row in (HEADER, *ROWS)]),
     "split spelling": text().replace(",val\n", ", Validation\n").replace(",test\n", ",TEST \n"),
     "decomposed accent": text().replace("\u00e9", "e\u0301"),
+    "no-break space": text().replace("au lait", "au\u00a0lait", 1),
     "a row twice": text([HEADER, *ROWS, ROWS[0]]),
 }
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+from unicodedata import normalize
 
 from pretune.errors import InputError, bullets, some, suggest
 
@@ -59,6 +60,11 @@ def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: Ba
     labels = sorted(range(len(own)), key=lambda label: label not in base)
     renamed = {name: words for name, words in zip(own, names, strict=True) if name != words}
     return Classes([names[label] for label in labels], labels, len(base), renamed)
+
+
+def tidy(name: str) -> str:
+    """Return a name in one spelling, however its accents and spaces were typed."""
+    return " ".join(normalize("NFC", name).split())
 
 
 def words(name: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from pathlib import Path
-from unicodedata import normalize
 
+from pretune.data.classes import tidy
 from pretune.data.cut import SPLIT_NAMES, split_listing
 from pretune.data.dataset import Dataset
 from pretune.data.files import Walker, children, is_image
@@ -68,7 +68,7 @@ def _classes(walker: Walker, parent: str, warnings: list[str]) -> dict[str, list
         if any(0xD800 <= ord(letter) <= 0xDFFF for letter in folder):
             raise InputError(f"The name of the folder {prefix + folder!a} in {walker.root} is not UTF-8. Rename it.")
         if images := walker.images(prefix + folder, above):
-            classes[normalize("NFC", folder.strip())] += images
+            classes[tidy(folder)] += images
         else:
             empty.append(prefix + folder)
     if empty:

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
+from pretune.data.classes import tidy
 from pretune.data.dataset import SPLITS, Dataset, Example
 from pretune.data.files import image_root, written_path
 from pretune.errors import InputError, bullets, cause_of
@@ -49,10 +49,7 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
             for first, *rest in [problem["loc"]]
         ]
         raise InputError(f"{path} has malformed rows. {_SHAPE}{bullets(problems, 10)}") from error
-    return {
-        split: [(written_path(image), label, normalize("NFC", name.strip())) for image, label, name in rows[split]]
-        for split in SPLITS
-    }
+    return {split: [(written_path(image), label, tidy(name)) for image, label, name in rows[split]] for split in SPLITS}
 
 
 def _label_problems(rows: dict[str, list[_Row]], names: dict[int, str]) -> list[str]:

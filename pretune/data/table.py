@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from unicodedata import normalize
 
+from pretune.data.classes import tidy
 from pretune.data.cut import SPLIT_NAMES, split_listing
 from pretune.data.dataset import Dataset
 from pretune.data.files import image_root, is_image, written_path
@@ -145,7 +145,7 @@ def _read_rows(text: str, layout: _Layout, problems: list[str]) -> dict[str, _Ro
             problems.append(f"line {line}: {problem}")
             continue
         image = written_path(given["path"])
-        row = _Row(line, normalize("NFC", given["label"]), SPLIT_NAMES.get(given.get("split", "").lower(), ""))
+        row = _Row(line, tidy(given["label"]), SPLIT_NAMES.get(given.get("split", "").lower(), ""))
         first = rows.setdefault(image, row)
         if (first.label, first.split) != (row.label, row.split):
             differing = "label" if first.label != row.label else "split"

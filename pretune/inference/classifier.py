@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from unicodedata import normalize
 
 import torch
 from PIL import Image
@@ -13,7 +12,7 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.features import BATCH, View, image_features
 from pretune.backbone.loading import load_backbone
 from pretune.backbone.names import BACKBONE_NAME, LOCAL
-from pretune.data.classes import plain
+from pretune.data.classes import plain, tidy
 from pretune.data.decoding import as_seen
 from pretune.data.inspection import Picture
 from pretune.errors import InputError
@@ -90,7 +89,7 @@ class Classifier:
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:
     """Return the names to choose among, each once: those given, or all that the prompt was stored with."""
     every = [*prompt.classes["base"], *prompt.classes["new"]] if given is None else given
-    names = list(dict.fromkeys(normalize("NFC", name.strip()) for name in every if name.strip()))
+    names = list(dict.fromkeys(tidy(name) for name in every if name.strip()))
     if len(names) < 2:
         raise InputError(f"At least two class names are needed to choose among, but got {names}. Give more.")
     return names

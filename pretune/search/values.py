@@ -1,7 +1,6 @@
 """What was typed for one key, read as a fixed value, a choice or a range."""
 
-from unicodedata import normalize
-
+from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
 from pretune.options import Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Value
 from pretune.search.space import Choice, Dimension, Range
@@ -25,7 +24,7 @@ def read_setting(node: Node, kind: Kind) -> SettingValue:
             raise InputError("the list is empty. Give at least one class, or remove the key.")
         return sorted({_read_name(item, "each class") for item in node.value})
     if isinstance(node.value, dict) and isinstance(kind, NameMap):
-        return {normalize("NFC", key): _read_name(item, f"the name of '{key}'") for key, item in node.value.items()}
+        return {tidy(key): _read_name(item, f"the name of '{key}'") for key, item in node.value.items()}
     return read_single(node, kind)
 
 
@@ -40,7 +39,7 @@ def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
 def _read_name(node: Node, what: str) -> str:
     if not isinstance(node.value, str) or not node.value:
         raise InputError(f"{what} must be text. Put quotes around a name that holds a comma, a colon or braces.")
-    return normalize("NFC", node.value)
+    return tidy(node.value)
 
 
 def _read_choice(items: list[Node], kind: Kind) -> Choice:
