@@ -23,4 +23,4 @@ parameters:
   batch_size: 256 # a step costs the same at any batch size, so a large one keeps a large folder quick
   encoder: [none, bilstm, mlp]
   regularizer: [none, anchor]
-  lr: {low: 5e-3, high: 2e-1, log: true}
+  lr: {low: 1e-2, high: 2, log: true} # high, since there are few steps and SigLIP's embeddings are large

@@ -283,3 +283,16 @@ def test_without_a_source_it_says_what_to_put_where(cli, home):
     assert f"{home}/imagenet/images: ILSVRC 2012's" in error
     assert f"{home}/imagenet/classnames.txt: from" in error
     assert "--download" not in error
+
+
+def test_a_split_file_without_a_checksum_must_at_least_be_one(offer, pictures, home, tmp_path):
+    benchmark = replace(offer("a.tgz", tar(pictures)), listing_sha256=None)
+    served = tmp_path / "served" / benchmark.listing
+    sound = served.read_bytes()
+    served.write_text("<html>Sign in</html>")
+    with pytest.raises(InputError, match="is not a split file"):
+        fetch(benchmark)
+    served.write_bytes(sound)
+    (home / "dtd/.pretune-download-killed").mkdir()
+    fetch(benchmark)
+    assert sorted(path.name for path in (home / "dtd").iterdir()) == ["images", benchmark.listing]

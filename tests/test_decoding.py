@@ -1,10 +1,11 @@
 """However a picture is stored, the model sees what a person would."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pretune.data.decoding import decode
 
@@ -47,10 +48,12 @@ def test_every_format_and_mode(mode, format):
         (RAMP.astype("<u2") * 257, "PNG"),
         (RAMP.astype("<u2") * 257, "TIFF"),
         ((RAMP.astype("<u2") * 257).astype(">u2"), "TIFF"),
+        (RAMP.astype("<u2") * 257, "PPM"),
+        ((RAMP / 255 * 4095).round().astype("<u2"), "TIFF"),
         (RAMP.astype("int32") * 9 - 1000, "TIFF"),
         (RAMP.astype("float32") / 255, "TIFF"),
     ],
-    ids=["16-bit PNG", "16-bit TIFF", "big-endian", "signed", "float"],
+    ids=["16-bit PNG", "16-bit TIFF", "big-endian", "16-bit PGM", "12 bits in 16", "signed", "float"],
 )
 def test_deep_pixels_are_scaled_and_not_clipped(pixels, format):
     assert distance(decode(saved(Image.fromarray(pixels), format)), GREY) == 0
@@ -70,3 +73,18 @@ def test_a_phone_photo_is_turned_upright(format):
     assert distance(decode(file), COLOUR) < 4
     if format == "JPEG":
         assert decode(file, as_published=True).size == COLOUR.size[::-1]
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_undone_as_pillow_does(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(COLOUR, "PNG", exif=exif)
+    assert distance(decode(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file)))) == 0
+
+
+def test_faulty_metadata_does_not_break_a_sound_picture():
+    sideways, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + sideways + resolution_as_text + bytes(4)
+    assert distance(decode(saved(COLOUR.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)), COLOUR) < 4
+    assert distance(decode(saved(COLOUR, "PNG", exif=b"junk in place of EXIF")), COLOUR) == 0

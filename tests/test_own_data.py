@@ -32,7 +32,7 @@ def test_class_folders_are_cut_50_20_30_and_the_cut_never_changes(folders, look)
     assert sizes(found.selection) == (20, 8, 12)
     assert (found.errors, found.warnings) == ([], [])
     # Stored searches and their test scores rest on this.
-    assert names(found, "test")[:3] == ["cat/3.png", "cat/5.png", "cat/7.png"]
+    assert names(found, "test")[:3] == ["cat/2.png", "cat/7.png", "cat/8.png"]
 
 
 def test_the_cut_depends_on_neither_the_listing_order_nor_the_place_nor_the_seed(folders, look, monkeypatch, tmp_path):
@@ -53,7 +53,7 @@ def test_the_cut_depends_on_neither_the_listing_order_nor_the_place_nor_the_seed
 @given(st.integers(0, 400), st.sampled_from([["val", "test"], ["val"], ["test"], []]))
 def test_a_cut_loses_nothing_and_gives_every_split_an_image_while_they_last(count, splits):
     examples = [Example(f"a/{index}.jpg", 0, b"") for index in range(count)]
-    parts = cut_off(examples, splits, "a")
+    parts = cut_off(examples, splits)
     assert Counter(each for part in parts.values() for each in part) == Counter(examples)
     assert all(parts[split] for split in ["train", *splits][:count])
 
@@ -65,6 +65,7 @@ def test_a_cut_loses_nothing_and_gives_every_split_an_image_while_they_last(coun
         (["Train", "VALIDATION", "Test"], (20, 20, 20)),
         (["train", "valid"], (14, 20, 6)),
         (["Training", "Testing"], (16, 4, 20)),
+        (["training_set", "test_set"], (16, 4, 20)),
         (["TRAIN"], (10, 4, 6)),
     ],
 )
@@ -84,6 +85,12 @@ def test_unlabelled_test_images_are_ignored_with_a_warning(tmp_path):
         (10, 4, 6),
         ["Images that lie in no class folder are ignored: test/1.png."],
     )
+
+
+def test_splits_under_unknown_names_are_pointed_out(tmp_path):
+    for name in ("learn", "holdout"):
+        tiny.write_folders(tmp_path / name, {"cat": 3, "dog": 3})
+    assert "each holds the folders cat, dog" in load_dataset(str(tmp_path)).warnings[0]
 
 
 def test_a_train_may_be_a_vehicle(tmp_path):
@@ -230,3 +237,8 @@ def test_with_a_backbone_its_tokenizer_judges_the_names(folders, look, clip_name
     assert (
         "very owl: 46 tokens" in look(folders, backbone=clip_name, class_names={"owl": "very " * 40 + "owl"}).errors[0]
     )
+
+
+def test_a_backbone_that_cannot_be_loaded_is_one_problem_among_the_others(folders, look, tmp_path):
+    found = look(folders, backbone=f"local-dir:{tmp_path}")
+    assert ("could not be loaded" in found.errors[0], len(found.selection.test)) == (True, 12)

@@ -242,6 +242,8 @@ def test_a_folder_refuses_another_search_and_a_second_driver(first, search, imag
         search(backbone=tiny.write_open_clip(tmp_path / "other", seed=1))
     with SearchFolder(out).locked(), pytest.raises(InputError, match="Another pretune is using"):
         search()
+    with pytest.raises(InputError, match="holds a search"):
+        pretune.run_training(out=out)
     assert SearchFolder(out).records() == SearchFolder(Path(first.out)).records()
 
 

@@ -101,7 +101,7 @@ def test_words_that_yaml_would_read_as_something_else_stay_words(load):
         ("parameters: {method: zeroshot, lr: 0.1}", "lr: it can never apply"),
         ("parameters: {template: ['a {}', 'the {}']}", "template: it can never apply"),
         ("parameters: {method: zeroshot, template: a photo}", "with {} once"),
-        ("parameters:\n  template: {} texture.", "quote text that holds {}"),
+        ("parameters:\n  template: {} texture.", "Quote text that holds {}"),
         ("lr: 0.1", "Indent it under 'parameters:'"),
         ("parameters: {shots: [1, 2]}", "shots: a setting cannot be searched"),
         ("shots: [1, 2]", "shots: got a list"),
@@ -221,3 +221,17 @@ def test_any_value_is_accepted_or_refused_by_its_key(overrides):
     except InputError as error:
         problems = str(error).split("\n  - ")[1:]
         assert all(any(key in problem for key in overrides) for problem in problems)
+
+
+def test_paths_with_backslashes_work_or_have_their_cause_named(tmp_path):
+    (tmp_path / "sets/train").mkdir(parents=True)
+    (tmp_path / "sets/base.yaml").write_text("trials: 3")
+    file = tmp_path / "space.yaml"
+    file.write_text("extends: .\\sets\\base.yaml\ndata: sets\\train\nbackbone: 'local-dir:.\\sets'")
+    settings = load_spec(file, {}).settings
+    assert (settings.trials, settings.data) == (3, f"{tmp_path}/sets/train")
+    assert settings.backbone == f"local-dir:{tmp_path}/sets"
+    for quoted in ('"sets\\train"', '"C:\\Users\\me"'):
+        file.write_text(f"data: {quoted}")
+        with pytest.raises(InputError, match="double quotes a backslash starts an escape"):
+            load_spec(file, {})

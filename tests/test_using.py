@@ -12,14 +12,20 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from rich.console import Console
 from sklearn import metrics
 
 import pretune
 from pretune.backbone.loading import load_backbone
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.provenance import Provenance
 from pretune.errors import InputError
+from pretune.inference.assessment import Assessment, ClassResult
 from pretune.prompts import saved
 from pretune.prompts.saved import Prompt
 from pretune.prompts.sentences import prompt_sentences
+from pretune.report.usage import assessment_summary
+from pretune.training.scores import Score
 
 AWKWARD = [
     "=1+1",
@@ -103,11 +109,46 @@ def test_on_another_data_set_every_class_is_new_unless_halves_are_asked_for(prom
         prompt.evaluate("digits", overrides={"lr": 1})
 
 
-def test_a_shifted_domain_may_be_a_test_folder_with_some_of_the_classes(prompt, tmp_path):
+def test_the_classes_that_a_held_out_folder_lacks_still_compete(prompt, tmp_path):
     tiny.write_folders(tmp_path / "test", {"Red Fox": 4, "n01": 2})
     result = prompt.evaluate(tmp_path)
-    assert (result.test.base, result.test.new) == (result.accuracy, None)
-    assert [(each.name, each.images) for each in result.classes] == [("Red Fox", 4), ("cat", 2)]
+    assert result.test.new is None
+    assert [(each.name, each.images) for each in result.classes] == [("Red Fox", 4), ("cat", 2), ("dog", 0), ("owl", 0)]
+
+
+def test_a_label_that_unrelated_data_shares_by_chance_keeps_neither_words_nor_half(prompt, tmp_path):
+    result = prompt.evaluate(tiny.write_folders(tmp_path, {"n01": 4, "n07": 4, "n08": 4}))
+    assert ([each.name for each in result.classes], result.test.base) == (["n01", "n07", "n08"], None)
+
+
+def test_halves_follow_the_labels_whatever_the_words(prompt, photos, clip_name, tmp_path):
+    renamed = prompt.evaluate(photos, overrides={"class_names": {"n01": "kitten"}})
+    assert [each.name for each in renamed.classes] == ["kitten", "red_fox", "dog", "owl"]
+    twice = {"data": photos, "backbone": clip_name, "epochs": 2, "class_names": {"n01": "owl"}}
+    assert (
+        pretune.run_training(overrides=twice, out=tmp_path).test == pretune.load_prompt(tmp_path).evaluate(photos).test
+    )
+
+
+def test_a_published_split_is_marked_so_unless_new_was_trained_on(prompt, images, tmp_path, monkeypatch):
+    """The benchmark shares `cat` and `dog` with the prompt, as Pets shares names with ImageNet."""
+    folder = shutil.copytree(images, tmp_path / "dtd")
+    (folder / "split.json").rename(folder / BENCHMARKS["dtd"].listing)
+    monkeypatch.setitem(BENCHMARKS, "dtd", replace(BENCHMARKS["dtd"], sizes=[48, 36, 36], listing_sha256=None))
+    result = prompt.evaluate(folder)
+    assert (result.provenance.published_split, result.test) == (True, Score(new=result.accuracy))
+    with pytest.warns(UserWarning, match="New includes classes that the prompt was trained on: cat"):
+        assert not prompt.evaluate(folder, overrides={"base_classes": ["dog", "river"]}).provenance.published_split
+
+
+@pytest.mark.parametrize("count", [4, 8, 9, 16])
+def test_no_figure_or_name_is_cut_on_a_narrow_terminal(count):
+    classes = [ClassResult(f"cougar_body_{index}", True, 120, 100.0) for index in range(count)]
+    result = Assessment(Score(), 100, 100, classes, (120 * torch.eye(count)).int().tolist(), Provenance())
+    console = Console(file=io.StringIO(), width=80)
+    console.print(*assessment_summary(result, 80))
+    rows = [line.split() for line in console.file.getvalue().splitlines()[2 : 2 + count]]
+    assert [(row[1], row[4:].count("120")) for row in rows] == [(each.name, int(count <= 8)) for each in classes]
 
 
 def test_the_nearest_words_of_a_phrase_are_its_own(run, clip, tmp_path):

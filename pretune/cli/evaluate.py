@@ -36,4 +36,5 @@ def evaluate(
     if as_json:
         print(json.dumps(asdict(result)))
     else:
-        plain_console(sys.stdout).print(*assessment_summary(result), sep="")
+        console = plain_console(sys.stdout)
+        console.print(*assessment_summary(result, console.width), sep="")

@@ -16,7 +16,8 @@ def predict(
     prompt: flags.PromptArgument,
     images: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are read at any depth.")],
     classes: Annotated[
-        str | None, Option(metavar="A,B,C", help='Any names; quote one with a comma: "a, b",c. By default all its own.')
+        list[str] | None,
+        Option(metavar="A,B,C", help='Any names, by default its own. Quote commas: "a, b",c'),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
     skip_broken: Annotated[bool, Option("--skip-broken", help="Leave out images that cannot be read.")] = False,
@@ -33,7 +34,7 @@ def predict(
     from pretune.report.usage import prediction_table, write_prediction_csv
 
     saved = load_saved(prompt)
-    rows = csv.reader((classes or "").splitlines(), skipinitialspace=True)
+    rows = csv.reader("\n".join(classes or []).splitlines(), skipinitialspace=True)
     names = candidate_names(saved, None if classes is None else [name for row in rows for name in row])
     with display([]) as observer:
         pictures = find_pictures(images, observer, skip_broken=skip_broken)

@@ -20,9 +20,9 @@ class Classes:
     """What the model reads."""
     labels: list[int]
     """Each one's label in the data."""
+    own: list[str]
+    """What the data calls each."""
     base_count: int
-    renamed: dict[str, str]
-    """The names that are not the data's own, by the data's."""
 
     @property
     def base(self) -> list[str]:
@@ -36,7 +36,7 @@ class Classes:
     def as_published(self) -> bool:
         """Whether the names are the data's own, and the classes are cut in the middle or not at all."""
         halves = self.base_count == math.ceil(len(self.names) / 2) and self.labels == sorted(self.labels)
-        return not self.renamed and (halves or self.base_count in (0, len(self.names)))
+        return self.own == self.names and (halves or self.base_count in (0, len(self.names)))
 
 
 def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: BaseClasses) -> Classes:
@@ -44,8 +44,10 @@ def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: Ba
     known = set(own)
     problems = []
     # A map for a larger set of classes will do, as long as it leaves none of these out.
-    if not known <= class_names.keys():
-        problems += [f"class_names: {_unknown(key, own)}" for key in class_names if key not in known]
+    unmapped, unknown = [name for name in own if name not in class_names], [*class_names.keys() - known]
+    if unmapped and unknown:
+        problems += [f"class_names: {_unknown(key, unmapped)}" for key in sorted(unknown)[:3]]
+        problems.append(f"class_names: to keep entries for other classes, give words for these too: {some(unmapped)}.")
     names = [class_names.get(name, name) for name in own]
     if isinstance(base_classes, str):
         base = set(range(len(own) if base_classes == "all" else math.ceil(len(own) / 2)))
@@ -57,9 +59,12 @@ def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: Ba
         base = {label for label, name in enumerate(own) if {plain(name), plain(names[label])} & wanted}
     if problems:
         raise InputError(f"The settings name classes that the data does not have:{bullets(problems, 20)}")
+    return base_first(own, names, base)
+
+
+def base_first(own: Sequence[str], names: Sequence[str], base: set[int]) -> Classes:
     labels = sorted(range(len(own)), key=lambda label: label not in base)
-    renamed = {name: words for name, words in zip(own, names, strict=True) if name != words}
-    return Classes([names[label] for label in labels], labels, len(base), renamed)
+    return Classes([names[label] for label in labels], labels, [own[label] for label in labels], len(base))
 
 
 def tidy(name: str) -> str:
@@ -84,7 +89,10 @@ def alike_warnings(names: Sequence[str], reading: Callable[[str], Hashable] = pl
     alike = [" = ".join(group) for group in groups.values() if len(group) > 1]
     if not alike:
         return []
-    return [f"These names tokenise alike, so no prompt can tell their classes apart: {some(alike)}. Give other words."]
+    return [
+        f"These names tokenise alike, so no prompt can tell their classes apart: {some(alike)}. "
+        "If they are one class, spell it one way. If not, give them other words."
+    ]
 
 
 def _unknown(key: str, names: Sequence[str]) -> str:

@@ -10,9 +10,10 @@ from pretune.seeds import derive_seed
 _SHARES = {"val": 0.2, "test": 0.3}
 
 SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    word + ending: split
+    for split, words in zip(SPLITS, ("train training", "val valid validation", "test testing"), strict=True)
+    for word in words.split()
+    for ending in ("", "_set", " set", "_data", "_images")
 }
 """What users call the splits, in lower case."""
 
@@ -32,15 +33,15 @@ def split_listing(listing: Listing, root: Path, warnings: list[str]) -> Dataset:
             split: [Example(path, label, root) for path in sorted(listing.get(split, {}).get(name, ()))]
             for split in SPLITS
         }
-        for split, examples in (given | cut_off(given["train"], missing, name)).items():
+        for split, examples in (given | cut_off(given["train"], missing)).items():
             splits[split] += examples
-    return Dataset(classes, splits["train"], splits["val"], splits["test"], warnings=warnings)
+    return Dataset(classes, splits["train"], splits["val"], splits["test"], cut=missing, warnings=warnings)
 
 
-def cut_off(examples: list[Example], splits: Sequence[str], salt: str) -> dict[str, list[Example]]:
+def cut_off(examples: list[Example], splits: Sequence[str]) -> dict[str, list[Example]]:
     """Share one class's images between `train` and these splits, with one each for as long as they last."""
-    # Without the folders, so that the same images are cut alike as folders and as a table, wherever they lie.
-    keys = [derive_seed(salt, normalize("NFC", example.name.rpartition("/")[2])) for example in examples]
+    # Without the folders, so that the same images are cut alike as folders and as a table, moved or renamed.
+    keys = [derive_seed(normalize("NFC", example.name.rpartition("/")[2])) for example in examples]
     order = sorted(range(len(examples)), key=keys.__getitem__)
     parts = {}
     for split in splits:

@@ -44,4 +44,6 @@ class Dataset:
     """Whether the split is a benchmark's published one."""
     val_from_train: bool = False
     """Validate on training images that the draw leaves. ImageNet's own validation images are its test set."""
+    cut: list[str] = field(default_factory=list)
+    """The splits that the data lacked, and that were cut from `train`."""
     warnings: list[str] = field(default_factory=list)

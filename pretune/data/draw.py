@@ -45,7 +45,7 @@ def _with_undrawn(drawn: list[Example], pool: list[Example]) -> tuple[list[Examp
     left = by_label([example for example in pool if example.name not in names])
     train, val = [], []
     for label, group in by_label(drawn).items():
-        parts = {"train": group, "val": left[label]} if label in left else cut_off(group, ["val"], str(label))
+        parts = {"train": group, "val": left[label]} if label in left else cut_off(group, ["val"])
         train += parts["train"]
         val += parts["val"]
     return train, val

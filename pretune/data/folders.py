@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pretune.data.classes import tidy
 from pretune.data.cut import SPLIT_NAMES, split_listing
-from pretune.data.dataset import Dataset
+from pretune.data.dataset import SPLITS, Dataset
 from pretune.data.files import Walker, children, is_image
 from pretune.errors import InputError, some
 
@@ -23,6 +23,8 @@ def read_folders(root: Path) -> Dataset:
         tables = [name for name in children(root)[1] if name.lower().endswith((".csv", ".tsv"))]
         remedy = f"If {root / tables[0]} holds the labels, give that file as the data." if tables else _REMEDY
         raise InputError(" ".join([f"{root} has {found}, and at least two are needed. {remedy}", *walker.warnings()]))
+    if parts == {"train": ""}:
+        warnings += _nesting_warnings(root)
     return split_listing(listing, root, warnings + walker.warnings())
 
 
@@ -56,6 +58,18 @@ def _split_folders(root: Path, warnings: list[str]) -> dict[str, str]:
     if others:
         warnings.append(f"Folders beside {' and '.join(named)} are ignored: {some(others)}.")
     return parts
+
+
+def _nesting_warnings(root: Path) -> list[str]:
+    """Splits under names of their own would pass for two or three classes."""
+    folders = children(root)[0]
+    inner = [children(root / name)[0] for name in folders] if len(folders) <= len(SPLITS) else [[]]
+    if len(inner[0]) < 2 or any(each != inner[0] for each in inner):
+        return []
+    return [
+        f"The classes are {some(folders)}, though each holds the folders {some(inner[0])}. "
+        "If the first are splits, rename them train, val and test."
+    ]
 
 
 def _classes(walker: Walker, parent: str, warnings: list[str]) -> dict[str, list[str]]:

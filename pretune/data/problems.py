@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from pretune.data.classes import Classes
 from pretune.data.draw import Shots
 from pretune.data.inspection import Picture, faults
 from pretune.data.selection import Selection
@@ -14,10 +15,12 @@ def broken_errors(selection: Selection) -> Iterator[str]:
     if not broken:
         return
     if all(each.fault for each in (*selection.train, *selection.val, *selection.test)):
-        yield (
-            f"None of the images can be read, starting with {faults(broken)[0]}. Put them there. "
-            "Paths in a table or a split file start beside that file, or in one folder there."
+        remedy = (
+            "'pretune data NAME --download' fetches a benchmark's, or says where to get them."
+            if selection.dataset.benchmark
+            else "Put them there. Paths in a table or a split file start beside that file, or in one folder there."
         )
+        yield f"None of the images can be read, starting with {faults(broken)[0]}. {remedy}"
     elif not selection.skipped:
         yield (
             "These images cannot be read. Restore them, or leave them out with --set skip_broken=true:"
@@ -66,6 +69,10 @@ def training_warnings(selection: Selection, shots: Shots) -> Iterator[str]:
         counts = selection.counts(split)
         if absent := [name for label, name in enumerate(classes.names) if not counts[label]]:
             yield f"Classes with no {title} image: {some(absent, 10)}."
+    yield from half_warnings(classes)
+
+
+def half_warnings(classes: Classes) -> Iterator[str]:
     for half, names in (("base", classes.base), ("new", classes.new)):
         if len(names) == 1:
             yield (

@@ -39,7 +39,9 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as JSON: {cause_of(error)}. {_SHAPE}") from error
     if missing := [split for split in SPLITS if not isinstance(document, dict) or split not in document]:
-        raise InputError(f"{path} has no {' and no '.join(map(repr, missing))} list. {_SHAPE}")
+        raise InputError(
+            f"{path} has no {' and no '.join(map(repr, missing))} list. {_SHAPE} If it is not meant as one, rename it."
+        )
     try:
         rows = TypeAdapter(dict[str, list[_Row]]).validate_python({split: document[split] for split in SPLITS})
     except ValidationError as error:

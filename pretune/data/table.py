@@ -15,7 +15,7 @@ from pathlib import Path
 from pretune.data.classes import tidy
 from pretune.data.cut import SPLIT_NAMES, split_listing
 from pretune.data.dataset import Dataset
-from pretune.data.files import image_root, is_image, written_path
+from pretune.data.files import ENDINGS, image_root, is_image, written_path
 from pretune.errors import InputError, bullets, cause_of
 
 _DELIMITERS = ",\t;|"
@@ -110,7 +110,8 @@ def _find_layout(text: str, path: Path) -> _Layout:
             top.extend(islice(_cells(text, delimiter), _ROWS_ABOVE_HEADER))
         for line, cells in top:
             if columns := _header_columns(cells, f"{path}, line {line}"):
-                return _Layout(delimiter, line + 1, len(cells), columns, cells)
+                below = [row for start, row in top if start > line and row != cells]
+                return _Layout(delimiter, line + 1, len(cells), _split_column(below, columns) | columns, cells)
     for delimiter, top in tops.items():
         # With no header, the columns count by position. A header that is not understood must not pass for a title.
         for line, cells in islice((row for row in top if len(row[1]) > 1), 1):
@@ -134,6 +135,15 @@ def _header_columns(cells: list[str], where: str) -> dict[str, int]:
     return {column: indices[0] for column, indices in found.items() if indices}
 
 
+def _split_column(rows: list[list[str]], known: dict[str, int]) -> dict[str, int]:
+    """Under any heading, a column that says only train, val and test is the split. Ignoring it would mix them."""
+    for index in sorted(set(range(max(map(len, rows), default=0))) - set(known.values())):
+        values = {row[index].lower() for row in rows if index < len(row) and row[index]}
+        if values and values <= SPLIT_NAMES.keys():
+            return {"split": index}
+    return {}
+
+
 def _read_rows(text: str, layout: _Layout, problems: list[str]) -> dict[str, _Row]:
     """Return the rows by their paths."""
     rows: dict[str, _Row] = {}
@@ -141,7 +151,7 @@ def _read_rows(text: str, layout: _Layout, problems: list[str]) -> dict[str, _Ro
         if line < layout.first_line or cells == layout.header:
             continue
         given = {column: cells[index] for column, index in layout.columns.items() if index < len(cells)}
-        if problem := _row_problem(given, len(cells) > layout.width):
+        if problem := _row_problem(given, cells, layout):
             problems.append(f"line {line}: {problem}")
             continue
         image = written_path(given["path"])
@@ -153,14 +163,18 @@ def _read_rows(text: str, layout: _Layout, problems: list[str]) -> dict[str, _Ro
     return rows
 
 
-def _row_problem(given: dict[str, str], too_wide: bool) -> str | None:
-    if too_wide:
-        return "it has more cells than there are columns. Put quotes around text that holds the delimiter."
+def _row_problem(given: dict[str, str], cells: list[str], layout: _Layout) -> str | None:
+    if len(cells) > layout.width:
+        model = f"the header on line {layout.first_line - 1}" if layout.header else "the first row"
+        return f"it has more cells than {model}. Put quotes around text that holds the delimiter."
+    for rest in (cell.partition("\n")[2] or cell.partition("\r")[2] for cell in cells):
+        if rest and any(ending in rest.lower() for ending in ENDINGS):
+            return "a quote here is not closed, and swallows the rows below. Close it, or remove it."
     for column in ("path", "label"):
         if not given.get(column):
             return f"the {column} is empty. Fill it in, or remove the row."
         if "\n" in given[column] or "\r" in given[column]:
-            return f"the {column} runs over several lines. Close its quote, or remove the line break."
+            return f"the {column} runs over several lines. Remove the line break."
     if given.get("split") and given["split"].lower() not in SPLIT_NAMES:
         return f"the split '{given['split']}' is not known. Use train, val or test."
     return None

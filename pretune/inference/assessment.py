@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from pretune.data import problems
-from pretune.data.classes import Classes, arrange, plain
+from pretune.data.classes import arrange
 from pretune.data.draw import draw_shots
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, select
 from pretune.data.sources import load_dataset
-from pretune.errors import InputError
+from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
+from pretune.inference.matching import match_classes
 from pretune.prompts.saved import Prompt
 from pretune.search.observer import Observer
 from pretune.search.spec import Spec
@@ -54,16 +55,24 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
         raise InputError(f"{settings.data} has no test images. Add some, or score every image with --all-images.")
     dataset = replace(dataset, train=[], val=[], val_from_train=False)
 
-    remembered = {label: prompt.class_names[label] for label in dataset.classes if label in prompt.class_names}
-    classes = arrange(dataset.classes, remembered | (settings.class_names or {}), settings.base_classes)
-    if "base_classes" not in spec.given:
-        classes = _with_halves_of(prompt, classes)
+    matched, classes = match_classes(prompt, dataset, settings.class_names or {})
+    if "base_classes" in spec.given:
+        wording = dict(zip(classes.own, classes.names, strict=True))
+        classes = arrange(dataset.classes, wording, settings.base_classes)
+        if seen := sorted(set(classes.new) & set(prompt.trained_on)):
+            warning = f"New includes classes that the prompt was trained on: {some(seen)}."
+            dataset = replace(dataset, published=False, warnings=[*dataset.warnings, warning])
+    else:
+        dataset = matched
     drawn = draw_shots(dataset, shots="all", val_shots="all", test_shots=settings.test_shots, seed=0)
     selection = select(dataset, drawn, classes, skip_broken=settings.skip_broken, progress=observer.checking)
     if others and not all_images and not dataset.benchmark:
-        observer.stage(f"Scoring the {len(selection.test)} test images. --all-images adds the {len(others)} others.")
+        observer.stage(
+            f"Scoring the {len(selection.test)} test images. If the prompt was not learned on this data, "
+            f"--all-images adds the {len(others)} that are set aside for training and validation."
+        )
     errors = [*problems.broken_errors(selection)]
-    warnings = [*problems.image_warnings(selection)]
+    warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
     return Survey(selection, errors, warnings, []).accepted(observer)
 
 
@@ -88,14 +97,3 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
         confusion=confusion.tolist(),
         provenance=provenance(selection, classifier.backbone.identity),
     )
-
-
-def _with_halves_of(prompt: Prompt, classes: Classes) -> Classes:
-    """The prompt's base classes are base, and all others new. So on another data set every class is new."""
-    base = set(map(plain, prompt.classes["base"]))
-    names = dict(sorted(zip(classes.labels, classes.names, strict=True)))
-    # Spelled exactly, a name keeps its half even if the other half has it in another case.
-    exact_new = set(prompt.classes["new"]) - set(prompt.classes["base"])
-    is_new = {label: plain(name) not in base or name in exact_new for label, name in names.items()}
-    labels = sorted(names, key=is_new.__getitem__)
-    return Classes([names[label] for label in labels], labels, [*is_new.values()].count(False), classes.renamed)

@@ -88,7 +88,7 @@ class Classifier:
 
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:
     """Return the names to choose among, each once: those given, or all that the prompt was stored with."""
-    every = [*prompt.classes["base"], *prompt.classes["new"]] if given is None else given
+    every = prompt.names if given is None else map(str, given)
     names = list(dict.fromkeys(tidy(name) for name in every if name.strip()))
     if len(names) < 2:
         raise InputError(f"At least two class names are needed to choose among, but got {names}. Give more.")

@@ -15,7 +15,7 @@ def find_pictures(typed: Sequence[str], observer: Observer, *, skip_broken: bool
     """Open them all, so that every broken one is named before the model loads. Each keeps the path as typed."""
     names, walker = [], Walker(Path())
     for path in map(os.path.expanduser, typed):
-        if not Path(path).exists():
+        if not path or not Path(path).exists():
             raise InputError(f"There is no file or folder '{path}'. Give images, or folders that hold them.")
         names += walker.images(str(Path(path))) if Path(path).is_dir() else [path]
     for warning in walker.warnings():

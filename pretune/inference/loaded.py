@@ -27,7 +27,7 @@ class LoadedPrompt:
 
     def predict(self, images: Iterable[Image.Image], classes: Iterable[str] | None = None) -> list[Prediction]:
         """Classify PIL images, among any class names."""
-        if isinstance(images, Image.Image) or isinstance(classes, str):
+        if isinstance(images, Image.Image | str | Path) or isinstance(classes, str):
             raise InputError("predict takes lists, as in predict([image], ['cat', 'dog']).")
         return self._classifier.predict_images(map(_checked, images), candidate_names(self._saved, classes))
 
@@ -40,6 +40,8 @@ class LoadedPrompt:
 
     def explain(self, top: int = 5) -> list[list[Word]]:
         """Return the nearest words of each context vector."""
+        if top < 1:
+            raise InputError(f"top is {top}, but it counts words. Give 1 or more.")
         return nearest_words(self._saved.context, self._classifier.backbone.text, top)
 
 

@@ -20,9 +20,9 @@ def _find(path: Path) -> Path:
         raise InputError(f"There is no prompt at {path}. Give a {PROMPT_FILE}, or the folder of a search or a run.")
     if not path.is_dir():
         return path
-    if (path / PROMPT_FILE).is_file():
-        return path / PROMPT_FILE
     folder = SearchFolder(path)
     if best := next(map(folder.prompt_path, ranked(folder.records())), None):
         return best
+    if (path / PROMPT_FILE).is_file():
+        return path / PROMPT_FILE
     raise InputError(f"{path} holds neither a {PROMPT_FILE} nor a complete trial. Give a prompt, or finish the search.")

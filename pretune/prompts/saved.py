@@ -29,8 +29,12 @@ class Prompt:
     classes: dict[str, list[str]]
     """The `base` names and the `new` ones."""
     resize: str
-    class_names: dict[str, str]
-    """The words for those classes that the data called otherwise."""
+    labels: list[str]
+    """What the data called the base and then the new classes."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.classes["base"], *self.classes["new"]]
 
     @property
     def trained_on(self) -> list[str]:
@@ -48,7 +52,7 @@ class Prompt:
             "backbone": asdict(self.backbone),
             "params": self.params,
             "classes": self.classes,
-            "class_names": self.class_names,
+            "labels": self.labels,
             "preprocess": {"resize": self.resize},
         }
         metadata["checksum"] = _checksum(context, metadata)
@@ -72,7 +76,7 @@ class Prompt:
                         BackboneIdentity(**metadata["backbone"]),
                         metadata["classes"],
                         metadata["preprocess"]["resize"],
-                        metadata["class_names"],
+                        metadata["labels"],
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(

@@ -35,7 +35,7 @@ def overview(survey: Survey) -> Iterator[RenderableType]:
 
     rows = [
         [
-            name if name == dataset.classes[label] else f"{name} ({dataset.classes[label]})",
+            name if name == classes.own[place] else f"{name} ({classes.own[place]})",
             "base" if place < classes.base_count else "new",
             *(cell(used[split][place], listed[split][label]) for split in SPLITS),
         ]
@@ -47,6 +47,8 @@ def overview(survey: Survey) -> Iterator[RenderableType]:
     yield grid
 
     lines = [f"Template: {dataset.template}", f"This is {'' if selection.published else 'not '}a published split."]
+    if dataset.cut and dataset.train:
+        lines.append(f"The data has no {' or '.join(dataset.cut)} split, so pretune cut that from the training images.")
     if any(used[split].total() < listed[split].total() for split in SPLITS) and not dataset.val_from_train:
         lines.append("Only the drawn images were opened. --set shots=all --set val_shots=all opens the others too.")
     problems = [*(f"Error: {text}" for text in survey.errors), *(f"Warning: {text}" for text in survey.warnings)]

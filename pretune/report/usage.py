@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
+from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -15,7 +16,7 @@ from pretune.report.cells import all_class_text, percent, score_text
 from pretune.report.tables import printable, spreadsheet_text, table
 
 _UNTRAINED = "* The prompt was never trained on this class."
-_LARGEST_MATRIX, _CONFUSIONS = 16, 10
+_CONFUSIONS = 10
 
 
 def prediction_table(predictions: Mapping[str, Prediction], untrained: list[str]) -> Iterator[RenderableType]:
@@ -41,9 +42,16 @@ def write_prediction_csv(predictions: Mapping[str, Prediction], names: list[str]
         writer.writerow([*texts, *(f"{probability:.6f}" for probability in prediction.probabilities.values())])
 
 
-def assessment_summary(result: Assessment) -> Iterator[RenderableType]:
-    """A small confusion matrix stands beside the recalls. Of a large one, the worst cells are listed."""
-    classes, small = result.classes, len(result.classes) <= _LARGEST_MATRIX
+def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableType]:
+    """The confusion matrix stands beside the recalls if it fits the width. If not, its worst cells are listed."""
+    classes = result.classes
+    columns = (max(number, *column) for number, column in enumerate(zip(*result.confusion, strict=True), 1))
+    left = (
+        len("999  ")
+        + max(len("Class"), *(cell_len(printable(each.name)) for each in classes))
+        + len(" *  Images  Recall")
+    )
+    small = left + sum(len(str(widest)) + 2 for widest in columns) <= width
     numbers = [str(number) for number in range(1, len(classes) + 1)]
     rows = [
         [number, _marked(each.name, each.trained), str(each.images), percent(each.recall)]

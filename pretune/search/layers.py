@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.errors import InputError, suggest
 from pretune.options import Text
-from pretune.paths import user_path
+from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.settings import SETTINGS
 from pretune.search.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
@@ -95,7 +95,7 @@ def _is_yaml(key: str, text: str) -> bool:
 def _parent_of(chain: tuple[Path, ...], extends: Node) -> Path:
     if not isinstance(extends.value, str) or not extends.value:
         raise InputError("it must name one file to start from.")
-    parent = find_search_file(extends.value, chain[-1].parent)
+    parent = find_search_file(with_slashes(extends.value, chain[-1].parent), chain[-1].parent)
     if any(parent.samefile(path) for path in chain):
         raise InputError(f"a cycle, {' -> '.join(path.name for path in (*chain, parent))}. Remove one of these links.")
     return parent

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from pretune.errors import cause_of
+from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults
@@ -25,6 +25,8 @@ _SEARCH_ONLY = ("sampler", "asha")
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
     params = configure(spec.space.fixed)
     folder = SearchFolder(user_path(out or replace(spec, name=params["method"]).default_folder()))
+    if folder.manifest():
+        raise InputError(f"{folder.path} holds a search, whose best prompt it stands for. Use another --out.")
     store = connect(tracking_uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
     inputs.check_sentences([])

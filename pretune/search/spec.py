@@ -12,7 +12,7 @@ from pretune.backbone.names import LOCAL
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
 from pretune.options import SettingValue
-from pretune.paths import user_path
+from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.settings import DEFAULTS, SETTINGS, Settings
@@ -120,7 +120,9 @@ def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value
-    typed = str(value).removeprefix(prefix)
+    typed = with_slashes(str(value).removeprefix(prefix), entry.folder)
+    if re.search(r"[\x00-\x1f]", typed):
+        raise InputError(f"got {typed!r}: in double quotes a backslash starts an escape. Use / or single quotes.")
     return f"{prefix}{user_path(entry.folder / typed if entry.folder and (entry.folder / typed).exists() else typed)}"
 
 

@@ -1,5 +1,6 @@
 """The images that some settings select, and all that is wrong with them. Importing this imports no torch."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def survey(spec: Spec, observer: Observer) -> Survey:
     notes = []
     if settings.data == DIGITS and Path(DIGITS).is_dir():
         notes.append(f"These are scikit-learn's digits. For the folder of that name, give ./{DIGITS} as the data.")
+    if settings.data != DIGITS and all(re.fullmatch(r"n?\d+", name) for name in classes.names):
+        notes.append("The model reads the class names, and these are numbers. class_names can give it words.")
     if "base_classes" not in spec.given and settings.data != DIGITS and not dataset.benchmark:
         notes.append(
             f"Only {classes.base_count} of the {len(classes.names)} classes are trained on, to see how the prompt does "
@@ -58,17 +61,18 @@ def survey(spec: Spec, observer: Observer) -> Survey:
 def survey_with_names(spec: Spec, observer: Observer) -> Survey:
     """Judge the class names too: by the backbone's tokenizer if one was named, and else by their spelling."""
     found = survey(spec, observer)
-    names = found.selection.classes.names
-    if "backbone" not in spec.given:
-        return replace(found, warnings=[*found.warnings, *alike_warnings(names)])
-    from pretune.backbone.loading import load_backbone
-    from pretune.prompts.sentences import name_warnings
-    from pretune.search.wording import check_wording
+    names, errors = found.selection.classes.names, list(found.errors)
+    warnings = alike_warnings(names)
+    if "backbone" in spec.given:
+        from pretune.backbone.loading import load_backbone
+        from pretune.prompts.sentences import name_warnings
+        from pretune.search.wording import check_wording
 
-    observer.stage(f"Loading {spec.settings.backbone}")
-    tokenizer, errors = load_backbone(spec.settings.backbone).text.tokenizer, list(found.errors)
-    try:
-        check_wording(spec.space, [], found.selection, tokenizer)
-    except InputError as error:
-        errors.append(str(error))
-    return replace(found, errors=errors, warnings=[*found.warnings, *name_warnings(names, tokenizer)])
+        observer.stage(f"Loading {spec.settings.backbone}")
+        try:
+            tokenizer = load_backbone(spec.settings.backbone).text.tokenizer
+            warnings = name_warnings(names, tokenizer)
+            check_wording(spec.space, [], found.selection, tokenizer)
+        except InputError as error:
+            errors.append(str(error))
+    return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

@@ -38,7 +38,7 @@ def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
 
 def _read_name(node: Node, what: str) -> str:
     if not isinstance(node.value, str) or not node.value:
-        raise InputError(f"{what} must be text. Put quotes around a name that holds a comma, a colon or braces.")
+        raise InputError(f"{what} must be text. Quote a name that holds a comma, a colon or braces, or is null.")
     return tidy(node.value)
 
 

@@ -38,7 +38,9 @@ def parse_yaml(document: bytes | str, source: str, problems: list[str]) -> Node:
         for key_node, value_node in node.value:
             key, key_line = convert(key_node, depth + 1).value, key_node.start_mark.line + 1
             if not isinstance(key, str):
-                problems.append(f"{source}:{key_line}: a key must be a name. Quote text that holds braces or brackets.")
+                problems.append(
+                    f"{source}:{key_line}: a key must be a name. Quote null, or text with braces or brackets."
+                )
             elif key in mapping:
                 problems.append(f"{source}:{key_line}: {key}: duplicate of line {mapping[key].line}. Keep one of them.")
             else:
@@ -55,11 +57,14 @@ def parse_yaml(document: bytes | str, source: str, problems: list[str]) -> Node:
         ) from None
     except yaml.MarkedYAMLError as error:
         where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
-        raise InputError(
-            f"{where}: not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}. "
-            "Use plain spaces, not tabs or no-break spaces, to indent and after each colon, "
-            "and quote text that holds {} or a colon."
-        ) from None
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        remedy = (
+            "In double quotes a backslash starts an escape. Write a path with / or in single quotes."
+            if "escape" in cause
+            else "Use plain spaces, not tabs or no-break spaces, to indent and after each colon. "
+            "Quote text that holds {} or a colon, and start a title or any other remark with #."
+        )
+        raise InputError(f"{where}: not valid YAML: {cause}. {remedy}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not UTF-8 text ({cause_of(error)}). Save it as UTF-8.") from None
 

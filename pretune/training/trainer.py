@@ -116,7 +116,7 @@ class Trainer:
     def prompt(self) -> Prompt:
         task = self.task
         halves = {"base": task.classes.base, "new": task.classes.new}
-        return Prompt(self.model.fold(), self.params, task.backbone, halves, task.resize, task.classes.renamed)
+        return Prompt(self.model.fold(), self.params, task.backbone, halves, task.resize, task.classes.own)
 
     def save(self, path: Path) -> None:
         """Write all that changes in training. Random numbers derive from the epoch, so they need no saving."""

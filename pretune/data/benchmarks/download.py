@@ -12,12 +12,14 @@ from pathlib import Path
 
 from pretune.data.benchmarks import Benchmark, Download
 from pretune.data.benchmarks.layouts import absence, missing_parts
+from pretune.data.split_file import read_split_file
 from pretune.errors import InputError, cause_of
 
 Progress = Callable[[str, int, int | None], None]
 """Takes what is being done, the bytes so far, and the bytes in all if they are known."""
 
 _TIMEOUT_SECONDS = 60
+_SCRATCH = ".pretune-download-"
 _PIECE = 1 << 20
 
 
@@ -43,7 +45,9 @@ def _install(download: Download, folder: Path, progress: Progress) -> None:
     by_hand = folder / download.file_name
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as name:
+        for stale in folder.glob(f"{_SCRATCH}*"):  # left by a download that was killed
+            shutil.rmtree(stale)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as name:
             scratch = Path(name)
             file = by_hand if by_hand.is_file() else _fetch(download, scratch / download.file_name, by_hand, progress)
             _verify(download, file, by_hand)
@@ -86,8 +90,13 @@ def _fetch(download: Download, file: Path, by_hand: Path, progress: Progress) ->
 def _verify(download: Download, file: Path, by_hand: Path) -> None:
     with file.open("rb") as content:
         actual = hashlib.file_digest(content, "sha256").hexdigest()
-    if download.sha256 not in (None, actual):
-        source, remedy = (by_hand, "Delete it and run") if file == by_hand else (download.url, "Run")
+    source, remedy = (by_hand, "Delete it and run") if file == by_hand else (download.url, "Run")
+    if download.sha256 is None:  # only split files lack one
+        try:
+            read_split_file(file)
+        except InputError as error:
+            raise InputError(f"{source} is not a split file. Save a sound copy as {by_hand}.") from error
+    elif download.sha256 != actual:
         raise InputError(
             f"{source} has the SHA-256 {actual}, not {download.sha256}: it is cut short or has changed. "
             f"{remedy} this again, or save a sound copy as {by_hand}."
