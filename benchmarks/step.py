@@ -15,7 +15,7 @@ import open_clip
 import torch
 from torch import Tensor
 from torch.nn import functional
-from workload import BATCH, class_names, pre_trainer, random_model
+from workload import BATCH, class_names, random_model, trainer_for
 
 from pretune.backbone.compute import Compute, best_compute
 
@@ -36,7 +36,7 @@ class PlainLoop:
         return features
 
     def step(self, features: Tensor, labels: Tensor) -> None:
-        model, context = self.model, self.prompt().expand(len(self.ids), -1, -1)
+        model, context = self.model, self.prompt().context.expand(len(self.ids), -1, -1)
         with self.autocast:
             x = torch.cat([self.words[:, :1], context, self.words[:, 5:]], dim=1) + model.positional_embedding
             x = model.ln_final(model.transformer(x, attn_mask=model.attn_mask))
@@ -62,11 +62,11 @@ def compare(model: Any, classes: int, compute: Compute, onednn: bool) -> str:
     names, labels = class_names(classes), torch.arange(BATCH, device=compute.device) % classes
     pixels = torch.randn(BATCH, 3, 224, 224, device=compute.device)
     features = model.encode_image(pixels, normalize=True)
-    trainer = pre_trainer(model, names, features, labels, compute)
+    trainer = trainer_for("pre", model, names, features, labels, compute)
     plain = PlainLoop(model, copy.deepcopy(trainer.model), names, compute)
 
     # The first step warms both up, and shows that they do the same work.
-    trainer.step(features, labels)
+    trainer.step(trainer.task.train.views[0], labels)
     plain.step(features, labels)
     ours, theirs = (next(prompt.parameters()).grad for prompt in (trainer.model, plain.prompt))
     assert ours is not None
@@ -76,7 +76,7 @@ def compare(model: Any, classes: int, compute: Compute, onednn: bool) -> str:
     whole = median_seconds(lambda: plain.step(plain.encode_images(pixels), labels), 3)
     text_only = median_seconds(lambda: plain.step(features, labels), 3)
     with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-        fast = median_seconds(lambda: trainer.step(features, labels), 21)
+        fast = median_seconds(lambda: trainer.step(trainer.task.train.views[0], labels), 21)
     return (
         f"| {classes} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
         f"| {whole / fast:.0f} | {text_only / fast:.0f} | {error:.0e} |"

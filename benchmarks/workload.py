@@ -1,4 +1,4 @@
-"""What the benchmarks share: B/16 models with random weights, real class names, and a PRE trainer on them."""
+"""What the benchmarks share: B/16 models with random weights, real class names, and a trainer on them."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
+from pretune.backbone.images import Images
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.provenance import Provenance
 from pretune.prompts.methods import configure
-from pretune.training.task import Images, Task
+from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer
 
 ARCHITECTURES = {"clip": "ViT-B-16-quickgelu", "siglip": "ViT-B-16-SigLIP"}
@@ -31,12 +32,11 @@ def random_model(family: str) -> Any:
     return open_clip.create_model(ARCHITECTURES[family], text_cfg=text).eval().requires_grad_(False)
 
 
-def pre_trainer(model: Any, names: list[str], features: Tensor, labels: Tensor, compute: Compute) -> Trainer:
-    """Return PRE at its published settings on one batch of image features, with every name a base class."""
+def trainer_for(
+    method: str, model: Any, names: list[str], features: Tensor, labels: Tensor, compute: Compute
+) -> Trainer:
+    """Return a text-only method at its published settings on one batch of features, with every name a base class."""
     tower = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length)).text
-    batch = Images(features.cpu().numpy(), labels.cpu().numpy())
-    train = Images(batch.features[None], batch.labels)
-    task = Task(
-        arrange(names, {}, "all"), train, batch, batch, BackboneIdentity("random", ""), "backbone", Provenance()
-    )
-    return Trainer(configure({"method": "pre", "context_length": 4}), task, tower.to(compute), seed=1)
+    batch, identity = Split([Images(features.cpu().numpy())], labels.cpu().numpy()), BackboneIdentity("random", "")
+    task = Task(arrange(names, {}, "all"), batch, batch, batch, identity, "backbone", 1, Provenance())
+    return Trainer(configure({"method": method, "context_length": 4}), task, tower.to(compute), seed=1)

@@ -142,6 +142,14 @@ class NameList:
         return f"{', '.join(self.words)}, or a list of classes"
 
 
+class FileList:
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "a list of Python files, such as [my_encoder.py]"
+
+
 class NameMap:
     def parse(self, text: str) -> Value:
         raise _refusal(self, text)

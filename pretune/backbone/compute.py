@@ -18,6 +18,15 @@ class Compute:
 
 CPU = Compute()
 
+# Backpropagation keeps about 14 float32 vectors of a tower's width for each token in each layer.
+_BYTES_A_CHANNEL = 14 * 4
+_CHUNK_BYTES = 1_600_000_000
+
+
+def tokens_a_chunk(width: int, layers: int) -> int:
+    """Return how many tokens may pass through a tower together."""
+    return _CHUNK_BYTES // (_BYTES_A_CHANNEL * width * layers)
+
 
 def best_compute() -> Compute:
     """Return CUDA with mixed precision when there is a GPU, else the CPU in full precision."""

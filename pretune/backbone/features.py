@@ -1,20 +1,21 @@
-"""Image features, each computed once and kept in the cache."""
+"""What prompts need of images: features, each computed once and kept in the cache; pixels; and patch tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pretune.backbone.compute import Compute
+from pretune.backbone.image_tower import Clip
 from pretune.backbone.loading import Backbone
 from pretune.cache import open_cache
 from pretune.data.decoding import decode
+from pretune.data.files import is_video
 from pretune.data.inspection import DECODING_THREADS, Picture, Progress
+from pretune.data.video import decode_video
 from pretune.errors import InputError
 from pretune.seeds import derive_seed
 
@@ -23,59 +24,76 @@ BATCH = {"cpu": 8, "cuda": 128}
 
 @dataclass(frozen=True)
 class View:
-    """One way of seeing one image."""
+    """One way of seeing one image or video."""
 
     picture: Picture
     augment: str = "none"
     number: int = 0
 
 
-def image_features(
-    backbone: Backbone,
-    groups: Sequence[Sequence[View]],
-    compute: Compute,
-    *,
-    resize: str,
-    as_published: bool,
-    progress: Progress,
-) -> list[NDArray[np.float32]]:
-    """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
+@dataclass(frozen=True)
+class Reader:
+    """Turns views into a backbone's inputs and outputs."""
 
-    Groups never share a batch, so that not even the rounding of one split depends on another's images.
-    """
-    preprocess, size = backbone.image.preprocess.with_resize(resize), BATCH[compute.device]
-    recipe = repr((astuple(preprocess), as_published))
-    keyed = [[(_key(view, recipe), view) for view in group] for group in groups]
+    backbone: Backbone
+    compute: Compute
+    resize: str
+    frames: int
+    as_published: bool
 
-    def pixels(view: View) -> Tensor:
-        image = decode(_unchanged_file(view.picture), as_published=as_published)
-        return preprocess(image, view.augment, derive_seed(view.picture.digest, view.number))
+    def features(self, groups: Sequence[Sequence[View]], progress: Progress) -> list[NDArray[np.float32]]:
+        """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
 
-    name = f"features-v1-{backbone.identity.fingerprint}-{compute.precision}"
-    holds = f"{compute.precision} features from {backbone.identity.name}"
-    with open_cache(name, holds) as cache, ThreadPoolExecutor(DECODING_THREADS) as pool:
-        known = {key: feature for group in keyed for key, _ in group if (feature := cache.get(key))}
-        cached, wanted = len(known), len({key for group in keyed for key, _ in group})
-        for group in keyed:
-            missing = list({key: view for key, view in group if key not in known}.items())
-            for first in range(0, len(missing), size):
-                progress(len(known) - cached, wanted - cached)
-                keys, views = zip(*missing[first : first + size], strict=True)
-                features = backbone.image.encode(torch.stack(list(pool.map(pixels, views))), compute).numpy()
-                batch = {key: feature.astype("<f4").tobytes() for key, feature in zip(keys, features, strict=True)}
-                cache.add(batch.items())
-                known |= batch
-        if wanted > cached:
-            progress(wanted - cached, wanted - cached)
-    width = len(next(iter(known.values()))) // 4
-    return [
-        np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, width)
-        for group in keyed
-    ]
+        Groups never share a batch, so that not even the rounding of one split depends on another's images.
+        """
+        recipe = repr((astuple(self.backbone.image.preprocess.with_resize(self.resize)), self.as_published))
+        keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
+        identity, precision = self.backbone.identity, self.compute.precision
+        with open_cache(
+            f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
+        ) as cache:
+            known = {key: feature for group in keyed for key, _ in group if (feature := cache.get(key))}
+            cached, wanted = len(known), len({key for group in keyed for key, _ in group})
+            for group in keyed:
+                missing = {key: view for key, view in group if key not in known}
+                keys = iter(missing)
+                for clips in self.clips([*missing.values()]):
+                    progress(len(known) - cached, wanted - cached)
+                    features = self.backbone.image.encode(clips, self.compute).cpu().numpy()
+                    batch = {next(keys): feature.astype("<f4").tobytes() for feature in features}
+                    cache.add(batch.items())
+                    known |= batch
+            if wanted > cached:
+                progress(wanted - cached, wanted - cached)
+        width = self.backbone.text.feature_width
+        return [
+            np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, width)
+            for group in keyed
+        ]
 
+    def clips(self, views: Sequence[View]) -> Iterator[list[Clip]]:
+        """Yield the views' pixels, a batch at a time."""
+        size = BATCH[self.compute.device]
+        with ThreadPoolExecutor(DECODING_THREADS) as pool:
+            for first in range(0, len(views), size):
+                yield list(pool.map(self._clip, views[first : first + size]))
 
-def _key(view: View, recipe: str) -> bytes:
-    return hashlib.sha256(repr((view.picture.digest, view.augment, view.number, recipe)).encode()).digest()
+    def frames_of(self, view: View) -> int:
+        return self.frames if is_video(view.picture.example.name) else 1
+
+    def _clip(self, view: View) -> Clip:
+        file, preprocess = _unchanged_file(view.picture), self.backbone.image.preprocess.with_resize(self.resize)
+        if is_video(view.picture.example.name):
+            images = decode_video(file, self.frames)
+        else:
+            images = [decode(file, as_published=self.as_published)]
+        # One seed, so that all of a video's frames are cropped and flipped alike.
+        seed = derive_seed(view.picture.digest, view.number)
+        return np.stack([preprocess(image, view.augment, seed) for image in images])
+
+    def _key(self, view: View, recipe: str) -> bytes:
+        frames = [self.frames] if is_video(view.picture.example.name) else []
+        return hashlib.sha256(repr((view.picture.digest, view.augment, view.number, recipe, *frames)).encode()).digest()
 
 
 def _unchanged_file(picture: Picture) -> bytes:

@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any
 
 import open_clip
+import timm
 from torch import Tensor, nn
 
-from pretune.backbone.image_tower import ImageTower
+from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
 from pretune.backbone.text_tower import TextTower
@@ -59,9 +60,19 @@ def wrap_open_clip(model: Any, tokenizer: Any) -> StockModel:
     return StockModel(
         model,
         _text_tower(model, tokenizer),
-        ImageTower(model.visual, model.encode_image, preprocess),
+        ImageTower(model.visual, preprocess, _blocks(model.visual)),
         lambda sentence: model.encode_text(tokenizer([sentence]))[0],
     )
+
+
+def _blocks(visual: Any) -> Blocks | None:
+    if type(visual) is open_clip.transformer.VisionTransformer:
+        tokens, width = visual.positional_embedding.shape
+        return Blocks([*visual.transformer.resblocks], visual.ln_pre, width, tokens)
+    if type(trunk := getattr(visual, "trunk", None)) is timm.models.VisionTransformer:
+        tokens = trunk.patch_embed.num_patches + trunk.num_prefix_tokens
+        return Blocks([*trunk.blocks], trunk.norm_pre, trunk.embed_dim, tokens)
+    return None
 
 
 def _check_supported(config: dict[str, Any]) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from torch import Tensor, nn
 
-from pretune.backbone.image_tower import ImageTower
+from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
 from pretune.backbone.text_tower import ACTIVATIONS, TextTower
@@ -47,13 +48,28 @@ def load_transformers(folder: Path) -> StockModel:
     return StockModel(
         model,
         _text_tower(model, Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id)),
-        ImageTower(
-            model,
-            lambda pixels: model.get_image_features(pixel_values=pixels).pooler_output,
-            _preprocess(getattr(transformers, processor_class).from_pretrained(folder), model),
-        ),
+        _image_tower(model, _preprocess(getattr(transformers, processor_class).from_pretrained(folder), model)),
         lambda sentence: model.get_text_features(input_ids=torch.tensor([framed(sentence)])).pooler_output[0],
     )
+
+
+class _Pooled(nn.Module):
+    """The image half of a model, which can travel to workers without the text half."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.tower, self.projection = model.vision_model, getattr(model, "visual_projection", nn.Identity())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features: Tensor = self.projection(self.tower(pixel_values=pixels).pooler_output)
+        return features
+
+
+def _image_tower(model: Any, preprocess: Preprocess) -> ImageTower:
+    tower = model.vision_model
+    tokens, width = tower.embeddings.position_embedding.weight.shape
+    entry_norm = tower.pre_layrnorm if model.config.model_type == "clip" else nn.Identity()
+    return ImageTower(_Pooled(model), preprocess, Blocks([*tower.encoder.layers], entry_norm, width, tokens))
 
 
 def _preprocess(processor: Any, model: Any) -> Preprocess:

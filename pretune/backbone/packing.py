@@ -30,14 +30,16 @@ class Attention:
     output_index: Tensor | None = None  # [queries]
 
     def __call__(self, queries: Tensor, keys_values: Tensor, heads: int) -> Tensor:
-        """Attend [queries, width] to [keys, 2 * width]."""
-        width = queries.shape[1]
-        query = _select(queries, self.query_index).reshape(self.groups, -1, heads, width // heads)
-        key, value = _select(keys_values, self.key_index).reshape(self.groups, -1, 2, heads, width // heads).unbind(2)
+        """Attend [copies, queries, width] to [copies, keys, 2 * width]. Each copy has a context of its own."""
+        copies, _, width = queries.shape
+        groups = copies * self.groups
+        query = _select(queries, self.query_index).reshape(groups, -1, heads, width // heads)
+        key, value = _select(keys_values, self.key_index).reshape(groups, -1, 2, heads, width // heads).unbind(2)
+        mask = self.mask if self.mask is None or copies == 1 else self.mask.repeat(copies, 1, 1, 1)
         attended = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), self.mask
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask
         )
-        return _select(attended.transpose(1, 2).reshape(-1, width), self.output_index)
+        return _select(attended.transpose(1, 2).reshape(copies, -1, width), self.output_index)
 
     def to(self, device: str) -> Self:
         tensors = (self.query_index, self.key_index, self.mask, self.output_index)
@@ -144,4 +146,4 @@ def _pad(groups: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _select(rows: Tensor, index: Tensor | None) -> Tensor:
-    return rows if index is None else rows.index_select(0, index)
+    return rows if index is None else rows.index_select(1, index)

@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, functional
@@ -25,7 +27,7 @@ class Preprocess:
     def with_resize(self, resize: str) -> Self:
         return replace(self, fit="pad") if resize == "pad" else self
 
-    def __call__(self, image: Image.Image, augment: str = "none", seed: int = 0) -> Tensor:
+    def __call__(self, image: Image.Image, augment: str = "none", seed: int = 0) -> NDArray[np.uint8]:
         """Return [3, height, width] for an RGB picture."""
         generator = random.Random(seed)
         if augment == "reference":
@@ -37,8 +39,11 @@ class Preprocess:
             image = self._fit(image)
         if augment != "none" and generator.random() < 0.5:
             image = ImageOps.mirror(image)
-        pixels: Tensor = functional.normalize(functional.to_tensor(image), self.mean, self.std)
-        return pixels
+        return np.asarray(image).transpose(2, 0, 1)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        normalised: Tensor = functional.normalize(pixels.contiguous() / 255, self.mean, self.std)
+        return normalised
 
     @property
     def _resampling(self) -> Image.Resampling:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from pretune.backbone.compute import CPU, Compute
+from pretune.backbone.compute import CPU, Compute, tokens_a_chunk
 from pretune.backbone.linear import frozen_linear
 from pretune.backbone.packing import Attention, Packing, pack_bidirectional, pack_causal
 from pretune.backbone.tokenizer import Ids, Tokenizer
@@ -21,10 +21,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: functional.silu(1.702 * x) / 1.702,
 }
-
-# Backpropagation keeps about 14 float32 vectors of the tower's width for each token in each layer.
-_BYTES_A_CHANNEL = 14 * 4
-_CHUNK_BYTES = 1_600_000_000
 
 
 def slot(index: int) -> int:
@@ -40,6 +36,7 @@ class Chunk:
     slot_tokens: Tensor  # the tokens that are context vectors
     slot_numbers: Tensor  # and which vector each of them is
     read: Tensor
+    copies: int  # how many contexts may pass through it together
     attention: Attention
     read_attention: Attention
 
@@ -66,6 +63,10 @@ class TextTower:
     def width(self) -> int:
         return self.weights["tokens"].shape[1]
 
+    @property
+    def feature_width(self) -> int:
+        return len(self.weights.get("head.weight", self.weights["tokens"].T))
+
     def to(self, compute: Compute) -> Self:
         """Move the tower. Only the layers' products drop in precision; the sums between them stay in float32."""
         weights = {
@@ -80,7 +81,7 @@ class TextTower:
     def prepare(self, sentences: Sequence[Ids], max_tokens: int | None = None) -> list[Chunk]:
         """Do all the work on unframed sentences that does not depend on the context."""
         frame = self.tokenizer
-        max_tokens = max_tokens or _CHUNK_BYTES // (_BYTES_A_CHANNEL * self.width * self.layers)
+        max_tokens = max_tokens or tokens_a_chunk(self.width, self.layers)
         rows = [(*frame.start, *sentence, frame.end) for sentence in sentences]
         reads = [frame.positions - 1 if self.reads_last_position else len(row) - 1 for row in rows]
         rows = [row + (frame.pad,) * (frame.positions - len(row)) for row in rows]
@@ -88,18 +89,28 @@ class TextTower:
             packings = pack_causal([row[: read + 1] for row, read in zip(rows, reads, strict=True)], max_tokens)
         else:
             packings = pack_bidirectional(rows, reads, max_tokens)
-        return [self._embed_chunk(packing) for packing in packings]
+        return [self._embed_chunk(packing, max_tokens) for packing in packings]
 
-    def encode(self, chunks: list[Chunk], context: Tensor | None = None) -> Tensor:
-        """Return the sentences' unnormalised features, given the context as [slots, width].
+    def encode(self, chunks: list[Chunk], context: Tensor | None = None, deep: Tensor | None = None) -> Tensor:
+        """Return the sentences' unnormalised features.
 
-        Only the last chunk keeps its activations. The others are computed again, one at a time, during the backward
-        pass, so the gradient is exact and memory does not grow with the number of sentences.
+        A context of [slots, width] gives [sentences, features]. One for each image, [images, slots, width], gives
+        [images, sentences, features]. `deep`, [layers, slots, width], overwrites the slots from the second layer on.
+
+        Only the last pass keeps its activations. The others are computed again, one at a time, during the backward
+        pass, so the gradient is exact and memory grows with neither the sentences nor the images.
         """
-        run = partial(checkpoint, self._encode_chunk, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([*(run(chunk, context) for chunk in chunks[:-1]), self._encode_chunk(chunks[-1], context)])
+        if context is None or context.dim() == 2:
+            return self.encode(chunks, (chunks[0].frozen[:0] if context is None else context)[None], deep)[0]
+        again = partial(checkpoint, self._encode_chunk, use_reentrant=False, preserve_rng_state=False)
+        features = []
+        for chunk in chunks:
+            *earlier, last = context.split(chunk.copies)
+            run = self._encode_chunk if chunk is chunks[-1] else again
+            features.append(torch.cat([*(again(chunk, part, deep) for part in earlier), run(chunk, last, deep)]))
+        return torch.cat(features, dim=1)
 
-    def _embed_chunk(self, packing: Packing) -> Chunk:
+    def _embed_chunk(self, packing: Packing, max_tokens: int) -> Chunk:
         device = self.compute.device
         ids = torch.tensor(packing.ids, device=device)
         is_slot = ids < 0
@@ -109,19 +120,22 @@ class TextTower:
             slot_tokens=is_slot.nonzero()[:, 0],
             slot_numbers=-1 - ids[is_slot],
             read=torch.tensor(packing.read, device=device),
+            copies=max(1, max_tokens // len(ids)),
             attention=packing.attention.to(device),
             read_attention=packing.read_attention.to(device),
         )
 
-    def _encode_chunk(self, chunk: Chunk, context: Tensor | None) -> Tensor:
-        x = chunk.frozen  # [tokens, width]
-        if context is not None:
-            x = x.index_add(0, chunk.slot_tokens, context.index_select(0, chunk.slot_numbers))
+    def _encode_chunk(self, chunk: Chunk, contexts: Tensor, deep: Tensor | None) -> Tensor:
+        x = chunk.frozen.expand(len(contexts), -1, -1)  # [contexts, tokens, width]
+        x = x.index_add(1, chunk.slot_tokens, contexts.index_select(1, chunk.slot_numbers))
         for layer in range(self.layers):
+            if deep is not None and 1 <= layer <= len(deep):
+                vectors = deep[layer - 1].index_select(0, chunk.slot_numbers)
+                x = x.index_copy(1, chunk.slot_tokens, vectors.expand(len(x), -1, -1))
             asking = normed = self._norm(f"{layer}.norm1", x)
             attention = chunk.attention
             if layer == self.layers - 1:
-                x, asking = x.index_select(0, chunk.read), normed.index_select(0, chunk.read)
+                x, asking = x.index_select(1, chunk.read), normed.index_select(1, chunk.read)
                 attention = chunk.read_attention
             queries, keys_values = self._linear(f"{layer}.query", asking), self._linear(f"{layer}.key_value", normed)
             x = x + self._linear(f"{layer}.out", attention(queries, keys_values, self.heads))

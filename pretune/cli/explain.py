@@ -25,7 +25,7 @@ def explain(
 
     saved = load_saved(prompt)
     with display([]) as observer:
-        vectors = nearest_words(saved.context, Classifier(saved, backbone, observer).backbone.text, top)
+        vectors = nearest_words(saved.tensors["context"], Classifier(saved, backbone, observer).backbone.text, top)
     if as_json:
         print(json.dumps([[asdict(word) for word in words] for words in vectors], indent=2))
     elif vectors:

@@ -34,6 +34,8 @@ def train(
         return
     print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Trained:    {result.trainable_parameters:,} parameters")
+    if result.cost:
+        print(f"An image:   {result.cost.flops / 1e9:.3g} GFLOPs, {result.cost.milliseconds:.0f} ms")
     balanced = result.balanced
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")

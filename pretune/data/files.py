@@ -9,12 +9,20 @@ from posixpath import normpath
 
 from pretune.errors import InputError
 
-ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+_IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+_VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
+ENDINGS = _IMAGES + _VIDEOS
+DEFAULT_FRAMES = 8
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
 def is_image(name: str) -> bool:
+    """A video counts as an image wherever the two need no telling apart."""
     return name.lower().endswith(ENDINGS)
+
+
+def is_video(name: str) -> bool:
+    return name.lower().endswith(_VIDEOS)
 
 
 def written_path(text: str) -> str:

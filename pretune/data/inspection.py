@@ -11,13 +11,16 @@ from PIL import UnidentifiedImageError
 from pretune.cache import open_cache
 from pretune.data.dataset import Example
 from pretune.data.decoding import decode
-from pretune.errors import cause_of
+from pretune.data.files import is_video
+from pretune.data.video import decode_video
+from pretune.errors import InputError, cause_of
 
 Progress = Callable[[int, int], None]
 
 # Each thread holds one decoded image, and a batch's files are in memory together.
 DECODING_THREADS = min(16, os.cpu_count() or 1)
 _BATCH = 32
+_FRAMES_COMPARED = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +70,12 @@ def _look(read: tuple[Picture, bytes], pixels: bytes | None) -> Picture:
         return picture
     try:
         if pixels is None:
-            image = decode(file)
-            pixels = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+            images = decode_video(file, _FRAMES_COMPARED) if is_video(picture.example.name) else [decode(file)]
+            pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()
     except UnidentifiedImageError:
         return Picture(picture.example, fault="not an image" if file else "an empty file")
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
-    except Exception as error:  # Pillow's decoders raise nearly every type on a damaged file
-        return Picture(picture.example, fault=cause_of(error))
+    except Exception as error:  # decoders raise nearly every type on a damaged file
+        return Picture(picture.example, fault=getattr(error, "strerror", None) or cause_of(error))
     return Picture(picture.example, picture.digest, pixels)

@@ -17,9 +17,9 @@ from pretune.prompts.saved import Prompt
 from pretune.search.observer import Observer
 from pretune.search.spec import Spec
 from pretune.search.survey import Survey
-from pretune.training.evaluation import IMAGES_AT_ONCE, evaluate
+from pretune.training.evaluation import evaluate_half
 from pretune.training.scores import Score, score
-from pretune.training.task import Images, provenance
+from pretune.training.task import provenance
 
 
 @dataclass(frozen=True)
@@ -78,16 +78,19 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
 
 def assess(classifier: Classifier, selection: Selection) -> Assessment:
     names, count = selection.classes.names, len(selection.classes.names)
-    vectors = classifier.class_vectors(names)
-    features = classifier.file_features(selection.test, as_published=selection.dataset.benchmark)
-    labels = torch.tensor([picture.example.label for picture in selection.test])
-    predicted = torch.cat([(batch @ vectors.T).argmax(dim=1) for batch in features.split(IMAGES_AT_ONCE)])
+    logits = classifier.file_logits(selection.test, names, as_published=selection.dataset.benchmark)
+    labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
+    base_count = selection.classes.base_count
+    is_base = labels < base_count
     confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
     hits, images = confusion.diagonal().tolist(), confusion.sum(dim=1).tolist()
     recalls = [100 * hit / total if total else None for hit, total in zip(hits, images, strict=True)]
     present = [recall for recall in recalls if recall is not None]
     return Assessment(
-        test=score(*evaluate(Images(features.numpy(), labels.numpy()), vectors, selection.classes.base_count, 1)),
+        test=score(
+            evaluate_half([logits[is_base, :base_count]], labels[is_base]),
+            evaluate_half([logits[~is_base, base_count:]], labels[~is_base] - base_count),
+        ),
         accuracy=round(100 * sum(hits) / len(labels), 2),
         balanced_accuracy=round(sum(present) / len(present), 2),
         classes=[

@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from pretune.backbone.compute import best_compute
-from pretune.backbone.features import BATCH, View, image_features
+from pretune.backbone.features import BATCH, Reader, View
+from pretune.backbone.images import Images, read_images
 from pretune.backbone.loading import load_backbone
 from pretune.backbone.names import BACKBONE_NAME, LOCAL
 from pretune.data.classes import plain, tidy
@@ -17,9 +18,13 @@ from pretune.data.decoding import as_seen
 from pretune.data.inspection import Picture
 from pretune.errors import InputError
 from pretune.paths import user_path
+from pretune.prompts.requirements import forms_for
 from pretune.prompts.saved import Prompt
+from pretune.prompts.scorer import Scorer
 from pretune.prompts.sentences import name_warnings
 from pretune.search.observer import Observer
+
+_IN_MEMORY = 128
 
 
 @dataclass(frozen=True)
@@ -45,43 +50,50 @@ class Classifier:
             )
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
-        self._latest: tuple[list[str], Tensor] | None = None
+        self._latest: tuple[list[str], Scorer] | None = None
+        self._forms = forms_for([prompt.params], training=False)
 
     def trained_on(self, name: str) -> bool:
         return plain(name) in self._trained
 
-    def class_vectors(self, names: list[str]) -> Tensor:
-        """Return [classes, width] on the CPU, which turn unit image features into logits."""
-        if self._latest is None or self._latest[0] != names:
-            for warning in name_warnings(names, self._tower.tokenizer):
-                self.observer.note(warning)
-            self._latest = (list(names), self._tower.logit_scale * self.prompt.class_features(self._tower, names).cpu())
-        return self._latest[1]
-
-    def file_features(self, pictures: Sequence[Picture], *, as_published: bool = False) -> Tensor:
-        [features] = image_features(
-            self.backbone,
-            [[*map(View, pictures)]],
-            self.compute,
-            resize=self.prompt.resize,
-            as_published=as_published,
-            progress=self.observer.encoding,
-        )
-        return torch.from_numpy(features)
+    def file_logits(self, pictures: Sequence[Picture], names: list[str], *, as_published: bool = False) -> Tensor:
+        """Return [pictures, names] on the CPU."""
+        scorer = self._scorer(names)  # a name that is too long should not wait for the images
+        reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published)
+        views = [*map(View, pictures)]
+        if not scorer.works_on_each_image:
+            [images] = read_images(reader, [views], self._forms, self.observer.images)
+            return torch.cat([*scorer.logits(images)]).cpu()
+        batches = []
+        for first in range(0, len(views), _IN_MEMORY):
+            self.observer.images("Classifying images", first, len(views))
+            [images] = read_images(reader, [views[first : first + _IN_MEMORY]], self._forms, lambda *_: None)
+            batches += scorer.logits(images)
+        self.observer.images("Classifying images", len(views), len(views))
+        return torch.cat(batches).cpu()
 
     def predict_files(self, pictures: Sequence[Picture], names: list[str]) -> list[Prediction]:
-        self.class_vectors(names)  # a name that is too long should not wait for the images
-        return list(self._predictions(self.file_features(pictures), names))
+        return list(self._predictions(self.file_logits(pictures, names), names))
 
     def predict_images(self, images: Iterable[Image.Image], names: list[str]) -> list[Prediction]:
         preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
-        pixels, predictions = (preprocess(as_seen(image)) for image in images), list[Prediction]()
-        while batch := list(islice(pixels, BATCH[self.compute.device])):
-            predictions += self._predictions(self.backbone.image.encode(torch.stack(batch), self.compute), names)
+        clips, predictions = (preprocess(as_seen(image))[None] for image in images), list[Prediction]()
+        while batch := list(islice(clips, BATCH[self.compute.device])):
+            for logits in self._scorer(names).logits(
+                Images.of_clips(batch, self._forms, self.backbone.image, self.compute)
+            ):
+                predictions += self._predictions(logits, names)
         return predictions
 
-    def _predictions(self, features: Tensor, names: list[str]) -> Iterator[Prediction]:
-        for row in (features @ self.class_vectors(names).T).softmax(dim=1):
+    def _scorer(self, names: list[str]) -> Scorer:
+        if self._latest is None or self._latest[0] != names:
+            for warning in name_warnings(names, self._tower.tokenizer):
+                self.observer.note(warning)
+            self._latest = (list(names), self.prompt.scorer(names, self._tower, self.backbone.image))
+        return self._latest[1]
+
+    def _predictions(self, logits: Tensor, names: list[str]) -> Iterator[Prediction]:
+        for row in logits.softmax(dim=1).cpu():
             label = names[int(row.argmax())]
             yield Prediction(label, dict(zip(names, row.tolist(), strict=True)), self.trained_on(label))
 

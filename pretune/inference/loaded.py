@@ -42,7 +42,7 @@ class LoadedPrompt:
         """Return the nearest words of each context vector."""
         if top < 1:
             raise InputError(f"top is {top}, but it counts words. Give 1 or more.")
-        return nearest_words(self._saved.context, self._classifier.backbone.text, top)
+        return nearest_words(self._saved.tensors["context"], self._classifier.backbone.text, top)
 
 
 class _Warner(Observer):

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 
 from pretune.options import OneOf, Value
-from pretune.prompts import context, encoders, optimizer, regularizers
+from pretune.prompts import context, depth, encoders, fusions, optimizer, regularizers
 from pretune.prompts.parameter import ALWAYS, Parameter, Params
+
+_IVLP = {"depth": 9, "vision": "independent", "lr": 0.0025, "epochs": 20, "batch_size": 4}
+_MAPLE = {"context_length": 2, "depth": 9, "vision": "coupled", "lr": 0.0035, "epochs": 5, "batch_size": 4}
 
 # Published values: these never change.
 PRESETS: dict[str, Params] = {
@@ -12,6 +15,13 @@ PRESETS: dict[str, Params] = {
     "coop": {"epochs": 200},
     "pre": {"encoder": "bilstm", "epochs": 50},
     "kgcoop": {"regularizer": "anchor", "epochs": 100, "batch_size": 128},
+    "prograd": {"regularizer": "prograd", "epochs": 100},
+    "cocoop": {"fusion": "add", "epochs": 10, "batch_size": 1},
+    "ivlp": _IVLP,
+    "maple": _MAPLE,
+    "promptsrc": _IVLP | {"regularizer": "self"},
+    # A reconstruction: the depth fits the published parameter count, and the schedule is a guess.
+    "qnet": _MAPLE | {"fusion": "quaternion", "depth": 7, "epochs": 7, "batch_size": 1},
 }
 
 _METHOD = Parameter("method", OneOf(PRESETS), "The preset that supplies the other defaults.", "pre", ALWAYS)
@@ -22,6 +32,8 @@ PARAMETERS = {
         _METHOD,
         *context.PARAMETERS,
         *encoders.PARAMETERS,
+        *fusions.PARAMETERS,
+        *depth.PARAMETERS,
         *regularizers.PARAMETERS,
         *optimizer.PARAMETERS,
     )

@@ -37,3 +37,13 @@ class Parameter:
     default: Value | Callable[[Params], Value] | None
     """For methods whose preset is silent. `None` is filled in later, from the backbone or the data."""
     needs: Condition = TRAINED
+
+
+@dataclass(frozen=True)
+class Widths:
+    """What parts size themselves by."""
+
+    text: int
+    features: int
+    vision: int
+    """Zero where the image tower is not at hand, or is no Vision Transformer."""

@@ -1,30 +1,40 @@
-"""Losses that keep a learned prompt near a hand-written one."""
+"""Ways to keep a learned prompt near the frozen model, which acts as a teacher. `losses` computes them."""
 
-from typing import TYPE_CHECKING
+from pretune.options import Flag, OneOf, Real, Text
+from pretune.prompts.parameter import Condition, Parameter, Params, when
 
-from pretune.options import OneOf, Real, Text
-from pretune.prompts.parameter import Condition, Parameter, when
+_WEIGHTS = {"anchor": 8.0, "prograd": 1.0, "self": 1.0}
+_REGULARIZED = when("regularizer", *_WEIGHTS)
 
-if TYPE_CHECKING:
-    from torch import Tensor
+
+def _is_self(params: Params) -> bool:
+    return params.get("regularizer") == "self"
+
 
 PARAMETERS = [
-    Parameter("regularizer", OneOf(("none", "anchor")), "A loss that is added to the cross-entropy.", "none"),
-    Parameter("regularizer_weight", Real(0), "That loss's weight.", 8.0, when("regularizer", "anchor")),
+    Parameter(
+        "regularizer", OneOf(("none", *_WEIGHTS)), "KgCoOp's loss, ProGrad's rule, or PromptSRC's losses.", "none"
+    ),
+    Parameter(
+        "regularizer_weight",
+        Real(0),
+        "Its strength. By default 8 for anchor, and 1, which is as published, for the others.",
+        lambda params: _WEIGHTS[params["regularizer"]],
+        _REGULARIZED,
+    ),
+    Parameter(
+        "ensemble", Flag(), "The teacher averages 60 templates. By default only for self.", _is_self, _REGULARIZED
+    ),
     Parameter(
         "template",
         Text("a sentence with {} once, for the class name", lambda template: template.count("{}") == 1),
         "The prompt of zero-shot and of the regulariser's teacher. Unset, it is the data's own.",
         None,
         Condition(
-            "method: zeroshot, or a regularizer",
-            ("method", "regularizer"),
-            lambda params: params.get("regularizer") != "none",
+            "method: zeroshot, or a regularizer with ensemble: false",
+            ("method", "regularizer", "ensemble"),
+            lambda params: params.get("regularizer") != "none" and not params.get("ensemble"),
         ),
     ),
+    Parameter("average", Flag(), "End on a Gaussian average over the epochs. By default only for self.", _is_self),
 ]
-
-
-def anchor_loss(learned: "Tensor", teacher: "Tensor") -> "Tensor":
-    """KgCoOp's loss (Yao, Zhang and Xu, 2023) on unit text features [classes, width]: one less the mean cosine."""
-    return 1 - (learned * teacher).sum(dim=-1).mean()

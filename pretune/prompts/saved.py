@@ -1,4 +1,4 @@
-"""A finished prompt, and its file: safetensors with one tensor, `context`, and JSON in the metadata."""
+"""A finished prompt, and its file: safetensors, with JSON in the metadata."""
 
 import hashlib
 import json
@@ -9,12 +9,16 @@ from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
-from torch.nn import functional
 
+from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import BackboneIdentity
 from pretune.backbone.text_tower import TextTower
+from pretune.data.files import DEFAULT_FRAMES
 from pretune.errors import InputError, cause_of
+from pretune.prompts.model import Learned
 from pretune.prompts.parameter import Params
+from pretune.prompts.requirements import widths_of
+from pretune.prompts.scorer import Scorer
 from pretune.prompts.sentences import prompt_sentences
 
 FORMAT_VERSION = 1
@@ -22,15 +26,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Prompt:
-    context: Tensor
-    """[context_length, width], with the encoder folded in. Zero-shot's has no rows."""
+    tensors: dict[str, Tensor]
+    """Those of `Learned`."""
     params: Params
     backbone: BackboneIdentity
     classes: dict[str, list[str]]
     """The `base` names and the `new` ones."""
-    resize: str
     labels: list[str]
     """What the data called the base and then the new classes."""
+    resize: str
+    frames: int
 
     @property
     def names(self) -> list[str]:
@@ -40,23 +45,25 @@ class Prompt:
     def trained_on(self) -> list[str]:
         return [] if self.params["method"] == "zeroshot" else self.classes["base"]
 
-    def class_features(self, tower: TextTower, classes: Sequence[str]) -> Tensor:
-        """Return unit text features [classes, width] for any class names."""
-        chunks = tower.prepare(prompt_sentences(self.params, classes, tower.tokenizer))
-        return functional.normalize(tower.encode(chunks, self.context.to(tower.compute.device)), dim=-1)
+    def scorer(self, classes: Sequence[str], text: TextTower, image: ImageTower) -> Scorer:
+        """Return the prompt on any class names."""
+        learned = Learned.of_tensors(self.tensors, self.params, widths_of(text, image), text.compute.device)
+        return Scorer(
+            learned, self.params, text.prepare(prompt_sentences(self.params, classes, text.tokenizer)), text, image
+        )
 
     def to_bytes(self) -> bytes:
-        context = self.context.cpu().contiguous()
+        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
         metadata = {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(self.backbone),
             "params": self.params,
             "classes": self.classes,
             "labels": self.labels,
-            "preprocess": {"resize": self.resize},
+            "preprocess": {"resize": self.resize, "frames": self.frames},
         }
-        metadata["checksum"] = _checksum(context, metadata)
-        return safetensors.torch.save({"context": context}, {key: json.dumps(value) for key, value in metadata.items()})
+        metadata["checksum"] = _checksum(tensors, metadata)
+        return safetensors.torch.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -67,16 +74,17 @@ class Prompt:
                     raise ValueError("it lacks pretune's metadata")
                 if (version := json.loads(stored["format_version"])) <= FORMAT_VERSION:
                     metadata = {key: json.loads(value) for key, value in stored.items()}
-                    context = file.get_tensor("context")
-                    if metadata.pop("checksum", None) != _checksum(context, metadata):
+                    tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+                    if metadata.pop("checksum", None) != _checksum(tensors, metadata):
                         raise ValueError("its checksum does not match")
                     return cls(
-                        context,
+                        tensors,
                         metadata["params"],
                         BackboneIdentity(**metadata["backbone"]),
                         metadata["classes"],
-                        metadata["preprocess"]["resize"],
                         metadata["labels"],
+                        metadata["preprocess"]["resize"],
+                        metadata["preprocess"].get("frames", DEFAULT_FRAMES),
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
@@ -86,7 +94,9 @@ class Prompt:
         raise InputError(f"{path} has format {version}, from a newer pretune. Upgrade to read it.")
 
 
-def _checksum(context: Tensor, metadata: dict[str, Any]) -> str:
+def _checksum(tensors: dict[str, Tensor], metadata: dict[str, Any]) -> str:
     """safetensors notices a file that is cut short, but not one whose bytes have changed."""
-    described = json.dumps([metadata, context.shape], sort_keys=True).encode()
-    return hashlib.sha256(described + context.numpy().tobytes()).hexdigest()
+    context, others = tensors["context"], sorted(tensors.keys() - {"context"})
+    described = json.dumps([metadata, context.shape, *([name, tensors[name].shape] for name in others)], sort_keys=True)
+    contents = (tensors[name].numpy().tobytes() for name in ("context", *others))
+    return hashlib.sha256(b"".join([described.encode(), *contents])).hexdigest()

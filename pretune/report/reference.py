@@ -10,7 +10,17 @@ from pretune.prompts.methods import PARAMETERS, PRESETS, configure
 from pretune.prompts.parameter import TRAINED
 from pretune.search.settings import SETTINGS
 
-_PRESET_COLUMNS = ("encoder", "regularizer", "lr", "epochs", "batch_size")
+_PRESET_COLUMNS = (
+    "context_length",
+    "encoder",
+    "fusion",
+    "depth",
+    "vision",
+    "regularizer",
+    "lr",
+    "epochs",
+    "batch_size",
+)
 
 
 def help_text() -> str:

@@ -33,7 +33,7 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
     store = connect(uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
     baselines = _baselines(inputs)
-    inputs.check_sentences(baselines)
+    inputs.check(baselines)
 
     with folder.locked():
         manifest = inputs.manifest()
@@ -42,7 +42,7 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
         if not stored:  # only now, so that a start that was given up during the long encoding binds nobody
             folder.save_manifest(manifest)
         fill = partial(fill_defaults, tokenizer=tower.tokenizer, template=inputs.selection.dataset.template)
-        del inputs  # and with it the image tower
+        del inputs  # and with it the image tower, unless the task holds that
         torch.cuda.empty_cache()
         observer.stage("Opening MLflow")
         store = store or connect(uri)
@@ -59,7 +59,7 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
                     from pretune.search.tuning import run_trials
 
                     observer.plan(ledger.finished, len(ledger.finished) + ledger.remaining, list(spec.space.searched))
-                    run_trials(ledger, task, tower, spec.settings)
+                    run_trials(ledger, task, tower, spec)
             status = "FINISHED" if ranked(ledger.finished) else "FAILED"
         except KeyboardInterrupt:
             status = "KILLED"

@@ -18,10 +18,6 @@ class Observer:
     def checking(self, done: int, total: int) -> None:
         self.images("Checking images", done, total)
 
-    def encoding(self, done: int, total: int) -> None:
-        """Only the views that were not in the cache count."""
-        self.images("Encoding images", done, total)
-
     def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
         """Training begins, towards so many runs in all, the finished ones included."""
 

@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 
 from pretune.backbone.compute import CPU, Compute, best_compute
+from pretune.backbone.features import Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.data.selection import Selection
 from pretune.prompts.parameter import Params
+from pretune.prompts.requirements import DECIDING
 from pretune.prompts.sentences import name_warnings
+from pretune.search.feasibility import check_configurations
 from pretune.search.observer import Observer
 from pretune.search.records import Manifest
 from pretune.search.spec import Spec
 from pretune.search.survey import survey
-from pretune.search.wording import check_wording
 from pretune.training.task import Task, build_task, provenance
 
 _LIBRARIES = ("pretune", "torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
@@ -32,8 +34,9 @@ class Inputs:
         """What this process computes on."""
         return CPU if self.spec.settings.gpu == 0 else best_compute()
 
-    def check_sentences(self, configurations: list[Params]) -> None:
-        check_wording(self.spec.space, configurations, self.selection, self.backbone.text.tokenizer)
+    def check(self, baselines: list[Params]) -> None:
+        """Refuse now whatever a trial would find that it cannot run."""
+        check_configurations(self.spec.space, baselines, self.selection, self.backbone)
 
     def manifest(self) -> Manifest:
         installed = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
@@ -47,7 +50,7 @@ class Inputs:
         )
 
     def text_tower(self) -> TextTower:
-        """Return the text tower without its library's tokenizer. It knows the texts of `check_sentences`."""
+        """Return the text tower without its library's tokenizer. It knows the texts of `check`."""
         return replace(self.backbone.text, tokenizer=self.backbone.text.tokenizer.portable())
 
     def task(self, baselines: list[Params], observer: Observer) -> Task:
@@ -60,14 +63,10 @@ class Inputs:
                 f"Up to {epochs} epochs cycle through {views} views of each shot. "
                 f"The published protocol has a fresh view every epoch: --set views={epochs}."
             )
+        reader = Reader(self.backbone, self.compute, settings.resize, settings.frames, self.selection.dataset.benchmark)
+        configurations = [*baselines, *self.spec.space.corners(DECIDING)]
         return build_task(
-            self.selection,
-            self.backbone,
-            self.compute,
-            augment=augment,
-            views=views,
-            resize=settings.resize,
-            progress=observer.encoding,
+            self.selection, reader, configurations, augment=augment, views=views, progress=observer.images
         )
 
 

@@ -7,6 +7,7 @@ from typing import Self
 from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
 from pretune.search.records import Record
+from pretune.training.history import Cost
 from pretune.training.scores import Balanced, Score
 
 
@@ -23,6 +24,7 @@ class Trial:
     balanced: Balanced | None
     provenance: Provenance | None
     trainable_parameters: int | None
+    cost: Cost | None
     views: int | None
     prompt: str | None
     run_id: str | None
@@ -41,6 +43,7 @@ class Trial:
             outcome.balanced if outcome else None,
             outcome.provenance if outcome else None,
             outcome.trainable_parameters if outcome else None,
+            outcome.cost if outcome else None,
             outcome.views if outcome else None,
             str(prompt) if prompt else None,
             run_id,

@@ -6,8 +6,9 @@ from typing import Any
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
 from pretune.data.classes import BaseClasses
 from pretune.data.draw import Shots
+from pretune.data.files import DEFAULT_FRAMES
 from pretune.data.sources import DIGITS
-from pretune.options import Duration, Flag, Integer, Kind, NameList, NameMap, OneOf, Real, Text, Value
+from pretune.options import Duration, FileList, Flag, Integer, Kind, NameList, NameMap, OneOf, Real, Text, Value
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Settings:
     resize: str = _setting(
         "backbone", OneOf(("backbone", "pad")), "Fit images the backbone's own way, or pad them and cut nothing off."
     )
+    frames: int = _setting(DEFAULT_FRAMES, Integer(1, 1024), "Frames of each video, evenly spaced.")
+    plugins: list[str] | None = _setting(None, FileList(), "Files that register encoders of your own. They are run.")
     trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
     sampler: str = _setting("tpe", OneOf(("tpe", "random")), "How Optuna proposes trials.")
     asha: bool = _setting(True, Flag(), "Stop weak trials early. A map of the next two keys also turns it on.")

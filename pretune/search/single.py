@@ -29,7 +29,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
         raise InputError(f"{folder.path} holds a search, whose best prompt it stands for. Use another --out.")
     store = connect(tracking_uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
-    inputs.check_sentences([])
+    inputs.check([])
     tower = inputs.backbone.text
     params = fill_defaults(params, tower.tokenizer, inputs.selection.dataset.template)
 

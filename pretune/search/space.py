@@ -75,10 +75,14 @@ class Space:
 
     def identity(self, params: Params) -> Hashable:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
+        # A record from before a parameter existed lacks it, and stood at its default.
         return frozenset(
             (name, value)
             for name, value in params.items()
-            if name != "method" and (name in self.searched or PARAMETERS[name].default is not None)
+            for default in [PARAMETERS[name].default]
+            if name != "method"
+            and (name in self.searched or default is not None)
+            and value != (default(params) if callable(default) else default)
         )
 
     def as_document(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pretune.errors import InputError, bullets
 from pretune.options import SettingValue
 from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
+from pretune.prompts.plugins import Plugin, activate
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.settings import DEFAULTS, SETTINGS, Settings
 from pretune.search.space import Choice, Dimension, Range, Space
@@ -32,6 +33,7 @@ class Spec:
     notes: list[str]
     given: frozenset[str]
     """The settings that were not left to their defaults."""
+    plugins: list[Plugin]
 
     def as_document(self) -> dict[str, Any]:
         """Return a search file that gives this same search, with every setting spelled out."""
@@ -48,12 +50,15 @@ class Spec:
     def identity(self) -> dict[str, Any]:
         """Return, by key, all that shapes the results."""
         shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
+        shaping["plugins"] = {plugin.name: plugin.digest for plugin in self.plugins} or None
         return {**shaping, **self.space.as_document()}
 
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
         # Without the defaults, so that a release that adds a setting still finds the folder.
         chosen = {key: value for key, value in self.identity().items() if value != DEFAULTS.get(key)}
+        if self.plugins:  # by name alone, so that a changed file meets its folder and is refused
+            chosen["plugins"] = list(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
         parts = (self.name, Path(self.settings.data).stem, Path(self.settings.backbone).name, digest)
         return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
@@ -64,7 +69,9 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
     problems: list[str] = []
     notes: list[str] = []
     path = None if space is None else find_search_file(str(space))
-    layers = [*(file_layers(path, problems) if path else []), *override_layers(overrides, problems)]
+    # Plugins declare parameters, so the files are read once to find them and again to be understood.
+    plugins = _activate_plugins(_layers(path, overrides, []))
+    layers = _layers(path, overrides, problems)
 
     # `stages[n]` holds the values in force once layer n is applied.
     stages: list[_Values] = []
@@ -95,7 +102,22 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
-    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, frozenset(given))
+    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, frozenset(given), plugins)
+
+
+def _layers(path: Path | None, overrides: Mapping[str, object], problems: list[str]) -> list[Layer]:
+    return [*(file_layers(path, problems) if path else []), *override_layers(overrides, problems)]
+
+
+def _activate_plugins(layers: list[Layer]) -> list[Plugin]:
+    entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
+    paths = dict.fromkeys(_apply(entries, {}, [], set()).get("plugins", []))
+    try:
+        plugins = [Plugin.read(Path(path)) for path in paths]
+        activate(plugins, {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"})
+    except InputError as error:
+        raise InputError(f"{entries[0].where}: plugins: {error}") from error
+    return plugins
 
 
 def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]) -> _Values:
@@ -117,13 +139,19 @@ def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]
 
 def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
+    if entry.key == "plugins" and isinstance(value, list):
+        return [_absolute(typed, entry.folder) for typed in value]
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value
-    typed = with_slashes(str(value).removeprefix(prefix), entry.folder)
+    return prefix + _absolute(str(value).removeprefix(prefix), entry.folder)
+
+
+def _absolute(written: str, folder: Path | None) -> str:
+    typed = with_slashes(written, folder)
     if re.search(r"[\x00-\x1f]", typed):
         raise InputError(f"got {typed!r}: in double quotes a backslash starts an escape. Use / or single quotes.")
-    return f"{prefix}{user_path(entry.folder / typed if entry.folder and (entry.folder / typed).exists() else typed)}"
+    return str(user_path(folder / typed if folder and (folder / typed).exists() else typed))
 
 
 def _is_data_path(key: str, value: SettingValue) -> bool:

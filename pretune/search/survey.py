@@ -66,13 +66,13 @@ def survey_with_names(spec: Spec, observer: Observer) -> Survey:
     if "backbone" in spec.given:
         from pretune.backbone.loading import load_backbone
         from pretune.prompts.sentences import name_warnings
-        from pretune.search.wording import check_wording
+        from pretune.search.feasibility import check_configurations
 
         observer.stage(f"Loading {spec.settings.backbone}")
         try:
-            tokenizer = load_backbone(spec.settings.backbone).text.tokenizer
-            warnings = name_warnings(names, tokenizer)
-            check_wording(spec.space, [], found.selection, tokenizer)
+            backbone = load_backbone(spec.settings.backbone)
+            warnings = name_warnings(names, backbone.text.tokenizer)
+            check_configurations(spec.space, [], found.selection, backbone)
         except InputError as error:
             errors.append(str(error))
     return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

@@ -140,6 +140,8 @@ def log_record(store: Store, run_id: str, record: Record, prompt: Path | None, s
     if record.outcome:
         metrics += [(name, value, record.epochs) for name, value in _scores("test", record.outcome.test)]
         metrics += [("epochs", record.epochs, 0), ("trainable_parameters", record.outcome.trainable_parameters, 0)]
+        if cost := record.outcome.cost:
+            metrics += [("flops_per_image", cost.flops, 0), ("milliseconds_per_image", cost.milliseconds, 0)]
         if (balanced := _balanced(record.outcome).get("test")) is not None:
             metrics.append(("test/balanced", balanced, record.epochs))
         tags |= {"pretune.views": str(record.outcome.views), **_provenance_tags(record.outcome.provenance)}

@@ -19,14 +19,16 @@ from pretune.search.records import Record
 from pretune.search.resources import allocate
 from pretune.search.rungs import rung_epochs
 from pretune.search.settings import Settings
+from pretune.search.spec import Spec
 from pretune.search.worker import Report, Worker
 from pretune.training.task import Task
 
 
-def run_trials(ledger: Ledger, task: Task, tower: TextTower, settings: Settings) -> None:
+def run_trials(ledger: Ledger, task: Task, tower: TextTower, spec: Spec) -> None:
     """Run all that the ledger has left on the Ray that is connected."""
+    settings = spec.settings
     share = allocate(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-    worker = tune.with_parameters(Worker, task=task, tower=tower, threads=max(1, int(share.cpu)))
+    worker = tune.with_parameters(Worker, task=task, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu)))
     running: dict[str, Record] = {}
     with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point:
         tune.Tuner(

@@ -2,7 +2,7 @@
 
 from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
-from pretune.options import Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Value
+from pretune.options import FileList, Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Text, Value
 from pretune.search.space import Choice, Dimension, Range
 from pretune.search.yaml_tree import Node
 
@@ -23,6 +23,9 @@ def read_setting(node: Node, kind: Kind) -> SettingValue:
         if not node.value:
             raise InputError("the list is empty. Give at least one class, or remove the key.")
         return sorted({_read_name(item, "each class") for item in node.value})
+    if isinstance(kind, FileList) and node.value != "":
+        items = node.value if isinstance(node.value, list) else [node]
+        return [str(path) for path in _read_all(items, Text("a Python file's path"))]
     if isinstance(node.value, dict) and isinstance(kind, NameMap):
         return {tidy(key): _read_name(item, f"the name of '{key}'") for key, item in node.value.items()}
     return read_single(node, kind)

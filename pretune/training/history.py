@@ -23,6 +23,14 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Of one image. A multiply-add counts as two FLOPs."""
+
+    flops: int = 0
+    milliseconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Outcome:
     val: Score
     test: Score
@@ -32,3 +40,4 @@ class Outcome:
     """How many views of each shot were seen. Fewer than the epochs approximates a fresh view every epoch."""
     balanced: Balanced | None
     provenance: Provenance
+    cost: Cost | None = None

@@ -1,73 +1,108 @@
-"""Everything about the data that a trial needs: class names, and the features of the drawn images."""
+"""Everything that a trial needs and that is the same for all trials: the classes, the images, and what is frozen."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.backbone.compute import Compute
-from pretune.backbone.features import View, image_features
-from pretune.backbone.loading import Backbone
+from pretune.backbone.features import Reader, View
+from pretune.backbone.image_tower import ImageTower
+from pretune.backbone.images import Forms, Images, bytes_needed, read_images
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
-from pretune.data.inspection import Picture, Progress
+from pretune.data.inspection import Picture
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
+from pretune.errors import InputError
+from pretune.prompts.parameter import Params
+from pretune.prompts.requirements import forms_for
+from pretune.prompts.teacher import ensemble_templates, template_features
+from pretune.training.cost import measure
+from pretune.training.history import Cost
 
 
 @dataclass(frozen=True)
-class Images:
-    """NumPy arrays, which Ray shares between workers without copying."""
-
-    features: NDArray[np.float32]  # [images, width], or for training [views, images, width]
+class Split:
+    views: list[Images]
+    """The same images, seen in several ways. Validation and test images have one view."""
     labels: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Task:
     classes: Classes
-    train: Images
-    val: Images
-    test: Images
+    train: Split
+    val: Split
+    test: Split
     backbone: BackboneIdentity
     resize: str
+    frames: int
     provenance: Provenance
+    image_tower: ImageTower | None = None
+    """Only if some trial needs more of the images than their features."""
+    ensemble: NDArray[np.float32] | None = None
+    """The base classes' features under the template ensemble, if some trial needs them."""
+    frozen_cost: Cost = field(default_factory=Cost)
+    """Of one image's pass through the unprompted tower."""
 
 
 def build_task(
     selection: Selection,
-    backbone: Backbone,
-    compute: Compute,
+    reader: Reader,
+    configurations: Sequence[Params],
     *,
     augment: str,
     views: int,
-    resize: str,
-    progress: Progress,
+    progress: Callable[[str, int, int], None],
 ) -> Task:
-    shots = selection.shots
-    augmented = [View(picture, augment, number) for number in range(views) for picture in shots]
-    train, val, test = image_features(
-        backbone,
-        [augmented, [*map(View, selection.val)], [*map(View, selection.test)]],
-        compute,
-        resize=resize,
-        as_published=selection.dataset.benchmark,
-        progress=progress,
-    )
+    """The configurations stand for all that will be trained on this task."""
+    backbone, compute, forms = reader.backbone, reader.compute, forms_for(configurations, training=True)
+    groups = [
+        *([View(picture, augment, number) for picture in selection.shots] for number in range(views)),
+        *([*map(View, pictures)] for pictures in (selection.val, selection.test)),
+    ]
+    _check_memory(reader, [view for group in groups for view in group], forms)
+    *train, val, test = read_images(reader, groups, forms, progress)
+    [clip] = next(reader.clips([View(selection.val[0])]))
+    ensemble = None
+    if any(params.get("ensemble") for params in configurations):
+        ensemble = template_features(ensemble_templates(), selection.classes.base, backbone.text.to(compute))
+    frozen_cost = measure(lambda: backbone.image.encode([clip], compute))
+    backbone.image.module.cpu()  # so that workers without a GPU can unpickle it
     return Task(
         selection.classes,
-        Images(train.reshape(views, len(shots), val.shape[1]), _labels(shots)),
-        Images(val, _labels(selection.val)),
-        Images(test, _labels(selection.test)),
+        Split(train, _labels(selection.shots)),
+        Split([val], _labels(selection.val)),
+        Split([test], _labels(selection.test)),
         backbone.identity,
-        resize,
+        reader.resize,
+        reader.frames,
         provenance(selection, backbone.identity),
+        backbone.image if forms.pixels or forms.patches else None,
+        None if ensemble is None else ensemble.cpu().numpy(),
+        frozen_cost,
     )
 
 
 def provenance(selection: Selection, backbone: BackboneIdentity) -> Provenance:
     return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
+
+
+def _check_memory(reader: Reader, views: list[View], forms: Forms) -> None:
+    needed = bytes_needed(reader, views, forms)
+    # A search holds them twice: here, and in Ray's object store.
+    if (
+        needed
+        and hasattr(os, "sysconf")
+        and needed > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3)
+    ):
+        raise InputError(
+            f"Vision prompts and cross-attention keep every view in memory. These {len(views):,} need "
+            f"{needed / 1e9:.1f} GB, and the limit here is {room / 1e9:.1f} GB, a third of the memory. "
+            "Lower views, shots, val_shots, test_shots or frames."
+        )
 
 
 def _labels(pictures: Sequence[Picture]) -> NDArray[np.int64]:

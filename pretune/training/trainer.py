@@ -3,27 +3,33 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pretune.backbone.text_tower import TextTower
-from pretune.prompts.model import PromptModel
+from pretune.backbone.images import Images
+from pretune.backbone.text_tower import Chunk, TextTower
+from pretune.prompts import losses
+from pretune.prompts.model import Learned, PromptModel
 from pretune.prompts.optimizer import MOMENTUM, learning_rate
 from pretune.prompts.parameter import Params
-from pretune.prompts.regularizers import anchor_loss
+from pretune.prompts.requirements import forms_for, widths_of
 from pretune.prompts.saved import Prompt
-from pretune.prompts.sentences import prompt_sentences, template_sentences
+from pretune.prompts.scorer import Pass, Scorer
+from pretune.prompts.sentences import prompt_sentences
+from pretune.prompts.teacher import template_features
 from pretune.seeds import derive_seed
-from pretune.training.evaluation import evaluate
-from pretune.training.history import DivergedError, Outcome, Point
+from pretune.training.cost import measure
+from pretune.training.evaluation import evaluate_half
+from pretune.training.history import Cost, DivergedError, Outcome, Point
 from pretune.training.scores import Balanced, HalfResult, objective, score
-from pretune.training.task import Images, Task
+from pretune.training.task import Split, Task
 
-# Validating costs about as much as a step, so a curve's points lie at least this many steps apart.
-_STEPS_BETWEEN_VALIDATIONS = 10
+# A curve's points lie so far apart that validating takes about a tenth of the time.
+_TRAINING_A_VALIDATION = 10
 
 
 class Trainer:
@@ -35,27 +41,22 @@ class Trainer:
         self.epochs: int = params.get("epochs", 0)
         device = tower.compute.device
         with self._seeded():
-            self.model = PromptModel(params, tower).to(device)
+            self.model = PromptModel(params, tower, widths_of(tower, task.image_tower)).to(device)
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0)
         )
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
-        self._views = torch.tensor(task.train.features, device=device)
         self._labels = torch.tensor(task.train.labels, device=device)
+        self._average = [torch.zeros_like(weight) for weight in self.model.parameters() if params.get("average")]
 
         # Logit adjustment (Menon et al., 2021): given the classes' frequencies, the prompt need not learn them.
         counts = self._labels.bincount(minlength=task.classes.base_count)
         self._log_prior = counts.clamp(min=1).log() if params.get("balance") else torch.zeros_like(counts)
 
-        sentences = prompt_sentences(params, task.classes.names, tower.tokenizer)
-        self._base_chunks = tower.prepare(sentences[: task.classes.base_count])
-        self._all_chunks = tower.prepare(sentences) if task.classes.new else self._base_chunks
-        self._class_features: Tensor | None = None
-        self._teacher: Tensor | None = None
-        if params.get("regularizer") == "anchor":
-            teacher = template_sentences(params["template"], task.classes.base, tower.tokenizer)
-            self._teacher = functional.normalize(tower.encode(tower.prepare(teacher)), dim=-1)
+        halves = [half for half in (task.classes.base, task.classes.new) if half]
+        self._halves = [tower.prepare(prompt_sentences(params, names, tower.tokenizer)) for names in halves]
+        self._scorers: list[Scorer] | None = None
 
     @property
     def finished(self) -> bool:
@@ -66,35 +67,38 @@ class Trainer:
         loss = None
         if not self.finished:
             loss = self._train_epoch()
-            steps = max(1, len(self._labels) // self.params["batch_size"])
-            on_curve = self.epoch % math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps) == 0
-            if not (on_curve or self.finished or self.epoch in validate_at):
+            if not (self.epoch % self._epochs_between_points == 0 or self.finished or self.epoch in validate_at):
                 return Point(self.epoch, loss)
         base, new = self._evaluate(self.task.val)
         assert base
         return Point(self.epoch, loss, score(base, new), objective(base, new))
 
-    def step(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Take one optimiser step on unit image features, and return the loss."""
+    def step(self, images: Images, labels: Tensor) -> Tensor:
+        """Take one optimiser step, and return the loss."""
         self.model.train()
-        self._class_features = None
-        text = functional.normalize(self.tower.encode(self._base_chunks, self.model()), dim=-1)
-        loss = functional.cross_entropy(self.tower.logit_scale * features @ text.T + self._log_prior, labels)
-        if self._teacher is not None:
-            loss = loss + self.params["regularizer_weight"] * anchor_loss(text, self._teacher)
+        self._scorers = None
+        scorer = self._scorer(self.model(), self._halves[0])
+        student, regularizer = scorer(images), self.params["regularizer"]
+        loss = functional.cross_entropy(student.logits + self._log_prior, labels)
+        weight = self.params.get("regularizer_weight", 0)
+        if regularizer == "anchor":
+            loss = loss + weight * losses.anchor_loss(student.text, self._teacher_text)
+        elif regularizer == "self":
+            loss = loss + weight * losses.consistency_loss(student, self._teacher(scorer, images))
         self.optimizer.zero_grad()
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(loss).backward(retain_graph=regularizer == "prograd")
+        if regularizer == "prograd":
+            self._remove_conflicts(losses.distillation_loss(student, self._teacher(scorer, images)), weight)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         return loss.detach()
 
-    def class_features(self) -> Tensor:
-        """Return the unit text features of all the classes, base and new, as they stand."""
-        if self._class_features is None:
-            features = self.tower.encode(self._all_chunks, self.model.fold())
-            self._require_finite(features, "text features")
-            self._class_features = functional.normalize(features, dim=-1)
-        return self._class_features
+    def scorers(self) -> list[Scorer]:
+        """Return the prompt as it stands, on the base classes and on any new ones."""
+        if self._scorers is None:
+            learned = self.model.fold()
+            self._scorers = [self._scorer(learned, half) for half in self._halves]
+        return self._scorers
 
     def outcome(self, point: Point) -> Outcome:
         """Add the test scores to the latest point, which must be a validated one."""
@@ -102,30 +106,30 @@ class Trainer:
         assert point.objective is not None
         base, new = self._evaluate(self.task.test)
         balanced = Balanced(round(point.objective, 2), round(base.balanced, 2) if base else None)
-        trainable = sum(weight.numel() for weight in self.model.parameters())
         return Outcome(
             point.val,
             score(base, new),
             point.objective,
-            trainable,
-            views=min(self.epoch, len(self._views)),
+            trainable_parameters=sum(weight.numel() for weight in self.model.parameters()),
+            views=min(self.epoch, len(self.task.train.views)),
             balanced=None if self.task.classes.new else balanced,
             provenance=self.task.provenance,
+            cost=self._cost,
         )
 
     def prompt(self) -> Prompt:
-        task = self.task
+        task, tensors = self.task, self.model.fold().tensors()
         halves = {"base": task.classes.base, "new": task.classes.new}
-        return Prompt(self.model.fold(), self.params, task.backbone, halves, task.resize, task.classes.own)
+        return Prompt(tensors, self.params, task.backbone, halves, task.classes.own, task.resize, task.frames)
 
     def save(self, path: Path) -> None:
         """Write all that changes in training. Random numbers derive from the epoch, so they need no saving."""
-        weights = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        weights = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "average": self._average}
         torch.save({"epoch": self.epoch, "scaler": self._scaler.state_dict(), **weights}, path)
 
     def restore(self, path: Path) -> None:
         state = torch.load(path, self.tower.compute.device, weights_only=True)
-        self.epoch, self._class_features = state["epoch"], None
+        self.epoch, self._average, self._scorers = state["epoch"], state["average"], None
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
@@ -133,21 +137,74 @@ class Trainer:
     def _train_epoch(self) -> float:
         self.epoch += 1
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.params["lr"], self.epoch, self.epochs)
-        features = self._views[(self.epoch - 1) % len(self._views)]
+        images = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
         count, size = len(self._labels), self.params["batch_size"]
         with self._seeded():
             # As published, a short last batch is dropped unless it is the only one.
-            batches = torch.randperm(count).to(features.device).split(size)[: max(1, count // size)]
-            loss = torch.stack([self.step(features[batch], self._labels[batch]) for batch in batches]).mean()
-        self._require_finite(loss, "loss")
+            batches = torch.randperm(count).split(size)[: max(1, count // size)]
+            loss = torch.stack([self.step(images.take(rows.tolist()), self._labels[rows]) for rows in batches]).mean()
+        if not loss.isfinite():
+            raise DivergedError(f"Training diverged: its loss became NaN in epoch {self.epoch}. Use a lower lr.")
+        if self._average:
+            self._update_average()
         return loss.item()
 
-    def _evaluate(self, images: Images) -> tuple[HalfResult | None, HalfResult | None]:
-        return evaluate(images, self.class_features(), self.task.classes.base_count, self.tower.logit_scale)
+    def _update_average(self) -> None:
+        """The average replaces the weights after the last epoch only."""
+        share = losses.gaussian_weights(self.epochs)[self.epoch - 1]
+        for mean, weight in zip(self._average, self.model.parameters(), strict=True):
+            mean.add_(weight.detach(), alpha=share)
+            if self.finished:
+                weight.detach().copy_(mean)
 
-    def _require_finite(self, values: Tensor, what: str) -> None:
-        if not values.isfinite().all():
-            raise DivergedError(f"Training diverged: its {what} became NaN in epoch {self.epoch}. Use a lower lr.")
+    def _remove_conflicts(self, teacher_loss: Tensor, strength: float) -> None:
+        weights = list(self.model.parameters())
+        gradients = torch.autograd.grad(self._scaler.scale(teacher_loss), weights, materialize_grads=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if weight.grad is not None:
+                weight.grad = losses.without_conflict(weight.grad, gradient, strength)
+
+    def _teacher(self, scorer: Scorer, images: Images) -> Pass:
+        features = scorer.frozen_features(images)
+        return Pass(features, self._teacher_text, self.tower.logit_scale * features @ self._teacher_text.T)
+
+    @cached_property
+    def _teacher_text(self) -> Tensor:
+        if self.params["ensemble"]:
+            return torch.tensor(self.task.ensemble, device=self.tower.compute.device)
+        return template_features([self.params["template"]], self.task.classes.base, self.tower)
+
+    def _scorer(self, learned: Learned, classes: list[Chunk]) -> Scorer:
+        return Scorer(learned, self.params, classes, self.tower, self.task.image_tower)
+
+    def _evaluate(self, split: Split) -> tuple[HalfResult | None, HalfResult | None]:
+        labels, results = torch.tensor(split.labels), []
+        is_new = labels >= self.task.classes.base_count
+        for new, scorer in enumerate(self.scorers()):
+            rows = (is_new == new).nonzero()[:, 0]
+            truth = labels[rows] - new * self.task.classes.base_count
+            results.append(evaluate_half(scorer.logits(split.views[0], rows.tolist()), truth))
+        return results[0], results[1] if self.task.classes.new else None
+
+    @cached_property
+    def _epochs_between_points(self) -> int:
+        """Validating costs about a step. Or, if each image passes a tower, a third of training on as many images."""
+        shots = len(self._labels)
+        if self.scorers()[0].works_on_each_image:
+            return math.ceil(_TRAINING_A_VALIDATION * len(self.task.val.labels) / 3 / shots)
+        return math.ceil(_TRAINING_A_VALIDATION / max(1, shots // self.params["batch_size"]))
+
+    @cached_property
+    def _cost(self) -> Cost:
+        """Of classifying one more image among all the classes, once all that serves every image is computed."""
+        image, forms = self.task.val.views[0].take([0]), forms_for([self.params], training=False)
+        scorers = self.scorers()
+        if scorers[0].works_on_each_image:  # one pass serves both halves
+            sentences = prompt_sentences(self.params, self.task.classes.names, self.tower.tokenizer)
+            scorers = [self._scorer(scorers[0].learned, self.tower.prepare(sentences))]
+        own = measure(lambda: [scorer(image) for scorer in scorers])
+        frozen = self.task.frozen_cost if forms.features or forms.patches else Cost()
+        return Cost(own.flops + frozen.flops, round(own.milliseconds + frozen.milliseconds, 2))
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:

@@ -1,0 +1,39 @@
+"""Measuring the arithmetic and the time that a computation takes."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from pretune.training.history import Cost
+
+
+def measure(compute: Callable[[], object]) -> Cost:
+    """Run it once to fill any caches, once to count the FLOPs of its products and convolutions, and once to time it."""
+    unknown_to_torch = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    if torch.backends.mkldnn.is_available():
+        unknown_to_torch[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+    with torch.no_grad():
+        compute()
+        with FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter:
+            compute()
+        start = _now()
+        compute()
+        return Cost(counter.get_total_flops(), 1000 * (_now() - start))
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _linear_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * math.prod(query) * key[-2]

@@ -1,0 +1,13 @@
+# Prompts in several layers of both towers. Every step runs the image tower, so this wants a GPU.
+#
+#   pretune search --space deep --data path/to/images
+
+data: digits
+backbone: hf-hub:google/siglip-base-patch16-224 # or ViT-B-16:openai, as in the papers
+trials: 24
+
+parameters:
+  method: [ivlp, maple, promptsrc]
+  depth: [3, 6, 9, 12]
+  context_length: [2, 4]
+  lr: {low: 1e-3, high: 2e-1, log: true} # from CLIP's published 0.0025 to what SigLIP needs
