@@ -16,6 +16,7 @@ from pretune.cli.check import check
 from pretune.cli.data import data
 from pretune.cli.evaluate import evaluate
 from pretune.cli.explain import explain
+from pretune.cli.import_checkpoint import import_checkpoint
 from pretune.cli.predict import predict
 from pretune.cli.search import search
 from pretune.cli.train import train
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 for verb in (search, train, check, data, predict, evaluate, explain, ui, cache):
     app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
+app.command("import")(import_checkpoint)
 
 
 def _show_version(wanted: bool) -> None:
