@@ -9,8 +9,10 @@ import tiny
 from hypothesis import settings
 
 from pretune.backbone.compute import CPU
+from pretune.backbone.features import Reader
 from pretune.backbone.loading import load_backbone
 from pretune.prompts.methods import configure
+from pretune.prompts.requirements import forms_for
 from pretune.prompts.sentences import fill_defaults
 from pretune.search.observer import Observer
 from pretune.search.spec import load_spec
@@ -83,20 +85,41 @@ def look():
 
 
 @pytest.fixture(scope="session")
+def deep_clip(tmp_path_factory):
+    """Three layers in each tower, and three different widths."""
+    folder = tmp_path_factory.mktemp("deep-clip")
+    return load_backbone(
+        tiny.write_open_clip(folder, vision={"layers": 3, "width": 48}, text={"layers": 3}, embed_dim=64)
+    )
+
+
+@pytest.fixture(scope="session")
+def deep_siglip(tmp_path_factory):
+    return load_backbone(tiny.write_transformers_siglip(tmp_path_factory.mktemp("deep-siglip"), layers=3, positions=48))
+
+
+@pytest.fixture(scope="session")
 def make_task(images, look):
-    def make(backbone, folder=images, *, augment="light", views=2, resize="backbone", progress=lambda *_: None):
+    def make(backbone, folder=images, params=None, *, augment="light", views=2, resize="backbone", progress=None):
         selection = look(folder).accepted(Observer())
-        return build_task(selection, backbone, CPU, augment=augment, views=views, resize=resize, progress=progress)
+        reader = Reader(backbone, CPU, resize, 4, selection.dataset.benchmark)
+        progress = progress or Observer().images
+        return build_task(selection, reader, [params or {}], augment=augment, views=views, progress=progress)
 
     return make
 
 
 @pytest.fixture(scope="session")
 def make_trainer(clip, make_task, images):
+    tasks = {}
+
     def make(backbone=clip, *, seed=1, compute=CPU, data=images, **given):
         params = configure({"epochs": 3, "lr": 0.02, "batch_size": 8, **given})
         params = fill_defaults(params, backbone.text.tokenizer, "a picture of {}.")
-        return Trainer(params, make_task(backbone, data), backbone.text.to(compute), seed)
+        key = (backbone.identity, data, forms_for([params], training=True), params.get("ensemble"))
+        if key not in tasks:
+            tasks[key] = make_task(backbone, data, params)
+        return Trainer(params, tasks[key], backbone.text.to(compute), seed)
 
     return make
 

@@ -123,12 +123,12 @@ def test_imagenets_variants_are_test_sets_of_the_classes_they_hold(home, look, n
 def test_only_a_benchmark_keeps_sideways_photos_and_duplicates(images_copy, home, look, clip, make_task):
     file, exif = images_copy / "images/0/14.png", Image.Exif()
     exif[0x0112] = 6
-    upright = make_task(clip, images_copy).test.features[0]
+    upright = make_task(clip, images_copy).test.views[0].features[0]
     Image.open(file).transpose(Image.Transpose.ROTATE_90).save(file, exif=exif)
     shutil.copy(file, images_copy / "images/0/0.png")
     install(images_copy, home, "dtd")
-    assert make_task(clip, images_copy).test.features[0] == pytest.approx(upright, abs=1e-5)
-    assert make_task(clip, "dtd").test.features[0] != pytest.approx(upright, abs=1e-3)
+    assert make_task(clip, images_copy).test.views[0].features[0] == pytest.approx(upright, abs=1e-5)
+    assert make_task(clip, "dtd").test.views[0].features[0] != pytest.approx(upright, abs=1e-3)
     assert (len(look(images_copy).selection.train), len(look("dtd").selection.train)) == (47, 48)
 
 

@@ -20,7 +20,7 @@ def encoded(make_task, monkeypatch, tmp_path):
 
     def count(*arguments, **options):
         totals = [0]
-        make_task(*arguments, progress=lambda done, total: totals.append(done), **options)
+        make_task(*arguments, progress=lambda doing, done, total: totals.append(done), **options)
         return totals[-1]
 
     return count
@@ -39,7 +39,7 @@ def test_features_equal_open_clips_own_pipeline(vision, images, make_task, tmp_p
     name = tiny.write_open_clip(tmp_path, vision=vision)
     model, _, transform = open_clip.create_model_and_transforms(name)
     expected = model.eval().encode_image(torch.stack([*map(transform, pictures(images))]), normalize=True)
-    np.testing.assert_allclose(make_task(load_backbone(name)).test.features, expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(make_task(load_backbone(name)).test.views[0].features, expected.detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_features_equal_transformers_own_pipeline(write, processor, images, make
     backbone = load_backbone(write(tmp_path))
     pixels = getattr(transformers, processor).from_pretrained(tmp_path)(pictures(images), return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(tmp_path).get_image_features(**pixels).pooler_output
-    np.testing.assert_allclose(make_task(backbone).test.features, normalize(expected).detach(), atol=1e-5)
+    np.testing.assert_allclose(make_task(backbone).test.views[0].features, normalize(expected).detach(), atol=1e-5)
 
 
 def test_only_what_the_cache_lacks_is_encoded(encoded, clip, siglip, images_copy):
@@ -70,9 +70,11 @@ def test_only_what_the_cache_lacks_is_encoded(encoded, clip, siglip, images_copy
 
 
 def test_views_differ_from_each_other_and_repeat_on_a_new_cache(clip, make_task, monkeypatch, tmp_path):
-    first = make_task(clip, augment="reference", views=3).train.features
+    first = [view.features for view in make_task(clip, augment="reference", views=3).train.views]
     monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path))
-    np.testing.assert_allclose(make_task(clip, augment="reference", views=2).train.features, first[:2], atol=1e-6)
+    np.testing.assert_allclose(
+        make_task(clip, augment="reference", views=2).train.views[1].features, first[1], atol=1e-6
+    )
     assert (np.abs(first[0] - first[1]).max(axis=1) > 1e-4).all()
 
 
@@ -87,7 +89,7 @@ def test_pad_cuts_nothing_off(augment):
         ]
         for fit in ("pad", "crop")
     }
-    assert all(view[0].max() > 0.8 and view[1].max() > 0.8 for view in brightest["pad"])
+    assert all(view[0].max() > 200 and view[1].max() > 200 for view in brightest["pad"])
     assert all(view.max() == 0 for view in brightest["crop"])
 
 
@@ -95,7 +97,7 @@ def test_the_reference_crop_covers_the_published_areas_and_flips_half_the_time()
     ramp = np.arange(256)
     image = picture(np.stack([*np.meshgrid(ramp, ramp), np.zeros((256, 256))], axis=-1))
     preprocess = Preprocess((256, 256), "crop", "nearest", (0,) * 3, (1,) * 3)
-    views = torch.stack([preprocess(image, "reference", seed) for seed in range(300)])
+    views = torch.tensor(np.stack([preprocess(image, "reference", seed) for seed in range(300)])) / 255
     across, down = views[:, 0, 0, -1] - views[:, 0, 0, 0], views[:, 1, -1, 0] - views[:, 1, 0, 0]
     areas, ratios = across.abs() * down, across.abs() / down
     assert 0.07 < areas.min() < 0.1

@@ -7,7 +7,12 @@ from pretune.backbone.text_tower import slot
 from pretune.errors import InputError
 from pretune.prompts.methods import configure
 from pretune.prompts.model import PromptModel
+from pretune.prompts.parameter import Widths
 from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens
+
+
+def model_of(params, tower):
+    return PromptModel(params, tower, Widths(tower.width, 512, 768))
 
 
 def filled(backbone, **given):
@@ -20,6 +25,13 @@ def filled(backbone, **given):
         ({"method": "pre"}, 1_579_008),
         ({"method": "coop"}, 2_048),
         ({"method": "kgcoop"}, 2_048),
+        ({"method": "prograd"}, 2_048),
+        ({"method": "cocoop"}, 35_360),
+        ({"method": "ivlp"}, 46_080),
+        ({"method": "ivlp", "context_length": 2, "depth": 12}, 30_720),
+        ({"method": "maple"}, 3_555_072),
+        ({"method": "promptsrc"}, 46_080),
+        ({"method": "qnet"}, 2_929_952),
         ({"method": "zeroshot"}, 0),
         ({"layers": 2}, 2_048 + 3_153_920),
         ({"encoder": "mlp"}, 2_048 + 66_112),
@@ -30,7 +42,7 @@ def filled(backbone, **given):
 )
 def test_trainable_parameters_at_width_512(clip, given, count):
     wide = replace(clip.text, weights={"tokens": torch.zeros(49408, 512)})
-    assert sum(weight.numel() for weight in PromptModel(filled(clip, **given), wide).parameters()) == count
+    assert sum(weight.numel() for weight in model_of(filled(clip, **given), wide).parameters()) == count
 
 
 @pytest.mark.parametrize(
@@ -39,6 +51,11 @@ def test_trainable_parameters_at_width_512(clip, given, count):
         ("coop", {"encoder": "none", "regularizer": "none", "epochs": 200, "batch_size": 32}),
         ("pre", {"encoder": "bilstm", "shared": True, "residual": True, "layers": 1, "epochs": 50, "batch_size": 32}),
         ("kgcoop", {"regularizer": "anchor", "regularizer_weight": 8, "epochs": 100, "batch_size": 128}),
+        ("prograd", {"regularizer": "prograd", "regularizer_weight": 1, "epochs": 100, "batch_size": 32}),
+        ("cocoop", {"fusion": "add", "epochs": 10, "batch_size": 1}),
+        ("ivlp", {"depth": 9, "vision": "independent", "lr": 0.0025, "epochs": 20, "batch_size": 4, "average": False}),
+        ("promptsrc", {"regularizer": "self", "lr": 0.0025, "epochs": 20, "ensemble": True, "average": True}),
+        ("maple", {"context_length": 2, "depth": 9, "vision": "coupled", "lr": 0.0035, "epochs": 5, "batch_size": 4}),
     ],
 )
 def test_presets_hold_the_published_values(clip, method, published):
@@ -68,20 +85,20 @@ def test_the_context_counts_tokens_and_is_laid_out_as_published(clip, given, sta
 @pytest.mark.parametrize(("embeddings", "expected"), [(0.01, 0.02), (0.18, 0.18)])
 def test_a_random_start_is_scaled_to_the_backbone(clip, embeddings, expected):
     tower = replace(clip.text, weights={"tokens": embeddings * torch.randn(100, 512)})
-    model = PromptModel(filled(clip, method="coop", init="random", context_length=16), tower)
+    model = model_of(filled(clip, method="coop", init="random", context_length=16), tower)
     assert model.context.std().item() == pytest.approx(expected, rel=0.05)
 
 
 def test_the_skip_carries_the_context_alone_without_positions(clip):
-    model = PromptModel(filled(clip, encoder="transformer"), clip.text).eval()
-    torch.testing.assert_close(model() - model.encoders[0](model.context), model.context)
+    model = model_of(filled(clip, encoder="transformer"), clip.text).eval()
+    torch.testing.assert_close(model().context - model.encoders[0](model.context), model.context)
 
 
 @pytest.mark.parametrize("encoder", ["bilstm", "transformer"])
 @pytest.mark.parametrize("shared", [True, False])
 def test_tokens_meet_only_in_a_shared_encoder(clip, encoder, shared):
-    model = PromptModel(filled(clip, encoder=encoder, shared=shared), clip.text).eval()
-    model()[1].square().sum().backward()
+    model = model_of(filled(clip, encoder=encoder, shared=shared), clip.text).eval()
+    model().context[1].square().sum().backward()
     assert model.context.grad.any(dim=1).tolist() == [shared, True, shared, shared]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 from collections import Counter
@@ -16,6 +17,7 @@ from mlflow import MlflowClient
 
 import pretune
 from pretune.errors import InputError
+from pretune.prompts.methods import PRESETS
 from pretune.prompts.saved import Prompt
 from pretune.search import driver
 from pretune.search.folder import SearchFolder
@@ -279,3 +281,47 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
     assert prompt.classes == list(sizes)
     assert (again.test, again.balanced_accuracy) == (best.test, best.balanced.test)
     assert again.accuracy == best.test.base != best.balanced.test
+
+
+def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(search, deep_siglip):
+    result = search(
+        backbone=deep_siglip.identity.name,
+        method=[*PRESETS],
+        fusion=["none", "cross_attention"],
+        depth=2,
+        epochs=3,
+        trials=4,
+    )
+    assert [each.params["method"] for each in result.baselines] == [*PRESETS]
+    assert [each.error for each in result.trials + result.baselines] == [None] * (4 + len(PRESETS))
+    client = MlflowClient(result.tracking_uri)
+    for run in result.trials + result.baselines:
+        metrics = client.get_run(run.run_id).data.metrics
+        assert (metrics["flops_per_image"], metrics["milliseconds_per_image"]) == (
+            run.cost.flops,
+            run.cost.milliseconds,
+        )
+        assert min(run.cost.flops, run.cost.milliseconds) > 0
+
+
+def test_the_documented_plugin_travels_to_the_workers_and_a_changed_one_refuses_a_resume(small, tracking_uri, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+    plugin, space = tmp_path / "my_encoder.py", tmp_path / "space.yaml"
+    source, text = (re.search(f"(?s)```{language}\n(.*?)```", page)[1] for language in ("python", "yaml"))
+    plugin.write_text(source)
+    space.write_text(text)
+    spec = load_spec(space, small | {"trials": 3, "encoder": "gru"})
+    plugin.unlink()
+    result = driver.search(spec, tmp_path / "out", tracking_uri, Observer())
+    for trial in result.trials:
+        hidden, length = trial.params["hidden"], trial.params["context_length"]
+        networks = 1 if trial.params["shared"] else length
+        assert trial.trainable_parameters == 32 * length + networks * (3 * hidden * (34 + hidden) + 32 * hidden + 32)
+
+    plugin.write_text(source + "# changed")
+    changed = load_spec(space, small | {"trials": 3, "encoder": "gru"})
+    assert changed.default_folder() == spec.default_folder()
+    with pytest.raises(InputError, match=r"plugins: was .*my_encoder\.py"):
+        driver.search(changed, tmp_path / "out", tracking_uri, Observer())
+    load_spec(None, {})
+    assert pretune.load_prompt(tmp_path / "out").evaluate(small["data"]).test == result.best.test

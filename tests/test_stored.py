@@ -45,8 +45,8 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
     prompt = Prompt.load(folder.prompt_path(best))
     assert (prompt.params, prompt.classes["new"], prompt.resize) == (best.params, list("56789"), "backbone")
     assert prompt.backbone.fingerprint == folder.manifest().backbone_fingerprint
-    assert prompt.context.sum().item() == pytest.approx(2.3704, abs=1e-3)
-    assert prompt.class_features(clip.text, ["cat", "dog"]).shape == (2, 24)
+    assert prompt.tensors["context"].sum().item() == pytest.approx(2.3704, abs=1e-3)
+    assert prompt.scorer(["cat", "dog"], clip.text, clip.image).shared_text.shape == (2, 24)
 
     assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
     store = connect(folder_uri(folder.path))

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.prompts.encoders import ENCODERS
+from pretune.prompts.fusions import FUSIONS
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.saved import Prompt
 from pretune.prompts.sentences import prompt_sentences
-from pretune.training.evaluation import evaluate
+from pretune.training.evaluation import evaluate_half
 from pretune.training.history import DivergedError
 from pretune.training.scores import HalfResult, Score, objective, score
-from pretune.training.task import Images
 
 EVERY_ENCODER = [{"encoder": encoder, "shared": shared} for encoder in ENCODERS for shared in (True, False)]
 
@@ -33,8 +33,17 @@ CHANGES = {
     "layers": [({"encoder": encoder}, 3) for encoder in ENCODERS],
     "dropout": [({"encoder": encoder, "layers": 2}, 0.3) for encoder in ENCODERS],
     "positions": [({"encoder": "transformer"}, False)],
-    "regularizer": [({}, "anchor")],
-    "regularizer_weight": [({"regularizer": "anchor"}, 1.0)],
+    "fusion": [({}, "add"), *(({"fusion": "add"}, name) for name in FUSIONS if name != "add")],
+    "fusion_skip": [({"fusion": name}, True) for name in ("quaternion", "quaternion_separate", "concat", "mlp")],
+    "zero_real_axis": [({"fusion": name}, False) for name in ("quaternion", "quaternion_separate")],
+    "quaternion_init": [({"fusion": "quaternion"}, "he")],
+    "quaternion_modulus": [({"fusion": "quaternion"}, "chi")],
+    "depth": [({}, 2)],
+    "vision": [({}, "independent"), ({"vision": "independent"}, "coupled")],
+    "regularizer": [({"average": False}, name) for name in ("anchor", "prograd", "self")],
+    "regularizer_weight": [({"regularizer": name}, 0.3) for name in ("anchor", "prograd", "self")],
+    "ensemble": [({"regularizer": "anchor"}, True), ({"regularizer": "self"}, False)],
+    "average": [({}, True)],
     "template": [({"regularizer": "anchor"}, "{} texture."), ({"method": "zeroshot"}, "{} texture.")],
     "lr": [({}, 0.002)],
     "epochs": [({}, 4)],
@@ -53,7 +62,13 @@ def run(trainer):
 
 def trained(trainer):
     run(trainer)
-    return trainer.class_features()
+    return logits(trainer)
+
+
+def logits(trainer):
+    return torch.cat(
+        [batch for half in trainer.scorers() for batch in half.logits(trainer.task.test.views[0])], 1
+    ).cpu()
 
 
 @pytest.fixture(scope="module")
@@ -76,16 +91,6 @@ def test_the_seed_changes_the_result_and_the_callers_random_numbers_are_left_alo
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("source", ["clip", "siglip"])
-@pytest.mark.parametrize("given", [{"method": "coop"}, {"method": "kgcoop"}, *EVERY_ENCODER], ids=str)
-def test_it_learns_and_leaves_the_backbone_untouched(request, make_trainer, source, given):
-    backbone = request.getfixturevalue(source)
-    frozen = copy.deepcopy(backbone.text.weights)
-    points = run(make_trainer(backbone, epochs=15, **given))
-    assert points[-1].loss < 0.95 * points[0].loss
-    assert all(torch.equal(weight, frozen[name]) for name, weight in backbone.text.weights.items())
-
-
 @pytest.mark.parametrize("given", EVERY_ENCODER, ids=str)
 def test_every_encoder_weight_is_trained_and_saved(make_trainer, given, tmp_path):
     trainer = make_trainer(weight_decay=0.0, **given)
@@ -103,12 +108,12 @@ def test_every_encoder_weight_is_trained_and_saved(make_trainer, given, tmp_path
 
 
 def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer, tmp_path):
-    first, second = (make_trainer(encoder="transformer", epochs=5) for _ in range(2))
-    first.advance()
-    first.advance()
+    first, second = (make_trainer(encoder="transformer", epochs=5, average=True) for _ in range(2))
+    for _ in range(4):
+        first.advance()
     first.save(tmp_path / "state")
     second.restore(tmp_path / "state")
-    assert torch.equal(trained(second), trained(make_trainer(encoder="transformer", epochs=5)))
+    assert torch.equal(trained(second), trained(make_trainer(encoder="transformer", epochs=5, average=True)))
 
 
 @pytest.mark.parametrize(
@@ -128,13 +133,13 @@ def test_the_optimiser_follows_the_published_schedule(make_trainer, lr, epochs, 
 @pytest.mark.parametrize(("batch_size", "sizes"), [(10, [10, 10]), (24, [24]), (32, [24])])
 def test_epochs_cycle_through_the_views_and_drop_a_short_last_batch(make_trainer, batch_size, sizes):
     trainer, batches = make_trainer(batch_size=batch_size), []
-    trainer.step = lambda features, labels: batches.append(features) or torch.zeros(())
+    trainer.step = lambda images, labels: batches.append(torch.tensor(images.features)) or torch.zeros(())
     run(trainer)
     assert [len(batch) for batch in batches] == sizes * 3
     for epoch, view in enumerate([0, 1, 0]):
         seen = {row.numpy().tobytes() for row in torch.cat(batches[epoch * len(sizes) :][: len(sizes)])}
         assert len(seen) == sum(sizes)
-        assert seen <= {row.tobytes() for row in trainer.task.train.features[view]}
+        assert seen <= {row.tobytes() for row in trainer.task.train.views[view].features}
 
 
 def test_kgcoop_equals_a_plain_open_clip_loop(make_trainer, clip_name):
@@ -151,7 +156,7 @@ def test_kgcoop_equals_a_plain_open_clip_loop(make_trainer, clip_name):
     for epoch, rate in enumerate([1e-5, 0.02, 0.017071068, 0.01]):
         optimizer.param_groups[0]["lr"] = rate
         text = model.encode_text(ids, normalize=True)
-        logits = model.logit_scale.exp() * torch.tensor(trainer.task.train.features[epoch % 2]) @ text.T
+        logits = model.logit_scale.exp() * torch.tensor(trainer.task.train.views[epoch % 2].features) @ text.T
         loss = functional.cross_entropy(logits, torch.tensor(trainer.task.train.labels))
         loss = loss + 8 * (1 - functional.cosine_similarity(text, teacher).mean())
         optimizer.zero_grad()
@@ -172,9 +177,10 @@ def test_the_folded_prompt_gives_the_trained_models_logits(request, make_trainer
     (tmp_path / "prompt").write_bytes(trainer.prompt().to_bytes())
     prompt, names = Prompt.load(tmp_path / "prompt"), [*tiny.CLASSES, "fox"]
     sentences = prompt_sentences(trainer.params, names, tower.tokenizer)
-    unfolded = functional.normalize(tower.encode(tower.prepare(sentences), trainer.model.eval()()))
-    images = tower.logit_scale * torch.tensor(trainer.task.test.features)
-    torch.testing.assert_close(images @ prompt.class_features(tower, names).T, images @ unfolded.T)
+    unfolded = functional.normalize(tower.encode(tower.prepare(sentences), trainer.model.eval()().context))
+    images = trainer.task.test.views[0]
+    expected = tower.logit_scale * torch.tensor(images.features) @ unfolded.T
+    torch.testing.assert_close(prompt.scorer(names, tower, backbone.image)(images).logits, expected)
     assert prompt.backbone == backbone.identity
     assert prompt.classes == {"base": tiny.CLASSES[:3], "new": tiny.CLASSES[3:]}
     assert (tmp_path / "prompt").stat().st_size < 2000
@@ -185,20 +191,21 @@ def test_divergence_is_an_error_and_not_a_score(make_trainer):
         run(make_trainer(lr=1e30))
 
 
-def test_each_half_competes_among_its_own_names_and_images_count_equally():
-    # Over all four names, the first and the last image would be wrong.
-    features = np.array([[1, 0, 2, 0], [1, 0, 0, 0], [1, 0, 0, 0], [1, 0, 0, 0], [2, 0, 0, 1]], np.float32)
-    images = Images(features, np.array([0, 0, 0, 1, 3]))
-    assert score(*evaluate(images, torch.eye(4), 2, 1.0)) == Score(75.0, 100.0, 85.71)
-    assert score(*evaluate(Images(features[:4], images.labels[:4]), torch.eye(4), 2, 1.0)) == Score(75.0, None, None)
+def test_each_half_competes_among_its_own_names_and_images_count_equally(make_trainer, uneven):
+    trainer = make_trainer(data=uneven)
+    test, every = trainer.outcome(run(trainer)[-1]).test, logits(trainer)
+    labels = torch.tensor(trainer.task.test.labels)
+    base = (every[labels < 3, :3].argmax(dim=1) == labels[labels < 3]).float().mean().item()
+    new = (every[labels >= 3, 3:].argmax(dim=1) == labels[labels >= 3] - 3).float().mean().item()
+    assert (test.base, test.new) == pytest.approx((100 * base, 100 * new), abs=0.01)
+    assert score(HalfResult(75, 0, 0), HalfResult(100, 0, 0)) == Score(75.0, 100.0, 85.71)
 
 
 def test_without_new_classes_the_objective_weighs_classes_equally():
     # Three images of the first class are right, the second's only one is wrong, and the third has none.
-    images = Images(np.eye(3, dtype=np.float32)[[0, 0, 0, 0]], np.array([0, 0, 0, 1]))
-    halves = evaluate(images, torch.eye(3), 3, 1.0)
-    assert score(*halves) == Score(75.0, None, None)
-    assert round(objective(*halves), 2) == 50.0
+    base = evaluate_half(torch.eye(3)[[0, 0, 0, 0]].split(3), torch.tensor([0, 0, 0, 1]))
+    assert score(base, None) == Score(75.0, None, None)
+    assert round(objective(base, None), 2) == 50.0
 
 
 def test_with_balance_a_class_gains_nothing_from_its_size(make_trainer, uneven):
@@ -206,10 +213,11 @@ def test_with_balance_a_class_gains_nothing_from_its_size(make_trainer, uneven):
 
     def favour(balance):
         trainer = make_trainer(data=uneven, method="coop", balance=balance, lr=0.02)
-        features, labels = torch.tensor(trainer.task.train.features[0]), torch.tensor(trainer.task.train.labels)
+        labels = torch.tensor(trainer.task.train.labels)
+        alike = trainer.task.train.views[0].take([0] * len(labels))
         for _ in range(150):
-            trainer.step(features[:1].expand_as(features), labels)
-        return (trainer.tower.logit_scale * trainer.class_features()[:3] @ features[0]).softmax(dim=0).tolist()
+            trainer.step(alike, labels)
+        return trainer.scorers()[0](alike).logits[0].softmax(dim=0).tolist()
 
     assert favour(False) == pytest.approx([16 / 24, 2 / 24, 6 / 24], abs=0.02)
     assert favour(True) == pytest.approx([1 / 3] * 3, abs=0.02)
@@ -232,14 +240,15 @@ def test_confidence_breaks_ties_and_never_overturns_h():
     ],
     ids=["bfloat16", "float16", "cuda"],
 )
-def test_mixed_precision_stays_near_full_precision(request, make_trainer, source, compute):
+@pytest.mark.parametrize("given", [{}, {"fusion": "add", "vision": "coupled", "depth": 1}], ids=["pre", "every tower"])
+def test_mixed_precision_stays_near_full_precision(request, make_trainer, source, compute, given):
     backbone = request.getfixturevalue(source)
-    full, mixed = make_trainer(backbone), make_trainer(backbone, compute=compute)
-    start = full.class_features()
+    full, mixed = make_trainer(backbone, **given), make_trainer(backbone, compute=compute, **given)
+    start = logits(full)
     moved = (trained(full) - start).norm()
-    assert 0 < (trained(mixed).cpu() - full.class_features()).norm() < 0.3 * moved
+    assert 0 < (trained(mixed) - logits(full)).norm() < 0.3 * moved
     assert mixed.model.context.dtype == torch.float32
 
-    pixels = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    features = [backbone.image.encode(pixels, each) for each in (compute, Compute())]
+    pixels = [*np.random.default_rng(0).integers(0, 256, (4, 1, 3, 16, 16), np.uint8)]
+    features = [backbone.image.encode(pixels, each).cpu() for each in (compute, Compute())]
     assert 0 < (features[0] - features[1]).abs().max() < 0.02

@@ -55,7 +55,7 @@ def write_transformers_clip(folder):
     return f"local-dir:{folder}"
 
 
-def write_transformers_siglip(folder):
+def write_transformers_siglip(folder, layers=2, positions=32):
     import sentencepiece
     import transformers
 
@@ -70,14 +70,16 @@ def write_transformers_siglip(folder):
     transformers.SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
     transformers.SiglipImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     torch.manual_seed(0)
-    _randomise(transformers.SiglipModel(transformers.SiglipConfig(**_towers(60)))).save_pretrained(folder)
+    _randomise(transformers.SiglipModel(transformers.SiglipConfig(**_towers(60, layers, positions)))).save_pretrained(
+        folder
+    )
     return f"local-dir:{folder}"
 
 
-def _towers(vocabulary):
-    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+def _towers(vocabulary, layers=2, positions=32):
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers, "num_attention_heads": 2}
     return {
-        "text_config": {**tower, "vocab_size": vocabulary, "max_position_embeddings": 32},
+        "text_config": {**tower, "vocab_size": vocabulary, "max_position_embeddings": positions},
         "vision_config": {**tower, "image_size": 16, "patch_size": 8},
     }
 

@@ -69,7 +69,8 @@ def _blocks(visual: Any) -> Blocks | None:
     if type(visual) is open_clip.transformer.VisionTransformer:
         tokens, width = visual.positional_embedding.shape
         return Blocks([*visual.transformer.resblocks], visual.ln_pre, width, tokens)
-    if type(trunk := getattr(visual, "trunk", None)) is timm.models.VisionTransformer:
+    trunk: Any = getattr(visual, "trunk", None)
+    if type(trunk) is timm.models.VisionTransformer:
         tokens = trunk.patch_embed.num_patches + trunk.num_prefix_tokens
         return Blocks([*trunk.blocks], trunk.norm_pre, trunk.embed_dim, tokens)
     return None

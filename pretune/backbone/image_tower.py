@@ -63,9 +63,9 @@ class ImageTower:
     def _chunks(self, clips: Sequence[Clip], compute: Compute) -> tuple[Tensor, ...]:
         self.module.to(compute.device)
         frames = torch.from_numpy(np.concatenate(clips)).to(compute.device)
-        if not self.blocks:
-            return frames.split(128)
-        return frames.split(max(1, tokens_a_chunk(self.blocks.width, len(self.blocks.layers)) // self.blocks.tokens))
+        blocks = self.blocks
+        size = max(1, tokens_a_chunk(blocks.width, len(blocks.layers)) // blocks.tokens) if blocks else 128
+        return tuple(frames.split(size))
 
     def _features(self, frames: Tensor, prompts: Tensor | None, compute: Compute) -> Tensor:
         pixels = self.preprocess.normalise(frames)

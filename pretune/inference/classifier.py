@@ -64,7 +64,7 @@ class Classifier:
         if not scorer.works_on_each_image:
             [images] = read_images(reader, [views], self._forms, self.observer.images)
             return torch.cat([*scorer.logits(images)]).cpu()
-        batches = []
+        batches: list[Tensor] = []
         for first in range(0, len(views), _IN_MEMORY):
             self.observer.images("Classifying images", first, len(views))
             [images] = read_images(reader, [views[first : first + _IN_MEMORY]], self._forms, lambda *_: None)

@@ -82,7 +82,9 @@ class PromptModel(nn.Module):
         """Return what inference needs. It shares the model's weights, and so holds until the next step."""
         self.eval()
         with torch.no_grad():
-            return self.forward()
+            learned = self.forward()
+        deep, vision = (None if each is None else each.detach() for each in (learned.deep, learned.vision))
+        return Learned(learned.context.detach(), deep, vision, learned.fusion)
 
     def _encoded_context(self) -> Tensor:
         if not self.encoders:

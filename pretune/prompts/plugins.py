@@ -109,7 +109,7 @@ def _declared(key: str, default: object) -> tuple[Kind, Value]:
         case str():
             return Text("text"), default
         case [str(first), *_] if all(isinstance(word, str) and word == word.lower() for word in default):
-            return OneOf(tuple(default)), first
+            return OneOf(tuple(map(str, default))), first
     raise InputError(f"the default of '{key}' must be a flag, a number, text, or a list of lower-case words")
 
 

@@ -1,0 +1,95 @@
+"""Prompted towers written the slow, obvious way on the stock libraries' layers: one image, and every position."""
+
+import open_clip
+import torch
+import transformers
+from torch.nn.functional import normalize
+
+from pretune.prompts.sentences import prompt_sentences
+
+
+class OpenClip:
+    def __init__(self, name):
+        self.model = open_clip.create_model(name).eval().requires_grad_(False)
+        self.words, self.positions = self.model.token_embedding.weight, self.model.positional_embedding
+        self.text_layers = [
+            lambda x, block=block: block(x, attn_mask=self.model.attn_mask)
+            for block in self.model.transformer.resblocks
+        ]
+        self.image_layers = self.model.visual.transformer.resblocks
+
+    def read_text(self, x, end):
+        return self.model.ln_final(x[end]) @ self.model.text_projection
+
+    def embed(self, pixels, prompts):
+        visual = self.model.visual
+        x = torch.cat([visual.class_embedding[None], visual.conv1(pixels).flatten(1).T]) + visual.positional_embedding
+        return visual.ln_pre(torch.cat([x, prompts]))
+
+    def read_image(self, x):
+        return self.model.visual.ln_post(x[0]) @ self.model.visual.proj
+
+
+class Siglip:
+    def __init__(self, name):
+        self.model = transformers.SiglipModel.from_pretrained(name.partition(":")[2]).eval().requires_grad_(False)
+        self.text, self.vision = self.model.text_model, self.model.vision_model
+        self.words = self.text.embeddings.token_embedding.weight
+        self.positions = self.text.embeddings.position_embedding.weight
+        self.text_layers, self.image_layers = (
+            [lambda x, layer=layer: layer(x, None) for layer in tower.encoder.layers]
+            for tower in (self.text, self.vision)
+        )
+
+    def read_text(self, x, end):
+        return self.text.head(self.text.final_layer_norm(x[-1]))
+
+    def embed(self, pixels, prompts):
+        return torch.cat([self.vision.embeddings(pixels[None])[0], prompts])
+
+    def read_image(self, x):
+        return self.vision.head(self.vision.post_layernorm(x[None]))[0]
+
+
+def image_tokens(stock, pixels, prompts):
+    count = 0 if prompts is None else prompts.shape[1]
+    x = stock.embed(pixels, prompts[0] if count else torch.zeros(0))
+    patches = len(x) - count
+    for depth, layer in enumerate(stock.image_layers):
+        if count and 1 <= depth < len(prompts):
+            x = torch.cat([x[:patches], prompts[depth]])
+        x = layer(x[None])[0]
+    return x[:patches]
+
+
+def image_feature(stock, frames, prompts=None):
+    return normalize(sum(stock.read_image(image_tokens(stock, frame, prompts)) for frame in frames), dim=0)
+
+
+def text_feature(stock, frame, sentence, context=None, deep=None):
+    ids = [*frame.start, *sentence, frame.end]
+    end, ids = len(ids) - 1, ids + [frame.pad] * (frame.positions - len(ids))
+    x = torch.stack([context[-1 - token] if token < 0 else stock.words[token] for token in ids]) + stock.positions
+    for depth, layer in enumerate(stock.text_layers):
+        if deep is not None and 1 <= depth <= len(deep):
+            x = torch.stack(
+                [deep[depth - 1][-1 - token] if token < 0 else row for token, row in zip(ids, x, strict=True)]
+            )
+        x = layer(x[None])[0]
+    return stock.read_text(x, end)
+
+
+def forward(stock, backbone, params, learned, names, clips):
+    """Return unit image features, unit text features for each image, and logits."""
+    frame, images, texts = backbone.text.tokenizer, [], []
+    for clip in clips:
+        frames, context = backbone.image.preprocess.normalise(torch.tensor(clip)), learned.context
+        if params["fusion"] == "cross_attention":
+            context = learned.fusion(context, image_tokens(stock, frames[0], None).half().float()[None])[0]
+        elif learned.fusion:
+            context = learned.fusion(context, image_feature(stock, frames)[None])[0]
+        sentences = prompt_sentences(params, names, frame)
+        images.append(image_feature(stock, frames, learned.vision))
+        texts.append(torch.stack([text_feature(stock, frame, each, context, learned.deep) for each in sentences]))
+    image, text = torch.stack(images), normalize(torch.stack(texts), dim=-1)
+    return image, text, stock.model.logit_scale.exp() * (image[:, None] * text).sum(dim=-1)
