@@ -228,6 +228,15 @@ def test_evaluate_and_explain_in_a_fresh_process(cli, run, prompt, photos):
     assert f"{nearest.word} ({nearest.distance:.4f})" in cli("explain", run.prompt).stdout
 
 
+def test_a_prompt_without_names_needs_them_and_claims_nothing_about_its_training(run, tmp_path):
+    nameless = replace(Prompt.load(Path(run.prompt)), classes={"base": [], "new": []}, labels=[])
+    (tmp_path / "prompt").write_bytes(nameless.to_bytes())
+    prompt, images = pretune.load_prompt(tmp_path / "prompt"), [Image.new("RGB", (4, 4))]
+    assert (prompt.classes, prompt.predict(images, ["cat", "dog"])[0].trained) == ([], None)
+    with pytest.raises(InputError, match="imported without class names"):
+        prompt.predict(images)
+
+
 def test_a_moved_backbone_is_accepted_and_another_is_refused(run, prompt, clip_name, tmp_path):
     moved = shutil.copytree(clip_name.partition(":")[2], tmp_path / "moved")
     assert pretune.load_prompt(run.prompt, backbone=f"local-dir:{moved}").explain() == prompt.explain()

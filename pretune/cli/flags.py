@@ -1,5 +1,6 @@
 """The flags that several verbs share."""
 
+import csv
 from pathlib import Path
 from typing import Annotated
 
@@ -42,3 +43,9 @@ def overrides(assignments: list[str] | None, **flags: object) -> dict[str, objec
             raise InputError(f"--set needs KEY=VALUE, as in --set lr=0.02, but got '{assignment}'.")
         merged[key.strip()] = value
     return merged | {key: value for key, value in flags.items() if value is not None}
+
+
+def class_list(typed: list[str] | None) -> list[str] | None:
+    """Read each `--classes` as CSV, so that a name may hold a comma."""
+    rows = csv.reader("\n".join(typed or []).splitlines(), skipinitialspace=True)
+    return None if typed is None else [name for row in rows for name in row]

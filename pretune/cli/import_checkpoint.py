@@ -1,6 +1,5 @@
 """`pretune import`."""
 
-import csv
 import json
 from dataclasses import asdict
 from typing import Annotated
@@ -34,8 +33,7 @@ def import_checkpoint(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Turn a checkpoint of CoOp, PRE, MaPLe or a related method into a prompt file."""
-    rows = csv.reader("\n".join(classes or []).splitlines(), skipinitialspace=True)
-    names = None if classes is None else [name for row in rows for name in row]
+    names = flags.class_list(classes)
     request = read_request(flags.overrides(assignments), backbone=backbone, method=method, data=data, names=names)
     from pretune.cli.display import display
     from pretune.inference.importing.conversion import import_prompt

@@ -1,6 +1,5 @@
 """`pretune predict`."""
 
-import csv
 import json
 import sys
 from dataclasses import asdict
@@ -34,12 +33,11 @@ def predict(
     from pretune.report.usage import prediction_table, write_prediction_csv
 
     saved = load_saved(prompt)
-    rows = csv.reader("\n".join(classes or []).splitlines(), skipinitialspace=True)
-    names = candidate_names(saved, None if classes is None else [name for row in rows for name in row])
+    names = candidate_names(saved, flags.class_list(classes))
     with display([]) as observer:
         pictures = find_pictures(images, observer, skip_broken=skip_broken)
         classifier = Classifier(saved, backbone, observer)
-        if untrained := [name for name in names if not classifier.trained_on(name)]:
+        if untrained := [name for name in names if classifier.trained_on(name) is False]:
             observer.note(f"The prompt was never trained on {some(untrained, 10)}.")
         predictions = classifier.predict_files(pictures, names)
     by_image = {picture.example.name: each for picture, each in zip(pictures, predictions, strict=True)}

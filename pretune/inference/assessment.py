@@ -25,7 +25,7 @@ from pretune.training.task import provenance
 @dataclass(frozen=True)
 class ClassResult:
     name: str
-    trained: bool
+    trained: bool | None
     images: int
     recall: float | None
 

@@ -32,8 +32,8 @@ class Prediction:
     label: str
     probabilities: dict[str, float]
     """By class name, in the order of the classes."""
-    trained: bool
-    """Whether the prompt was trained on the label's class."""
+    trained: bool | None
+    """Whether the prompt was trained on the label's class. One that was imported without names does not know."""
 
 
 class Classifier:
@@ -53,8 +53,8 @@ class Classifier:
         self._latest: tuple[list[str], Scorer] | None = None
         self._forms = forms_for([prompt.params], training=False)
 
-    def trained_on(self, name: str) -> bool:
-        return plain(name) in self._trained
+    def trained_on(self, name: str) -> bool | None:
+        return plain(name) in self._trained if self.prompt.names else None
 
     def file_logits(self, pictures: Sequence[Picture], names: list[str], *, as_published: bool = False) -> Tensor:
         """Return [pictures, names] on the CPU."""
@@ -100,6 +100,8 @@ class Classifier:
 
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:
     """Return the names to choose among, each once: those given, or all that the prompt was stored with."""
+    if given is None and not prompt.names:
+        raise InputError("This prompt was imported without class names. Give the classes, as in --classes cat,dog.")
     every = prompt.names if given is None else map(str, given)
     names = list(dict.fromkeys(tidy(name) for name in every if name.strip()))
     if len(names) < 2:

@@ -23,7 +23,7 @@ class LoadedPrompt:
     @property
     def classes(self) -> list[str]:
         """The names that `predict` chooses among by default."""
-        return candidate_names(self._saved, None)
+        return list(dict.fromkeys(self._saved.names))
 
     def predict(self, images: Iterable[Image.Image], classes: Iterable[str] | None = None) -> list[Prediction]:
         """Classify PIL images, among any class names."""

@@ -12,6 +12,7 @@ from rich.text import Text
 from pretune.inference.assessment import Assessment
 from pretune.inference.classifier import Prediction
 from pretune.inference.nearest import Word
+from pretune.options import spell
 from pretune.report.cells import all_class_text, percent, score_text
 from pretune.report.tables import printable, spreadsheet_text, table
 
@@ -38,7 +39,8 @@ def write_prediction_csv(predictions: Mapping[str, Prediction], names: list[str]
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["image", "label", "trained", *(f"p({name})" for name in names)])
     for image, prediction in predictions.items():
-        texts = map(spreadsheet_text, (image, prediction.label, str(prediction.trained).lower()))
+        trained = "" if prediction.trained is None else spell(prediction.trained)
+        texts = map(spreadsheet_text, (image, prediction.label, trained))
         writer.writerow([*texts, *(f"{probability:.6f}" for probability in prediction.probabilities.values())])
 
 
@@ -60,7 +62,7 @@ def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableTyp
     ]
     yield table([">", "Class", ">Images", ">Recall", *(f">{number}" for number in numbers if small)], rows)
     lines = ["Numbered columns count the images that were taken for each class."] if small else []
-    lines += [_UNTRAINED] if not all(each.trained for each in classes) else []
+    lines += [_UNTRAINED] if any(each.trained is False for each in classes) else []
     if not small:
         cells = ((count, true, other) for true, row in enumerate(result.confusion) for other, count in enumerate(row))
         worst = heapq.nlargest(_CONFUSIONS, (cell for cell in cells if cell[0] and cell[1] != cell[2]))
@@ -81,5 +83,5 @@ def word_table(vectors: list[list[Word]]) -> RenderableType:
     return table([">Vector", "Nearest words, with their distances"], rows)
 
 
-def _marked(name: str, trained: bool) -> str:
-    return name if trained else f"{name} *"
+def _marked(name: str, trained: bool | None) -> str:
+    return f"{name} *" if trained is False else name
