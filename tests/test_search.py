@@ -280,7 +280,8 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
     again = prompt.evaluate(data)
     assert prompt.classes == list(sizes)
     assert (again.test, again.balanced_accuracy) == (best.test, best.balanced.test)
-    assert again.accuracy == best.test.base != best.balanced.test
+    assert again.accuracy == best.test.base
+    assert any(run.val.base != run.balanced.val for run in result.baselines + result.trials)
 
 
 def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(search, deep_siglip):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from optuna.trial import TrialState
 
+from pretune.data.provenance import Provenance
 from pretune.errors import InputError
 from pretune.search.asha import Asha
 from pretune.search.records import Record, ranked
@@ -25,7 +26,7 @@ def distance(params):
 
 def ended(number, params, objective, state="complete", epoch=None, proposer=None):
     curve = [Point(epoch or params["epochs"], 0.0, Score(), objective)]
-    outcome = Outcome(Score(), Score(), objective, 0, 0)
+    outcome = Outcome(Score(), Score(), objective, 0, 0, None, Provenance())
     return Record("trial", number, params, 0, proposer, state, curve=curve, outcome=outcome)
 
 
