@@ -10,5 +10,4 @@ parameters:
   method: [coop, pre, kgcoop, prograd]
   epochs: 25 # the same for all, where the papers have 50 to 200
   batch_size: 32
-  regularizer_weight: {low: 0.5, high: 16, log: true} # sampled only for kgcoop and prograd
   lr: {low: 1e-3, high: 3e-1, log: true} # from CLIP's published 0.002 to what SigLIP needs

@@ -19,6 +19,7 @@ from pretune.backbone.loading import load_backbone
 from pretune.errors import InputError
 from pretune.inference.classifier import Classifier
 from pretune.prompts import losses
+from pretune.prompts.fusions import FUSIONS
 from pretune.prompts.fusions.quaternion import QuaternionLinear
 from pretune.prompts.methods import PARAMETERS, PRESETS
 from pretune.prompts.saved import Prompt
@@ -216,6 +217,43 @@ def test_quaternion_weights_start_as_the_supplement_says(scale, sigma):
     assert uniform.max().item() == pytest.approx(sigma, rel=1e-3)
     assert uniform.square().mean().item() == pytest.approx(sigma**2 / 3, rel=0.03)
     assert chi.square().mean().item() == pytest.approx(4 * sigma**2, rel=0.03)
+
+
+@pytest.mark.parametrize("name", FUSIONS)
+def test_each_fusion_is_the_documented_formula(deep_clip, make_trainer, name):
+    torch.manual_seed(0)
+    fusion = make_trainer(deep_clip, fusion=name).model.fusion
+    w = {key: weight.normal_(0, 0.3) for key, weight in fusion.state_dict().items()}
+    c, feature, patches = torch.randn(4, 32), torch.randn(64), torch.randn(5, 48)
+
+    def linear(key, x):
+        return x @ w[f"{key}.weight"].T + w[f"{key}.bias"]
+
+    def quaternion(key, x):
+        j, k = x.chunk(2, dim=1)  # the real and i parts are zero
+        a, b, c, d = w[f"{key}.1.weight"].transpose(1, 2)
+        return torch.cat([-j @ c - k @ d, k @ c - j @ d, j @ a - k @ b, k @ a + j @ b], dim=1) + w[f"{key}.1.bias"]
+
+    def attention():
+        tokens, biases = functional.layer_norm(patches, [48]), w["attention.in_proj_bias"].chunk(3)
+        inputs = zip("qkv", (c, tokens, tokens), biases, strict=True)
+        parts = [(x @ w[f"attention.{key}_proj_weight"].T + bias).chunk(2, dim=1) for key, x, bias in inputs]
+        heads = [(q @ k.T / 16**0.5).softmax(dim=1) @ v for q, k, v in zip(*parts, strict=True)]
+        return c + linear("attention.out_proj", torch.cat(heads, dim=1))
+
+    m = None if name == "cross_attention" else linear("meta_net.2", linear("meta_net.0", feature).relu()).expand(4, -1)
+    expected = {
+        "add": lambda: c + m,
+        "quaternion": lambda: quaternion("layer", c + m),
+        "quaternion_separate": lambda: torch.cat([quaternion("text", c), quaternion("image", m)], dim=1),
+        "concat": lambda: linear("network.0", torch.cat([c, m], dim=1)),
+        "mlp": lambda: linear("network.2", linear("network.0", torch.cat([c, m], dim=1)).relu()),
+        "adapter": lambda: c + m + linear("network.2", linear("network.0", c + m).relu()),
+        "cross_attention": attention,
+    }[name]()
+    torch.testing.assert_close(
+        fusion(c, (feature if m is not None else patches)[None])[0], expected, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_maples_vision_prompts_are_maps_of_its_text_prompts(deep_clip, make_trainer):

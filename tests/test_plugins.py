@@ -56,3 +56,16 @@ def test_a_faulty_plugin_is_refused_with_the_cause(space, clip_name, images, sou
 def test_a_missing_plugin_is_named():
     with pytest.raises(InputError, match=r"plugins: .*nowhere\.py cannot be read"):
         load_spec("encoders", {"plugins": "[nowhere.py]"})
+
+
+def test_every_searched_value_is_tried_before_the_search(space, clip_name, images, tmp_path):
+    source = "pretune.register_encoder('mine', lambda w, heads: nn.TransformerEncoderLayer(w, heads), {'heads': 2})"
+    file = space(source, "{encoder: mine, heads: [2, 3]}")
+    with pytest.raises(InputError, match="divisible"):
+        pretune.run_search(file, overrides={"backbone": clip_name, "data": images}, out=tmp_path / "out")
+
+
+def test_frozen_weights_are_neither_trained_nor_counted(space, clip_name, images, tmp_path):
+    file = space("pretune.register_encoder('mine', lambda w: nn.Linear(w, w).requires_grad_(False))")
+    overrides = {"backbone": clip_name, "data": images, "regularizer": "prograd", "epochs": 2, "views": 1}
+    assert pretune.run_training(file, overrides=overrides, out=tmp_path / "out").trainable_parameters == 4 * 32

@@ -326,3 +326,23 @@ def test_the_documented_plugin_travels_to_the_workers_and_a_changed_one_refuses_
         driver.search(changed, tmp_path / "out", tracking_uri, Observer())
     load_spec(None, {})
     assert pretune.load_prompt(tmp_path / "out").evaluate(small["data"]).test == result.best.test
+
+
+def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(search, small):
+    result = search(fusion="add", trials=6)
+    pruned = [trial for trial in result.trials if trial.state == "pruned"]
+    assert pruned
+    assert result.best.epochs == 6
+    records = {each.number: each for each in SearchFolder(Path(result.out)).records() if each.role == "trial"}
+    for trial in pruned:
+        assert [point.epoch for point in records[trial.number].curve] in ([1, 2], [1, 2, 3, 4])
+    assert pretune.load_prompt(pruned[0].prompt).evaluate(small["data"]).test == pruned[0].test
+
+
+def test_an_interrupted_trial_from_before_a_parameter_existed_resumes(search):
+    before = search(method="kgcoop", encoder="mlp", trials=1)
+    file = Path(before.trials[0].prompt).with_name("record.json")
+    record = json.loads(file.read_text())
+    older = {name: value for name, value in record["params"].items() if name not in ("ensemble", "fusion", "depth")}
+    file.write_text(json.dumps(record | {"params": older, "state": "running", "outcome": None}))
+    assert story(search(method="kgcoop", encoder="mlp", trials=1)) == story(before)

@@ -166,3 +166,15 @@ def test_resources_come_from_the_cluster(settings, nodes, share):
 def test_a_request_that_no_node_can_meet_is_an_error_and_not_a_wait(settings):
     with pytest.raises(InputError, match="the largest node has 8 cores and 0 GPUs"):
         allocate(settings, [{"CPU": 8}])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"method": ["zeroshot", "coop"], "epochs": 50},
+        {"method": ["ivlp", "maple"], "vision": "coupled", "lr": 0.01, "epochs": 5},
+    ],
+)
+def test_methods_that_differ_only_by_their_presets_both_run(given):
+    space = load_spec(None, given).space
+    assert len({space.identity(params) for params in space.corners()}) == 2

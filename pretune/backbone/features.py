@@ -89,7 +89,8 @@ class Reader:
             images = [decode(file, as_published=self.as_published)]
         # One seed, so that all of a video's frames are cropped and flipped alike.
         seed = derive_seed(view.picture.digest, view.number)
-        return np.stack([preprocess(image, view.augment, seed) for image in images])
+        # Contiguous, or older NumPy would have Ray copy it to every worker.
+        return np.ascontiguousarray([preprocess(image, view.augment, seed) for image in images])
 
     def _key(self, view: View, recipe: str) -> bytes:
         frames = [self.frames] if is_video(view.picture.example.name) else []

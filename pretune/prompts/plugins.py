@@ -50,6 +50,8 @@ def activate(plugins: Sequence[Plugin], reserved: Collection[str] = ()) -> None:
         del ENCODERS[name]
     for name in PARAMETERS.keys() - _BUILT_IN_PARAMETERS:
         del PARAMETERS[name]
+    if len({plugin.name for plugin in plugins}) < len(plugins):
+        raise InputError("two of these files have the same name, by which a search knows them. Rename one.")
     token = _reserved.set(reserved)
     try:
         for plugin in plugins:
@@ -82,12 +84,21 @@ def register_encoder(
     )
 
 
-def check_plugin_encoder(params: Params, width: int) -> None:
-    """Try a plugin's encoder once, so that a slip in it stops the search before it starts."""
+def plugin_parameters() -> list[str]:
+    return [name for name in PARAMETERS if name not in _BUILT_IN_PARAMETERS]
+
+
+def check_plugin_encoders(configurations: Sequence[Params], width: int) -> None:
+    """Try the plugins' encoders, so that a slip in one stops the search before it starts."""
+    deciding = ("encoder", *_SHARED, *plugin_parameters())
+    for params in {tuple(map(each.get, deciding)): each for each in configurations}.values():
+        if params.get("encoder") in ENCODERS.keys() - _BUILT_IN_ENCODERS:
+            _try_encoder(params["encoder"], params, width)
+
+
+def _try_encoder(name: str, params: Params, width: int) -> None:
     import torch
 
-    if (name := params.get("encoder")) not in ENCODERS.keys() - _BUILT_IN_ENCODERS:
-        return
     remedy = "Its build must return a torch.nn.Module that maps [tokens, width] to a tensor of the same shape."
     try:
         with torch.random.fork_rng(devices=[]):

@@ -8,6 +8,7 @@ from pretune.backbone.loading import Backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.errors import InputError, bullets
 from pretune.prompts.fusions import OVER_PATCHES
+from pretune.prompts.methods import PRESETS
 from pretune.prompts.parameter import Params, Widths
 
 DECIDING = ("depth", "vision", "fusion", "regularizer", "ensemble")
@@ -39,7 +40,11 @@ def check_backbone(configurations: Sequence[Params], backbone: Backbone) -> None
         )
         tower, most = min(layers.items(), key=lambda item: item[1])
         if depth > most:
-            problems.append(f"depth: {depth} is beyond the {tower} tower's {most} layers. Set depth to {most} or less.")
+            own = PRESETS[params["method"]].get("depth") == depth
+            remedy = (
+                f"That is {params['method']}'s own, which its baseline uses unless depth is fixed at" if own else "Use"
+            )
+            problems.append(f"depth: {depth} is beyond the {tower} tower's {most} layers. {remedy} {most} or less.")
         for key, asked in (("vision", _has_vision(params)), ("fusion", fusion in OVER_PATCHES)):
             if asked and not blocks:
                 problems.append(

@@ -27,9 +27,14 @@ class Asha(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         epochs = trial.config["rungs"]
-        if result["epoch"] not in epochs:
+        if result["epoch"] not in epochs or result.get("done"):
             return self.CONTINUE
-        return self._judge(trial, epochs.index(result["epoch"]), result["objective"])
+        decision = self._judge(trial, epochs.index(result["epoch"]), result["objective"])
+        if decision == self.STOP and result.get("unscored"):
+            # An actor takes calls in order, so the step that Tune asks for next only scores the trial and ends it.
+            trial.temporary_state.ray_actor.conclude.remote()
+            return self.CONTINUE
+        return decision
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         """Give a free worker the newest trial, which has none yet.

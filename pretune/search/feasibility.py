@@ -3,7 +3,7 @@
 from pretune.backbone.loading import Backbone
 from pretune.data.selection import Selection
 from pretune.prompts.parameter import Params
-from pretune.prompts.plugins import check_plugin_encoder
+from pretune.prompts.plugins import check_plugin_encoders, plugin_parameters
 from pretune.prompts.requirements import DECIDING, check_backbone
 from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens, template_sentences
 from pretune.prompts.teacher import ensemble_templates
@@ -16,8 +16,7 @@ def check_configurations(space: Space, baselines: list[Params], selection: Selec
     """This tokenises every sentence that a trial can ask for, so workers need no tokenizer."""
     deciding, tokenizer = [*baselines, *space.corners(DECIDING)], backbone.text.tokenizer
     check_backbone(deciding, backbone)
-    for params in {params.get("encoder"): params for params in deciding}.values():
-        check_plugin_encoder(params, backbone.text.width)
+    check_plugin_encoders([*baselines, *space.corners(plugin_parameters())], backbone.text.width)
     if any(params.get("ensemble") for params in deciding):
         for template in ensemble_templates():
             template_sentences(template, selection.classes.base, tokenizer)

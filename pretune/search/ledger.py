@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 
+from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
 from pretune.search.folder import SearchFolder
 from pretune.search.observer import Observer
@@ -51,7 +52,8 @@ class Ledger:
         if time.monotonic() > self._deadline:
             return None
         if record := self._waiting.popleft() if self._waiting else self._propose():
-            record = replace(record, started=time.time(), curve=[])
+            # An interrupted record may be older than some parameters.
+            record = replace(record, params=self._fill(configure(record.params)), started=time.time(), curve=[])
             self._folder.save(record)
             self._observer.update(record)
         return record

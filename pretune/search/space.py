@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pretune.options import Value
-from pretune.prompts.methods import PARAMETERS, configure, default_for
+from pretune.prompts.methods import PARAMETERS, PRESETS, configure, default_for
 from pretune.prompts.parameter import Params
 
 _CONTROLLING = {name for parameter in PARAMETERS.values() for name in parameter.needs.reads}
@@ -75,14 +75,12 @@ class Space:
 
     def identity(self, params: Params) -> Hashable:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
-        # A record from before a parameter existed lacks it, and stood at its default.
+        # Completed, since a record may be older than some parameters.
+        values = configure(params)
+        # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
+        decided = {*self.searched, *self.fixed, *PRESETS[values.pop("method")]}
         return frozenset(
-            (name, value)
-            for name, value in params.items()
-            for default in [PARAMETERS[name].default]
-            if name != "method"
-            and (name in self.searched or default is not None)
-            and value != (default(params) if callable(default) else default)
+            (name, value) for name, value in values.items() if name in decided or PARAMETERS[name].default is not None
         )
 
     def as_document(self) -> dict[str, Any]:

@@ -86,6 +86,8 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
         number, entry = origins[name]
         needs = PARAMETERS[name].needs
         if searching and name == "template" and isinstance(values[name], str):
+            if any(params.get("ensemble") for params in _space_of(values).corners()):
+                notes.append("template serves only the zero-shot baseline. For the teacher too, set ensemble: false.")
             continue  # the zero-shot baseline uses it
         if name not in _space_of(stages[number]).idle():
             notes.append(f"{name} is dropped: it needs {needs.text}.")

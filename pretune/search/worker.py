@@ -18,7 +18,10 @@ from pretune.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class Report:
-    """An epoch's news. At a rung it holds all that a last report would, since ASHA may stop the trial there."""
+    """An epoch's news. At a rung, where ASHA may stop the trial, it holds all that a last report would.
+
+    Where each test image would pass through a tower, that is too dear. ASHA then calls `conclude` instead of stopping.
+    """
 
     point: Point | None = None
     outcome: Outcome | None = None
@@ -35,22 +38,39 @@ class Worker(tune.Trainable):
         activate(plugins)
         torch.set_num_threads(threads)
         self._task, self._tower = task, tower.to(best_compute() if ray.get_gpu_ids() else CPU)
-        self._trainer: Trainer | None = None
+        self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._trainer = None
+        self._trainer: Trainer | None = None
+        self._concluding = False
         return True
+
+    def conclude(self) -> None:
+        """Make the next step the last, and train no more in it."""
+        self._concluding = True
 
     def step(self) -> dict[str, Any]:
         if self._trainer is None:
             self._trainer = Trainer(self.config["params"], self._task, self._tower, self.config["seed"])
-        trainer, rungs = self._trainer, self.config["rungs"]
+        trainer = self._trainer
         try:
-            report = Report(point := trainer.advance(validate_at=rungs))
-            if trainer.finished or point.epoch in rungs:
-                report = Report(point, trainer.outcome(point), trainer.prompt().to_bytes())
+            report = self._report(trainer, self.config["rungs"])
         except DivergedError as error:
             # Any other error may have left the process unsound, so it goes to Ray, which starts a new worker.
-            return {"epoch": trainer.epoch, "objective": math.nan, "done": True, "report": Report(error=str(error))}
-        objective = math.nan if point.objective is None else point.objective
-        return {"epoch": point.epoch, "objective": objective, "done": trainer.finished, "report": report}
+            report = Report(error=str(error))
+        objective = report.point.objective if report.point else None
+        return {
+            "epoch": trainer.epoch,
+            "objective": math.nan if objective is None else objective,
+            "done": trainer.finished or report.point is None,
+            "unscored": report.outcome is None,
+            "report": report,
+        }
+
+    def _report(self, trainer: Trainer, rungs: list[int]) -> Report:
+        if not self._concluding:
+            self._point = trainer.advance(validate_at=rungs)
+            if not (trainer.finished or (trainer.epoch in rungs and not trainer.scorers()[0].works_on_each_image)):
+                return Report(self._point)
+        new_point = None if self._concluding else self._point
+        return Report(new_point, trainer.outcome(self._point), trainer.prompt().to_bytes())

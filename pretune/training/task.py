@@ -69,7 +69,7 @@ def build_task(
     ensemble = None
     if any(params.get("ensemble") for params in configurations):
         ensemble = template_features(ensemble_templates(), selection.classes.base, backbone.text.to(compute))
-    frozen_cost = measure(lambda: backbone.image.encode([clip], compute))
+    frozen_cost = measure(lambda: backbone.image.encode([clip[:1]], compute))
     backbone.image.module.cpu()  # so that workers without a GPU can unpickle it
     return Task(
         selection.classes,

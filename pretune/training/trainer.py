@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -42,13 +43,14 @@ class Trainer:
         device = tower.compute.device
         with self._seeded():
             self.model = PromptModel(params, tower, widths_of(tower, task.image_tower)).to(device)
+        self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.SGD(
-            self.model.parameters(), params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0)
+            self._weights, params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0)
         )
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._labels = torch.tensor(task.train.labels, device=device)
-        self._average = [torch.zeros_like(weight) for weight in self.model.parameters() if params.get("average")]
+        self._average = [torch.zeros_like(weight) for weight in self._weights if params.get("average")]
 
         # Logit adjustment (Menon et al., 2021): given the classes' frequencies, the prompt need not learn them.
         counts = self._labels.bincount(minlength=task.classes.base_count)
@@ -110,7 +112,7 @@ class Trainer:
             point.val,
             score(base, new),
             point.objective,
-            trainable_parameters=sum(weight.numel() for weight in self.model.parameters()),
+            trainable_parameters=sum(weight.numel() for weight in self._weights),
             views=min(self.epoch, len(self.task.train.views)),
             balanced=None if self.task.classes.new else balanced,
             provenance=self.task.provenance,
@@ -152,15 +154,14 @@ class Trainer:
     def _update_average(self) -> None:
         """The average replaces the weights after the last epoch only."""
         share = losses.gaussian_weights(self.epochs)[self.epoch - 1]
-        for mean, weight in zip(self._average, self.model.parameters(), strict=True):
+        for mean, weight in zip(self._average, self._weights, strict=True):
             mean.add_(weight.detach(), alpha=share)
             if self.finished:
                 weight.detach().copy_(mean)
 
     def _remove_conflicts(self, teacher_loss: Tensor, strength: float) -> None:
-        weights = list(self.model.parameters())
-        gradients = torch.autograd.grad(self._scaler.scale(teacher_loss), weights, materialize_grads=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
+        gradients = torch.autograd.grad(self._scaler.scale(teacher_loss), self._weights, materialize_grads=True)
+        for weight, gradient in zip(self._weights, gradients, strict=True):
             if weight.grad is not None:
                 weight.grad = losses.without_conflict(weight.grad, gradient, strength)
 
@@ -198,6 +199,8 @@ class Trainer:
     def _cost(self) -> Cost:
         """Of classifying one more image among all the classes, once all that serves every image is computed."""
         image, forms = self.task.val.views[0].take([0]), forms_for([self.params], training=False)
+        if image.pixels:  # of a video, one frame
+            image = replace(image, pixels=[image.pixels[0][:1]])
         scorers = self.scorers()
         if scorers[0].works_on_each_image:  # one pass serves both halves
             sentences = prompt_sentences(self.params, self.task.classes.names, self.tower.tokenizer)
