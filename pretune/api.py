@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.search.observer import Observer
-from pretune.search.results import SearchResult, Trial
 from pretune.search.spec import load_spec
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt
+    from pretune.search.results import SearchResult, Trial
 
 
 def run_search(
@@ -18,7 +18,7 @@ def run_search(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     tracking_uri: str | None = None,
-) -> SearchResult:
+) -> "SearchResult":
     """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
     spec = load_spec(space, overrides or {})
     from pretune.search.driver import search
@@ -32,7 +32,7 @@ def run_training(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     tracking_uri: str | None = None,
-) -> Trial:
+) -> "Trial":
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
     spec = load_spec(config, overrides or {}, searching=False)
     from pretune.search.single import train
@@ -41,7 +41,7 @@ def run_training(
 
 
 def load_prompt(prompt: str | Path, *, backbone: str | None = None) -> "LoadedPrompt":
-    """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best trial."""
+    """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best prompt."""
     from pretune.inference.loaded import LoadedPrompt
 
     return LoadedPrompt(prompt, backbone)

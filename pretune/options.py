@@ -7,14 +7,14 @@ Every value arrives as the text that the user typed, and its declared kind reads
 import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from pretune.errors import InputError, suggest
 
 Value = bool | int | float | str
-SettingValue = Value | list[str] | dict[str, str]
+SettingValue = Value | Sequence[Value] | dict[str, str]
 
 
 class Kind(Protocol):
@@ -128,8 +128,23 @@ class Duration:
 
 
 @dataclass(frozen=True)
+class Several:
+    """A list of values of one kind. As with the kinds below, only a setting can be of this kind."""
+
+    kind: Kind
+    or_one: bool = True
+    """If so, one value stands for itself, in a list or not."""
+
+    def parse(self, text: str) -> Value:
+        return self.kind.parse(text)
+
+    def __str__(self) -> str:
+        return f"{self.kind}; or a list of these" if self.or_one else f"a list, each {self.kind}"
+
+
+@dataclass(frozen=True)
 class NameList:
-    """A list of class names, or one of some words. As with `NameMap`, only a setting can be of this kind."""
+    """A list of class names, or one of some words."""
 
     words: tuple[str, ...]
 

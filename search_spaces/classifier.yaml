@@ -15,6 +15,7 @@ augment: light
 resize: pad # nothing is cropped away
 views: 4
 trials: 8
+confirm: {top: 3, seeds: 3}
 
 parameters:
   method: pre

@@ -17,6 +17,9 @@ shots: 16
 seed: 1
 trials: 12
 asha: {first_rung: 0.33, reduction: 2}
+# One seed a trial keeps this quick, and makes the top row partly luck. To rerun the leaders and the published
+# defaults on fresh seeds, uncomment this or add --set confirm=true. A finished search keeps its trials.
+# confirm: {top: 3, seeds: 3}
 
 parameters:
   method: pre

@@ -9,8 +9,9 @@ extends: encoders.yaml
 
 data: eurosat
 backbone: ViT-B-16:openai
-views: 50 # a fresh view every epoch, as published
+views: all # a fresh view every epoch, as published
 trials: 128
+confirm: {top: 3, seeds: 3}
 
 parameters:
   epochs: 50

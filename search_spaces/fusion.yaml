@@ -7,6 +7,7 @@
 data: digits
 backbone: hf-hub:google/siglip-base-patch16-224 # or ViT-B-16:openai, as in the papers
 trials: 32
+confirm: {top: 3, seeds: 3}
 
 parameters:
   method: qnet

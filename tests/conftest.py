@@ -14,6 +14,7 @@ from pretune.backbone.loading import load_backbone
 from pretune.prompts.methods import configure
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.sentences import fill_defaults
+from pretune.search.local_ray import local_ray
 from pretune.search.observer import Observer
 from pretune.search.spec import load_spec
 from pretune.search.store import MLFLOW_ENVIRONMENT
@@ -65,6 +66,25 @@ def siglip(siglip_name):
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     return tiny.write_images(tmp_path_factory.mktemp("colours"))
+
+
+@pytest.fixture(scope="session")
+def ten(tmp_path_factory):
+    """Enough classes for folds of the base ones."""
+    return tiny.write_images(tmp_path_factory.mktemp("data") / "ten", tiny.TEN_CLASSES)
+
+
+@pytest.fixture(scope="module")
+def module_ray(tmp_path_factory):
+    """One Ray for all of a module's searches. It declares a GPU."""
+    with local_ray(tmp_path_factory.mktemp("ray") / "ray.log", gpus=1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    """Creating a store takes seconds, so searches share one."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/shared.db"
 
 
 @pytest.fixture

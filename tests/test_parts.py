@@ -336,7 +336,7 @@ def test_flops_are_counted_as_the_architecture_predicts(deep_clip, make_trainer)
 
     def flops(**given):
         trainer = make_trainer(deep_clip, epochs=1, **given)
-        return trainer.outcome(trainer.advance()).cost.flops
+        return trainer.product(trainer.advance()).outcome.cost.flops
 
     assert flops(method="pre") == tower(5) + 2 * 64 * 6
     assert flops(method="ivlp", depth=2) == tower(5 + 4) + 2 * 64 * 6

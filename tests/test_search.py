@@ -14,6 +14,7 @@ import ray
 import tiny
 import yaml
 from mlflow import MlflowClient
+from watching import Spy, children, story
 
 import pretune
 from pretune.errors import InputError
@@ -21,20 +22,11 @@ from pretune.prompts.methods import PRESETS
 from pretune.prompts.saved import Prompt
 from pretune.search import driver
 from pretune.search.folder import SearchFolder
-from pretune.search.local_ray import local_ray
+from pretune.search.naming import label
 from pretune.search.observer import Observer
 from pretune.search.spec import load_spec
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _ray(tmp_path_factory):
-    with local_ray(tmp_path_factory.mktemp("ray") / "ray.log", gpus=1):
-        yield
-
-
-@pytest.fixture(scope="module")
-def tracking_uri(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/shared.db"
+pytestmark = pytest.mark.usefixtures("module_ray")
 
 
 @pytest.fixture(scope="module")
@@ -51,37 +43,14 @@ def search(small, tracking_uri, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def first(small, tracking_uri, tmp_path_factory):
+def first(module_ray, small, tracking_uri, tmp_path_factory):
     return pretune.run_search(
         "encoders", overrides=small, out=tmp_path_factory.mktemp("first"), tracking_uri=tracking_uri
     )
 
 
-class Spy(Observer):
-    def __init__(self, act=lambda record: None):
-        self.act, self.started, self.notes = act, [], []
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def update(self, record):
-        if record.state == "running" and not record.curve:
-            self.started.append(record.label)
-        self.act(record)
-
-
 def workers():
     return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Worker")]
-
-
-def story(result):
-    return [(trial.number, trial.state, trial.params, trial.epochs, trial.val) for trial in result.trials]
-
-
-def children(result):
-    client = MlflowClient(result.tracking_uri)
-    experiment = client.get_run(result.run_id).info.experiment_id
-    return client.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{result.run_id}'")
 
 
 def test_weak_trials_stop_at_rungs_and_the_best_is_a_complete_one(first):
@@ -146,7 +115,7 @@ def test_shuffling_the_test_labels_changes_no_choice(first, search, images_copy)
 
 def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, search, images_copy):
     def interrupt(record):
-        if (record.label, record.epochs) == ("trial 4", 1):
+        if (label(record), record.epochs) == ("trial 4", 1):
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
@@ -183,10 +152,10 @@ def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(sea
 
 def test_a_nan_an_exception_or_a_dead_worker_fails_that_trial_alone(search):
     def sabotage(record):
-        if (record.label, record.epochs) == ("trial 0", 1):
+        if (label(record), record.epochs) == ("trial 0", 1):
             for worker in workers():
                 worker.kill()
-        if (record.label, record.state) == ("trial 1", "running"):
+        if (label(record), record.state) == ("trial 1", "running"):
             record.params["layers"] = 0
 
     result = search(Spy(sabotage), encoder="bilstm", shared=True, context_length=[2, 4, 8], lr=[0.01, 1e30], trials=12)
@@ -265,7 +234,9 @@ def test_workers_can_word_every_method_phrase_and_position_on_siglip(search, sig
 def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy(clip_name, tracking_uri, tmp_path):
     sizes = {f"kind {letter}": size for letter, size in zip("abcdefghijklmn", [8, 300, *[9, 14, 40] * 4], strict=True)}
     data = tiny.write_folders(tmp_path / "photos", sizes)
-    spec = load_spec("classifier", {"data": data, "backbone": clip_name, "trials": 4, "epochs": 6, "views": 1})
+    spec = load_spec(
+        "classifier", {"data": data, "backbone": clip_name, "trials": 4, "epochs": 6, "views": 1, "confirm": False}
+    )
     result = driver.search(spec, tmp_path / "out", tracking_uri, spy := Spy())
     best, complete = result.best, [trial for trial in result.trials if trial.state == "complete"]
     assert best.balanced.val == max(trial.balanced.val for trial in complete)

@@ -9,10 +9,12 @@ import pytest
 from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
 from pretune.search.folder import SearchFolder
+from pretune.search.naming import label
 from pretune.search.observer import Observer
 from pretune.search.records import ranked
 from pretune.search.spec import load_spec
 from pretune.search.store import connect, folder_uri
+from pretune.search.stored import StoredSearch
 from pretune.search.study import Study
 from pretune.search.tracking import SearchTracker
 from pretune.training.scores import Score
@@ -26,7 +28,7 @@ def folder(tmp_path):
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip):
     spec, records = load_spec("encoders", {"epochs": 6}), folder.records()
     folder.check_settings(spec.identity())
-    assert [(record.label, record.state, record.epochs) for record in records] == [
+    assert [(label(record), record.state, record.epochs) for record in records] == [
         ("zero-shot", "complete", 0),
         ("zero-shot", "complete", 0),
         ("pre defaults", "complete", 6),
@@ -51,7 +53,7 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
     assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
     store = connect(folder_uri(folder.path))
     tracker = SearchTracker(store, folder, spec, folder.manifest(), Observer())
-    tracker.close(records, "FINISHED")
+    tracker.close(StoredSearch.open(folder.path), "FINISHED")
     assert store.client.get_run(tracker.run_id_of(best)).data.metrics["val/h"] == best.outcome.val.h
 
 

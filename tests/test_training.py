@@ -193,7 +193,7 @@ def test_divergence_is_an_error_and_not_a_score(make_trainer):
 
 def test_each_half_competes_among_its_own_names_and_images_count_equally(make_trainer, uneven):
     trainer = make_trainer(data=uneven)
-    test, every = trainer.outcome(run(trainer)[-1]).test, logits(trainer)
+    test, every = trainer.product(run(trainer)[-1]).outcome.test, logits(trainer)
     labels = torch.tensor(trainer.task.test.labels)
     base = (every[labels < 3, :3].argmax(dim=1) == labels[labels < 3]).float().mean().item()
     new = (every[labels >= 3, 3:].argmax(dim=1) == labels[labels >= 3] - 3).float().mean().item()

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from pretune.seeds import derive_seed
 
 CLASSES = ["cat", "golden_retriever", "sea or lake", "river", "Annual Crop Land", "dog"]
+TEN_CLASSES = [*CLASSES, "owl", "forest", "highway", "red fox"]
 
 
 def _randomise(model):
@@ -84,11 +85,11 @@ def _towers(vocabulary, layers=2, positions=32):
     }
 
 
-def write_images(folder):
+def write_images(folder, classes=CLASSES, seed=0):
     """Write CoOp's layout: each class is a colour under noise, with 8 train, 6 val and 6 test images."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
     split = {"train": [], "val": [], "test": []}
-    for label, name in enumerate(CLASSES):
+    for label, name in enumerate(classes):
         colour = generator.uniform(40, 215, 3)
         (folder / "images" / str(label)).mkdir(parents=True)
         for index, part in enumerate(["train"] * 8 + ["val"] * 6 + ["test"] * 6):

@@ -41,6 +41,13 @@ class Images:
             None if self.patches is None else [self.patches[row] for row in rows],
         )
 
+    def joined(self, other: Self) -> Self:
+        return type(self)(
+            None if self.features is None or other.features is None else np.vstack([self.features, other.features]),
+            None if self.pixels is None else [*self.pixels, *(other.pixels or ())],
+            None if self.patches is None else [*self.patches, *(other.patches or ())],
+        )
+
     @classmethod
     def of_clips(cls, clips: list[Clip], forms: Forms, tower: ImageTower, compute: Compute) -> Self:
         """Compute the forms without the cache."""

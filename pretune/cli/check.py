@@ -14,7 +14,7 @@ from pretune.search.spec import load_spec
 
 def check(
     space: flags.SpaceFlag,
-    data: flags.DataFlag = None,
+    data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
     out: flags.OutFlag = None,
@@ -25,9 +25,9 @@ def check(
     """Validate a search and print it resolved, as a search file. Nothing runs, loads or is contacted."""
     spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
     notes = list(spec.notes)
-    if spec.settings.data in BENCHMARKS:
+    for benchmark in filter(BENCHMARKS.__contains__, spec.settings.sources):
         try:
-            find_source(spec.settings.data)
+            find_source(benchmark)
         except InputError as error:
             notes.append(str(error))
     if as_json:

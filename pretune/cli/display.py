@@ -15,7 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pretune.report.cells import duration, percent, settings_text
+from pretune.report.cells import duration, percent
+from pretune.search.naming import label, settings_text
 from pretune.search.observer import Observer
 from pretune.search.records import Record
 
@@ -82,7 +83,7 @@ class _Tally(Observer):
         self.runs = {(record.role, record.number): record for record in finished}
         self.searched, self.done, self.total, self._origin = searched, len(finished), runs, None
         if finished:
-            self.stage(f"Resuming: {len(finished)} of {runs} runs are done")
+            self.stage(f"{len(finished)} of {runs} runs are done")
 
     def update(self, record: Record) -> None:
         key = (record.role, record.number)
@@ -135,9 +136,11 @@ class _Lines(_Tally):
                 record.error or f"val {_objective_name(record)} {percent(_objective(record))} at epoch {record.epochs}"
             )
             settings = settings_text(record.params, self.searched)
-            self._print(f"[{self.runs_text()}] {record.label} {record.state}: {news}  {settings}".rstrip(), always=True)
+            self._print(
+                f"[{self.runs_text()}] {label(record)} {record.state}: {news}  {settings}".rstrip(), always=True
+            )
         elif record.curve:
-            self._print(f"[{self.runs_text()}] {record.label}: epoch {_epoch(record)}, loss {_loss(record)}")
+            self._print(f"[{self.runs_text()}] {label(record)}: epoch {_epoch(record)}, loss {_loss(record)}")
 
     def _print(self, line: str, *, always: bool = False) -> None:
         if always or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -190,7 +193,7 @@ class _LiveTable(_Tally):
         latest = runs[-max(3, self.console.height - 6) :]
         for run in sorted(latest, key=lambda run: (run.role, run.number)):
             cells = (run.state, _epoch(run), _loss(run), percent(_objective(run)))
-            table.add_row(run.label, *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
+            table.add_row(label(run), *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
         return Group(table, "", bar)
 
 

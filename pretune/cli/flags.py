@@ -8,12 +8,12 @@ from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME
 from pretune.errors import InputError
-from pretune.search.settings import SETTINGS
+from pretune.search.settings import DATA
 
-DATA_HELP = f"The images: {SETTINGS['data'].kind}."
+DATA_HELP = f"The images: {DATA}."
 
 PromptArgument = Annotated[
-    str, Argument(metavar="PROMPT", help="A prompt file, a run's folder, or a search's folder for its best trial.")
+    str, Argument(metavar="PROMPT", help="A prompt file, a run's folder, or a search's folder for its best prompt.")
 ]
 MovedBackboneFlag = Annotated[
     str | None, Option("--backbone", metavar="B", help="The prompt's own model, if it has moved or has another name.")
@@ -22,6 +22,7 @@ SpaceFlag = Annotated[
     str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name, such as encoders.")
 ]
 DataFlag = Annotated[str | None, Option("--data", metavar="D", help=DATA_HELP)]
+DataListFlag = Annotated[list[str] | None, Option("--data", metavar="D", help=f"{DATA_HELP} Repeat for several.")]
 BackboneFlag = Annotated[str | None, Option("--backbone", metavar="B", help=f"The model: {BACKBONE_NAME}.")]
 TrialsFlag = Annotated[int | None, Option("--trials", metavar="N", help="Trials in all. More extends a search.")]
 OutFlag = Annotated[Path | None, Option("--out", metavar="DIR", help="The output folder. By default one under runs/.")]

@@ -37,7 +37,7 @@ def import_checkpoint(
     request = read_request(flags.overrides(assignments), backbone=backbone, method=method, data=data, names=names)
     from pretune.cli.display import display
     from pretune.inference.importing.conversion import import_prompt
-    from pretune.report.cells import settings_text
+    from pretune.search.naming import settings_text
 
     with display([]) as observer:
         result = import_prompt(checkpoint, out, request, observer)

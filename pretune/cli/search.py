@@ -3,18 +3,23 @@
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
 from pretune.cli import flags
-from pretune.search.spec import load_spec
+from pretune.search.spec import Spec, load_spec
+
+if TYPE_CHECKING:
+    from pretune.search.results import SearchResult
 
 
 def search(
     space: flags.SpaceFlag,
-    data: flags.DataFlag = None,
+    data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
     out: flags.OutFlag = None,
@@ -37,22 +42,28 @@ def search(
 
     console = plain_console(sys.stderr if as_json else sys.stdout)
     console.print("", *summary(result, spec.space), sep="")
-    if len(result.trials) < spec.settings.trials and not result.exhausted:
-        console.print("The time limit was reached. The same command goes on from here.")
-    if result.best:
-        where = ["--tracking-uri", result.tracking_uri] if tracking_uri else [_near(result.out)]
-        console.print(f"\nBest trial's prompt: {_near(result.best.prompt or '')}", soft_wrap=True)
-        if not result.best.balanced:
-            console.print("It was trained on the base classes alone. --space classifier trains on all.", soft_wrap=True)
-        console.print(
-            f"Classify images with it: pretune predict {shlex.quote(_near(result.out))} IMAGES", soft_wrap=True
-        )
-        console.print(f"Next, compare the runs: {shlex.join(['pretune', 'ui', *where])}", soft_wrap=True)
+    console.print("", *_next_steps(result, spec, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
-    if result.trials and not result.best:
+    if result.trials and all(trial.state != "complete" for trial in result.trials):
         print(f"Error: no trial completed. Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _next_steps(result: "SearchResult", spec: Spec, *, named_store: bool) -> Iterator[str]:
+    folder = shlex.quote(_near(result.out))
+    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" * named_store
+    if not result.finished:
+        yield "The time limit was reached. The same command goes on from here."
+    elif result.verdict and not result.verdict.confirmed and not spec.settings.confirm and not spec.settings.seeds:
+        yield "To rerun the leaders on fresh seeds, add --set confirm=true to the same command."
+    if (winner := result.winner) and winner.prompt:
+        yield f"Best prompt: {_near(winner.prompt)}"
+        if not winner.balanced:
+            yield "It was trained on the base classes alone. export --refit trains it on all."
+        yield f"Classify images: pretune predict {folder} IMAGES"
+    yield f"Write a report: pretune report {folder}{store}"
+    yield f"Compare the runs: pretune ui {folder}{store}"
 
 
 def _near(path: str) -> str:

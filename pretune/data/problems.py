@@ -45,16 +45,31 @@ def image_warnings(selection: Selection) -> Iterator[str]:
         yield f"Pictures that are in two classes: {len(disputed)} ({pairs})."
 
 
-def training_errors(selection: Selection) -> Iterator[str]:
+def training_errors(selection: Selection, *, folds: bool) -> Iterator[str]:
     classes, validated = selection.classes, selection.counts("val")
     if not selection.dataset.train:
         yield "The data has no training images. Train on other data, and give this to pretune evaluate."
     elif not selection.shots:
         yield "No base class has a training image. Add some, or choose other base_classes."
+    elif folds:
+        yield from _fold_errors(selection)
     elif not classes.new and not validated:
         yield "The data has no validation images. Add some, or give each class two images at least."
     elif classes.new and len({label < classes.base_count for label in validated}) < 2:
         yield "Validation H needs images of both a base and a new class. Add validation images of each class."
+
+
+def _fold_errors(selection: Selection) -> Iterator[str]:
+    """Each of the two folds trains on two classes at least, and holds out as many."""
+    base, trained, validated = selection.classes.base, selection.counts("train"), selection.counts("val")
+    remedy = "Use select_on: val, or in a grid select_on: none."
+    if not selection.classes.new:
+        yield f"select_on: base_folds stands in for new classes, and there are none. {remedy}"
+    elif len(base) < 4:
+        yield f"select_on: base_folds needs 4 base classes at least, and there are {len(base)}. {remedy}"
+    elif lacking := [name for label, name in enumerate(base) if not (trained[label] and validated[label])]:
+        needs = "a training and a validation image of each base class"
+        yield f"select_on: base_folds needs {needs}. Add some of {some(lacking)}."
 
 
 def training_warnings(selection: Selection, shots: Shots) -> Iterator[str]:

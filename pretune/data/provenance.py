@@ -1,6 +1,8 @@
 """What every result says about where it came from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -10,10 +12,26 @@ class Provenance:
     published_backbone: bool = False
     """OpenAI's CLIP ViT-B/16."""
     skipped_images: int = 0
+    select_on: str = "val"
+    """What any choice among runs was made on."""
+    protocol: str | None = None
+    departures: list[str] = field(default_factory=list)
+    """The settings that depart from that protocol."""
+
+    @classmethod
+    def of_all(cls, parts: Sequence[Self]) -> Self:
+        """Return what holds for a mean over several data sets."""
+        return replace(
+            parts[0],
+            published_split=all(part.published_split for part in parts),
+            skipped_images=sum(part.skipped_images for part in parts),
+        )
 
     def remarks(self) -> list[str]:
         marks = {"split": self.published_split, "backbone": self.published_backbone}
         remarks = [f"Broken images left out: {self.skipped_images}."] if self.skipped_images else []
         if other := [name for name, published in marks.items() if not published]:
             remarks.append(f"Not the published {' or '.join(other)}, so these figures do not compare with the papers'.")
+        if self.departures:
+            remarks.append(f"These depart from the {self.protocol} protocol: {', '.join(self.departures)}.")
         return remarks

@@ -47,15 +47,24 @@ class Selection:
         return hashlib.sha256(json.dumps([self.classes.names, splits]).encode()).hexdigest()[:16]
 
 
-def select(dataset: Dataset, drawn: Dataset, classes: Classes, *, skip_broken: bool, progress: Progress) -> Selection:
+def select(
+    dataset: Dataset,
+    drawn: Dataset,
+    classes: Classes,
+    *,
+    skip_broken: bool,
+    progress: Progress,
+    opened: dict[Example, Picture] | None = None,
+) -> Selection:
     """Open the drawn images. Each that is left out is replaced by an undrawn one of its class, if there is one.
 
     A picture stays in the last split that has it, so that the test images never depend on the draw.
+    Several draws can share `opened`, so that no image is read twice.
     """
     places = {label: place for place, label in enumerate(classes.labels)}
     spares = _Spares(dataset, drawn)
     kept: dict[str, list[Picture]] = {split: [] for split in SPLITS}
-    broken, copies = [], []
+    broken, copies, known = [], [], {} if opened is None else opened
     later: dict[bytes, Picture] = {}
     total, done = sum(len(getattr(drawn, split)) for split in SPLITS), 0
 
@@ -66,7 +75,10 @@ def select(dataset: Dataset, drawn: Dataset, classes: Classes, *, skip_broken: b
         wanted: list[Example] = getattr(drawn, split)
         while wanted:
             lost = []
-            for picture in inspect([replace(example, label=places[example.label]) for example in wanted], report):
+            unread = [example for example in wanted if example not in known]
+            pictures = inspect([replace(example, label=places[example.label]) for example in unread], report)
+            known.update(zip(unread, pictures, strict=True))
+            for picture in map(known.__getitem__, wanted):
                 if picture.fault:
                     broken.append(picture)
                 elif twin := later.get(picture.pixels):

@@ -45,14 +45,14 @@ class Assessment:
 
 def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Selection:
     """Unless the settings say otherwise, classes have the words and the half that they had in the prompt."""
-    settings = spec.settings
-    observer.stage(f"Reading {settings.data}")
-    dataset = load_dataset(settings.data)
+    settings, [source] = spec.settings, spec.settings.sources
+    observer.stage(f"Reading {source}")
+    dataset = load_dataset(source)
     others = [*dataset.train, *dataset.val]
     if all_images and others:
         dataset = replace(dataset, test=[*others, *dataset.test], published=False)
     if not dataset.test:
-        raise InputError(f"{settings.data} has no test images. Add some, or score every image with --all-images.")
+        raise InputError(f"{source} has no test images. Add some, or score every image with --all-images.")
     dataset = replace(dataset, train=[], val=[], val_from_train=False)
 
     matched, classes = match_classes(prompt, dataset, settings.class_names or {})
@@ -98,5 +98,5 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
             for name, total, recall in zip(names, images, recalls, strict=True)
         ],
         confusion=confusion.tolist(),
-        provenance=provenance(selection, classifier.backbone.identity),
+        provenance=replace(provenance(selection, classifier.backbone.identity), select_on=classifier.prompt.select_on),
     )

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from pretune.errors import InputError
+from pretune.errors import InputError, bullets
 from pretune.paths import user_path
 from pretune.prompts.saved import Prompt
-from pretune.search.folder import SearchFolder
-from pretune.search.records import ranked
+from pretune.search.folder import MANIFEST_FILE
+from pretune.search.stored import StoredSearch
 from pretune.training.history import PROMPT_FILE
 
 
 def load_saved(typed: str | Path) -> Prompt:
-    """A run's folder stands for its prompt, and a search's for its best trial's."""
+    """A run's folder stands for its prompt, and a search's for its best one."""
     return Prompt.load(_find(user_path(typed)))
 
 
@@ -20,9 +20,21 @@ def _find(path: Path) -> Path:
         raise InputError(f"There is no prompt at {path}. Give a {PROMPT_FILE}, or the folder of a search or a run.")
     if not path.is_dir():
         return path
-    folder = SearchFolder(path)
-    if best := next(map(folder.prompt_path, ranked(folder.records())), None):
-        return best
+    if (path / MANIFEST_FILE).exists():
+        return winning_prompt(StoredSearch.open(path))
     if (path / PROMPT_FILE).is_file():
         return path / PROMPT_FILE
-    raise InputError(f"{path} holds neither a {PROMPT_FILE} nor a complete trial. Give a prompt, or finish the search.")
+    raise InputError(f"{path} holds neither a {PROMPT_FILE} nor a search. Give a prompt, or the folder that it is in.")
+
+
+def winning_prompt(search: StoredSearch) -> Path:
+    path, winner = search.folder.path, search.winner
+    if search.settings.select_on == "none":
+        raise InputError(f"{path} is a grid with select_on: none, and has no best prompt. Give a folder under trials.")
+    if winner is None:
+        lack = "refit of its best trial" if search.best else "complete trial"
+        raise InputError(f"{path} has no {lack} yet. Give a prompt, or finish the search.")
+    if prompt := search.folder.prompt_path(winner):
+        return prompt
+    each = [str(search.folder.prompt_path(winner, name)) for name in winner.datasets]
+    raise InputError(f"{path} has a best prompt for each data set. Give one of them:{bullets(each)}")

@@ -36,6 +36,8 @@ class Prompt:
     """What the data called the base and then the new classes."""
     resize: str
     frames: int
+    select_on: str = "none"
+    """That of the search that it comes from."""
 
     @property
     def names(self) -> list[str]:
@@ -61,6 +63,7 @@ class Prompt:
             "classes": self.classes,
             "labels": self.labels,
             "preprocess": {"resize": self.resize, "frames": self.frames},
+            "select_on": self.select_on,
         }
         metadata["checksum"] = _checksum(tensors, metadata)
         return safetensors.torch.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
@@ -85,6 +88,7 @@ class Prompt:
                         metadata["labels"],
                         metadata["preprocess"]["resize"],
                         metadata["preprocess"].get("frames", DEFAULT_FRAMES),
+                        metadata.get("select_on", "val"),
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(

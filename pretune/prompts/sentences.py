@@ -10,7 +10,7 @@ from pretune.prompts.context import PHRASE, RANDOM
 from pretune.prompts.parameter import Params
 
 
-def fill_defaults(params: Params, tokenizer: Tokenizer, template: str) -> Params:
+def fill_defaults(params: Params, tokenizer: Tokenizer, template: str | None) -> Params:
     """Fill in the parameters whose defaults come from the backbone and from the data."""
     filled = dict(params)
     if filled.get("context_length", 0) is None:

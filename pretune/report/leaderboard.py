@@ -1,13 +1,17 @@
-"""How a search ends: its leaders beside not searching at all."""
+"""How a search ends on the terminal: its leaders beside not searching at all, and then its verdict."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import RenderableType
+from rich.table import Table
 from rich.text import Text
 
-from pretune.report.cells import percent, settings_text
-from pretune.report.tables import table
+from pretune.report import wording
+from pretune.report.cells import percent
+from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
+from pretune.report.tables import printable, table
+from pretune.search.naming import settings_text
 from pretune.search.results import SearchResult, Trial
 from pretune.search.space import Space
 
@@ -17,20 +21,46 @@ _ALL_CLASSES = (">Val\nbalanced", ">Test\nbalanced", ">Test\naccuracy")
 
 
 def summary(result: SearchResult, space: Space) -> Iterator[RenderableType]:
-    complete = [trial for trial in result.trials if trial.state == "complete"]
-    leaders = sorted(complete, key=lambda trial: (trial != result.best, -_objective(trial)))[:_LEADERS]
+    verdict = result.verdict
+    yield terminal_table(datasets_sheet(result.table, space)) if result.table else _leaders(result, space)
+    yield _paragraph([*_remarks(result, space), wording.SELECTION[result.select_on], *result.provenance.remarks()])
+    if not verdict:
+        return
+    if result.confirmations and verdict.confirmed:
+        yield _paragraph(["On fresh seeds and shots:", ""])
+        yield terminal_table(standings_sheet(verdict, space))
+    if verdict.best.datasets and not result.table:
+        yield _paragraph(["On each data set's test images:", ""])
+        yield terminal_table(datasets_sheet(verdict.standings, space))
+    comparisons = [f"  {wording.comparison_text(each, verdict)}" for each in verdict.comparisons]
+    yield _paragraph([wording.headline(verdict), *comparisons, *wording.caveats(verdict)])
+
+
+def terminal_table(sheet: Sheet) -> Table:
+    headings = [">" * sheet.is_numeric(column) + heading for column, heading in enumerate(sheet.headings)]
+    return table(headings, ([*map(cell_text, row)] for row in sheet.rows))
+
+
+def _paragraph(lines: list[str]) -> Text:
+    return Text("\n" + "\n".join(map(printable, lines)))
+
+
+def _leaders(result: SearchResult, space: Space) -> Table:
+    best = [result.best] if result.best else []
+    others = [
+        each for each in result.trials if each.state == "complete" and each.number not in [b.number for b in best]
+    ]
+    leaders = [*best, *sorted(others, key=_objective, reverse=True)][:_LEADERS]
     balanced = any(trial.balanced for trial in (*result.trials, *result.baselines))
     grid = table(["Run", *(_ALL_CLASSES if balanced else _HALVES), "Settings"])
     grid.columns[0].no_wrap = True
-    for rows, label in ((leaders, _trial_label), (result.baselines, _baseline_label)):
+    for rows in (leaders, [*result.baselines, *result.probes[:1]]):
         for trial in rows:
             scores = map(percent, _scores(trial, balanced))
-            settings = Text(settings_text(trial.params, space.searched))
-            grid.add_row(label(trial), *scores, settings, style="bold" if trial == result.best else None)
+            settings = Text(printable(settings_text(trial.params, space.searched)))
+            grid.add_row(_label(trial), *scores, settings, style="bold" if trial == result.best else None)
         grid.add_section()
-    yield grid
-    remarks = _remarks(result, space, "balanced accuracy" if balanced else "H")
-    yield Text("\n" + "\n".join([*remarks, *result.provenance.remarks()]))
+    return grid
 
 
 def _objective(trial: Trial) -> float:
@@ -43,25 +73,18 @@ def _scores(trial: Trial, balanced: bool) -> tuple[float | None, ...]:
     return (trial.balanced.val, trial.balanced.test, trial.test.base) if trial.balanced else (None,) * 3
 
 
-def _remarks(result: SearchResult, space: Space, objective: str) -> Iterator[str]:
+def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
     states = Counter(trial.state for trial in result.trials)
     counts = ", ".join(f"{states[state]} {state}" for state in ("complete", "pruned", "failed") if states[state])
     yield f"Trials: {counts or 'none'}." + (" Every configuration in the space has run." if result.exhausted else "")
-    for runs, label in ((result.baselines, _baseline_label), (result.trials, _trial_label)):
+    for runs in (result.baselines, result.trials, result.refits, result.confirmations):
         for failed in [trial for trial in runs if trial.error][:1]:
-            yield f"{label(failed).capitalize()} failed. {failed.error}"
-    if "epochs" in space.fixed:
+            yield f"{_label(failed).capitalize()} failed. {failed.error}"
+    if "epochs" in space.fixed and not result.table:
         yield f"The defaults ran for this search's {space.fixed['epochs']} epochs."
-    if result.best:
-        rival = max(result.baselines, key=_objective)
-        if _objective(rival) >= _objective(result.best):
-            yield f"No trial beat {_baseline_label(rival)} on validation {objective}. That prompt: {rival.prompt}"
-        yield f"Ranked by validation {objective} alone. Each row is one seed, and seeds can differ by several points."
 
 
-def _trial_label(trial: Trial) -> str:
-    return f"trial {trial.number}"
-
-
-def _baseline_label(trial: Trial) -> str:
-    return "zero-shot" if trial.params["method"] == "zeroshot" else f"{trial.params['method']} defaults"
+def _label(trial: Trial) -> str:
+    if trial.role == "baseline":
+        return "zero-shot" if trial.params["method"] == "zeroshot" else f"{trial.params['method']} defaults"
+    return "linear probe" if trial.role == "probe" else f"{trial.role} {trial.number}"

@@ -20,7 +20,7 @@ class Asha(ASHAScheduler):
         never = math.ceil(settings.reduction ** (rungs + 1))
         super().__init__("time", "objective", "max", never, grace_period=1, reduction_factor=settings.reduction)
         for record in finished:
-            earlier: Any = SimpleNamespace(trial_id=record.label)
+            earlier: Any = SimpleNamespace(trial_id=f"{record.role} {record.number}")
             self.on_trial_add(earlier, earlier)
             for rung, objective in rung_objectives(record, settings).items():
                 self._judge(earlier, rung, objective)

@@ -2,26 +2,24 @@
 
 import math
 import time
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
-from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.paths import user_path
-from pretune.prompts.methods import configure
-from pretune.prompts.parameter import Params
-from pretune.prompts.sentences import fill_defaults
+from pretune.search import plan
 from pretune.search.folder import SearchFolder
 from pretune.search.ledger import Ledger
 from pretune.search.local_ray import local_ray
 from pretune.search.observer import Observer
 from pretune.search.preparation import Inputs, load_inputs
-from pretune.search.records import Record, ranked
-from pretune.search.results import SearchResult, Trial
+from pretune.search.results import SearchResult
+from pretune.search.settings import Draw
 from pretune.search.spec import Spec
 from pretune.search.store import connect, folder_uri, usable
+from pretune.search.stored import StoredSearch
 from pretune.search.tracking import SearchTracker
+from pretune.training.history import Point, mean_outcome
+from pretune.training.probe import fit_probe
 
 
 def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> SearchResult:
@@ -32,59 +30,77 @@ def search(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obs
     uri = tracking_uri or folder_uri(folder.path)
     store = connect(uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
-    baselines = _baselines(inputs)
-    inputs.check(baselines)
 
     with folder.locked():
-        manifest = inputs.manifest()
-        stored = folder.continued(manifest)
-        task, tower = inputs.task(baselines, observer), inputs.text_tower()
-        if not stored:  # only now, so that a start that was given up during the long encoding binds nobody
-            folder.save_manifest(manifest)
-        fill = partial(fill_defaults, tokenizer=tower.tokenizer, template=inputs.selection.dataset.template)
-        del inputs  # and with it the image tower, unless the task holds that
-        torch.cuda.empty_cache()
+        manifest = folder.continued(inputs.manifest())
+        inputs.rename(manifest.datasets)
+        inputs.tasks(spec.settings.draws)
+        # Only now, so that a start that was given up during the long encoding binds nobody.
+        folder.save_manifest(manifest, inputs.listings())
         observer.stage("Opening MLflow")
         store = store or connect(uri)
         with usable(store.uri):
-            tracker = SearchTracker(store, folder, spec, stored or manifest, observer)
-        ledger = Ledger(spec, folder, list(map(fill, baselines)), fill, tracker, observer, deadline)
-        if not ledger.remaining:
-            observer.note(f"{folder.path} already holds every trial asked for. A larger --trials extends the search.")
+            tracker = SearchTracker(store, folder, spec, manifest, observer)
+        ledger = Ledger(spec, folder, inputs.fill, tracker, observer, deadline)
         status = "FAILED"
         try:
-            if ledger.remaining:
-                observer.stage("Starting Ray")
-                with local_ray(folder.path / "ray.log"):
-                    from pretune.search.tuning import run_trials
-
-                    observer.plan(ledger.finished, len(ledger.finished) + ledger.remaining, list(spec.space.searched))
-                    run_trials(ledger, task, tower, spec)
-            status = "FINISHED" if ranked(ledger.finished) else "FAILED"
+            _Stages(inputs, ledger, folder, observer).run()
+            status = (
+                "FINISHED" if any((run.role, run.state) == ("trial", "complete") for run in ledger.records) else status
+            )
         except KeyboardInterrupt:
             status = "KILLED"
             raise
         finally:
-            tracker.close(ledger.finished, status)
-
-    def trial(record: Record) -> Trial:
-        return Trial.of(record, folder.prompt_path(record), tracker.run_id_of(record))
-
-    records = sorted(ledger.finished, key=lambda record: record.number)
-    return SearchResult(
-        out=str(folder.path),
-        tracking_uri=store.uri,
-        run_id=tracker.run_id,
-        baselines=[trial(record) for record in records if record.role == "baseline"],
-        best=next(map(trial, ranked(records)), None),
-        trials=[trial(record) for record in records if record.role == "trial"],
-        provenance=manifest.provenance,
-        exhausted=ledger.exhausted,
-    )
+            stored = StoredSearch(folder, manifest, ledger.records)
+            tracker.close(stored, status)
+    return SearchResult.of(stored, tracker, exhausted=ledger.exhausted, finished=not ledger.remaining)
 
 
-def _baselines(inputs: Inputs) -> list[Params]:
-    """Return zero-shot with the data's template and with the plain one, then each method's preset."""
-    space = inputs.spec.space
-    templates = dict.fromkeys([space.fixed.get("template", inputs.selection.dataset.template), PLAIN_TEMPLATE])
-    return [*(configure({"method": "zeroshot", "template": template}) for template in templates), *space.baselines()]
+class _Stages:
+    """First the baselines and the trials. Once all of those have ended, the runs that depend on which trials lead."""
+
+    def __init__(self, inputs: Inputs, ledger: Ledger, folder: SearchFolder, observer: Observer) -> None:
+        self._inputs, self._ledger, self._folder, self._observer = inputs, ledger, folder, observer
+        self._ray_started = False
+
+    def run(self) -> None:
+        inputs, ledger, spec = self._inputs, self._ledger, self._inputs.spec
+        settings = spec.settings
+        with ExitStack() as stack:
+            cells = [*map(inputs.fill, spec.space.cells())] if settings.sampler == "grid" else []
+            ledger.enqueue(plan.opening_runs(spec, [*map(inputs.fill, inputs.baselines)], cells, ledger.records))
+            self._work(settings.draws, stack, sampling=True)
+            if ledger.remaining:
+                return
+            ledger.enqueue(plan.closing_runs(spec, [*map(inputs.fill, spec.space.baselines())], ledger.records))
+            if ledger.remaining and ledger.has_time:
+                self._observer.stage("Confirming the leaders" if settings.confirm else "Refitting the best trial")
+                self._work([settings.draws[0], *settings.fresh_draws], stack, sampling=False)
+        if not self._ray_started and not ledger.remaining:
+            more = "" if settings.sampler == "grid" else " A larger --trials extends the search."
+            self._observer.note(f"{self._folder.path} already holds every trial asked for.{more}")
+
+    def _work(self, draws: list[Draw], stack: ExitStack, *, sampling: bool) -> None:
+        inputs, ledger = self._inputs, self._ledger
+        tasks = inputs.tasks(draws)
+        probes = plan.probe_runs(draws, ledger.records) if inputs.on_all_classes else []
+        if not (probes or ledger.remaining):
+            return
+        finished = ledger.finished
+        self._observer.plan(finished, len(finished) + len(probes) + ledger.remaining, [*inputs.spec.space.searched])
+        for record in probes:
+            record.started, of_draw = time.time(), tasks[inputs.spec.settings.draw_of(record.shots, record.draw)]
+            products = {name: fit_probe(task, inputs.compute) for name, task in of_draw.items()}
+            mean = mean_outcome([product.outcome for product in products.values()])
+            record.curve = [Point(0, None, mean.val, mean.objective)]
+            ledger.finish(record, "complete", products)
+        if not ledger.remaining:
+            return
+        if not self._ray_started:
+            self._observer.stage("Starting Ray")
+            self._ray_started = True
+            stack.enter_context(local_ray(self._folder.path / "ray.log"))
+        from pretune.search.tuning import run_trials
+
+        run_trials(ledger, tasks, inputs.text_tower(), inputs.spec, sampling=sampling)

@@ -1,26 +1,31 @@
 """The search folder, which is the truth about a search. No record in it holds a path, so it can be moved."""
 
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, bullets, cause_of
-from pretune.search.records import FORMAT_VERSION, Manifest, Record
+from pretune.search.records import FORMAT_VERSION, Listing, Manifest, Record
 from pretune.search.settings import DEFAULTS
-from pretune.training.history import PROMPT_FILE
+from pretune.training.history import PROMPT_FILE, Product
 
 MANIFEST_FILE = "search.json"
 _RECORD_FILE = "record.json"
-_RECORD, _MANIFEST = TypeAdapter(Record), TypeAdapter(Manifest)
+_PREDICTIONS_FILE = "predictions.npy"
+_RUN_FOLDERS = ("baselines", "trials", "confirmations", "refits", "probes")
+_RECORD, _MANIFEST, _LISTING = TypeAdapter(Record), TypeAdapter(Manifest), TypeAdapter(Listing)
 
-_Stored = TypeVar("_Stored", Record, Manifest)
+_Stored = TypeVar("_Stored", Record, Manifest, Listing)
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,35 @@ class SearchFolder:
         return _read(file, _MANIFEST) if file.exists() else None
 
     def records(self) -> list[Record]:
-        files = [file for kind in ("baselines", "trials") for file in self.path.glob(f"{kind}/*/{_RECORD_FILE}")]
+        files = [file for kind in _RUN_FOLDERS for file in self.path.glob(f"{kind}/*/{_RECORD_FILE}")]
         return sorted((_read(file, _RECORD) for file in files), key=lambda record: (record.role, record.number))
 
-    def prompt_path(self, record: Record) -> Path | None:
-        return self._folder_of(record) / PROMPT_FILE if record.outcome else None
+    def listing(self, dataset: str) -> Listing | None:
+        file = self._listing_path(dataset)
+        return _read(file, _LISTING) if file.exists() else None
 
-    def save(self, record: Record, prompt: bytes | None = None) -> None:
-        """Write the prompt first, so that a finished record always has one."""
-        if prompt:
-            write_atomically(self._folder_of(record) / PROMPT_FILE, prompt)
+    def prompt_path(self, record: Record, dataset: str | None = None) -> Path | None:
+        """A run on several data sets has a prompt for each, and none of its own."""
+        if not record.outcome or record.role == "probe" or (record.datasets and dataset is None):
+            return None
+        return self._folder_of(record, dataset) / PROMPT_FILE
+
+    def predictions(self, record: Record, dataset: str) -> NDArray[np.int64] | None:
+        """Return the class that a run gave each image of the listing, if it was tested."""
+        file = self._folder_of(record, dataset) / _PREDICTIONS_FILE
+        try:
+            return np.load(file).astype(np.int64) if file.exists() else None
+        except (OSError, ValueError, EOFError) as error:
+            raise _damaged(file, error) from error
+
+    def save(self, record: Record, products: Mapping[str, Product] | None = None) -> None:
+        """Write the record last, so that a finished one has all its files."""
+        for dataset, product in (products or {}).items():
+            if product.prompt:
+                write_atomically(self._folder_of(record, dataset) / PROMPT_FILE, product.prompt)
+            if product.predicted and record.role != "train":
+                np.save(file := io.BytesIO(), np.array(product.predicted, np.min_scalar_type(max(product.predicted))))
+                write_atomically(self._folder_of(record, dataset) / _PREDICTIONS_FILE, file.getvalue())
         write_atomically(self._folder_of(record) / _RECORD_FILE, _RECORD.dump_json(record, indent=1))
 
     def check_settings(self, identity: dict[str, Any]) -> None:
@@ -59,19 +83,23 @@ class SearchFolder:
             ]
         )
 
-    def save_manifest(self, manifest: Manifest) -> None:
+    def save_manifest(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
+        for dataset, listing in listings.items():
+            # Not through pydantic, which refuses the file names that are not UTF-8.
+            write_atomically(self._listing_path(dataset), json.dumps(asdict(listing)).encode())
         write_atomically(self.path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
 
-    def continued(self, new: Manifest) -> Manifest | None:
-        """Return the manifest of the search that this folder holds, if any. Refuse one that is not the same search."""
+    def continued(self, new: Manifest) -> Manifest:
+        """Return the manifest to go on with. Refuse a folder that holds another search."""
         stored = self.manifest()
         if stored is None:
             if self.records():
                 raise InputError(f"{self.path} has trials but no {MANIFEST_FILE}. Restore it, or use another --out.")
-            return None
+            return new
         self.check_settings(new.identity)
         same = {
-            "data": stored.data_fingerprint == new.data_fingerprint,
+            "data": stored.data_fingerprint == new.data_fingerprint
+            and all(new.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in stored.draws.items()),
             "backbone": stored.backbone_fingerprint == new.backbone_fingerprint,
         }
         self._refuse(
@@ -81,7 +109,9 @@ class SearchFolder:
                 if not same[key]
             ]
         )
-        return stored
+        return replace(
+            stored, datasets=stored.datasets or new.datasets, draws=stored.draws | new.draws, latest=new.latest
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,8 +127,12 @@ class SearchFolder:
                 ) from None
             yield
 
-    def _folder_of(self, record: Record) -> Path:
-        return self.path if record.role == "train" else self.path / f"{record.role}s" / f"{record.number:04}"
+    def _folder_of(self, record: Record, dataset: str | None = None) -> Path:
+        folder = self.path if record.role == "train" else self.path / f"{record.role}s" / f"{record.number:04}"
+        return folder / dataset if dataset and record.datasets else folder
+
+    def _listing_path(self, dataset: str) -> Path:
+        return self.path / "data" / f"{dataset}.json"
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -114,6 +148,12 @@ def _read(file: Path, adapter: TypeAdapter[_Stored]) -> _Stored:
         if document["format_version"] <= FORMAT_VERSION:
             return adapter.validate_python(document)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        remedy = "delete its folder to run it again" if file.name == _RECORD_FILE else "use another --out"
-        raise InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.") from error
+        raise _damaged(file, error) from error
     raise InputError(f"{file} has format {document['format_version']}, from a newer pretune. Upgrade to read it.")
+
+
+def _damaged(file: Path, error: Exception) -> InputError:
+    remedy = "use another --out" if file.name == MANIFEST_FILE else "run the search again, which rewrites it"
+    if file.name in (_RECORD_FILE, _PREDICTIONS_FILE):
+        remedy = "delete its run's folder to run it again"
+    return InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -15,6 +15,7 @@ from pretune.search.spec import Spec
 from pretune.search.study import Study
 from pretune.search.tracking import SearchTracker
 from pretune.seeds import derive_seed
+from pretune.training.history import Product
 
 
 class Ledger:
@@ -22,7 +23,6 @@ class Ledger:
         self,
         spec: Spec,
         folder: SearchFolder,
-        baselines: list[Params],
         fill: Callable[[Params], Params],
         tracker: SearchTracker,
         observer: Observer,
@@ -30,30 +30,42 @@ class Ledger:
     ) -> None:
         self._settings, self._folder, self._fill = spec.settings, folder, fill
         self._tracker, self._observer, self._deadline = tracker, observer, deadline
-        stored = folder.records()
-        self.finished = [record for record in stored if record.state != "running"]
-        trials = [record for record in stored if record.role == "trial"]
-        self.study = Study(spec.space, spec.settings, trials)
+        self._records = {(record.role, record.number): record for record in folder.records()}
+        trials = [record for record in self.records if record.role == "trial"]
+        self._study = None if spec.settings.sampler == "grid" else Study(spec.space, spec.settings, trials)
+        self._waiting = deque[Record]()
+        self._numbers = (number for number in count() if ("trial", number) not in self._records)
+        self._unproposed = max(0, spec.settings.trials - len(trials)) if self._study else 0
         self.exhausted = False
 
-        # Baselines share the search's own seed, so `pretune train` repeats them.
-        wanted = [Record("baseline", number, params, spec.settings.seed) for number, params in enumerate(baselines)]
-        done = {record.number for record in self.finished if record.role == "baseline"}
-        self._waiting = deque(record for record in wanted if record.number not in done)
-        self._waiting += [each for each in trials if each.state == "running" and each.number < spec.settings.trials]
-        taken = {record.number for record in trials}
-        self._numbers = (number for number in count() if number not in taken)
-        self._unproposed = max(0, spec.settings.trials - len(trials))
-        self.remaining = len(self._waiting) + self._unproposed
-        """Runs still to do, unless the space or the time runs out first."""
+    @property
+    def records(self) -> list[Record]:
+        return [self._records[key] for key in sorted(self._records)]
+
+    @property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record.state != "running"]
+
+    @property
+    def remaining(self) -> int:
+        """Runs still to start, unless the space or the time runs out first."""
+        return len(self._waiting) + self._unproposed
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() <= self._deadline
+
+    def enqueue(self, runs: Iterable[Record]) -> None:
+        self._waiting += runs
 
     def start_next(self) -> Record | None:
         """Return the next run, now recorded as running, or `None` when there are no more."""
-        if time.monotonic() > self._deadline:
+        if not self.has_time:
             return None
         if record := self._waiting.popleft() if self._waiting else self._propose():
             # An interrupted record may be older than some parameters.
             record = replace(record, params=self._fill(configure(record.params)), started=time.time(), curve=[])
+            self._records[record.role, record.number] = record
             self._folder.save(record)
             self._observer.update(record)
         return record
@@ -61,23 +73,24 @@ class Ledger:
     def progress(self, record: Record) -> None:
         self._observer.update(record)
 
-    def finish(self, record: Record, state: State, prompt: bytes | None = None) -> None:
-        record.state, record.ended = state, time.time()
-        self._folder.save(record, prompt)
-        self.finished.append(record)
-        if record.role == "trial":
-            self.study.tell(record)
+    def finish(self, record: Record, state: State, products: Mapping[str, Product]) -> None:
+        record.end(state, products)
+        self._records[record.role, record.number] = record
+        self._folder.save(record, products)
+        if self._study and record.role == "trial":
+            self._study.tell(record)
         self._observer.update(record)
         self._tracker.log(record)
 
     def _propose(self) -> Record | None:
-        if not self._unproposed:
+        if not (self._study and self._unproposed):
             return None
         number = next(self._numbers)
-        proposal = self.study.ask(number)
+        proposal = self._study.ask(number)
         if proposal is None:
-            self.exhausted = True
+            self.exhausted, self._unproposed = True, 0
             return None
         self._unproposed -= 1
-        params, proposer = proposal
-        return Record("trial", number, self._fill(params), derive_seed(self._settings.seed, number), proposer)
+        (params, proposer), draw = proposal, self._settings.draws[0]
+        seed = derive_seed(self._settings.seed, number)
+        return Record("trial", number, self._fill(params), seed, proposer, shots=draw.shots, draw=draw.seed)

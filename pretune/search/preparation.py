@@ -1,79 +1,186 @@
 """From a valid spec to the features and the text tower that trials work on. The cheapest checks come first."""
 
+import hashlib
 import platform
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property, partial
 from importlib import metadata
+
+import torch
 
 from pretune.backbone.compute import CPU, Compute, best_compute
 from pretune.backbone.features import Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
+from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
+from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
 from pretune.prompts.requirements import DECIDING
-from pretune.prompts.sentences import name_warnings
+from pretune.prompts.sentences import fill_defaults, name_warnings
 from pretune.search.feasibility import check_configurations
 from pretune.search.observer import Observer
-from pretune.search.records import Manifest
+from pretune.search.records import Listing, Manifest
+from pretune.search.settings import SETTINGS, Draw
 from pretune.search.spec import Spec
-from pretune.search.survey import survey
+from pretune.search.survey import select_all
 from pretune.training.task import Task, build_task, provenance
 
 _LIBRARIES = ("pretune", "torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
 
+Tasks = dict[Draw, dict[str, Task]]
+"""By draw, and then by the data set's name."""
 
-@dataclass(frozen=True)
+
 class Inputs:
-    spec: Spec
-    selection: Selection
-    backbone: Backbone
+    def __init__(
+        self, spec: Spec, selections: dict[str, dict[Draw, Selection]], backbone: Backbone, observer: Observer
+    ) -> None:
+        self.spec, self.backbone, self._selections, self._observer = spec, backbone, selections, observer
+        self._tasks: Tasks = {}
 
     @property
     def compute(self) -> Compute:
         """What this process computes on."""
         return CPU if self.spec.settings.gpu == 0 else best_compute()
 
-    def check(self, baselines: list[Params]) -> None:
+    @property
+    def on_all_classes(self) -> bool:
+        return not any(selection.classes.new for selection in self._first.values())
+
+    @cached_property
+    def baselines(self) -> list[Params]:
+        """Zero-shot with the data's template and with the plain one, then each method's preset, unless in a grid."""
+        spec = self.spec
+        if not spec.searching:
+            return []
+        templates = dict.fromkeys([spec.space.fixed.get("template", self._template), PLAIN_TEMPLATE])
+        zero_shot = [configure({"method": "zeroshot"}) | {"template": template} for template in templates]
+        return zero_shot if spec.settings.sampler == "grid" else [*zero_shot, *spec.space.baselines()]
+
+    def fill(self, params: Params) -> Params:
+        """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
+        return fill_defaults(params, self.backbone.text.tokenizer, self._template)
+
+    def check(self) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
-        check_configurations(self.spec.space, baselines, self.selection, self.backbone)
+        for selection in self._first.values():
+            for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
+                self._observer.note(warning)
+            check_configurations(self.spec.space, self._unsearched, selection, self.backbone)
+
+    def rename(self, names: list[str]) -> None:
+        """Data that has moved keeps the names that its results were stored under."""
+        self._selections = dict(zip(names, self._selections.values(), strict=True))
 
     def manifest(self) -> Manifest:
         installed = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
+        settings = self.spec.settings
+        fingerprints = {
+            f"{draw.shots}/{draw.seed}": _joined([drawn[draw].fingerprint() for drawn in self._selections.values()])
+            for draw in (*settings.draws, *settings.fresh_draws)
+        }
         return Manifest(
             uuid.uuid4().hex,
             self.spec.identity(),
-            self.selection.fingerprint(),
+            next(iter(fingerprints.values())),
             self.backbone.identity.fingerprint,
             {"python": platform.python_version(), **installed},
-            provenance(self.selection, self.backbone.identity),
+            Provenance.of_all([*map(self._provenance, self._first.values())]),
+            datasets=[*self._selections],
+            draws=fingerprints,
+            latest={key: getattr(settings, each.attribute) for key, each in SETTINGS.items()},
         )
+
+    def listings(self) -> dict[str, Listing]:
+        return {name: Listing.of(selection) for name, selection in self._first.items()}
 
     def text_tower(self) -> TextTower:
         """Return the text tower without its library's tokenizer. It knows the texts of `check`."""
         return replace(self.backbone.text, tokenizer=self.backbone.text.tokenizer.portable())
 
-    def task(self, baselines: list[Params], observer: Observer) -> Task:
-        settings = self.spec.settings
-        augment = settings.augment or self.selection.dataset.augment
-        epochs = max(params.get("epochs", 0) for params in (*baselines, *self.spec.space.corners(["epochs"])))
-        views = min(1 if augment == "none" else settings.views, epochs)
-        if augment == "reference" and views < epochs:
-            observer.note(
-                f"Up to {epochs} epochs cycle through {views} views of each shot. "
-                f"The published protocol has a fresh view every epoch: --set views={epochs}."
+    def tasks(self, draws: list[Draw]) -> Tasks:
+        for draw in draws:
+            if draw not in self._tasks:
+                self._tasks[draw] = {name: self._task(name, draw) for name in self._selections}
+        torch.cuda.empty_cache()
+        return {draw: self._tasks[draw] for draw in draws}
+
+    def _task(self, name: str, draw: Draw) -> Task:
+        settings, selection = self.spec.settings, self._selections[name][draw]
+        augment = settings.augment or selection.dataset.augment
+        views = min(1 if augment == "none" else self._views, self._epochs)
+        if augment == "reference" and views < self._epochs and not self._tasks and name == next(iter(self._selections)):
+            self._observer.note(
+                f"Up to {self._epochs} epochs cycle through {views} views of each shot. "
+                "The published protocol has a fresh view every epoch: --set views=all."
             )
-        reader = Reader(self.backbone, self.compute, settings.resize, settings.frames, self.selection.dataset.benchmark)
-        configurations = [*baselines, *self.spec.space.corners(DECIDING)]
-        return build_task(
-            self.selection, reader, configurations, augment=augment, views=views, progress=observer.images
+        tasks = len(self._selections) * len(self._selections[name])
+        which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
+        task = build_task(
+            selection,
+            Reader(self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark),
+            [*self._unsearched, *self.spec.space.corners(DECIDING)],
+            augment=augment,
+            views=views,
+            progress=partial(self._progress, which),
+            folds=settings.select_on == "base_folds",
+            like=next((earlier[name] for earlier in self._tasks.values()), None),
+            among=tasks,
         )
+        return replace(task, provenance=self._provenance(selection))
+
+    def _progress(self, which: str, doing: str, done: int, total: int) -> None:
+        self._observer.images(doing + which, done, total)
+
+    def _provenance(self, selection: Selection) -> Provenance:
+        settings = self.spec.settings
+        departs = {
+            "views": self._views < self._epochs,
+            "augment": settings.augment not in (None, "reference"),
+            "resize": settings.resize != "backbone",
+        }
+        return replace(
+            provenance(selection, self.backbone.identity),
+            select_on=settings.select_on,
+            protocol=settings.protocol,
+            departures=[f"{key}={getattr(settings, key)}" for key in departs if settings.protocol and departs[key]],
+        )
+
+    @property
+    def _first(self) -> dict[str, Selection]:
+        return {name: drawn[self.spec.settings.draws[0]] for name, drawn in self._selections.items()}
+
+    @property
+    def _template(self) -> str | None:
+        templates = {selection.dataset.template for selection in self._first.values()}
+        return templates.pop() if len(templates) == 1 else None
+
+    @cached_property
+    def _unsearched(self) -> list[Params]:
+        """All that may run besides the space's own configurations."""
+        return [*self.baselines, *(self.spec.space.baselines() if self.spec.settings.confirm else ())]
+
+    @cached_property
+    def _epochs(self) -> int:
+        return max(int(params.get("epochs", 0)) for params in (*self._unsearched, *self.spec.space.corners(["epochs"])))
+
+    @property
+    def _views(self) -> int:
+        return self._epochs if self.spec.settings.views == "all" else self.spec.settings.views
 
 
 def load_inputs(spec: Spec, observer: Observer) -> Inputs:
-    selection = survey(spec, observer).accepted(observer)
+    selections = select_all(spec, observer)
     observer.stage(f"Loading {spec.settings.backbone}")
-    backbone = load_backbone(spec.settings.backbone)
-    for warning in name_warnings(selection.classes.names, backbone.text.tokenizer):
-        observer.note(warning)
-    return Inputs(spec, selection, backbone)
+    inputs = Inputs(spec, selections, load_backbone(spec.settings.backbone), observer)
+    inputs.check()
+    return inputs
+
+
+def _joined(fingerprints: list[str]) -> str:
+    return (
+        fingerprints[0] if len(fingerprints) == 1 else hashlib.sha256("".join(fingerprints).encode()).hexdigest()[:16]
+    )

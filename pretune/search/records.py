@@ -1,15 +1,23 @@
 """What a search stores. The study, ASHA's rungs and the MLflow runs can all be rebuilt from these."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
-from pretune.training.history import Outcome, Point
+from pretune.training.history import Outcome, Point, Product, mean_outcome
+
+if TYPE_CHECKING:
+    from pretune.data.selection import Selection
 
 FORMAT_VERSION = 1
 
-Role = Literal["trial", "baseline", "train"]
+PROBE: Params = {"method": "linear_probe"}
+
+Role = Literal["trial", "baseline", "confirmation", "refit", "probe", "train"]
 State = Literal["running", "complete", "pruned", "failed"]
 
 
@@ -28,6 +36,13 @@ class Record:
     curve: list[Point] = field(default_factory=list)
     outcome: Outcome | None = None
     error: str | None = None
+    shots: Shots | None = None
+    draw: int | None = None
+    """The seed of the draw of shots. Without these two, the run had the search's own."""
+    source: int | None = None
+    """The trial that this run confirms or refits."""
+    datasets: dict[str, Outcome] = field(default_factory=dict)
+    """If there are several, of which `outcome` is the mean."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -35,12 +50,17 @@ class Record:
         return self.curve[-1].epoch if self.curve else 0
 
     @property
-    def label(self) -> str:
-        if self.role == "trial":
-            return f"trial {self.number}"
-        if self.params["method"] == "zeroshot":
-            return "zero-shot"
-        return str(self.params["method"]) + (" defaults" if self.role == "baseline" else "")
+    def folds_only(self) -> bool:
+        """Whether it trained only on folds of the base classes, and so has no test scores. A grid's cells have both."""
+        return (
+            self.proposer is not None and self.outcome is not None and self.outcome.provenance.select_on == "base_folds"
+        )
+
+    def end(self, state: State, products: Mapping[str, Product]) -> None:
+        outcomes = {name: product.outcome for name, product in products.items()}
+        self.state, self.ended = state, time.time()
+        self.outcome = mean_outcome([*outcomes.values()]) if outcomes else None
+        self.datasets = outcomes if len(outcomes) > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -54,7 +74,32 @@ class Manifest:
     backbone_fingerprint: str
     versions: dict[str, str]
     provenance: Provenance
+    datasets: list[str] = field(default_factory=list)
+    """The names that the data sets' results are stored under."""
+    draws: dict[str, str] = field(default_factory=dict)
+    """The data's fingerprint for each draw that was ever planned, by `shots/seed`."""
+    latest: dict[str, Any] = field(default_factory=dict)
+    """Every setting as of the latest start, by key."""
     format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A data set's classes and test images, in the order of the runs' predictions."""
+
+    classes: list[str]
+    base_count: int
+    images: list[str]
+    """Paths from the data's image folder."""
+    labels: list[int]
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def of(cls, selection: "Selection") -> Self:
+        classes, examples = selection.classes, [picture.example for picture in selection.test]
+        return cls(
+            classes.names, classes.base_count, [each.name for each in examples], [each.label for each in examples]
+        )
 
 
 def ranked(records: list[Record]) -> list[Record]:
@@ -66,3 +111,11 @@ def ranked(records: list[Record]) -> list[Record]:
     }
     complete = [record for record in records if record.role == "trial" and record.number in objectives]
     return sorted(complete, key=lambda record: (-objectives[record.number], record.number))
+
+
+def fitted(trial: Record, records: list[Record]) -> Record | None:
+    """Return the run that trained a trial's configuration on all the base classes: itself, or any refit of it."""
+    if not trial.folds_only:
+        return trial
+    refits = (each for each in records if (each.role, each.source, each.state) == ("refit", trial.number, "complete"))
+    return next((refit for refit in refits if refit.params == trial.params), None)

@@ -1,27 +1,50 @@
 """What a search or a single training returns."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
-from pretune.search.records import Record
+from pretune.search.decision.figures import Standing
+from pretune.search.decision.verdict import Verdict
+from pretune.search.folder import SearchFolder
+from pretune.search.records import Record, fitted
+from pretune.search.stored import StoredSearch
+from pretune.search.tracking import SearchTracker
 from pretune.training.history import Cost
 from pretune.training.scores import Balanced, Score
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One ended run: a trial, a baseline, or a single training. Its fields are those of `--json`."""
+class Part:
+    """A run on one of several data sets."""
 
+    val: Score
+    test: Score
+    balanced: Balanced | None
+    prompt: str | None
+    run_id: str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One ended run, of any role. Its fields are those of `--json`."""
+
+    role: str
     number: int
     state: str
     params: Params
+    seed: int
+    shots: Shots | None
+    source: int | None
     epochs: int
     val: Score
     test: Score
     balanced: Balanced | None
+    datasets: dict[str, Part]
     provenance: Provenance | None
     trainable_parameters: int | None
     cost: Cost | None
@@ -31,22 +54,33 @@ class Trial:
     error: str | None
 
     @classmethod
-    def of(cls, record: Record, prompt: Path | None, run_id: str | None) -> Self:
+    def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
         outcome = record.outcome
+        parts = {
+            name: Part(
+                each.val, each.test, each.balanced, _text(folder.prompt_path(record, name)), run_id(record, name)
+            )
+            for name, each in record.datasets.items()
+        }
         return cls(
+            record.role,
             record.number,
             record.state,
             record.params,
+            record.seed,
+            record.shots,
+            record.source,
             record.epochs,
             outcome.val if outcome else Score(),
             outcome.test if outcome else Score(),
             outcome.balanced if outcome else None,
+            parts,
             outcome.provenance if outcome else None,
             outcome.trainable_parameters if outcome else None,
             outcome.cost if outcome else None,
             outcome.views if outcome else None,
-            str(prompt) if prompt else None,
-            run_id,
+            _text(folder.prompt_path(record)),
+            run_id(record, None),
             record.error,
         )
 
@@ -58,10 +92,56 @@ class SearchResult:
     out: str
     tracking_uri: str
     run_id: str
-    baselines: list[Trial]
+    select_on: str
+    verdict: Verdict | None
+    winner: Trial | None
+    """The run with the best prompt."""
     best: Trial | None
-    """The complete trial with the highest validation H or balanced accuracy, if any is complete."""
+    """The complete trial with the best validation score. If it ran on folds, it has its refit's test and prompt."""
+    baselines: list[Trial]
     trials: list[Trial]
+    confirmations: list[Trial]
+    refits: list[Trial]
+    probes: list[Trial]
+    table: list[Standing]
+    """A grid's cells, each over its seeds."""
     provenance: Provenance
     exhausted: bool
     """Whether the search ended because every configuration has run."""
+    finished: bool
+    """It is not, if the time limit left something to do."""
+
+    @classmethod
+    def of(cls, search: StoredSearch, tracker: SearchTracker, *, exhausted: bool, finished: bool) -> Self:
+        def trial(record: Record) -> Trial:
+            return Trial.of(record, search.folder, tracker.run_id_of)
+
+        def ended(role: str) -> list[Trial]:
+            return [trial(record) for record in search.records if record.role == role and record.state != "running"]
+
+        best = None
+        if search.best:
+            whole = trial(fitted(search.best, search.records) or search.best)
+            best = replace(trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets)
+        return cls(
+            str(search.folder.path),
+            tracker.store.uri,
+            tracker.run_id,
+            search.settings.select_on,
+            search.verdict,
+            trial(search.winner) if search.winner else None,
+            best,
+            baselines=ended("baseline"),
+            trials=ended("trial"),
+            confirmations=ended("confirmation"),
+            refits=ended("refit"),
+            probes=ended("probe"),
+            table=search.table,
+            provenance=search.manifest.provenance,
+            exhausted=exhausted,
+            finished=finished,
+        )
+
+
+def _text(path: Path | None) -> str | None:
+    return str(path) if path else None

@@ -1,14 +1,27 @@
 """The settings: everything in a search file that is the same for all its trials."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
 from pretune.data.classes import BaseClasses
 from pretune.data.draw import Shots
 from pretune.data.files import DEFAULT_FRAMES
 from pretune.data.sources import DIGITS
-from pretune.options import Duration, FileList, Flag, Integer, Kind, NameList, NameMap, OneOf, Real, Text, Value
+from pretune.options import (
+    Duration,
+    FileList,
+    Flag,
+    Integer,
+    Kind,
+    NameList,
+    NameMap,
+    OneOf,
+    Real,
+    Several,
+    Text,
+    Value,
+)
 
 
 @dataclass(frozen=True)
@@ -25,14 +38,24 @@ def _setting(default: Value | None, kind: Kind, help: str, *, key: str = "", sha
     return field(default=default, metadata={"key": key, "declared": (kind, help, shapes_results)})
 
 
+DATA = Text("a folder, a table of paths and labels, a benchmark's name, or digits")
+PAPER_VAL_SHOTS = 4
 _SHOTS = Integer(1, 1_000_000, or_word="all")
+_SEED = Integer(0, 2**32 - 1)
+# So far apart that searches with nearby seeds do not confirm on each other's draws.
+_FRESH_SEED_STEP = 1000
+
+
+class Draw(NamedTuple):
+    """Which training and validation images are taken."""
+
+    shots: Shots
+    seed: int
 
 
 @dataclass(frozen=True)
 class Settings:
-    data: str = _setting(
-        DIGITS, Text("a folder, a table of paths and labels, a benchmark's name, or digits"), "The images."
-    )
+    data: str | list[str] = _setting(DIGITS, Several(DATA), "The images. Several data sets are scored by their mean.")
     backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model.")
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
@@ -41,21 +64,44 @@ class Settings:
     skip_broken: bool = _setting(
         False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
     )
-    shots: Shots = _setting(16, _SHOTS, "Training images a class, at most.")
+    shots: Shots | list[Shots] = _setting(16, Several(_SHOTS), "Training images a class, at most. A list needs a grid.")
     val_shots: Shots = _setting(16, _SHOTS, "Validation images a class, at most.")
     test_shots: Shots = _setting("all", _SHOTS, "Test images a class, at most.")
-    seed: int = _setting(1, Integer(0, 2**32 - 1), "Seeds the draw of shots, the sampler and every trial.")
+    seed: int = _setting(1, _SEED, "Seeds the draw of shots, the sampler and every trial.")
+    seeds: list[int] | None = _setting(
+        None, Several(_SEED, or_one=False), "A grid runs each cell once for each, with that seed's draw of shots."
+    )
     augment: str | None = _setting(
         None, OneOf(("reference", "light", "none")), "For training images. Unset, it is reference, or none for digits."
     )
-    views: int = _setting(8, Integer(1, 10_000), "Augmented views of each shot, which the epochs cycle through.")
+    views: int | Literal["all"] = _setting(
+        8,
+        Integer(1, 10_000, or_word="all"),
+        "Augmented views of each shot, which the epochs cycle through. With all, each epoch has its own.",
+    )
     resize: str = _setting(
         "backbone", OneOf(("backbone", "pad")), "Fit images the backbone's own way, or pad them and cut nothing off."
     )
     frames: int = _setting(DEFAULT_FRAMES, Integer(1, 1024), "Frames of each video, evenly spaced.")
     plugins: list[str] | None = _setting(None, FileList(), "Files that register encoders of your own. They are run.")
     trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
-    sampler: str = _setting("tpe", OneOf(("tpe", "random")), "How Optuna proposes trials.")
+    sampler: str = _setting(
+        "tpe", OneOf(("tpe", "random", "grid")), "How trials are proposed. A grid runs every configuration, unpruned."
+    )
+    select_on: str = _setting(
+        "val",
+        OneOf(("val", "base_folds", "none")),
+        "Choose on validation images of all classes, or on folds of the base classes. A grid may choose nothing.",
+    )
+    protocol: str | None = _setting(None, OneOf(("paper",)), "Fix what makes results comparable with published ones.")
+    confirm: bool = _setting(
+        False,
+        Flag(),
+        "Rerun the leaders and the defaults on fresh seeds and shots. A map of the next two keys also turns it on.",
+        shapes_results=False,
+    )
+    confirm_top: int = _setting(3, Integer(1, 100), "Leaders to rerun.", key="confirm.top", shapes_results=False)
+    confirm_seeds: int = _setting(3, Integer(2, 100), "Reruns of each.", key="confirm.seeds", shapes_results=False)
     asha: bool = _setting(True, Flag(), "Stop weak trials early. A map of the next two keys also turns it on.")
     first_rung: float = _setting(
         0.33, Real(0.01, below=1), "The share of its epochs after which a trial is first judged.", key="asha.first_rung"
@@ -80,6 +126,26 @@ class Settings:
     time_limit: float | None = _setting(
         None, Duration(), "No trial starts once the command has run this long.", shapes_results=False
     )
+
+    @property
+    def sources(self) -> list[str]:
+        return self.data if isinstance(self.data, list) else [self.data]
+
+    @property
+    def draws(self) -> list[Draw]:
+        """Those that trials run on. Baselines take the first."""
+        every = self.shots if isinstance(self.shots, list) else [self.shots]
+        return [Draw(shots, seed) for seed in self.seeds or [self.seed] for shots in every]
+
+    @property
+    def fresh_draws(self) -> list[Draw]:
+        """Those that confirmation runs on."""
+        steps = range(1, self.confirm_seeds + 1) if self.confirm else ()
+        return [Draw(self.draws[0].shots, (self.seed + _FRESH_SEED_STEP * step) % 2**32) for step in steps]
+
+    def draw_of(self, shots: Shots | None, seed: int | None) -> Draw:
+        """Return a record's draw, which is the first if it names none."""
+        return self.draws[0] if shots is None or seed is None else Draw(shots, seed)
 
 
 SETTINGS = {

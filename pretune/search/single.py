@@ -7,8 +7,9 @@ from pathlib import Path
 from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
 from pretune.prompts.methods import configure
-from pretune.prompts.sentences import fill_defaults
 from pretune.search.folder import SearchFolder
+from pretune.search.logging_runs import create_run, describe, log_record
+from pretune.search.naming import subject
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.records import Record
@@ -16,10 +17,9 @@ from pretune.search.results import Trial
 from pretune.search.settings import SETTINGS
 from pretune.search.spec import Spec
 from pretune.search.store import connect, without_password
-from pretune.search.tracking import create_run, describe, log_record
-from pretune.training.trainer import Trainer
+from pretune.training.panel import Panel
 
-_SEARCH_ONLY = ("sampler", "asha")
+_SEARCH_ONLY = ("sampler", "asha", "seeds")
 
 
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
@@ -29,19 +29,17 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
         raise InputError(f"{folder.path} holds a search, whose best prompt it stands for. Use another --out.")
     store = connect(tracking_uri) if tracking_uri else None
     inputs = load_inputs(spec, observer)
-    inputs.check([])
-    tower = inputs.backbone.text
-    params = fill_defaults(params, tower.tokenizer, inputs.selection.dataset.template)
+    params, [draw] = inputs.fill(params), spec.settings.draws
 
     with folder.locked():
-        trainer = Trainer(params, inputs.task([], observer), tower.to(inputs.compute), spec.settings.seed)
-        record = Record("train", 0, params, spec.settings.seed, started=time.time())
+        panel = Panel(params, inputs.tasks([draw])[draw], inputs.backbone.text.to(inputs.compute), draw.seed)
+        record = Record("train", 0, params, draw.seed, started=time.time(), shots=draw.shots, draw=draw.seed)
         observer.plan([], 1, [])
-        while not (record.curve and trainer.finished):
+        while not (record.curve and panel.finished):
             observer.update(record)
-            record.curve.append(trainer.advance())
-        record.state, record.ended, record.outcome = "complete", time.time(), trainer.outcome(record.curve[-1])
-        folder.save(record, trainer.prompt().to_bytes())
+            record.curve.append(panel.advance())
+        record.end("complete", products := panel.products())
+        folder.save(record, products)
         observer.update(record)
 
     run_id = None
@@ -50,9 +48,9 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
             key: value for key, value in spec.identity().items() if key in SETTINGS and not key.startswith(_SEARCH_ONLY)
         }
         try:
-            run_id = create_run(store, record, {})
+            run_id = create_run(store, record, subject(record), {})
             describe(store, run_id, spec, inputs.manifest(), settings)
             log_record(store, run_id, record, folder.prompt_path(record))
         except Exception as error:  # whatever MLflow raises, the result must still reach the user
             observer.note(f"MLflow failed ({without_password(cause_of(error))}). The result is safe in {folder.path}.")
-    return Trial.of(record, folder.prompt_path(record), run_id)
+    return Trial.of(record, folder, lambda *_: run_id)

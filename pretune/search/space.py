@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 from pretune.options import Value
 from pretune.prompts.methods import PARAMETERS, PRESETS, configure, default_for
@@ -26,6 +26,10 @@ class Range:
     high: float
     log: bool = False
 
+    @property
+    def is_real(self) -> bool:
+        return not isinstance(self.low, int)
+
 
 Dimension = Choice | Range
 
@@ -34,6 +38,16 @@ Dimension = Choice | Range
 class Space:
     fixed: dict[str, Value]
     searched: dict[str, Dimension]
+
+    @classmethod
+    def of_document(cls, document: dict[str, Any]) -> Self:
+        """Undo `as_document`."""
+        searched: dict[str, Dimension] = {
+            name: Range(**value) if isinstance(value, dict) else Choice(tuple(value))
+            for name, value in document.items()
+            if isinstance(value, dict | list)
+        }
+        return cls({name: value for name, value in document.items() if name not in searched}, searched)
 
     def sample(self, pick: Callable[[str, Dimension], Value]) -> Params:
         """Return one configuration. `pick` is asked only about parameters that apply to it."""
@@ -52,6 +66,14 @@ class Space:
             return [generator.uniform(dimension.low, dimension.high)]
 
         return self._walk(values)
+
+    def cells(self) -> Iterator[Params]:
+        """Yield each configuration of a space without real ranges once."""
+        seen = set()
+        for params in self.configurations(random.Random(0)):
+            if (identity := self.identity(params)) not in seen:
+                seen.add(identity)
+                yield params
 
     def corners(self, varied: Iterable[str] = ()) -> Iterator[Params]:
         """Yield enough configurations to meet every branch, and every choice and end of the varied parameters."""

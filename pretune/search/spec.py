@@ -16,6 +16,7 @@ from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.plugins import Plugin, activate
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
+from pretune.search.reconciling import Reconciler
 from pretune.search.settings import DEFAULTS, SETTINGS, Settings
 from pretune.search.space import Choice, Dimension, Range, Space
 from pretune.search.values import read_parameter, read_setting
@@ -34,6 +35,7 @@ class Spec:
     given: frozenset[str]
     """The settings that were not left to their defaults."""
     plugins: list[Plugin]
+    searching: bool
 
     def as_document(self) -> dict[str, Any]:
         """Return a search file that gives this same search, with every setting spelled out."""
@@ -60,7 +62,12 @@ class Spec:
         if self.plugins:  # by name alone, so that a changed file meets its folder and is refused
             chosen["plugins"] = list(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
-        parts = (self.name, Path(self.settings.data).stem, Path(self.settings.backbone).name, digest)
+        parts = (
+            self.name,
+            "+".join(Path(data).stem for data in self.settings.sources),
+            Path(self.settings.backbone).name,
+            digest,
+        )
         return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
 
 
@@ -99,12 +106,18 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
     for key, value in values.items():
         if problem := _value_problem(key, value, searching):
             problems.append(f"{origins[key][1].where}: {key}: {problem}")
+    chosen = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
+    if not misread:
+        reconciler = Reconciler(values, origins, _space_of(values))
+        reconciler.for_search() if searching else reconciler.for_training()
+        problems += reconciler.problems
+        notes += reconciler.notes
 
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
-    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, frozenset(given), plugins)
+    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, chosen, plugins, searching)
 
 
 def _layers(path: Path | None, overrides: Mapping[str, object], problems: list[str]) -> list[Layer]:
@@ -143,6 +156,9 @@ def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
     if entry.key == "plugins" and isinstance(value, list):
         return [_absolute(typed, entry.folder) for typed in value]
+    if entry.key == "data" and isinstance(value, list):
+        sources = [*dict.fromkeys(str(_anchored(entry, typed)) for typed in value)]
+        return sources if sources[1:] else sources[0]
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value
@@ -163,6 +179,8 @@ def _is_data_path(key: str, value: SettingValue) -> bool:
 def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -> str | None:
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
+    if key == "data" and isinstance(value, list):
+        return " Also: ".join(filter(None, (_value_problem(key, each, searching) for each in value))) or None
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():

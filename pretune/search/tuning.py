@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,23 @@ from pretune.errors import cause_of
 from pretune.search.asha import Asha
 from pretune.search.interrupts import deferred_interrupts
 from pretune.search.ledger import Ledger
+from pretune.search.preparation import Tasks
 from pretune.search.records import Record
 from pretune.search.resources import allocate
 from pretune.search.rungs import rung_epochs
 from pretune.search.settings import Settings
 from pretune.search.spec import Spec
 from pretune.search.worker import Report, Worker
-from pretune.training.task import Task
 
 
-def run_trials(ledger: Ledger, task: Task, tower: TextTower, spec: Spec) -> None:
+def run_trials(ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, *, sampling: bool) -> None:
     """Run all that the ledger has left on the Ray that is connected."""
     settings = spec.settings
-    share = allocate(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-    worker = tune.with_parameters(Worker, task=task, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu)))
+    workload = settings if sampling else replace(settings, sampler="grid", trials=ledger.remaining)
+    share = allocate(workload, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    worker = tune.with_parameters(
+        Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu))
+    )
     running: dict[str, Record] = {}
     with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point:
         tune.Tuner(
@@ -68,7 +72,14 @@ class _Proposals(_Unpickled, Searcher):
         if record is None:
             return Searcher.FINISHED
         self._running[trial_id] = record
-        return {"params": record.params, "seed": record.seed, "rungs": rung_epochs(record, self._settings)}
+        draw = self._settings.draw_of(record.shots, record.draw)
+        panel = {
+            "params": record.params,
+            "seed": record.seed,
+            "fold_seed": draw.seed if self._settings.select_on == "base_folds" else None,
+            "whole": record.proposer is None,  # a sampled trial is refitted only if it wins
+        }
+        return {"draw": [*draw], "rungs": rung_epochs(record, self._settings), "panel": panel}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """`_Reports` has told the ledger by now."""
@@ -98,13 +109,13 @@ class _Reports(_Unpickled, tune.Callback):
             self._ledger.progress(record)
             return
         del self._running[trial.trial_id]
-        record.outcome, record.error = report.outcome, report.error
+        record.error = report.error
         if report.error:
-            self._ledger.finish(record, "failed")
+            self._ledger.finish(record, "failed", {})
         else:
             # Tune marks a report as done both when the worker says so and when ASHA stops the trial.
             stopped_early = record.epochs < record.params.get("epochs", 0)
-            self._ledger.finish(record, "pruned" if stopped_early else "complete", report.prompt)
+            self._ledger.finish(record, "pruned" if stopped_early else "complete", report.products)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if record := self._running.pop(trial.trial_id, None):
@@ -115,4 +126,4 @@ class _Reports(_Unpickled, tune.Callback):
                 record.error = f"{type(error.cause).__name__}: {cause_of(error.cause)}."
             else:
                 record.error = "The worker process died. If it ran out of memory, lower concurrency."
-            self._ledger.finish(record, "failed")
+            self._ledger.finish(record, "failed", {})

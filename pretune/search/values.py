@@ -2,7 +2,7 @@
 
 from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
-from pretune.options import FileList, Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Text, Value
+from pretune.options import FileList, Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Several, Text, Value
 from pretune.search.space import Choice, Dimension, Range
 from pretune.search.yaml_tree import Node
 
@@ -19,6 +19,9 @@ def read_single(node: Node, kind: Kind) -> Value:
 
 
 def read_setting(node: Node, kind: Kind) -> SettingValue:
+    if isinstance(kind, Several):
+        values = _read_choice(node.value if isinstance(node.value, list) else [node], kind.kind).values
+        return values[0] if kind.or_one and len(values) == 1 else list(values)
     if isinstance(node.value, list) and isinstance(kind, NameList):
         if not node.value:
             raise InputError("the list is empty. Give at least one class, or remove the key.")

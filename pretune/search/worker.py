@@ -1,7 +1,7 @@
 """A Ray worker, which trains one trial after another and keeps its text tower and features between them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -11,9 +11,10 @@ from ray import tune
 from pretune.backbone.compute import CPU, best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.plugins import Plugin, activate
-from pretune.training.history import DivergedError, Outcome, Point
+from pretune.search.settings import Draw
+from pretune.training.history import DivergedError, Point, Product
+from pretune.training.panel import Panel
 from pretune.training.task import Task
-from pretune.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -24,24 +25,28 @@ class Report:
     """
 
     point: Point | None = None
-    outcome: Outcome | None = None
-    prompt: bytes | None = None
+    products: dict[str, Product] = field(default_factory=dict)
     error: str | None = None
 
 
 class Worker(tune.Trainable):
-    """Its `config` holds a trial's `params`, `seed` and `rungs`. A step is an epoch."""
+    """Its `config` holds a run's `draw`, its `rungs`, and the arguments of its `Panel`. A step is an epoch."""
 
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], task: Task, tower: TextTower, plugins: list[Plugin], threads: int
+        self,
+        config: dict[str, Any],
+        tasks: dict[Draw, dict[str, Task]],
+        tower: TextTower,
+        plugins: list[Plugin],
+        threads: int,
     ) -> None:
         activate(plugins)
         torch.set_num_threads(threads)
-        self._task, self._tower = task, tower.to(best_compute() if ray.get_gpu_ids() else CPU)
+        self._tasks, self._tower = tasks, tower.to(best_compute() if ray.get_gpu_ids() else CPU)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._trainer: Trainer | None = None
+        self._panel: Panel | None = None
         self._concluding = False
         return True
 
@@ -50,27 +55,29 @@ class Worker(tune.Trainable):
         self._concluding = True
 
     def step(self) -> dict[str, Any]:
-        if self._trainer is None:
-            self._trainer = Trainer(self.config["params"], self._task, self._tower, self.config["seed"])
-        trainer = self._trainer
+        if self._panel is None:
+            self._panel = Panel(
+                tasks=self._tasks[Draw(*self.config["draw"])], tower=self._tower, **self.config["panel"]
+            )
+        panel = self._panel
         try:
-            report = self._report(trainer, self.config["rungs"])
+            report = self._report(panel, self.config["rungs"])
         except DivergedError as error:
             # Any other error may have left the process unsound, so it goes to Ray, which starts a new worker.
             report = Report(error=str(error))
         objective = report.point.objective if report.point else None
         return {
-            "epoch": trainer.epoch,
+            "epoch": panel.epoch,
             "objective": math.nan if objective is None else objective,
-            "done": trainer.finished or report.point is None,
-            "unscored": report.outcome is None,
+            "done": panel.finished or report.point is None,
+            "unscored": not report.products,
             "report": report,
         }
 
-    def _report(self, trainer: Trainer, rungs: list[int]) -> Report:
+    def _report(self, panel: Panel, rungs: list[int]) -> Report:
         if not self._concluding:
-            self._point = trainer.advance(validate_at=rungs)
-            if not (trainer.finished or (trainer.epoch in rungs and not trainer.scorers()[0].works_on_each_image)):
+            self._point = panel.advance(validate_at=rungs)
+            if not (panel.finished or (panel.epoch in rungs and not panel.works_on_each_image)):
                 return Report(self._point)
         new_point = None if self._concluding else self._point
-        return Report(new_point, trainer.outcome(self._point), trainer.prompt().to_bytes())
+        return Report(new_point, panel.products())

@@ -1,9 +1,11 @@
 """What a trial leaves behind, epoch by epoch and at its end."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from pretune.data.provenance import Provenance
-from pretune.training.scores import Balanced, Score
+from pretune.training.scores import Balanced, Score, mean_accuracy, mean_score
 
 PROMPT_FILE = "prompt.safetensors"
 
@@ -41,3 +43,35 @@ class Outcome:
     balanced: Balanced | None
     provenance: Provenance
     cost: Cost | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that a run leaves for one data set."""
+
+    outcome: Outcome
+    prompt: bytes | None
+    predicted: list[int]
+    """The class that each test image was given, among its own half's, as a place in all the classes."""
+
+
+def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
+    """Sum up one configuration's outcomes on several data sets."""
+    balanced = [each.balanced for each in outcomes if each.balanced]
+    costs = [each.cost for each in outcomes if each.cost]
+    return replace(
+        outcomes[0],
+        val=mean_score([each.val for each in outcomes]),
+        test=mean_score([each.test for each in outcomes]),
+        objective=fmean(each.objective for each in outcomes),
+        views=max(each.views for each in outcomes),
+        balanced=Balanced(
+            round(fmean(each.val for each in balanced), 2), mean_accuracy([each.test for each in balanced])
+        )
+        if balanced
+        else None,
+        provenance=Provenance.of_all([each.provenance for each in outcomes]),
+        cost=Cost(round(fmean(each.flops for each in costs)), round(fmean(each.milliseconds for each in costs), 2))
+        if costs
+        else None,
+    )

@@ -1,6 +1,8 @@
 """Base, New and H, and the one number that a search maximises."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 
 # Scores have two decimals, so a tie-break under 0.01 can never overturn a difference in H.
 _TIE_BREAK = 0.001
@@ -30,6 +32,7 @@ class HalfResult:
     """The mean probability given to the right class."""
     balanced: float
     """The mean of the classes' recalls, over those that have images."""
+    predicted: list[int] = field(default_factory=list)
 
 
 def harmonic_mean(a: float, b: float) -> float:
@@ -40,6 +43,17 @@ def score(base: HalfResult | None, new: HalfResult | None) -> Score:
     h = harmonic_mean(base.accuracy, new.accuracy) if base and new else None
     accuracies = (base.accuracy if base else None, new.accuracy if new else None, h)
     return Score(*(None if accuracy is None else round(accuracy, 2) for accuracy in accuracies))
+
+
+def mean_accuracy(accuracies: Sequence[float | None]) -> float | None:
+    """Return `None` if any is missing, since a mean of the others would compare with nothing."""
+    present = [accuracy for accuracy in accuracies if accuracy is not None]
+    return round(fmean(present), 2) if present and len(present) == len(accuracies) else None
+
+
+def mean_score(scores: Sequence[Score]) -> Score:
+    """H is the mean of the Hs, and not the H of the means."""
+    return Score(*(mean_accuracy([getattr(each, part) for each in scores]) for part in ("base", "new", "h")))
 
 
 def objective(base: HalfResult, new: HalfResult | None) -> float:

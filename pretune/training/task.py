@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.images import Forms, Images, bytes_needed, read_images
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
+from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.inspection import Picture
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
@@ -46,6 +48,12 @@ class Task:
     """The base classes' features under the template ensemble, if some trial needs them."""
     frozen_cost: Cost = field(default_factory=Cost)
     """Of one image's pass through the unprompted tower."""
+    template: str = PLAIN_TEMPLATE
+    """The data's own."""
+    plain_shots: Images | None = None
+    """The shots without augmentation, if folds will validate on them."""
+    paced_as: int | None = None
+    """A fold's epoch has as many steps as one over so many shots: those of all the base classes."""
 
 
 def build_task(
@@ -56,15 +64,34 @@ def build_task(
     augment: str,
     views: int,
     progress: Callable[[str, int, int], None],
+    folds: bool = False,
+    like: Task | None = None,
+    among: int = 1,
 ) -> Task:
-    """The configurations stand for all that will be trained on this task."""
+    """The configurations stand for all that will be trained on this task.
+
+    `like` is another draw of the same data, which lends what no draw changes. `among` so many tasks share the memory.
+    """
     backbone, compute, forms = reader.backbone, reader.compute, forms_for(configurations, training=True)
     groups = [
         *([View(picture, augment, number) for picture in selection.shots] for number in range(views)),
-        *([*map(View, pictures)] for pictures in (selection.val, selection.test)),
+        *(
+            [*map(View, each)]
+            for each in (selection.shots if folds else [], selection.val, [] if like else selection.test)
+        ),
     ]
-    _check_memory(reader, [view for group in groups for view in group], forms)
-    *train, val, test = read_images(reader, groups, forms, progress)
+    if not like:
+        _check_memory(reader, [view for group in groups[:-1] for view in group] * among + groups[-1], forms)
+    *train, plain_shots, val, test = read_images(reader, groups, forms, progress)
+    drawn: dict[str, Any] = {
+        "train": Split(train, _labels(selection.shots)),
+        "val": Split([val], _labels(selection.val)),
+        "provenance": provenance(selection, backbone.identity),
+        "plain_shots": plain_shots if folds else None,
+    }
+    if like:
+        backbone.image.module.cpu()
+        return replace(like, **drawn)
     [clip] = next(reader.clips([View(selection.val[0])]))
     ensemble = None
     if any(params.get("ensemble") for params in configurations):
@@ -73,16 +100,15 @@ def build_task(
     backbone.image.module.cpu()  # so that workers without a GPU can unpickle it
     return Task(
         selection.classes,
-        Split(train, _labels(selection.shots)),
-        Split([val], _labels(selection.val)),
-        Split([test], _labels(selection.test)),
-        backbone.identity,
-        reader.resize,
-        reader.frames,
-        provenance(selection, backbone.identity),
-        backbone.image if forms.pixels or forms.patches else None,
-        None if ensemble is None else ensemble.cpu().numpy(),
-        frozen_cost,
+        test=Split([test], _labels(selection.test)),
+        backbone=backbone.identity,
+        resize=reader.resize,
+        frames=reader.frames,
+        image_tower=backbone.image if forms.pixels or forms.patches else None,
+        ensemble=None if ensemble is None else ensemble.cpu().numpy(),
+        frozen_cost=frozen_cost,
+        template=selection.dataset.template,
+        **drawn,
     )
 
 

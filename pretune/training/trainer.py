@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,7 @@ from pretune.prompts.teacher import template_features
 from pretune.seeds import derive_seed
 from pretune.training.cost import measure
 from pretune.training.evaluation import evaluate_half
-from pretune.training.history import Cost, DivergedError, Outcome, Point
+from pretune.training.history import Cost, DivergedError, Outcome, Point, Product
 from pretune.training.scores import Balanced, HalfResult, objective, score
 from pretune.training.task import Split, Task
 
@@ -64,13 +64,18 @@ class Trainer:
     def finished(self) -> bool:
         return self.epoch == self.epochs
 
-    def advance(self, validate_at: Collection[int] = ()) -> Point:
-        """Train an epoch, unless there are none to train. Validate at the given epochs, the last, and a few more."""
-        loss = None
-        if not self.finished:
-            loss = self._train_epoch()
-            if not (self.epoch % self._epochs_between_points == 0 or self.finished or self.epoch in validate_at):
-                return Point(self.epoch, loss)
+    @cached_property
+    def epochs_between_points(self) -> int:
+        """Validating costs about a step. Or, if each image passes a tower, a third of training on as many images."""
+        if self.scorers()[0].works_on_each_image:
+            return math.ceil(_TRAINING_A_VALIDATION * len(self.task.val.labels) / 3 / len(self._labels))
+        return math.ceil(_TRAINING_A_VALIDATION / self._steps_an_epoch)
+
+    def advance(self, *, validate: bool = True) -> Point:
+        """Train an epoch, unless there are none to train."""
+        loss = None if self.finished else self._train_epoch()
+        if not validate:
+            return Point(self.epoch, loss)
         base, new = self._evaluate(self.task.val)
         assert base
         return Point(self.epoch, loss, score(base, new), objective(base, new))
@@ -102,13 +107,13 @@ class Trainer:
             self._scorers = [self._scorer(learned, half) for half in self._halves]
         return self._scorers
 
-    def outcome(self, point: Point) -> Outcome:
-        """Add the test scores to the latest point, which must be a validated one."""
+    def product(self, point: Point) -> Product:
+        """Add the test scores and the prompt to the latest point, which must be a validated one."""
         assert point.val
         assert point.objective is not None
         base, new = self._evaluate(self.task.test)
         balanced = Balanced(round(point.objective, 2), round(base.balanced, 2) if base else None)
-        return Outcome(
+        outcome = Outcome(
             point.val,
             score(base, new),
             point.objective,
@@ -118,11 +123,26 @@ class Trainer:
             provenance=self.task.provenance,
             cost=self._cost,
         )
+        first_new = self.task.classes.base_count
+        of_base, of_new = (iter(half.predicted if half else ()) for half in (base, new))
+        predicted = [
+            next(of_base) if label < first_new else first_new + next(of_new) for label in self.task.test.labels
+        ]
+        return Product(outcome, self.prompt().to_bytes(), predicted)
 
     def prompt(self) -> Prompt:
         task, tensors = self.task, self.model.fold().tensors()
         halves = {"base": task.classes.base, "new": task.classes.new}
-        return Prompt(tensors, self.params, task.backbone, halves, task.classes.own, task.resize, task.frames)
+        return Prompt(
+            tensors,
+            self.params,
+            task.backbone,
+            halves,
+            task.classes.own,
+            task.resize,
+            task.frames,
+            task.provenance.select_on,
+        )
 
     def save(self, path: Path) -> None:
         """Write all that changes in training. Random numbers derive from the epoch, so they need no saving."""
@@ -140,16 +160,25 @@ class Trainer:
         self.epoch += 1
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.params["lr"], self.epoch, self.epochs)
         images = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
-        count, size = len(self._labels), self.params["batch_size"]
         with self._seeded():
-            # As published, a short last batch is dropped unless it is the only one.
-            batches = torch.randperm(count).split(size)[: max(1, count // size)]
+            batches = self._batches()
             loss = torch.stack([self.step(images.take(rows.tolist()), self._labels[rows]) for rows in batches]).mean()
         if not loss.isfinite():
             raise DivergedError(f"Training diverged: its loss became NaN in epoch {self.epoch}. Use a lower lr.")
         if self._average:
             self._update_average()
         return loss.item()
+
+    def _batches(self) -> list[Tensor]:
+        """As published, a short last batch is dropped unless it is the only one. A fold passes several times."""
+        count, size, batches = len(self._labels), self.params["batch_size"], list[Tensor]()
+        while len(batches) < self._steps_an_epoch:
+            batches += torch.randperm(count).split(size)[: max(1, count // size)]
+        return batches[: self._steps_an_epoch]
+
+    @property
+    def _steps_an_epoch(self) -> int:
+        return max(1, int((self.task.paced_as or len(self._labels)) // self.params["batch_size"]))
 
     def _update_average(self) -> None:
         """The average replaces the weights after the last epoch only."""
@@ -186,14 +215,6 @@ class Trainer:
             truth = labels[rows] - new * self.task.classes.base_count
             results.append(evaluate_half(scorer.logits(split.views[0], rows.tolist()), truth))
         return results[0], results[1] if self.task.classes.new else None
-
-    @cached_property
-    def _epochs_between_points(self) -> int:
-        """Validating costs about a step. Or, if each image passes a tower, a third of training on as many images."""
-        shots = len(self._labels)
-        if self.scorers()[0].works_on_each_image:
-            return math.ceil(_TRAINING_A_VALIDATION * len(self.task.val.labels) / 3 / shots)
-        return math.ceil(_TRAINING_A_VALIDATION / max(1, shots // self.params["batch_size"]))
 
     @cached_property
     def _cost(self) -> Cost:

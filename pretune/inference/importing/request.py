@@ -52,7 +52,7 @@ def read_request(
     flags = {key: value for key, value in {"backbone": backbone, "data": data}.items() if value is not None}
     settings = load_spec(None, of_data | flags, searching=False).settings
     if data is not None:
-        classes = arrange(load_dataset(settings.data).classes, settings.class_names or {}, settings.base_classes)
+        classes = arrange(load_dataset(settings.sources[0]).classes, settings.class_names or {}, settings.base_classes)
     else:
         own = list(dict.fromkeys(tidy(name) for name in names or () if name.strip()))
         if names is not None and len(own) < 2:

@@ -1,0 +1,55 @@
+"""Replay the full runs of `selection.py` through ASHA, in many orders, to see what pruning saves and loses.
+
+python benchmarks/pruning.py LOG
+"""
+
+import argparse
+import random
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from selection import read_log
+
+from pretune.search.asha import Asha
+from pretune.search.records import Record
+from pretune.search.rungs import rung_epochs
+from pretune.search.settings import Settings
+
+# At 25 epochs, their rungs all lie on epochs that `selection.py` validates at.
+SCHEDULES = ((0.2, 2), (0.33, 3), (0.33, 2), (0.33, 1.5), (0.5, 2), (0.66, 2))
+ORDERS = 1000
+
+
+def replay(runs: list[dict[str, Any]], settings: Settings) -> tuple[int, dict[str, Any]]:
+    """Return the epochs that a search of these runs would train, and the run that it would choose."""
+    asha, epochs, complete = Asha(settings, []), 0, []
+    for number, run in enumerate(runs):
+        rungs = rung_epochs(Record("trial", number, run["params"], 0), settings)
+        trial: Any = SimpleNamespace(trial_id=number, config={"rungs": rungs})
+        asha.on_trial_add(trial, trial)
+        reports = ({"epoch": epoch, "objective": run["curve"][str(epoch)]} for epoch in rungs)
+        stop = next((each["epoch"] for each in reports if asha.on_trial_result(trial, trial, each) == asha.STOP), None)
+        epochs += stop or run["params"]["epochs"]
+        complete += [] if stop else [run]
+    return epochs, max(complete, key=lambda run: run["curve"][str(run["params"]["epochs"])])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path)
+    runs, generator = read_log(parser.parse_args().log), random.Random(0)
+    orders = [generator.sample(runs, len(runs)) for _ in range(ORDERS)]
+    every_epoch, best = replay(runs, Settings(asha=False))
+    print(f"{len(runs)} runs. The unpruned choice: validation H {best['val']['h']:.1f}, test H {best['test']['h']:.1f}")
+    print("| first_rung, reduction | Epochs saved | Same choice | Validation H lost | Test H lost |")
+    for first_rung, reduction in SCHEDULES:
+        ends = [replay(order, Settings(first_rung=first_rung, reduction=reduction)) for order in orders]
+        saved, same = 1 - fmean(epochs for epochs, _ in ends) / every_epoch, fmean(run is best for _, run in ends)
+        val, test = (best[split]["h"] - fmean(run[split]["h"] for _, run in ends) for split in ("val", "test"))
+        print(f"| {first_rung}, {reduction} | {saved:.0%} | {same:.0%} | {val:.1f} | {test:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

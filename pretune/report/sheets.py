@@ -1,0 +1,70 @@
+"""A search's tables, apart from any medium."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pretune.search.decision.figures import Figures, Spread, Standing
+from pretune.search.decision.verdict import Verdict
+from pretune.search.naming import settings_text
+from pretune.search.space import Space
+
+Cell = str | int | float | Spread | None
+"""A float is a percentage."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    headings: list[str]
+    rows: list[list[Cell]]
+
+    def is_numeric(self, column: int) -> bool:
+        return not any(isinstance(row[column], str) for row in self.rows)
+
+
+def cell_text(cell: Cell) -> str:
+    if isinstance(cell, Spread):
+        return f"{cell.mean:.1f}" + ("" if cell.sd is None else f" ± {cell.sd:.1f}")
+    return "-" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else str(cell)
+
+
+def standings_sheet(verdict: Verdict, space: Space) -> Sheet:
+    balanced = verdict.metric == "balanced"
+    scores = (
+        ["Val balanced", "Test balanced", "Test accuracy"] if balanced else ["Val H", "Test Base", "Test New", "Test H"]
+    )
+    rows: list[list[Cell]] = [
+        [
+            each.name,
+            each.runs,
+            each.val,
+            *((each.test.balanced, each.test.base) if balanced else (each.test.base, each.test.new, each.test.h)),
+            "" if each.kind == "zeroshot" else settings_text(each.params, space.searched),
+        ]
+        for each in verdict.standings
+    ]
+    return Sheet(["Configuration", "Runs", *scores, "Settings"], rows)
+
+
+def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
+    """Return test scores as papers give them: a row for each configuration on each data set, and for its average."""
+    balanced, several = any(each.test.balanced for each in standings), any(each.datasets for each in standings)
+    shots = len({each.shots for each in standings} - {None}) > 1
+    scores = (
+        ["Balanced", "Accuracy"] if balanced else ["Base", "New", "H of means", *["Mean of Hs"] * several, "H by seed"]
+    )
+
+    def rows(each: Standing) -> Iterator[list[Cell]]:
+        name = (settings_text(each.params, space.searched) if each.kind == "trial" else "") or each.name
+        parts: list[tuple[str, Figures, float | None]] = [(data, part, None) for data, part in each.datasets.items()]
+        for data, part, mean_of_hs in [*parts, ("average", each.test, each.mean_of_hs)]:
+            halves: list[Cell] = [part.base, part.new, part.h_of_means, *[mean_of_hs] * several, part.h]
+            yield [
+                name,
+                *[each.shots] * shots,
+                *[data] * several,
+                each.runs,
+                *([part.balanced, part.base] if balanced else halves),
+            ]
+
+    headings = ["Configuration", *["Shots"] * shots, *["Data"] * several, "Runs", *scores]
+    return Sheet(headings, [row for each in standings for row in rows(each)])

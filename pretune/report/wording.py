@@ -1,0 +1,57 @@
+"""A verdict in sentences, which claim no more than its intervals allow."""
+
+from collections.abc import Iterator
+
+from pretune.report.sheets import cell_text
+from pretune.search.decision.verdict import Comparison, Verdict
+
+SELECTION = {
+    "val": "Chosen on validation images of all the classes (select_on: val).",
+    "base_folds": "Chosen on folds of the base classes, without any new class (select_on: base_folds).",
+    "none": "Nothing was chosen (select_on: none).",
+}
+
+
+def metric_name(verdict: Verdict) -> str:
+    return "H" if verdict.metric == "h" else "balanced accuracy"
+
+
+def headline(verdict: Verdict) -> str:
+    best, metric = verdict.best, metric_name(verdict)
+    test = best.test.h if verdict.metric == "h" else best.test.balanced
+    score = f"test {metric} {cell_text(test)}" if test else f"validation {metric} {cell_text(best.val)}"
+    if not verdict.confirmed:
+        return f"Best on one seed, unconfirmed: {best.name}, with {score}."
+    found = " No trial did better on validation." if best.kind == "defaults" else ""
+    return f"Best configuration: {best.name}, with {score} over {best.runs} seeds.{found}"
+
+
+def comparison_text(comparison: Comparison, verdict: Verdict) -> str:
+    start = f"Against {comparison.rival}: {comparison.difference:+.1f}"
+    if comparison.low is None or comparison.high is None:
+        return f"{start}, with too little to tell it from noise."
+    leader = verdict.best.name if comparison.difference > 0 else comparison.rival
+    finding = f"{leader} is better" if verdict.confirmed else f"{leader} is better on this seed"
+    if comparison.within_noise:
+        finding = "within noise"
+    return f"{start} (95% interval {comparison.low:+.1f} to {comparison.high:+.1f}): {finding}."
+
+
+def caveats(verdict: Verdict) -> Iterator[str]:
+    best = verdict.best
+    for each in verdict.standings:
+        if each.failed:
+            yield f"{each.failed} of the {each.failed + each.runs} runs of {each.name} failed."
+    ahead = [
+        each
+        for each in verdict.standings
+        if each.kind != "trial" and each.val and best.val and each.val.mean > best.val.mean
+    ]
+    if ahead:
+        yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}."
+    if verdict.compared_on == "val":
+        yield "There are no test scores to compare, and validation scores flatter what was chosen on them."
+    elif verdict.confirmed:
+        yield f"Differences are in test {metric_name(verdict)}. The intervals cover both seeds and test images."
+    else:
+        yield "These intervals cover the test images alone, and seeds can differ by several points more."

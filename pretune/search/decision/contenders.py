@@ -1,0 +1,96 @@
+"""Runs, grouped by the configuration that they are runs of."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from pretune.prompts.parameter import Params
+from pretune.search.naming import subject
+from pretune.search.records import Record, fitted, ranked
+from pretune.search.settings import Settings
+
+Kind = Literal["trial", "defaults", "zeroshot", "probe"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    ended: list[Record]
+    """One for each seed, the failed ones included."""
+
+    @property
+    def runs(self) -> list[Record]:
+        return [record for record in self.ended if record.state == "complete"]
+
+    @property
+    def params(self) -> Params:
+        return self.ended[0].params
+
+    @property
+    def name(self) -> str:
+        return subject(self.ended[0])
+
+    @property
+    def trial(self) -> int | None:
+        first = self.ended[0]
+        return first.number if first.role == "trial" else first.source
+
+    @property
+    def kind(self) -> Kind:
+        if self.trial is not None:
+            return "trial"
+        if self.ended[0].role == "probe":
+            return "probe"
+        return "zeroshot" if self.params["method"] == "zeroshot" else "defaults"
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """The highest is best. Diverging on some seed is worse than any score."""
+        objectives = [run.outcome.objective for run in self.runs if run.outcome]
+        return len(objectives), fmean(objectives or [0])
+
+
+def grid_cells(settings: Settings, records: list[Record]) -> list[Contender]:
+    """Return each configuration at each number of shots, in the grid's order, and then what was not searched."""
+    cells = _grouped(record for record in records if record.role == "trial")
+    return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
+
+
+def confirmed(settings: Settings, records: list[Record]) -> list[Contender] | None:
+    """Return the current leaders and the defaults on fresh seeds, or `None` unless all those runs have ended."""
+    leaders, seeds = ranked(records)[: settings.confirm_top], {draw.seed for draw in settings.fresh_draws}
+    wanted = {leader.number: leader.params for leader in leaders}
+    runs = [
+        record
+        for record in records
+        if record.role == "confirmation" and record.draw in seeds
+        if record.source is None or wanted.get(record.source) == record.params
+    ]
+    groups = _grouped(runs)
+    whole = all(len(group.ended) == len(seeds) for group in groups) and all(run.state != "running" for run in runs)
+    if not (leaders and whole and all(any(group.params == params for group in groups) for params in wanted.values())):
+        return None
+    return [*groups, *_unsearched(records, seeds)]
+
+
+def unconfirmed(settings: Settings, records: list[Record]) -> list[Contender]:
+    """Return the best trial and the baselines, each on the search's own seed."""
+    best = [Contender([fitted(trial, records) or trial]) for trial in ranked(records)[:1]]
+    defaults = _grouped(each for each in records if each.role == "baseline" and each.params["method"] != "zeroshot")
+    return [*best, *defaults, *_unsearched(records, {settings.draws[0].seed})]
+
+
+def _unsearched(records: list[Record], seeds: set[int]) -> list[Contender]:
+    """Zero-shot depends on no seed, and the test images on no draw, so its one run serves for all."""
+    zero_shot = (each for each in records if each.role == "baseline" and each.params["method"] == "zeroshot")
+    return [*_grouped(zero_shot), *_grouped(each for each in records if each.role == "probe" and each.draw in seeds)]
+
+
+def _grouped(records: Iterable[Record]) -> list[Contender]:
+    groups = defaultdict(list)
+    for record in records:
+        if record.state != "running":
+            groups[record.shots, json.dumps(record.params, sort_keys=True)].append(record)
+    return [*map(Contender, groups.values())]

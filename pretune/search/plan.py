@@ -1,0 +1,67 @@
+"""The runs that a search owes besides the sampler's, less those that its folder already holds."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from itertools import count
+
+from pretune.prompts.parameter import Params
+from pretune.search.records import PROBE, Record, Role, fitted, ranked
+from pretune.search.settings import Draw
+from pretune.search.spec import Spec
+
+
+def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], stored: list[Record]) -> list[Record]:
+    """Return the baselines, and then a grid's cells or the trials that were interrupted."""
+    settings = spec.settings
+    # Baselines share the search's own seed, so `pretune train` repeats them.
+    wanted = [replace(_run("baseline", params, settings.draws[0]), number=at) for at, params in enumerate(baselines)]
+    runs = _outstanding(wanted, stored, lambda record: record.number)
+    if settings.sampler == "grid":
+        wanted = [_run("trial", params, draw) for draw in settings.draws for params in cells]
+        return runs + _outstanding(wanted, stored, lambda record: spec.space.identity(record.params))
+    trials = (record for record in stored if record.role == "trial" and record.number < settings.trials)
+    return runs + [record for record in trials if record.state == "running"]
+
+
+def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> list[Record]:
+    """Return the refit and the confirmation runs that the trials, now all ended, call for."""
+    settings, leaders = spec.settings, ranked(stored)[: spec.settings.confirm_top]
+    wanted = [
+        replace(_run("refit", best.params, settings.draws[0], best.number), seed=best.seed)
+        for best in leaders[:1]
+        if not fitted(best, stored)
+    ]
+    for draw in settings.fresh_draws if leaders else ():
+        wanted += [_run("confirmation", params, draw) for params in defaults]
+        wanted += [
+            _run("confirmation", each.params, draw, each.number) for each in leaders if each.params not in defaults
+        ]
+    return _outstanding(wanted, stored, lambda record: (record.source, spec.space.identity(record.params)))
+
+
+def probe_runs(draws: list[Draw], stored: list[Record]) -> list[Record]:
+    return _outstanding([_run("probe", PROBE, draw) for draw in draws], stored, lambda _: None)
+
+
+def _run(role: Role, params: Params, draw: Draw, source: int | None = None) -> Record:
+    return Record(role, 0, params, draw.seed, shots=draw.shots, draw=draw.seed, source=source)
+
+
+def _outstanding(wanted: list[Record], stored: list[Record], what: Callable[[Record], Hashable]) -> list[Record]:
+    """Leave out the runs that have ended, and number the others. One that was interrupted keeps its number."""
+
+    def key(record: Record) -> Hashable:
+        return record.role, what(record), None if record.role == "baseline" else (record.shots, record.draw)
+
+    roles = {record.role for record in wanted}
+    known = {key(record): record for record in stored if record.role in roles}
+    taken = {(record.role, record.number) for record in stored}
+    numbers = {role: count() for role in roles}
+    runs = []
+    for record in wanted:
+        if (earlier := known.get(key(record))) is None:
+            free = next(number for number in numbers[record.role] if (record.role, number) not in taken)
+            runs.append(replace(record, number=free))
+        elif earlier.state == "running":
+            runs.append(replace(record, number=earlier.number))
+    return runs

@@ -1,0 +1,77 @@
+"""A search as its folder tells it, finished or not. Reading one needs neither its data, nor its model, nor MLflow."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pretune.errors import InputError
+from pretune.search.decision import contenders
+from pretune.search.decision.figures import Standing, standing_of
+from pretune.search.decision.verdict import Verdict, in_order, verdict_of
+from pretune.search.folder import MANIFEST_FILE, SearchFolder
+from pretune.search.records import Listing, Manifest, Record, fitted, ranked
+from pretune.search.settings import SETTINGS, Settings
+from pretune.search.space import Space
+
+
+@dataclass(frozen=True)
+class StoredSearch:
+    folder: SearchFolder
+    manifest: Manifest
+    records: list[Record]
+    """By role and number, the running ones included."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        folder = SearchFolder(path)
+        if not (manifest := folder.manifest()):
+            raise InputError(f"{path} holds no search: it has no {MANIFEST_FILE}. Give the output folder of a search.")
+        return cls(folder, manifest, folder.records())
+
+    @cached_property
+    def settings(self) -> Settings:
+        """As of the latest start."""
+        values: dict[str, Any] = self.manifest.identity | {"plugins": None} | self.manifest.latest
+        return Settings(**{each.attribute: values[key] for key, each in SETTINGS.items() if key in values})
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of_document({key: value for key, value in self.manifest.identity.items() if key not in SETTINGS})
+
+    @cached_property
+    def listings(self) -> dict[str, Listing]:
+        """By data set, in the order of `settings.sources`."""
+        return {name: listing for name in self.manifest.datasets if (listing := self.folder.listing(name))}
+
+    @property
+    def best(self) -> Record | None:
+        """The complete trial with the best validation score, unless nothing is to be chosen."""
+        return None if self.settings.select_on == "none" else next(iter(ranked(self.records)), None)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        return verdict_of(self._contenders, self.folder, self.listings) if self._contenders else None
+
+    @property
+    def winner(self) -> Record | None:
+        """The run with the best prompt: the best configuration's best on validation images."""
+        if self._contenders and len(self._contenders[0].ended) > 1:
+            return max(self._contenders[0].runs, key=lambda run: run.outcome.objective if run.outcome else 0)
+        return fitted(self.best, self.records) if self.best else None
+
+    @cached_property
+    def table(self) -> list[Standing]:
+        """A grid's cells, each over its seeds. Other searches have none."""
+        is_grid = self.settings.sampler == "grid"
+        return [*map(standing_of, contenders.grid_cells(self.settings, self.records))] if is_grid else []
+
+    @cached_property
+    def _contenders(self) -> list[contenders.Contender]:
+        settings, records = self.settings, self.records
+        if self.best is None or isinstance(settings.shots, list):  # more shots would win, which says nothing
+            return []
+        if len(settings.draws) > 1:
+            return in_order(contenders.grid_cells(settings, records))
+        fresh = in_order((settings.confirm and contenders.confirmed(settings, records)) or [])
+        return fresh if fresh and fresh[0].runs else in_order(contenders.unconfirmed(settings, records))

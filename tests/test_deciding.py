@@ -1,0 +1,177 @@
+"""Confirmation, folds, grids and the probe, in whole searches on a real Ray and MLflow."""
+
+import json
+import shutil
+import signal
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import tiny
+from mlflow import MlflowClient
+from watching import Spy, children, story
+
+import pretune
+from pretune.errors import InputError
+from pretune.prompts.saved import Prompt
+from pretune.search import driver
+from pretune.search.naming import label
+from pretune.search.spec import load_spec
+from pretune.search.stored import StoredSearch
+
+pytestmark = pytest.mark.usefixtures("module_ray")
+
+CONFIRM = {"confirm.top": 2, "confirm.seeds": 3, "shots": 4, "trials": 4, "asha": False}
+
+
+@pytest.fixture(scope="module")
+def small(clip_name, ten):
+    return {"data": ten, "backbone": clip_name, "epochs": 4, "views": 2, "concurrency": 1}
+
+
+@pytest.fixture(scope="module")
+def search(module_ray, small, tracking_uri, tmp_path_factory):
+    def search(spy=None, out=None, space="encoders", **overrides):
+        spec = load_spec(space, small | overrides)
+        return driver.search(spec, out or tmp_path_factory.mktemp("out"), tracking_uri, spy or Spy())
+
+    return search
+
+
+@pytest.fixture(scope="module")
+def confirmed(search):
+    return search(**CONFIRM)
+
+
+def test_the_leaders_and_the_defaults_run_again_on_the_same_fresh_seeds_and_draws(confirmed, small, tmp_path):
+    leaders = sorted(confirmed.trials, key=lambda trial: -trial.val.h)[:2]
+    assert {(run.source, run.seed) for run in confirmed.confirmations} == {
+        (source, seed) for source in (None, *(each.number for each in leaders)) for seed in (1001, 2001, 3001)
+    }
+    assert len({*StoredSearch.open(Path(confirmed.out)).manifest.draws.values()}) == 4
+
+    run = next(each for each in confirmed.confirmations if each.source is None)
+    alone = pretune.run_training(overrides=small | {"shots": 4, "seed": run.seed}, out=tmp_path)
+    assert (alone.params, alone.val, alone.test) == (run.params, run.val, run.test)
+    roles = Counter(each.data.tags["pretune.role"] for each in children(confirmed))
+    assert roles == {"baseline": 2, "trial": 4, "confirmation": 9}
+
+
+def test_the_configuration_and_the_prompt_are_chosen_on_validation_and_compared_on_test(confirmed, small):
+    verdict, groups = confirmed.verdict, {}
+    for run in confirmed.confirmations:
+        groups.setdefault(run.source, []).append(run)
+    best = groups[verdict.best.trial]
+    assert verdict.confirmed
+    assert fmean(run.val.h for run in best) == max(fmean(run.val.h for run in each) for each in groups.values())
+    assert confirmed.winner in best
+    assert confirmed.winner.val.h == max(run.val.h for run in best)
+    tested = [run.test.h for run in best]
+    assert asdict(verdict.best.test.h) == pytest.approx({"mean": fmean(tested), "sd": stdev(tested)}, abs=0.01)
+
+    zero_shot = next(each for each in verdict.comparisons if each.kind == "zeroshot")
+    assert zero_shot.difference == pytest.approx(fmean(tested) - confirmed.baselines[0].test.h, abs=0.01)
+    assert zero_shot.low < zero_shot.difference < zero_shot.high
+    assert pretune.load_prompt(confirmed.out).evaluate(small["data"]).test == confirmed.winner.test
+    parent = MlflowClient(confirmed.tracking_uri).get_run(confirmed.run_id).data
+    assert parent.metrics["winner/test/h"] == confirmed.winner.test.h
+    assert parent.tags["pretune.winner"] == confirmed.winner.run_id
+
+
+def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(confirmed, search, tmp_path):
+    def interrupt(record):
+        if (record.role, record.number, record.epochs) == ("confirmation", 4, 1):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        search(Spy(interrupt), tmp_path, **CONFIRM)
+    assert not StoredSearch.open(tmp_path).verdict.confirmed
+    resumed = search(spy := Spy(), tmp_path, **CONFIRM)
+    assert (
+        spy.started == [label(each) for each in StoredSearch.open(tmp_path).records if each.role == "confirmation"][4:]
+    )
+    assert resumed.verdict == confirmed.verdict
+
+    more = search(spy := Spy(), tmp_path, **CONFIRM | {"confirm.seeds": 4})
+    assert [name.rpartition(", ")[2] for name in spy.started] == ["seed 4001"] * 3
+    assert (more.verdict.best.runs, len(children(more))) == (4, 2 + 4 + 12)
+
+
+def test_on_base_folds_no_image_or_name_of_a_new_class_reaches_any_choice(search, ten, tmp_path):
+    other = shutil.copytree(ten, tmp_path / "other")
+    split = json.loads((other / "split.json").read_text())
+    for row in (row for rows in split.values() for row in rows if row[1] >= 5):
+        row[2] = f"thing number {row[1]}"
+        tiny.write_picture(other / "images" / row[0], row[1])
+    (other / "split.json").write_text(json.dumps(split))
+    settings = {"select_on": "base_folds", "trials": 5, "confirm.top": 1, "confirm.seeds": 2}
+    one, two = search(**settings), search(data=other, **settings)
+
+    assert story(one) == story(two)
+    assert [run.val for run in one.confirmations] == [run.val for run in two.confirmations]
+    assert (one.winner.role, one.winner.number) == (two.winner.role, two.winner.number)
+    assert one.winner.test.base == two.winner.test.base
+    assert [run.test.new for run in one.confirmations] != [run.test.new for run in two.confirmations]
+
+    [refit] = one.refits
+    assert {trial.test.h for trial in one.trials} == {None}
+    assert (refit.source, refit.params) == (one.best.number, one.best.params)
+    assert (one.best.test, one.best.prompt) == (refit.test, refit.prompt)
+    prompt = Prompt.load(Path(refit.prompt))
+    assert (len(prompt.classes["base"]), prompt.select_on, one.select_on) == (5, "base_folds", "base_folds")
+    assert {run.data.tags["pretune.select_on"] for run in children(one)} == {"base_folds"}
+
+
+def test_a_grid_runs_every_cell_on_every_data_set_and_averages_h_both_ways(search, small, ten, images, tmp_path):
+    space = tmp_path / "grid.yaml"
+    space.write_text(
+        "protocol: paper\nsampler: grid\nselect_on: none\nseeds: [1, 2]\nshots: [2, 8]\n"
+        "parameters: {encoder: [none, bilstm], lr: 0.05}"
+    )
+    result = search(space=space, data=[ten, images])
+    assert Counter((run.params["encoder"], run.shots, run.seed, run.state) for run in result.trials) == {
+        (encoder, shots, seed, "complete"): 1 for encoder in ("none", "bilstm") for shots in (2, 8) for seed in (1, 2)
+    }
+    assert (result.best, result.winner, result.verdict) == (None,) * 3
+    assert result.provenance.departures == ["views=2"]
+
+    cell = next(each for each in result.table if (each.params.get("encoder"), each.shots) == ("bilstm", 2))
+    runs = [run for run in result.trials if (run.params, run.shots) == (cell.params, 2)]
+    halves = [
+        [fmean(vars(run.datasets[name].test)[half] for run in runs) for half in ("base", "new")]
+        for name in cell.datasets
+    ]
+    base, new = map(fmean, zip(*halves, strict=True))
+    assert cell.test.h_of_means == pytest.approx(2 * base * new / (base + new), abs=0.02)
+    assert cell.mean_of_hs == pytest.approx(fmean(2 * b * n / (b + n) for b, n in halves), abs=0.02)
+    assert runs[0].val.h == pytest.approx(fmean(part.val.h for part in runs[0].datasets.values()), abs=0.01)
+
+    part = runs[1].datasets["ten"]
+    given = {"protocol": "paper", "shots": 2, "seed": runs[1].seed, "encoder": "bilstm", "lr": 0.05}
+    alone = pretune.run_training(overrides=small | given, out=tmp_path / "alone")
+    assert (alone.val, alone.test) == (part.val, part.test)
+    client = MlflowClient(result.tracking_uri)
+    assert client.get_run(part.run_id).data.metrics["test/h"] == part.test.h
+    assert (
+        Path(client.download_artifacts(part.run_id, "prompt.safetensors", tmp_path)).read_bytes()
+        == Path(part.prompt).read_bytes()
+    )
+    assert Counter(run.data.tags["pretune.role"] for run in children(result)) == {
+        "trial": 8,
+        "baseline": 1,
+        "dataset": 18,
+    }
+    with pytest.raises(InputError, match="has no best prompt"):
+        pretune.load_prompt(result.out)
+
+
+def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(search):
+    result = search(base_classes="all", trials=1, **{"confirm.top": 1, "confirm.seeds": 2})
+    assert [probe.seed for probe in result.probes] == [1, 1001, 2001]
+    [against] = [each for each in result.verdict.comparisons if each.kind == "probe"]
+    probe = fmean(each.balanced.test for each in result.probes[1:])
+    assert against.difference == pytest.approx(result.verdict.best.test.balanced.mean - probe, abs=0.02)
+    # Colours are easy for a probe, and a random text tower knows nothing of their names.
+    assert (against.high < 0, against.within_noise) == (True, False)

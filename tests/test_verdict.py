@@ -1,0 +1,118 @@
+"""What records add up to, on records that are made by hand."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pretune.data.provenance import Provenance
+from pretune.report import wording
+from pretune.search.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.search.folder import SearchFolder
+from pretune.search.records import Listing, Manifest, Record
+from pretune.search.stored import StoredSearch
+from pretune.training.history import Outcome, Product
+from pretune.training.scores import Score, harmonic_mean
+
+LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(400)], [at // 100 for at in range(400)])
+LABELS = np.array(LISTING.labels)
+SEEDS = (1001, 2001, 3001)
+
+
+def guesses(right):
+    return np.where(right, LABELS, LABELS ^ 1)
+
+
+def h_of(right):
+    return harmonic_mean(100 * right[:200].mean(), 100 * right[200:].mean())
+
+
+@pytest.fixture
+def decide(tmp_path):
+    """Each configuration has a validation H and a test H for each seed. A test H of `None` is a failed run."""
+    folder = SearchFolder(tmp_path)
+
+    def save(role, number, params, draw, val, test, source=None):
+        record = Record(role, number, params, draw, shots=16, draw=draw, source=source)
+        products = {}
+        if test is not None:
+            outcome = Outcome(Score(val, val, val), Score(test, test, test), val, 1, 1, None, Provenance())
+            products["data"] = Product(outcome, b"prompt", guesses(np.arange(400) % 100 < test).tolist())
+        record.end("complete" if products else "failed", products)
+        folder.save(record, products)
+
+    def decide(defaults, *trials):
+        latest = {"confirm": True, "confirm.top": len(trials)}
+        folder.save_manifest(Manifest("id", {}, "", "", {}, Provenance(), ["data"], {}, latest), {"data": LISTING})
+        save("baseline", 0, {"method": "zeroshot", "template": "a {}"}, 1, 40.0, 40)
+        for at, runs in enumerate([defaults, *trials]):
+            params, source = {"method": "pre", "lr": at}, at - 1 if at else None
+            save("trial" if at else "baseline", at - 1 if at else 1, params, 1, 90.0 - at, 50)
+            for step, (val, test) in enumerate(runs):
+                save("confirmation", 3 * at + step, params, SEEDS[step], float(val), test, source)
+        return StoredSearch.open(tmp_path)
+
+    return decide
+
+
+def sentences(verdict):
+    comparisons = (wording.comparison_text(each, verdict) for each in verdict.comparisons)
+    return "\n".join([wording.headline(verdict), *comparisons, *wording.caveats(verdict)])
+
+
+def test_validation_chooses_even_when_test_would_choose_otherwise(decide):
+    search = decide([(50, 50), (50, 51), (50, 52)], [(60, 90), (60, 91), (60, 92)], [(61, 72), (70, 70), (62, 74)])
+    assert (search.best.number, search.verdict.best.trial, search.winner.draw) == (0, 1, 2001)
+    assert [(each.rival, each.difference, each.within_noise) for each in search.verdict.comparisons] == [
+        ("trial 0", -19, False),
+        ("pre defaults", 21, False),
+        ("zero-shot 'a {}'", 32, False),
+    ]
+    assert "Best configuration: trial 1, with test H 72.0 ± 2.0 over 3 seeds." in sentences(search.verdict)
+    assert "trial 0 is better" in sentences(search.verdict)
+
+
+def test_a_lead_that_seeds_could_explain_is_called_noise(decide):
+    verdict = decide([(60, 64), (60, 63), (60, 66)], [(70, 58), (70, 70), (70, 76)]).verdict
+    against = verdict.comparisons[0]
+    seeds_alone = stats.ttest_rel([58, 70, 76], [64, 63, 66]).confidence_interval()
+    assert against.difference == pytest.approx(3.67)
+    assert seeds_alone.high < against.high < seeds_alone.high + 0.5
+    assert wording.comparison_text(against, verdict).endswith("within noise.")
+
+
+def test_seeds_that_agree_do_not_make_a_few_images_certain(decide):
+    against = decide([(60, 70), (60, 70), (60, 70)], [(70, 71), (70, 70), (70, 71)]).verdict.comparisons[0]
+    assert against.within_noise
+
+
+def test_the_defaults_win_when_no_trial_beats_them_and_a_trial_that_diverged_once_never_does(decide):
+    search = decide([(60, 60), (61, 60), (60, 60)], [(99, 99), (99, None), (99, 99)], [(55, 80), (55, 80), (55, 80)])
+    assert (search.verdict.best.kind, search.winner.source, search.winner.draw) == ("defaults", None, 2001)
+    assert "No trial did better on validation." in sentences(search.verdict)
+    assert "1 of the 3 runs of trial 0 failed." in sentences(search.verdict)
+
+
+def test_half_a_confirmation_decides_nothing(decide):
+    search = decide([(50, 50), (50, 50)], [(60, 60)], [(70, 70)])
+    assert (search.verdict.confirmed, search.winner.role, search.winner.number) == (False, "trial", 0)
+    assert "unconfirmed" in sentences(search.verdict)
+    assert "test images alone" in sentences(search.verdict)
+
+
+@pytest.mark.parametrize(("seed_noise", "at_most"), [(0.0, 1.0), (0.5, 0.995)])
+def test_the_interval_covers_a_true_difference_of_zero_as_often_as_it_claims(seed_noise, at_most):
+    """Two equally good configurations, each with its own liking for each image, and its own luck on each seed."""
+    generator, covered = np.random.default_rng(0), []
+    for _ in range(600):
+        ease = generator.normal(0.8, 1, 400) + generator.normal(0, 0.7, (2, 1, 400))
+        ours, theirs = ease + generator.normal(0, seed_noise, (2, 3, 1)) + generator.normal(0, 0.2, (2, 3, 400)) > 0
+        differences = [h_of(a) - h_of(b) for a, b in zip(ours, theirs, strict=True)]
+        shares = [np.mean([contributions(guesses(run), LISTING) for run in runs], axis=0) for runs in (ours, theirs)]
+        width = half_width(differences, variance_of_sum(shares[0] - shares[1], LISTING))
+        covered.append(abs(np.mean(differences)) <= width)
+    assert 0.93 <= np.mean(covered) < at_most
+
+
+def test_the_images_contributions_add_up_to_h():
+    right = np.random.default_rng(0).random(400) < np.repeat([0.9, 0.4], 200)
+    assert contributions(guesses(right), LISTING).sum() == pytest.approx(h_of(right))

@@ -1,0 +1,29 @@
+"""What tests see of a search while it runs, and afterwards."""
+
+from mlflow import MlflowClient
+
+from pretune.search.naming import label
+from pretune.search.observer import Observer
+
+
+class Spy(Observer):
+    def __init__(self, act=lambda record: None):
+        self.act, self.started, self.notes = act, [], []
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def update(self, record):
+        if record.state == "running" and not record.curve:
+            self.started.append(label(record))
+        self.act(record)
+
+
+def story(result):
+    return [(trial.number, trial.state, trial.params, trial.epochs, trial.val) for trial in result.trials]
+
+
+def children(result):
+    client = MlflowClient(result.tracking_uri)
+    experiment = client.get_run(result.run_id).info.experiment_id
+    return client.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{result.run_id}'")
