@@ -33,9 +33,9 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("file", sorted(SHIPPED.rglob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted(file.relative_to(SHIPPED) for file in SHIPPED.rglob("*.yaml")), ids=str)
 def test_every_shipped_file_is_valid_and_resolves_to_a_file_that_means_the_same(file, load):
-    spec = load_spec(file.stem, {})
+    spec = load_spec(file.with_suffix("").as_posix(), {})
     again = load(yaml.safe_dump(spec.as_document()))
     assert (again.settings, again.space) == (spec.settings, spec.space)
 
@@ -104,7 +104,7 @@ def test_words_that_yaml_would_read_as_something_else_stay_words(load):
         ("parameters:\n  template: {} texture.", "Quote text that holds {}"),
         ("lr: 0.1", "Indent it under 'parameters:'"),
         ("parameters: {shots: [1, 2]}", "shots: a setting cannot be searched"),
-        ("shots: [1, 2]", "shots: got a list"),
+        ("shots: [1, 2]", "shots: a list needs sampler: grid"),
         ("backbone: ViT-B-16", "must be ARCH:TAG"),
         ("backbone: local-dir:nowhere", "there is no folder"),
         ("data: nowhere", "neither a folder, a file nor the name of a data set"),

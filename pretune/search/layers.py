@@ -34,7 +34,7 @@ Layer = list[Entry]
 
 def find_search_file(space: str, beside: Path = Path()) -> Path:
     """Find a search file by its path, or a shipped one by its name."""
-    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    shipped = {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in sorted(SHIPPED.rglob("*.yaml"))}
     path = user_path(space) if space.startswith("~") else beside / space
     if path.is_file():
         return path

@@ -1,0 +1,1 @@
+"""The papers' tables: how to run each, and what was published."""

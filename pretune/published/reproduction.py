@@ -1,0 +1,132 @@
+"""A table's grid, run or resumed, with each of its figures beside the published one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from pretune.data.draw import Shots
+from pretune.data.provenance import Provenance
+from pretune.prompts.parameter import Params
+from pretune.published.request import Request, benchmark_name
+from pretune.published.tables import AVERAGE
+from pretune.published.transfer import Transfer
+from pretune.search import driver
+from pretune.search.decision.figures import Spread, Standing, spread
+from pretune.search.naming import settings_text
+from pretune.search.observer import Observer
+from pretune.search.results import SearchResult, Trial
+from pretune.search.store import connect
+from pretune.search.survey import dataset_names
+from pretune.training.scores import Score
+
+
+@dataclass(frozen=True)
+class Row:
+    """A configuration's test scores on one data set, or their average, over its seeds."""
+
+    name: str
+    params: Params
+    shots: Shots | None
+    data: str
+    runs: int
+    base: Spread | None = None
+    new: Spread | None = None
+    h: float | None = None
+    """Of the mean Base and the mean New."""
+    mean_of_hs: float | None = None
+    """Of an average, the mean of its data sets' `h`. This is PRE's convention."""
+    accuracy: Spread | None = None
+    """Where all the classes compete, in place of the four above."""
+    published: Score | None = None
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """Its fields are those of `reproduce --json`."""
+
+    table: str
+    source: str
+    comparable: bool
+    """Whether the data, the backbone and the settings are all the paper's, and every run completed."""
+    remarks: list[str]
+    rows: list[Row]
+    finished: bool
+    out: str
+    tracking_uri: str
+    run_id: str
+
+
+def reproduce(request: Request, out: Path | None, tracking_uri: str | None, observer: Observer) -> Reproduction:
+    result, table = driver.search(request.spec, out, tracking_uri, observer), request.table
+    # Of the zero-shot baselines, papers give the first: that with the data's own template.
+    standings = [each for each in result.table if each.kind == "zeroshot"][:1]
+    standings += [each for each in result.table if each.kind == "trial"]
+    provenances = [result.provenance]
+    if request.targets and result.finished:
+        transfer = Transfer(request.targets, request.spec, connect(tracking_uri or result.tracking_uri), observer)
+        rows = [*_target_rows(request, result, standings, transfer)]
+        provenances += transfer.provenances.values()
+    else:
+        rows = [row for standing in standings for row in _rows(request, standing)]
+    doubts = [*Provenance.of_all(provenances).remarks(), *_doubts(request, result)]
+    return Reproduction(
+        table.name,
+        table.source,
+        not doubts,
+        [*doubts, *table.remarks],
+        rows,
+        result.finished,
+        result.out,
+        result.tracking_uri,
+        result.run_id,
+    )
+
+
+def _doubts(request: Request, result: SearchResult) -> Iterator[str]:
+    if changes := [*request.changes()]:
+        yield f"These are not the paper's settings: {', '.join(changes)}."
+    if not request.on_the_papers_data:
+        yield f"The paper's data is {', '.join(request.as_published.settings.sources)}."
+    if failed := [run for run in result.trials if run.error]:
+        yield f"{len(failed)} of the {len(result.trials)} runs failed, and are left out. {failed[0].error}"
+    if not result.finished:
+        yield "The time limit was reached, so runs are missing. The same command goes on from here."
+
+
+def _name(request: Request, standing: Standing) -> str:
+    is_cell = standing.kind == "trial"
+    return settings_text(standing.params, request.spec.space.searched or ["method"]) if is_cell else "zero-shot"
+
+
+def _rows(request: Request, standing: Standing) -> Iterator[Row]:
+    sources = request.spec.settings.sources
+    parts = standing.datasets or {dataset_names(sources)[0]: standing.test}
+    scored = [(name, benchmark_name(source), parts[name], None) for name, source in zip(parts, sources, strict=False)]
+    average = (AVERAGE, AVERAGE if request.on_the_papers_data else "", standing.test, standing.mean_of_hs)
+    for data, benchmark, figures, mean_of_hs in [*scored, average] if standing.datasets else scored:
+        head = (_name(request, standing), standing.params, standing.shots, data, standing.runs)
+        if figures.balanced:
+            yield Row(*head, accuracy=figures.base)
+        else:
+            published = request.table.score({**standing.params, "shots": standing.shots}, benchmark)
+            yield Row(*head, figures.base, figures.new, figures.h_of_means, mean_of_hs, published=published)
+
+
+def _target_rows(
+    request: Request, result: SearchResult, standings: list[Standing], transfer: Transfer
+) -> Iterator[Row]:
+    def is_of(run: Trial, standing: Standing) -> bool:
+        return run.state == "complete" and run.params == standing.params and standing.shots in (None, run.shots)
+
+    runs = [run for run in (*result.baselines, *result.trials) if any(is_of(run, each) for each in standings)]
+    scored = [*zip(runs, transfer.accuracies(runs), strict=True)]
+    for standing in standings:
+        yield from _rows(request, standing)
+        by_seed = [accuracies for run, accuracies in scored if is_of(run, standing)]
+        columns = {name: [each[name] for each in by_seed] for first in by_seed[:1] for name in first}
+        if len(columns) > 1:
+            columns["average of the targets"] = [fmean(each.values()) for each in by_seed]
+        for data, accuracies in columns.items():
+            name = _name(request, standing)
+            yield Row(name, standing.params, standing.shots, data, len(by_seed), accuracy=spread(accuracies))

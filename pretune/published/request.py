@@ -1,0 +1,61 @@
+"""A published table as the user asked for it, and how that differs from what the paper ran."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.sources import find_source
+from pretune.errors import InputError
+from pretune.options import spell
+from pretune.published.tables import PublishedTable, find_table
+from pretune.search.spec import Spec, load_spec
+
+# A result's provenance judges these by what they turn out to be.
+_JUDGED_LATER = ("data", "backbone", "views", "augment", "resize")
+_BY_FOLDER = {each.folder: each.name for each in BENCHMARKS.values()}
+
+
+@dataclass(frozen=True)
+class Request:
+    table: PublishedTable
+    spec: Spec
+    targets: list[str]
+
+    @classmethod
+    def of(cls, name: str, overrides: Mapping[str, object], targets: list[str] | None) -> Self:
+        table = find_table(name)
+        spec = load_spec(table.file, overrides)
+        if spec.settings.sampler != "grid":
+            raise InputError(f"A table is a grid. To search its space, use: pretune search --space tables/{spec.name}")
+        if targets and not table.targets:
+            raise InputError(f"--target is for the tables that score prompts on other data, and {name} does not.")
+        if table.targets and spec.settings.sources[1:]:
+            raise InputError(f"{name} trains on one data set. Give one --data, and the others as --target.")
+        request = cls(table, spec, [*dict.fromkeys(targets or table.targets)])
+        for source in (*spec.settings.sources, *request.targets):  # now, and not after hours of training
+            find_source(source)
+        return request
+
+    @property
+    def as_published(self) -> Spec:
+        return load_spec(self.table.file, {})
+
+    @property
+    def on_the_papers_data(self) -> bool:
+        """Whether an average over the data sets is over the same ones as the paper's."""
+        return sorted(map(benchmark_name, self.spec.settings.sources)) == sorted(self.as_published.settings.sources)
+
+    def changes(self) -> Iterator[str]:
+        theirs, ours = self.as_published.identity(), self.spec.identity()
+        for key in {**theirs, **ours}:
+            if key not in _JUDGED_LATER and ours.get(key) != theirs.get(key):
+                yield f"{key}={spell(ours.get(key))}"
+
+
+def benchmark_name(source: str) -> str:
+    """Return the benchmark that some data goes by the name of. Its provenance says whether it is the real thing."""
+    path = Path(source)
+    name = (path.parent if path.suffix == ".json" else path).name.lower()
+    return _BY_FOLDER.get(name, name)

@@ -1,0 +1,50 @@
+"""The tables that `tables.toml` lists."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pretune.errors import InputError, suggest
+from pretune.search.layers import SHIPPED
+from pretune.training.scores import Score
+
+AVERAGE = "average"
+
+
+@dataclass(frozen=True)
+class PublishedTable:
+    name: str
+    title: str
+    source: str
+    remarks: list[str]
+    grid: str | None = None
+    targets: list[str] = field(default_factory=list)
+    """Other data that the prompts are scored on."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    figures: dict[str, list[list[float]]] = field(default_factory=dict)
+
+    @property
+    def file(self) -> Path:
+        return SHIPPED / "tables" / f"{self.grid or self.name}.yaml"
+
+    def score(self, configuration: Mapping[str, object], data: str) -> Score | None:
+        """Return what the paper printed for a configuration, on a benchmark or on `AVERAGE`."""
+        for row, figures in zip(self.rows, self.figures.get(data, []), strict=False):
+            if all(configuration.get(name) == value for name, value in row.items()):
+                return Score(*(None if math.isnan(figure) else figure for figure in figures))
+        return None
+
+
+TABLES = {
+    name: PublishedTable(name, **entry)
+    for name, entry in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).items()
+}
+
+
+def find_table(name: str) -> PublishedTable:
+    if name not in TABLES:
+        raise InputError(f"There is no published table '{name}'. {suggest(name, TABLES)}")
+    return TABLES[name]

@@ -1,0 +1,46 @@
+"""A grid's prompts on data that they were not trained on."""
+
+from collections.abc import Iterator
+
+from pretune.data.provenance import Provenance
+from pretune.errors import cause_of
+from pretune.inference.assessment import assess, select_test_images
+from pretune.inference.classifier import Classifier
+from pretune.inference.locating import load_saved
+from pretune.inference.settings import evaluation_spec
+from pretune.search.observer import Observer
+from pretune.search.results import Trial
+from pretune.search.spec import Spec
+from pretune.search.store import Store, without_password
+from pretune.search.survey import dataset_names
+
+
+class Transfer:
+    def __init__(self, targets: list[str], spec: Spec, store: Store, observer: Observer) -> None:
+        self._targets = dict(zip(dataset_names(targets), targets, strict=True))
+        self._settings, self._store, self._observer = spec.settings, store, observer
+        self.provenances: dict[str, Provenance] = {}
+
+    def accuracies(self, runs: list[Trial]) -> Iterator[dict[str, float]]:
+        """Yield each run's accuracy on each target, among all that target's classes, and add it to its MLflow run."""
+        kept = {"test_shots": self._settings.test_shots, "skip_broken": self._settings.skip_broken}
+        prompts = [load_saved(run.prompt or "") for run in runs]
+        selections = {  # the prompts share their class names, which is all that a selection reads of one
+            name: select_test_images(prompt, evaluation_spec(target, kept), self._observer, all_images=False)
+            for prompt in prompts[:1]
+            for name, target in self._targets.items()
+        }
+        for done, (run, prompt) in enumerate(zip(runs, prompts, strict=True), 1):
+            self._observer.stage(f"Scoring prompt {done} of {len(runs)} on the targets")
+            classifier = Classifier(prompt, self._settings.backbone, self._observer)
+            found = {name: assess(classifier, selection) for name, selection in selections.items()}
+            self.provenances = {name: each.provenance for name, each in found.items()}
+            yield self._logged(run, {name: each.accuracy for name, each in found.items()})
+
+    def _logged(self, run: Trial, accuracies: dict[str, float]) -> dict[str, float]:
+        try:
+            for name, accuracy in accuracies.items() if run.run_id else ():
+                self._store.client.log_metric(run.run_id or "", f"target/{name}", accuracy)
+        except Exception as error:  # whatever MLflow raises, the table must still reach the user
+            self._observer.note(f"MLflow failed ({without_password(cause_of(error))}). The same command tries again.")
+        return accuracies

@@ -1,0 +1,5 @@
+# PRE's Table 4.
+
+extends: encoders.yaml
+parameters:
+  residual: [true, false]

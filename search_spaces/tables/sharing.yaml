@@ -1,0 +1,5 @@
+# Table 2 of PRE's appendix.
+
+extends: encoders.yaml
+parameters:
+  shared: [true, false]
