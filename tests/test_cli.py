@@ -90,6 +90,12 @@ def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui(cli, tiny_sear
         server.stdout.close()
     assert_all_end(family)
 
+    other = Path(__file__).parent / "stored/search-v1"
+    assert "does not hold the search in" in cli("ui", other, "--tracking-uri", result["tracking_uri"], status=2).stderr
+    assert "If the search ran with --tracking-uri" in cli("ui", other, status=2).stderr
+    assert "There is no MLflow database at" in cli("ui", "--tracking-uri", "sqlite:///typo.db", status=2).stderr
+    assert not (tmp_path / "typo.db").exists()
+
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_from_start_to_end_no_process_of_a_search_calls_another_host(tiny_search, tmp_path):

@@ -1,13 +1,16 @@
 """Models in open_clip's format."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import open_clip
 import timm
+from open_clip.push_to_hf_hub import save_for_hf
 from torch import Tensor, nn
 
 from pretune.backbone.image_tower import Blocks, ImageTower
+from pretune.backbone.names import HUB, LOCAL
 from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
 from pretune.backbone.text_tower import TextTower
@@ -31,8 +34,26 @@ _UNSUPPORTED = (
 _FITS = {"shortest": "crop", "squash": "squash", "longest": "pad"}
 
 
-def load_tagged(architecture: str, tag: str) -> StockModel:
-    """Load one of the models that open_clip lists."""
+def load_open_clip(name: str) -> StockModel:
+    model, tokenizer, _ = _create(name)
+    return wrap_open_clip(model, tokenizer)
+
+
+def save_open_clip(name: str, folder: Path) -> None:
+    save_for_hf(*_create(name), folder, safe_serialization=True)
+
+
+def _create(name: str) -> tuple[Any, Any, dict[str, Any]]:
+    """Return the model, its tokenizer, and a configuration that builds the same model without a tag."""
+    name, options = (name, {}) if name.startswith((HUB, LOCAL)) else _tagged(*name.split(":"))
+    _check_supported(config := open_clip.get_model_config(name))
+    model = open_clip.create_model(name, require_pretrained=True, **options)
+    forced = {"quick_gelu": True} if options.get("force_quick_gelu") else {}
+    return model, open_clip.get_tokenizer(name), config | forced
+
+
+def _tagged(architecture: str, tag: str) -> tuple[str, dict[str, Any]]:
+    """Return how to ask for one of the models that open_clip lists."""
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     if not tags:
         known = dict.fromkeys(name for name, _ in open_clip.list_pretrained())
@@ -41,13 +62,7 @@ def load_tagged(architecture: str, tag: str) -> StockModel:
         raise InputError(f"open_clip has no weights '{tag}' for {architecture}. {suggest(tag, tags)}")
     # Left alone, open_clip would only warn, and run OpenAI's weights with the wrong activation.
     quick_gelu = open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu", False)
-    return load_open_clip(architecture, pretrained=tag, force_quick_gelu=quick_gelu)
-
-
-def load_open_clip(name: str, **options: Any) -> StockModel:
-    _check_supported(open_clip.get_model_config(name))
-    model = open_clip.create_model(name, require_pretrained=True, **options)
-    return wrap_open_clip(model, open_clip.get_tokenizer(name))
+    return architecture, {"pretrained": tag, "force_quick_gelu": quick_gelu}
 
 
 def wrap_open_clip(model: Any, tokenizer: Any) -> StockModel:

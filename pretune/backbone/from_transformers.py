@@ -26,7 +26,8 @@ def supported_type(config_file: Path) -> str:
     return str(model_type)
 
 
-def load_transformers(folder: Path) -> StockModel:
+def _read(folder: Path) -> tuple[Any, Any, Any]:
+    """Return the model, its tokenizer and its image processor."""
     model_class, processor_class = _CLASSES[supported_type(folder / "config.json")]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -39,6 +40,16 @@ def load_transformers(folder: Path) -> StockModel:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are absent
         raise ValueError("the tokenizer's files are missing")
+    return model, tokenizer, getattr(transformers, processor_class).from_pretrained(folder)
+
+
+def save_transformers(source: Path, folder: Path) -> None:
+    for part in _read(source):
+        part.save_pretrained(folder)
+
+
+def load_transformers(folder: Path) -> StockModel:
+    model, tokenizer, processor = _read(folder)
     positions = model.config.text_config.max_position_embeddings
 
     def framed(sentence: str) -> list[int]:
@@ -48,7 +59,7 @@ def load_transformers(folder: Path) -> StockModel:
     return StockModel(
         model,
         _text_tower(model, Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id)),
-        _image_tower(model, _preprocess(getattr(transformers, processor_class).from_pretrained(folder), model)),
+        _image_tower(model, _preprocess(processor, model)),
         lambda sentence: model.get_text_features(input_ids=torch.tensor([framed(sentence)])).pooler_output[0],
     )
 

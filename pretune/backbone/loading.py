@@ -44,35 +44,46 @@ def load_backbone(name: str) -> Backbone:
     return Backbone(BackboneIdentity(name, _fingerprint(stock)), stock.text, stock.image)
 
 
+def save_backbone(name: str, folder: Path) -> None:
+    """Write all that `local-dir:` needs to load this backbone without a network or a cache."""
+    with _without_logging(), torch.random.fork_rng(devices=[]):
+        if source := _transformers_folder(name):
+            from pretune.backbone.from_transformers import save_transformers
+
+            save_transformers(source, folder)
+        else:
+            from pretune.backbone.from_open_clip import save_open_clip
+
+            save_open_clip(name, folder)
+
+
 def _load_stock(name: str) -> StockModel:
     # Each library takes seconds to import, so only the one that is needed is.
+    if folder := _transformers_folder(name):
+        from pretune.backbone.from_transformers import load_transformers
+
+        return load_transformers(folder)
+    from pretune.backbone.from_open_clip import load_open_clip
+
+    return load_open_clip(name)
+
+
+def _transformers_folder(name: str) -> Path | None:
+    """Return where the checkpoint lies, or `None` if it is open_clip's."""
     if name.startswith(LOCAL):
         folder = Path(name.removeprefix(LOCAL))
         if (folder / _OPEN_CLIP_CONFIG).is_file():
-            return _load_open_clip(name)
+            return None
         if not (folder / _TRANSFORMERS_CONFIG).is_file():
             raise FileNotFoundError(f"{folder} holds neither {_OPEN_CLIP_CONFIG} nor {_TRANSFORMERS_CONFIG}")
-    elif name.startswith(HUB):
+        return folder
+    if name.startswith(HUB):
         repository = name.removeprefix(HUB)
         try:
             huggingface_hub.hf_hub_download(repository, _OPEN_CLIP_CONFIG)
         except EntryNotFoundError:
-            folder = _download_transformers(repository)
-        else:
-            return _load_open_clip(name)
-    else:
-        from pretune.backbone.from_open_clip import load_tagged
-
-        return load_tagged(*name.split(":"))
-    from pretune.backbone.from_transformers import load_transformers
-
-    return load_transformers(folder)
-
-
-def _load_open_clip(name: str) -> StockModel:
-    from pretune.backbone.from_open_clip import load_open_clip
-
-    return load_open_clip(name)
+            return _download_transformers(repository)
+    return None
 
 
 def _download_transformers(repository: str) -> Path:

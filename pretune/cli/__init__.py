@@ -16,8 +16,11 @@ from pretune.cli.check import check
 from pretune.cli.data import data
 from pretune.cli.evaluate import evaluate
 from pretune.cli.explain import explain
+from pretune.cli.export import export
 from pretune.cli.import_checkpoint import import_checkpoint
 from pretune.cli.predict import predict
+from pretune.cli.report import report
+from pretune.cli.reproduce import reproduce
 from pretune.cli.search import search
 from pretune.cli.train import train
 from pretune.cli.ui import ui
@@ -32,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for verb in (search, train, check, data, predict, evaluate, explain, ui, cache):
+for verb in (search, train, check, data, predict, evaluate, explain, report, export, ui, reproduce, cache):
     app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
 app.command("import")(import_checkpoint)
 

@@ -8,7 +8,19 @@ from pretune.search.decision.verdict import Verdict
 from pretune.search.naming import settings_text
 from pretune.search.space import Space
 
-Cell = str | int | float | Spread | None
+
+@dataclass(frozen=True)
+class Number:
+    """One that is no percentage. People read its text, and programs its value."""
+
+    value: float
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cell = str | int | float | Number | Spread | None
 """A float is a percentage."""
 
 
@@ -25,6 +37,10 @@ def cell_text(cell: Cell) -> str:
     if isinstance(cell, Spread):
         return f"{cell.mean:.1f}" + ("" if cell.sd is None else f" ± {cell.sd:.1f}")
     return "-" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else str(cell)
+
+
+def signed(points: float) -> Number:
+    return Number(round(points, 2), f"{points:+.1f}")
 
 
 def standings_sheet(verdict: Verdict, space: Space) -> Sheet:

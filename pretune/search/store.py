@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlencode
 
 from pretune.errors import InputError, cause_of
 
@@ -35,17 +34,6 @@ class Store:
     """Without any password, so it may be shown."""
     experiment_id: str
 
-    def page(self, server: str) -> str:
-        """Return the address of the runs in a server's UI. Leaving out the parents unfolds their children."""
-        latest = self.client.search_runs([self.experiment_id], "metrics.`val/base` >= 0", max_results=1)
-        objective = "val/balanced" if latest and "val/balanced" in latest[0].data.metrics else "val/h"
-        view = {
-            "workflowType": "machine_learning",
-            "searchFilter": "tags.`pretune.role` != 'search'",
-            "orderByKey": f"metrics.`{objective}`",
-        }
-        return f"{server.rstrip('/')}/#/experiments/{self.experiment_id}/runs?{urlencode(view)}"
-
 
 def folder_uri(folder: Path) -> str:
     if found := re.search(r"\?|%[0-9a-fA-F]{2}", str(folder)):
@@ -53,6 +41,10 @@ def folder_uri(folder: Path) -> str:
             f"MLflow would misread the '{found[0]}' in {folder}, and put its database elsewhere. Use a path without it."
         )
     return f"{_SQLITE}{folder / DATABASE_FILE}"
+
+
+def database_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
 
 
 def without_password(text: str) -> str:
@@ -82,9 +74,8 @@ def connect(uri: str) -> Store:
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     artifacts = None
-    if uri.startswith(_SQLITE):
+    if database := database_file(uri):
         # MLflow would put the artifacts under the working folder, wherever the database is.
-        database = Path(uri.removeprefix(_SQLITE)).absolute()
         uri, artifacts = f"{_SQLITE}{database}", database.with_name("mlflow-artifacts").as_uri()
     with usable(uri):
         client = MlflowClient(uri, registry_uri=uri)

@@ -14,13 +14,12 @@ from pretune.search.logging_runs import create_run, describe, log_batch, log_rec
 from pretune.search.naming import label, settings_text
 from pretune.search.observer import Observer
 from pretune.search.records import Manifest, Record, fitted
+from pretune.search.space import Dimension, Range
 from pretune.search.spec import Spec
 from pretune.search.store import Store, without_password
 from pretune.search.stored import StoredSearch
 from pretune.training.history import Point
 
-# MLflow's parallel coordinates hide a run that lacks one of the chosen parameters.
-_IDLE = "n/a"
 _LONGEST_NAME = 250
 
 # A role, a number, a start time and a data set, if any. A number is used again when the user deletes a run's folder.
@@ -92,7 +91,8 @@ class SearchTracker:
             if dataset:
                 tags |= {"pretune.role": "dataset", "pretune.part_of": record.role, "pretune.dataset": dataset}
             self._children[key] = create_run(self.store, record, self._name(record, dataset), tags)
-        params = dict.fromkeys(self._spec.space.searched, _IDLE) | {"shots": str(draw.shots), "draw": str(draw.seed)}
+        params = {name: _idle(dimension) for name, dimension in self._spec.space.searched.items()}
+        params |= {"shots": str(draw.shots), "draw": str(draw.seed)}
         part = record
         if dataset:
             outcome, params["data"] = record.datasets[dataset], dataset
@@ -139,6 +139,16 @@ class SearchTracker:
             yield from page
             if not (token := page.token):
                 return
+
+
+def _idle(dimension: Dimension) -> str:
+    """Return what stands for a searched parameter in a run to which it does not apply.
+
+    MLflow's parallel coordinates hide a run that lacks a parameter, and on an axis of both numbers and words they
+    hide whichever are fewer. A blank counts as a number there, and is drawn at 0.
+    """
+    numbers = isinstance(dimension, Range) or all(type(value) in (int, float) for value in dimension.values)
+    return "" if numbers else "n/a"
 
 
 def _key(record: Record, dataset: str | None) -> _Key:

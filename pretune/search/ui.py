@@ -1,6 +1,7 @@
 """MLflow's web interface on a search's results, served on loopback."""
 
 import http.client
+import json
 import os
 import shutil
 import socket
@@ -11,40 +12,130 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
 
 from pretune.errors import InputError
+from pretune.paths import user_path
 from pretune.search.folder import MANIFEST_FILE
 from pretune.search.spec import RUNS
-from pretune.search.store import DATABASE_FILE, MLFLOW_ENVIRONMENT, connect, folder_uri
+from pretune.search.store import DATABASE_FILE, MLFLOW_ENVIRONMENT, Store, connect, database_file, folder_uri, usable
+from pretune.search.stored import StoredSearch
+from pretune.search.tracking import parent_run_id
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
+_NAME_COLUMN = "attributes.`Run Name`"
+_NO_PARTS = "tags.`pretune.role` != 'dataset'"
 
 
-def find_store(folder: Path | None) -> str:
-    """Return the tracking URI of a search folder: the one given, this one, or the latest under `runs`."""
-    if folder is None:
-        found = [*Path().glob(DATABASE_FILE), *RUNS.glob(f"*/{DATABASE_FILE}")]
-        found = [database for database in found if database.with_name(MANIFEST_FILE).exists()]
-        if not found:
-            raise InputError(f"There is no search here or under {RUNS}/. Give its folder: pretune ui DIR")
-        folder = max(found, key=lambda database: database.stat().st_mtime).parent
+def serve(folder: Path | None, tracking_uri: str | None, port: int | None, ready: Callable[[str], None]) -> None:
+    """Call `ready` with the address of the runs, and serve until interrupted. A tracking server has a UI of its own.
+
+    Given a store alone, show all its searches. Given neither, show the latest search.
+    """
+    if folder is None and tracking_uri:
+        search = None
+    else:
+        search = StoredSearch.open(user_path(folder or _latest_folder()))
+        tracking_uri = tracking_uri or _own_store(search.folder.path)
+    if (database := database_file(tracking_uri)) and not database.is_file():
+        raise InputError(f"There is no MLflow database at {database}. Give the --tracking-uri that the search had.")
+    store = connect(tracking_uri)
+    view = {"workflowType": "machine_learning"} | (_one_search(store, search) if search else _every_search(store))
+    page = f"/#/experiments/{store.experiment_id}/runs?{urlencode(view)}"
+    if tracking_uri.startswith(("http://", "https://")):
+        ready(store.uri.rstrip("/") + page)
+    else:
+        port = _free_port(port)
+        _run_server(tracking_uri, port, lambda: ready(f"http://{_HOST}:{port}{page}"))
+
+
+def _latest_folder() -> Path:
+    found = [*Path().glob(DATABASE_FILE), *RUNS.glob(f"*/{DATABASE_FILE}")]
+    found = [database for database in found if database.with_name(MANIFEST_FILE).exists()]
+    if not found:
+        raise InputError(f"There is no search here or under {RUNS}/. Give its folder: pretune ui DIR")
+    return max(found, key=lambda database: database.stat().st_mtime).parent
+
+
+def _own_store(folder: Path) -> str:
     if not (folder / DATABASE_FILE).is_file():
         raise InputError(
-            f"{folder} has no {DATABASE_FILE}. Give a search's output folder. "
-            "If the search ran with --tracking-uri, give the same --tracking-uri here instead."
+            f"{folder} has no {DATABASE_FILE}. If the search ran with --tracking-uri, give the same one here. "
+            "If not, run the search again, which logs its runs without retraining them."
         )
-    return folder_uri(folder.resolve())
+    return folder_uri(folder)
 
 
-def serve(tracking_uri: str, port: int | None, ready: Callable[[str], None]) -> None:
-    """Serve until interrupted, and call `ready` with the address of the runs. A server has a UI of its own."""
-    if tracking_uri.startswith(("http://", "https://")):
-        store = connect(tracking_uri)
-        ready(store.page(store.uri))
-        return
-    port = _free_port(port)
-    page = connect(tracking_uri).page(f"http://{_HOST}:{port}")
+def _every_search(store: Store) -> dict[str, str]:
+    with usable(store.uri):
+        latest = store.client.search_runs([store.experiment_id], "metrics.`val/base` >= 0", max_results=1)
+    objective = "val/balanced" if latest and "val/balanced" in latest[0].data.metrics else "val/h"
+    # Leaving out the parents unfolds their children.
+    return {"searchFilter": f"tags.`pretune.role` != 'search' AND {_NO_PARTS}", "orderByKey": f"metrics.`{objective}`"}
+
+
+def _one_search(store: Store, search: StoredSearch) -> dict[str, str]:
+    """Return the query of a link to a search's runs. Only a view saved in the store can name columns and charts."""
+    with usable(store.uri):
+        parent = parent_run_id(store, search.manifest)
+    if parent is None:
+        raise InputError(
+            f"MLflow at {store.uri} does not hold the search in {search.folder.path}. Give the --tracking-uri that "
+            "it ran with, or run it again with this store, which logs its runs without retraining them."
+        )
+    balanced = search.settings.base_classes == "all" or any(
+        record.outcome.balanced for record in search.records if record.outcome
+    )
+    scores = ["val/balanced", "test/balanced"] if balanced else ["val/h", "test/h", "test/base", "test/new"]
+    rows = {
+        "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}' AND {_NO_PARTS}",
+        "orderByKey": f"metrics.`{scores[0]}`",
+    }
+    params = [*search.space.searched, *["shots"] * isinstance(search.settings.shots, list)]
+    view = {
+        "name": search.folder.path.name,
+        "createdAt": int(time.time() * 1000),
+        "state": json.dumps(rows | _columns(scores, params) | _charts(scores[0], params)),
+    }
+    key = f"mlflow.sharedViewState.{parent}"
+    try:
+        if key not in store.client.get_experiment(store.experiment_id).tags:  # the user may have saved changes to it
+            store.client.set_experiment_tag(store.experiment_id, key, json.dumps(view))
+    except Exception:  # whoever may only read the store still gets the right runs
+        return rows
+    return {"viewStateShareKey": parent}
+
+
+def _columns(scores: list[str], params: list[str]) -> dict[str, Any]:
+    columns = [*(f"metrics.`{name}`" for name in scores), *(f"params.`{name}`" for name in params)]
+    return {
+        "selectedColumns": columns,
+        "columnOrder": [_NAME_COLUMN, *columns],
+        "columnWidths": {_NAME_COLUMN: 300},
+    }
+
+
+def _charts(objective: str, params: list[str]) -> dict[str, Any]:
+    """MLflow adds a chart of each metric by itself, but would draw only the first ten runs."""
+    section = {"uuid": "search", "name": "Search", "display": True, "columns": 1, "cardHeight": 480}
+    chart = {
+        "uuid": "parallel",
+        "type": "PARALLEL",
+        "metricSectionId": section["uuid"],
+        "selectedParams": params,
+        "selectedMetrics": [objective],
+    }
+    return {
+        "runsHiddenMode": "SHOW_ALL",
+        "compareRunSections": [section],
+        "compareRunCharts": [chart] if params else [],
+        "isAccordionReordered": True,
+    }
+
+
+def _run_server(tracking_uri: str, port: int, ready: Callable[[], None]) -> None:
     # With docker on its PATH, the server would call Docker to clear away containers of its own.
     path = [folder for folder in os.get_exec_path() if not shutil.which("docker", path=folder)]
     environment = os.environ | MLFLOW_ENVIRONMENT
@@ -62,7 +153,7 @@ def serve(tracking_uri: str, port: int | None, ready: Callable[[str], None]) -> 
             while server.poll() is None and not _answers(port):
                 time.sleep(0.2)
             if server.poll() is None:
-                ready(page)
+                ready()
             server.wait()
         finally:
             server.terminate()

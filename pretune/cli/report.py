@@ -1,0 +1,36 @@
+"""`pretune report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pretune.cli import flags
+from pretune.paths import user_path
+
+
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A search's folder. The search may still be running.")],
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="Where to write. By default DIR/report.")] = None,
+    tracking_uri: flags.TrackingFlag = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="D", help="The search's own data, if it has moved. Repeat for several.")
+    ] = None,
+    backbone: flags.MovedBackboneFlag = None,
+) -> None:
+    """Write a search's results as one HTML page, with its tables as CSV, Markdown and LaTeX, and log them to MLflow."""
+    from pretune.search.stored import StoredSearch
+
+    search = StoredSearch.open(user_path(folder))
+    from pretune.cli.display import display
+    from pretune.report.page.tracking import log_report
+    from pretune.report.page.writing import write_report
+
+    with display([]) as observer:
+        files = write_report(search, user_path(out) if out else None, observer, data or (), backbone)
+        run_id = log_report(search, files, tracking_uri, observer)
+    print(f"Report: {files[0]}")
+    if files[1:]:
+        print("Its tables are beside it, as CSV, Markdown and LaTeX.")
+    if run_id:
+        print(f"Logged to the MLflow run {run_id}, under report/.")

@@ -1,0 +1,1 @@
+"""Taking a search's winner elsewhere."""

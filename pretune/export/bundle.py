@@ -1,0 +1,39 @@
+"""A copy of the backbone that needs no network, and proof that it is the same model."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from pretune.backbone.loading import Backbone, load_backbone, save_backbone
+from pretune.backbone.names import LOCAL
+from pretune.data.classes import words
+from pretune.errors import InputError, cause_of
+
+_ODD_TEXT = "A Photo of  2 café-dogs (small), isn't it? 猫"
+
+
+def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> None:
+    name = original.identity.name
+    try:
+        save_backbone(name, folder)
+    except SafetensorError as error:
+        raise OSError(f"The backbone's weights could not be written: {cause_of(error)}.") from error
+    # safetensors lets only the owner read its files, and a server often runs as someone else.
+    for file in folder.glob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
+    ours, theirs = (_traits(each, classes) for each in (load_backbone(f"{LOCAL}{folder}"), original))
+    if changed := [trait for trait in ours if ours[trait] != theirs[trait]]:
+        raise InputError(
+            f"The backbone '{name}' cannot be bundled: a copy differs in its {' and '.join(changed)}. "
+            "Export without --bundle."
+        )
+
+
+def _traits(backbone: Backbone, classes: list[str]) -> dict[str, object]:
+    tokenizer = backbone.text.tokenizer
+    encoded = [tokenizer.encode(text) for text in (_ODD_TEXT, *map(words, classes))]
+    return {
+        "weights": backbone.identity.fingerprint,
+        "preprocessing": backbone.image.preprocess,
+        "tokenizer": (tokenizer.start, tokenizer.end, tokenizer.pad, tokenizer.positions, encoded),
+    }

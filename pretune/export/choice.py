@@ -1,0 +1,82 @@
+"""Which of a search's prompts is exported, and how far that choice can be trusted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from pretune.data.sources import is_path
+from pretune.errors import InputError, some
+from pretune.paths import user_path
+from pretune.search.records import Record
+from pretune.search.settings import Draw
+from pretune.search.space import Range
+from pretune.search.stored import StoredSearch
+from pretune.search.survey import dataset_names
+
+
+@dataclass(frozen=True)
+class Choice:
+    record: Record
+    draw: Draw
+    dataset: str
+    data: str
+    """Where that data set is now."""
+    moved: bool
+    prompt: Path
+
+
+def choose(search: StoredSearch, typed_data: str | None) -> Choice:
+    path, settings, record = search.folder.path, search.settings, search.winner
+    if settings.select_on == "none":
+        raise InputError(
+            f"{path} is a grid with select_on: none, and has no winner. Export a search that chooses one. "
+            "Each cell's prompt is in its folder under trials."
+        )
+    if record is None:
+        lack = "refit of its best trial" if search.best else "complete trial"
+        raise InputError(f"{path} has no {lack} yet, and so no winner. Run the search again to finish it.")
+    sources = dict(zip(search.manifest.datasets or dataset_names(settings.sources), settings.sources, strict=True))
+    dataset, data = _data(sources, typed_data)
+    prompt = search.folder.prompt_path(record, dataset)
+    assert prompt
+    return Choice(record, settings.draw_of(record.shots, record.draw), dataset, data, data != sources[dataset], prompt)
+
+
+def doubts(search: StoredSearch) -> Iterator[str]:
+    settings = search.settings
+    ended = sum(record.role == "trial" and record.state != "running" for record in search.records)
+    if ended < settings.trials and not _exhausted(search, ended):
+        yield f"The search is unfinished, with {ended} of {settings.trials} trials ended. Its winner may yet change."
+    elif any(record.state == "running" for record in search.records):
+        yield "The search is unfinished: some runs have not ended. Its winner may yet change."
+    if not (search.verdict and search.verdict.confirmed):
+        remedy = "Finish the search" if settings.confirm else "Run the search again with --set confirm=true"
+        # A grid over seeds or shots takes no confirmation.
+        advice = "" if settings.seeds or isinstance(settings.shots, list) else f" {remedy} to try it on fresh seeds."
+        yield f"The winner is unconfirmed: it led on one seed, which is partly luck.{advice}"
+
+
+def _exhausted(search: StoredSearch, ended: int) -> bool:
+    """A search ends early once every configuration has run. Those of plugins cannot be counted without running them."""
+    endless = any(isinstance(each, Range) and each.is_real for each in search.space.searched.values())
+    if endless or search.settings.plugins or search.settings.sampler == "grid":
+        return False
+    return len([*islice(search.space.cells(), ended + 1)]) <= ended
+
+
+def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:
+    """Return a data set's name and its place. What was typed is a name, or a place that may be new."""
+    if typed in sources and not (is_path(typed) and Path(typed).exists()):
+        return typed, sources[typed]
+    place = str(user_path(typed)) if typed and is_path(typed) else typed
+    if len(sources) == 1:
+        [(name, source)] = sources.items()
+        return name, place or source
+    if place:
+        name = next((name for name, source in sources.items() if source == place), dataset_names([place])[0])
+        if name in sources:
+            return name, place
+    raise InputError(
+        f"This search has a winning prompt for each data set. Choose one with --data NAME: {some([*sources], 60)}."
+    )

@@ -1,0 +1,75 @@
+"""The winner's configuration, as a file for `pretune train --config`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pretune.errors import InputError
+from pretune.export.choice import Choice
+from pretune.prompts.encoders import ENCODERS
+from pretune.prompts.plugins import Plugin, activate
+from pretune.prompts.saved import Prompt
+from pretune.search.naming import label
+from pretune.search.settings import SETTINGS
+from pretune.search.stored import StoredSearch
+
+CONFIG_FILE = "config.yaml"
+_PLUGINS = "plugins"
+# All other settings are kept, so that one which is added later is not lost.
+_SEARCH_ONLY = {"seeds", "trials", "sampler", "select_on", "confirm", "asha", "resources", "concurrency", "time_limit"}
+
+
+def document_of(search: StoredSearch, choice: Choice, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:
+    """Spell out every value, so that a later change of a default changes nothing."""
+    settings = {
+        key: getattr(search.settings, each.attribute)
+        for key, each in SETTINGS.items()
+        if key.partition(".")[0] not in _SEARCH_ONLY
+    }
+    settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
+    # The prompt's parameters have its data set's own template, which those of a run on several leave open.
+    return _given(settings | choice.draw._asdict()) | {"parameters": _given(prompt.params)}
+
+
+def write_config(file: Path, document: dict[str, Any], choice: Choice, *, refitted: bool, repeats: bool) -> None:
+    remarks = [
+        f"The configuration of {label(choice.record)}{', on all the classes' * refitted}.",
+        f"Train it with: pretune train --config {file.name}",
+    ]
+    if repeats:
+        remarks.append("That repeats the exported prompt.")
+    else:
+        remarks += [
+            "That gives the same configuration and the same draw of shots, but not the exported prompt itself:",
+            f"the search trained it with the seed {choice.record.seed}, and train uses `seed` for training too.",
+        ]
+    body = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+    file.write_text("".join(f"# {remark}\n" for remark in remarks) + body, encoding="utf-8")
+
+
+def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
+    """Copy the search's plugins if the winner's encoder is theirs, and return their paths from the folder."""
+    activate([])
+    if prompt.params.get("encoder", "none") in ("none", *ENCODERS):
+        return []
+    places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
+    digests = search.manifest.identity["plugins"]
+    for name, digest in digests.items():
+        place = places.get(name, Path(name))
+        try:
+            plugin = Plugin.read(place)
+        except InputError:
+            plugin = None
+        if plugin and plugin.digest == digest:
+            (folder / _PLUGINS).mkdir(exist_ok=True)
+            (folder / _PLUGINS / name).write_bytes(plugin.source)
+        else:
+            lacking(f"The plugin {place} is gone or has changed since the search. Restore it, and export again.")
+    return [f"{_PLUGINS}/{name}" for name in digests]
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

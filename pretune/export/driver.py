@@ -1,0 +1,124 @@
+"""A whole export. Whatever can be refused is refused before the slow steps."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pretune.backbone.names import LOCAL, BackboneIdentity
+from pretune.errors import InputError
+from pretune.export import refit as refitting
+from pretune.export.bundle import bundle_backbone
+from pretune.export.choice import choose, doubts
+from pretune.export.configuration import CONFIG_FILE, carry_plugins, document_of, write_config
+from pretune.export.destination import replacing
+from pretune.export.model import MODEL_FOLDER, write_model
+from pretune.inference.classifier import Classifier, candidate_names
+from pretune.paths import user_path
+from pretune.prompts.parameter import Params
+from pretune.prompts.saved import Prompt
+from pretune.search.naming import label
+from pretune.search.observer import Observer
+from pretune.search.stored import StoredSearch
+from pretune.training.history import PROMPT_FILE
+from pretune.training.scores import Balanced, Score
+
+
+@dataclass(frozen=True)
+class Export:
+    """Its fields are those of `export --json`."""
+
+    prompt: str
+    config: str
+    model: str
+    winner: str
+    dataset: str
+    params: Params
+    val: Score
+    test: Score
+    balanced: Balanced | None
+    """These three are the exported prompt's, and so the refit's if there was one."""
+    refitted: bool
+    bundled: bool
+    repeats: bool
+    """Whether training the configuration gives the exported prompt."""
+    notes: list[str]
+
+
+def export(
+    folder: Path,
+    observer: Observer,
+    *,
+    out: Path | None = None,
+    refit: bool = False,
+    bundle: bool = False,
+    data: str | None = None,
+    backbone: str | None = None,
+) -> Export:
+    search, notes = StoredSearch.open(user_path(folder)), list[str]()
+    choice = choose(search, data)
+    record, stored = choice.record, Prompt.load(choice.prompt)
+    out = user_path(out or search.folder.path / "export" / (choice.dataset if record.datasets else ""))
+
+    def note(text: str) -> None:
+        notes.append(text)
+        observer.note(text)
+
+    def lacking(text: str) -> None:
+        if refit:
+            raise InputError(text)
+        note(f"{text} Only training {CONFIG_FILE} needs it.")
+
+    for doubt in doubts(search):
+        note(doubt)
+    if refit and not stored.classes["new"]:
+        note("--refit has nothing to do: the winner was trained on all the classes.")
+        refit = False
+    repeats = refit or record.seed == choice.draw.seed
+
+    with replacing(out, (PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER)) as new:
+        plugins = carry_plugins(search, stored, new, lacking)
+        if refit or choice.moved:
+            refitting.check_data(search, choice, observer)
+        # The latest start knows of a move that the prompt does not.
+        name, copy = backbone or search.settings.backbone, new / "backbone" if bundle else None
+        if backbone or refit or bundle:
+            name = _verified_backbone(stored, name, copy, observer)
+        elif name.startswith(LOCAL) and not Path(name.removeprefix(LOCAL)).is_dir():
+            note(f"The model cannot be served while {name} is missing. If it has moved, export with --backbone.")
+        prompt = replace(stored, backbone=BackboneIdentity(name, stored.backbone.fingerprint))
+
+        document = document_of(search, choice, prompt, plugins) | ({"base_classes": "all"} if refit else {})
+        write_config(new / CONFIG_FILE, document, choice, refitted=refit, repeats=repeats)
+        trial = None
+        if refit:
+            prompt, trial = refitting.refit(new / CONFIG_FILE, stored.select_on, observer)
+        unchanged = not refit and prompt.backbone == stored.backbone
+        (new / PROMPT_FILE).write_bytes(choice.prompt.read_bytes() if unchanged else prompt.to_bytes())
+        observer.stage("Writing the MLflow model")
+        write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name)
+
+    scores = trial or record.datasets.get(choice.dataset) or record.outcome
+    assert scores
+    return Export(
+        str(out / PROMPT_FILE),
+        str(out / CONFIG_FILE),
+        str(out / MODEL_FOLDER),
+        label(record),
+        choice.dataset,
+        prompt.params,
+        scores.val,
+        scores.test,
+        scores.balanced,
+        refitted=refit,
+        bundled=bundle,
+        repeats=repeats,
+        notes=notes,
+    )
+
+
+def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: Observer) -> str:
+    """Return the full name of a backbone that has the prompt's weights, having made any copy of it."""
+    backbone = Classifier(prompt, name, observer).backbone
+    if copy:
+        observer.stage("Bundling the backbone")
+        bundle_backbone(backbone, prompt.names, copy)
+    return backbone.identity.name

@@ -1,0 +1,66 @@
+"""What runs inside MLflow: the loader module of an exported model."""
+
+import base64
+import threading
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+from PIL import Image, UnidentifiedImageError
+
+from pretune.backbone.names import LOCAL
+from pretune.data.decoding import decode
+from pretune.errors import InputError, cause_of
+from pretune.inference.classifier import Classifier, candidate_names
+from pretune.prompts.saved import Prompt
+from pretune.search.observer import Observer
+
+BUNDLED = "backbone"
+"""The folder beside the prompt that holds a bundled backbone."""
+
+
+class _Model:
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+        # Each request has a thread, and a classifier holds the text features of one list of names at a time.
+        self._turn = threading.Lock()
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        images = (_image(row, text) for row, text in enumerate(model_input["image"]))
+        try:
+            names = candidate_names(self._classifier.prompt, (params or {}).get("classes"))
+            with self._turn:
+                return [*map(asdict, self._classifier.predict_images(images, names))]
+        except InputError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+
+def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) -> _Model:
+    """MLflow calls this by its name."""
+    prompt = Path(data_path)
+    backbone = model_config["backbone"] if model_config else f"{LOCAL}{prompt.with_name(BUNDLED)}"
+    return _Model(Classifier(Prompt.load(prompt), backbone, Observer()))
+
+
+def _image(row: int, text: object) -> Image.Image:
+    def refusal(fault: str) -> InputError:
+        return InputError(f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64.")
+
+    if not isinstance(text, str) or not text:
+        raise refusal("has no image")
+    try:
+        file = base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise refusal("is not base64") from None
+    try:
+        image = decode(file)
+    except UnidentifiedImageError:
+        raise refusal("is not an image") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise nearly every type on a damaged file
+        raise refusal(f"cannot be decoded ({cause_of(error)})") from None
+    image.info.clear()  # it is upright now, and its orientation tag would turn it again
+    return image

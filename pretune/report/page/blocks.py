@@ -1,0 +1,117 @@
+"""What a page is made of. All text in these is plain, and the template escapes it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, Self
+
+from matplotlib.ticker import MaxNLocator
+
+from pretune.report.sheets import Sheet
+
+TableName = Literal[
+    "comparisons",
+    "standings",
+    "paper-table",
+    "leaderboard",
+    "pareto-front",
+    "rungs",
+    "importance",
+    "effects",
+    "nearest-words",
+    "class-gains",
+]
+Tone = Literal["accent", "muted", "good", "bad"]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    style: Literal["plain", "lead", "quiet", "notice", "heading"] = "plain"
+
+
+@dataclass(frozen=True)
+class Mark:
+    shape: Literal["dot", "line", "bar"]
+    start: float
+    end: float
+    tone: Tone
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A chart with a strip in each row of a table. Its labels are the table's cells, so they can be any text."""
+
+    rows: list[list[Mark]]
+    low: float
+    high: float
+
+    @classmethod
+    def around_zero(cls, rows: list[list[Mark]]) -> Self:
+        ends = [0, *(end for marks in rows for mark in marks for end in (mark.start, mark.end))]
+        return cls(rows, min(ends), max(ends))
+
+    @cached_property
+    def ticks(self) -> list[float]:
+        """Round values, of which the first and the last are the axis's ends."""
+        locator = MaxNLocator(4, steps=[1, 2, 5, 10], integer=True)
+        return [float(tick) for tick in locator.tick_values(self.low, max(self.high, self.low + 1))]
+
+    def place(self, value: float) -> float:
+        """Return a percentage of the strip's width."""
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1)
+
+
+@dataclass(frozen=True)
+class Table:
+    sheet: Sheet
+    caption: str = ""
+    strips: Strips | None = None
+    strong: int | None = None
+    """The row to stress."""
+    limit: int = 40
+    """The page shows no more rows. The section's files have them all."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    svg: bytes
+    description: str
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Tile:
+    image: bytes
+    format: Literal["png", "jpeg"]
+    path: str
+    truth: str
+    mistake: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    mistaken_by: str
+    tiles: list[Tile]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Blocks side by side, where the screen is wide enough."""
+
+    blocks: list["Block"]
+
+
+Block = Text | Table | Chart | Gallery | Columns
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+    files: dict[TableName, Sheet] = field(default_factory=dict)
+    layout: Literal["wide", "half", "folded"] = "wide"
+
+    @classmethod
+    def absent(cls, title: str, why: str, layout: Literal["wide", "half"] = "wide") -> Self:
+        return cls(title, [Text(why, "quiet")], layout=layout)

@@ -1,0 +1,125 @@
+"""How the search went: its progress over time, and the trials' learning curves."""
+
+import math
+from collections import Counter
+from itertools import accumulate
+
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+
+from pretune.report.cells import duration
+from pretune.report.page import charts
+from pretune.report.page.blocks import Block, Chart, Columns, Section, Table
+from pretune.report.page.runs import baselines, ended_trials, metric, objective
+from pretune.report.sheets import Cell, Sheet
+from pretune.search.records import Record
+from pretune.search.rungs import rung_epochs, rung_objectives
+from pretune.search.stored import StoredSearch
+
+_CURVES = 120
+
+
+def working_times(records: list[Record]) -> list[tuple[float, Record]]:
+    """Return each ended run with the seconds up to its end in which any run was going, the earliest first."""
+    ended = sorted((record for record in records if record.state != "running"), key=lambda record: record.started)
+    idle, reached, times = 0.0, 0.0, []
+    for record in ended:
+        idle += max(0.0, record.started - reached)
+        reached = max(reached, record.started, record.ended)
+        times.append((max(record.started, record.ended) - idle, record))
+    return sorted(times, key=lambda pair: pair[0])
+
+
+def progress_section(search: StoredSearch) -> Section:
+    title = "Progress over time"
+    times = [(at, run) for at, run in working_times(search.records) if run.role == "trial" and run.outcome]
+    if not times:
+        return Section.absent(title, "No trial has a score.", "half")
+    total = times[-1][0]
+    unit, seconds = ("Hours", 3600) if total > 3 * 3600 else ("Minutes", 60) if total > 180 else ("Seconds", 1)
+    complete, pruned = (
+        [(at / seconds, objective(trial)) for at, trial in times if trial.state == state]
+        for state in ("complete", "pruned")
+    )
+
+    def paint(axes: Axes) -> None:
+        charts.dots(axes, pruned, charts.MUTED, "pruned")
+        charts.dots(axes, complete, charts.ACCENT, "complete")
+        if complete:
+            ats, scores = zip(*complete, strict=True)
+            best = [*accumulate(scores, max)]
+            axes.step([*ats, total / seconds], [*best, best[-1]], where="post", color=charts.BEST, label="best so far")
+        for name, dashes in (("defaults", "--"), ("zero-shot", ":")):
+            for rival in baselines(search, zero_shot=name == "zero-shot"):
+                axes.axhline(objective(rival), color=charts.RIVAL, linewidth=1, linestyle=dashes, label=name)
+        axes.set_xlim(0, 1.04 * total / seconds or 1)
+
+    caption = f"Each trial where it ended, over {duration(total)} of work. Pauses, in which nothing ran, are left out."
+    svg = charts.draw(paint, f"{unit} of work", f"Validation {metric(search)} (%)")
+    return Section(title, [Chart(svg, "The best validation score so far", caption)], layout="half")
+
+
+def curves_section(search: StoredSearch) -> Section:
+    title, settings = "Learning curves", search.settings
+    trials = [trial for trial in ended_trials(search) if trial.outcome and trial.epochs]
+    if not trials:
+        return Section.absent(title, "No trained trial has a score.")
+    alike = len({trial.params["epochs"] for trial in trials}) == 1
+    shown = trials[:: math.ceil(len(trials) / _CURVES)]
+    best = search.best if search.best and search.best.epochs else None
+
+    def place(trial: Record, epoch: int) -> float:
+        return float(epoch if alike else 100 * epoch / trial.params["epochs"])
+
+    def curve(trial: Record) -> list[tuple[float, float]]:
+        return [(place(trial, point.epoch), point.objective) for point in trial.curve if point.objective is not None]
+
+    def paint(axes: Axes) -> None:
+        for state, colour in (("pruned", charts.MUTED), ("complete", charts.ACCENT)):
+            if lines := [curve(trial) for trial in shown if trial.state == state]:
+                alpha = 0.8 if len(shown) < 40 else 0.45
+                axes.add_collection(LineCollection(lines, colors=colour, linewidths=1, alpha=alpha, label=state))
+        # A trial of one epoch has a curve of one point.
+        charts.dots(axes, [curve(trial)[0] for trial in shown if len(curve(trial)) == 1], charts.ACCENT)
+        charts.dots(axes, [curve(each)[-1] for each in shown if each.state == "pruned"], charts.CUT, "ASHA's cut", "X")
+        if best:
+            axes.plot(*zip(*curve(best), strict=True), color=charts.BEST, linewidth=2, label=f"trial {best.number}")
+        longest = max(trials, key=lambda trial: int(trial.params["epochs"]))
+        for epoch in set(rung_epochs(longest, settings)):
+            axes.axvline(place(longest, epoch), color=charts.RIVAL, linewidth=0.8, linestyle=":", label="rung")
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True))
+        axes.autoscale_view()
+
+    caption = f"Validation {metric(search)} of each trial as it trained."
+    if len(shown) < len(trials):
+        caption = f"Validation {metric(search)} of {len(shown)} trials, taken evenly from the {len(trials):,}."
+    if not alike:
+        caption += " Schedules differ in length, and the rungs that are drawn are the longest's."
+    along = "Epoch" if alike else "Share of the trial's epochs (%)"
+    svg = charts.draw(paint, along, f"Validation {metric(search)} (%)")
+    rungs = _rungs(search, trials)
+    if not rungs.rows:
+        return Section(title, [Columns([Chart(svg, "Learning curves", f"{caption} ASHA judged no trial.")])])
+    spent, whole = sum(trial.epochs for trial in trials), sum(trial.params["epochs"] for trial in trials)
+    saving = (
+        f"At each rung, ASHA lets about one trial in {settings.reduction:g} go on, judged against those before it. "
+        f"These trials ran {spent:,} of their {whole:,} epochs. A cut trial might have caught up later."
+    )
+    blocks: list[Block] = [Chart(svg, "Learning curves with ASHA's cuts", caption), Table(rungs, saving)]
+    return Section(title, [Columns(blocks)], {"rungs": rungs})
+
+
+def _rungs(search: StoredSearch, trials: list[Record]) -> Sheet:
+    reached, cut, epochs = Counter[int](), Counter[int](), dict[int, set[int]]()
+    for trial in trials:
+        rungs = rung_objectives(trial, search.settings)
+        reached.update(rungs.keys())
+        cut.update([max(rungs)] if rungs and trial.state == "pruned" else [])
+        for rung in rungs:
+            epochs.setdefault(rung, set()).add(rung_epochs(trial, search.settings)[rung])
+    rows: list[list[Cell]] = [
+        [rung + 1, min(at) if len(at) == 1 else f"{min(at)} to {max(at)}", reached[rung], cut[rung]]
+        for rung, at in sorted(epochs.items())
+    ]
+    return Sheet(["Rung", "Epoch", "Trials judged", "Cut"], rows)

@@ -1,0 +1,89 @@
+"""The best prompt against zero-shot, class by class."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text
+from pretune.report.page.runs import baselines, objective, why_no_winner
+from pretune.report.sheets import Cell, Sheet, signed
+from pretune.search.naming import label, subject
+from pretune.search.records import Listing
+from pretune.search.stored import StoredSearch
+
+_TITLE = "Gains by class"
+_CLASSES = 24
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The class that the prompt and zero-shot each gave a data set's test images."""
+
+    listing: Listing
+    prompt: NDArray[np.int64]
+    zero_shot: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Duel:
+    prompt: str
+    zero_shot: str
+    answers: dict[str, Answers]
+
+
+def duel_of(search: StoredSearch) -> Duel | str:
+    """Set the best prompt against the zero-shot template that is best on validation, or say why that cannot be."""
+    if not (winner := search.winner):
+        return why_no_winner(search)
+    if not (rival := max(baselines(search, zero_shot=True), key=objective, default=None)):
+        return "Zero-shot has not run yet, so finish the search."
+    answers = {}
+    for name, listing in search.listings.items():
+        ours, theirs = (search.folder.predictions(record, name) for record in (winner, rival))
+        if ours is not None and theirs is not None and len(ours) == len(theirs) == len(listing.labels):
+            answers[name] = Answers(listing, ours, theirs)
+    if not answers:
+        return "This folder holds no predictions for single test images, which a new search with test images stores."
+    return Duel(label(winner), subject(rival), answers)
+
+
+def gains_section(duel: Duel | str) -> Section:
+    if isinstance(duel, str):
+        return Section.absent(_TITLE, duel)
+    several = len(duel.answers) > 1
+    headings = ["Class", "Gain", "Zero-shot", "Prompt", "Images", "Half"]
+    introduction = (
+        f"Test accuracy of {duel.prompt} on each class, against {duel.zero_shot}, the best zero-shot on validation. "
+        "This is one run, and a class with few images moves many points with each."
+    )
+    if any(each.listing.base_count < len(each.listing.classes) for each in duel.answers.values()):
+        introduction += " An image competes among the names of its own half."
+    blocks: list[Block] = [Text(introduction, "quiet")]
+    whole: list[list[Cell]] = []
+    for name, answers in duel.answers.items():
+        classes, half = _classes(answers), _CLASSES // (4 if several else 2)
+        whole += [[*[name] * several, *row] for _, row in classes]
+        caption = ""
+        if len(classes) > 2 * half:
+            caption = f"The first {half} and the last {half} of {len(classes):,} classes, by gain."
+            classes = [*classes[:half], *classes[-half:]]
+        bars = [[Mark("bar", min(gain, 0), max(gain, 0), "good" if gain > 0 else "bad")] for gain, _ in classes]
+        blocks += [Text(name, "heading")] * several
+        blocks.append(Table(Sheet(headings, [row for _, row in classes]), caption, Strips.around_zero(bars)))
+    return Section(_TITLE, blocks, {"class-gains": Sheet([*["Data"] * several, *headings], whole)})
+
+
+def _classes(answers: Answers) -> list[tuple[float, list[Cell]]]:
+    """Return the gain and the row of each class that has test images, the largest gain first."""
+    listing, labels = answers.listing, np.array(answers.listing.labels)
+    sizes = np.bincount(labels)
+    ours, theirs = (np.bincount(labels, given == labels) for given in (answers.prompt, answers.zero_shot))
+    classes: list[tuple[float, list[Cell]]] = []
+    for at in np.flatnonzero(sizes):
+        before, after = (float(100 * right[at] / sizes[at]) for right in (theirs, ours))
+        half = "base" if at < listing.base_count else "new"
+        classes.append(
+            (after - before, [listing.classes[at], signed(after - before), before, after, int(sizes[at]), half])
+        )
+    return sorted(classes, key=lambda each: -each[0])

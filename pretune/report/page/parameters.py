@@ -1,0 +1,151 @@
+"""Each searched parameter: how much it matters, and how its values did."""
+
+import math
+from collections import Counter
+from statistics import median
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from pretune.options import Value
+from pretune.report.page import charts
+from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
+from pretune.report.page.importance import Model
+from pretune.report.page.runs import ended_trials, metric, objective, standing, value_cell
+from pretune.report.sheets import Cell, Sheet
+from pretune.search.records import Record
+from pretune.search.space import Choice, Dimension, Range
+from pretune.search.stored import StoredSearch
+
+_TITLE = "Parameters"
+_TONES: dict[str, Tone] = {"pruned": "muted", "complete": "accent"}
+_DOTS = 40
+_BINS = 5
+
+
+def parameters_section(search: StoredSearch) -> Section:
+    searched, trials = dict(search.space.searched), ended_trials(search)
+    if isinstance(search.settings.shots, list):
+        searched["shots"] = Choice(tuple(search.settings.shots))
+    if not searched:
+        return Section.absent(_TITLE, "No parameter was searched.")
+    if not (scores := [objective(trial) for trial in trials if trial.outcome]):
+        return Section.absent(_TITLE, "No trial has a score.")
+
+    importance = _importance(search, searched, trials)
+    effects: list[Block] = []
+    rows: list[list[Cell]] = []
+    # Tables first and charts last, so that blocks of one height lie side by side.
+    for name, dimension in sorted(searched.items(), key=lambda item: isinstance(item[1], Range)):
+        if groups := _groups(name, dimension, trials):
+            rows += [[name, value, *_summary(group)] for value, group in groups]
+            if isinstance(dimension, Range):
+                effects.append(_scatter(name, dimension, [each for _, group in groups for each in group], search))
+            else:
+                effects.append(_strips(name, groups, min(scores), max(scores)))
+    caption = (
+        f"Validation {metric(search)} by value, among the trials that have the parameter. Blue trials are complete, "
+        "and medians are of those alone. Grey ones were pruned, and stand where they stopped."
+    )
+    if search.settings.sampler != "grid":
+        caption += " The other parameters vary too, so these are no controlled comparisons: a grid gives those."
+    files: dict[TableName, Sheet] = {"importance": importance.sheet} if isinstance(importance, Table) else {}
+    counts = ["Trials", "Complete", "Pruned", "Failed"]
+    files["effects"] = Sheet(["Parameter", "Value", *counts, "Median val", "Best val"], rows)
+    return Section(_TITLE, [importance, Text("Effects", "heading"), Text(caption, "quiet"), Columns(effects)], files)
+
+
+def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Text:
+    model = Model(searched, [_values(trial) for trial in trials])
+    if len(trials) < model.trials_needed:
+        return Text(
+            f"Too few trials have ended to rate importance: {len(trials)}, where these parameters need at least "
+            f"{model.trials_needed}."
+        )
+    standings = [standing(trial, search.settings) for trial in trials]
+    # Rounded, so that a tie-break alone makes no parameter matter.
+    keys = np.array([(state, rung, round(score, 2)) for state, rung, score in standings])
+    _, places, ties = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+    found = model.importances((ties.cumsum() - ties / 2)[places.ravel()])
+    if not found:
+        return Text("No parameter has varied apart from the others, so importance cannot be rated.")
+
+    rows: list[list[Cell]] = [
+        [
+            name,
+            each.share,
+            sum(name in _values(trial) for trial in trials),
+            "within noise" if each.within_noise else "matters",
+        ]
+        for name, each in found.items()
+    ]
+    bars = [[Mark("bar", 0, each.share, "muted" if each.within_noise else "accent")] for each in found.values()]
+    caption = (
+        "Importance is the share of the variance in the trials' validation ranks that this parameter alone explains. "
+        "Pruned trials rank below complete ones, the earliest cut lowest, and failed ones last. "
+        "Noise and interactions make up the rest."
+    )
+    if unrated := [name for name in searched if name not in found]:
+        caption += f" Too little varied to rate: {', '.join(unrated)}."
+    return Table(Sheet(["Parameter", "Importance (%)", "Trials", "Finding"], rows), caption, Strips.around_zero(bars))
+
+
+def _values(trial: Record) -> dict[str, Value]:
+    return trial.params | ({"shots": trial.shots} if trial.shots else {})
+
+
+def _groups(name: str, dimension: Dimension, trials: list[Record]) -> list[tuple[Cell, list[Record]]]:
+    """Return the trials of each value of a choice, or of each fifth of a range, where there are any."""
+    having = [(value, trial) for trial in trials if (value := _values(trial).get(name)) is not None]
+    if isinstance(dimension, Choice):
+        labels = [*map(value_cell, dimension.values)]
+        places = [dimension.values.index(value) if value in dimension.values else None for value, _ in having]
+    else:
+        edges = (np.geomspace if dimension.log else np.linspace)(dimension.low, dimension.high, _BINS + 1)
+        labels = [f"{edges[at]:.3g} to {edges[at + 1]:.3g}" for at in range(_BINS)]
+        places = np.digitize(np.array([value for value, _ in having], float), edges[1:-1]).tolist()
+    groups: list[list[Record]] = [
+        [trial for (_, trial), place in zip(having, places, strict=True) if place == at] for at in range(len(labels))
+    ]
+    return [(label, group) for label, group in zip(labels, groups, strict=True) if group]
+
+
+def _summary(group: list[Record]) -> list[Cell]:
+    states, scores = Counter(trial.state for trial in group), _scores(group, "complete")
+    counts = [len(group), states["complete"], states["pruned"], states["failed"]]
+    return [*counts, median(scores) if scores else None, max(scores, default=None)]
+
+
+def _scores(group: list[Record], state: str) -> list[float]:
+    return sorted(objective(trial) for trial in group if trial.state == state)
+
+
+def _strips(name: str, groups: list[tuple[Cell, list[Record]]], low: float, high: float) -> Table:
+    rows: list[list[Cell]] = []
+    marks: list[list[Mark]] = []
+    for value, group in groups:
+        trials, complete, _, _, middle, _ = _summary(group)
+        rows.append([str(value), f"{complete} of {trials}", middle])
+        # From the best down, so that thinning a crowd keeps the best.
+        step = math.ceil(len(group) / _DOTS)
+        dots = ((score, tone) for state, tone in _TONES.items() for score in _scores(group, state)[::-step])
+        marks.append([Mark("dot", score, score, tone) for score, tone in dots])
+    return Table(Sheet([name, "Complete", "Median"], rows), strips=Strips(marks, round(low, 2), round(high, 2)))
+
+
+def _scatter(name: str, dimension: Range, trials: list[Record], search: StoredSearch) -> Chart:
+    def paint(axes: Axes) -> None:
+        for state, colour in (("pruned", charts.MUTED), ("complete", charts.ACCENT)):
+            charts.dots(axes, [(each.params[name], objective(each)) for each in trials if each.state == state], colour)
+        axes.update_datalim([(dimension.low, 0), (dimension.high, 0)], updatey=False)
+        if dimension.log:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if dimension.high / dimension.low < 1000 else (1,)))
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=not dimension.is_real))
+        axes.autoscale_view()
+
+    return Chart(charts.draw(paint, name, f"Validation {metric(search)} (%)", 2.4), f"Each trial's score by its {name}")

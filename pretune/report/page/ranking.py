@@ -1,0 +1,123 @@
+"""Trials against each other: the leaderboard, and Base against New."""
+
+from matplotlib.axes import Axes
+
+from pretune.report.page import charts
+from pretune.report.page.blocks import Chart, Section, Table
+from pretune.report.page.runs import baselines, ended_trials, metric, objective, on_all_classes, standing, value_cell
+from pretune.report.sheets import Cell, Sheet
+from pretune.search.naming import settings_text, subject
+from pretune.search.records import Record, fitted, ranked
+from pretune.search.stored import StoredSearch
+
+_LEADERS = 10
+
+
+def leaderboard_section(search: StoredSearch) -> Section:
+    settings, trials, balanced = search.settings, ended_trials(search), on_all_classes(search)
+    choosing = settings.select_on != "none"
+    if choosing:
+        trials.sort(key=lambda trial: standing(trial, settings), reverse=True)
+    probes = [each for each in search.records if each.role == "probe" and each.draw == settings.draws[0].seed]
+    rivals = [*baselines(search, zero_shot=False), *baselines(search, zero_shot=True), *probes]
+    if not trials and not rivals:
+        return Section.absent("Leaderboard", "No run has ended yet.")
+
+    refits = [record for record in search.records if record.role == "refit"]
+    draws = {"Shots": isinstance(settings.shots, list), "Seed": bool(settings.seeds)}
+
+    def row(record: Record, rank: int | None = None) -> list[Cell]:
+        untrained = record.role != "trial" and record.params["method"] in ("zeroshot", "linear_probe")
+        return [
+            *[rank] * choosing,
+            subject(record),
+            record.state,
+            record.epochs or None,
+            *_scores(record, fitted(record, refits) or record, balanced),
+            *[record.shots] * draws["Shots"],
+            *[record.seed] * draws["Seed"],
+            *(None if untrained else value_cell(record.params.get(name)) for name in search.space.searched),
+        ]
+
+    scores = ["Val balanced", "Test balanced", "Test accuracy"]
+    if not balanced:
+        scores = ["Val H", "Val Base", "Val New", "Test H", "Test Base", "Test New"]
+    headings = [*["Rank"] * choosing, "Run", "State", "Epochs", *scores, *filter(draws.get, draws)]
+    headings += search.space.searched
+    rows = [row(trial, rank if trial.state == "complete" else None) for rank, trial in enumerate(trials, 1)]
+    others = [*map(row, rivals)]
+    shown = Sheet(headings, [*rows[:_LEADERS], *others])
+    table = Table(shown, _caption(search, trials), strong=0 if search.best else None)
+    return Section("Leaderboard", [table], {"leaderboard": Sheet(headings, [*rows, *others])})
+
+
+def pareto_section(search: StoredSearch) -> Section:
+    title, trials = "Base against New", ranked(search.records)
+    if on_all_classes(search):
+        return Section.absent(title, "Every class was trained on, so there is no New.", "half")
+    if not trials:
+        return Section.absent(title, "No trial is complete.", "half")
+    front = pareto_front(trials)
+
+    def paint(axes: Axes) -> None:
+        charts.dots(axes, [*map(_halves, trials)], charts.ACCENT, "complete trial")
+        bases, news = zip(*map(_halves, front), strict=True)
+        axes.step(bases, news, "o-", color=charts.BEST, linewidth=1.2, ms=9, mfc="none", label="Pareto front")
+        charts.dots(axes, [*map(_halves, baselines(search, zero_shot=False))], charts.RIVAL, "defaults", "D")
+        charts.dots(axes, [*map(_halves, baselines(search, zero_shot=True))], charts.RIVAL, "zero-shot", "^")
+
+    names = [str(trial.number) for trial in front]
+    caption = "Validation scores, not test. No trial beats one on the front at both Base and New. "
+    caption += f"From left to right it has trial{'s' * bool(front[1:])} {', '.join(names[:12])}"
+    caption += " and more." if names[12:] else "."
+    if search.settings.select_on == "base_folds":
+        caption += " Held-out base classes stand in for New here."
+    svg = charts.draw(paint, "Validation Base (%)", "Validation New (%)")
+    rows: list[list[Cell]] = [
+        [subject(trial), *_halves(trial), objective(trial), settings_text(trial.params, search.space.searched)]
+        for trial in front
+    ]
+    sheet = Sheet(["Run", "Val Base", "Val New", "Val H", "Settings"], rows)
+    return Section(title, [Chart(svg, "Each trial's Base and New", caption)], {"pareto-front": sheet}, "half")
+
+
+def pareto_front(trials: list[Record]) -> list[Record]:
+    """Return those that no other beats on one half and matches on the other, by rising Base."""
+    front: list[Record] = []
+    for trial in sorted(trials, key=_halves, reverse=True):
+        if not front or _halves(trial)[1] > _halves(front[-1])[1] or _halves(trial) == _halves(front[-1]):
+            front.append(trial)
+    return front[::-1]
+
+
+def _halves(record: Record) -> tuple[float, float]:
+    assert record.outcome
+    return record.outcome.val.base or 0.0, record.outcome.val.new or 0.0
+
+
+def _scores(record: Record, tested: Record, balanced: bool) -> list[Cell]:
+    if not (record.outcome and tested.outcome):
+        return [None] * (3 if balanced else 6)
+    val, test = record.outcome.val, tested.outcome.test
+    if record.outcome.balanced and tested.outcome.balanced:
+        return [record.outcome.balanced.val, tested.outcome.balanced.test, test.base]
+    return [val.h, val.base, val.new, test.h, test.base, test.new]
+
+
+def _caption(search: StoredSearch, trials: list[Record]) -> str:
+    settings = search.settings
+    sentences = {
+        f"The first {_LEADERS} of {len(trials):,} trials, then what needs no search.": len(trials) > _LEADERS,
+        "In the grid's order, since nothing was to be chosen.": settings.select_on == "none",
+        f"Ranked by validation {metric(search)}, never by test. Each row is one run, so the top is partly luck.": (
+            settings.select_on != "none"
+        ),
+        "Pruned trials have their scores from where they stopped, and no rank.": any(
+            trial.state == "pruned" for trial in trials[:_LEADERS]
+        ),
+        "A trial that trained only on folds has no test scores until it is refitted.": any(
+            trial.folds_only for trial in trials
+        ),
+        "Scores are means over the data sets.": len(settings.sources) > 1,
+    }
+    return " ".join(filter(sentences.get, sentences))

@@ -1,0 +1,53 @@
+"""What several sections ask of a search's records."""
+
+from pretune.options import Value, spell
+from pretune.report.sheets import Cell, Number
+from pretune.search.naming import brief
+from pretune.search.records import Record
+from pretune.search.rungs import rung_objectives
+from pretune.search.settings import Settings
+from pretune.search.stored import StoredSearch
+
+
+def ended_trials(search: StoredSearch) -> list[Record]:
+    return [record for record in search.records if record.role == "trial" and record.state != "running"]
+
+
+def baselines(search: StoredSearch, *, zero_shot: bool) -> list[Record]:
+    complete = (record for record in search.records if (record.role, record.state) == ("baseline", "complete"))
+    return [record for record in complete if (record.params["method"] == "zeroshot") == zero_shot]
+
+
+def objective(record: Record) -> float:
+    assert record.outcome
+    return record.outcome.objective
+
+
+def standing(record: Record, settings: Settings) -> tuple[int, int, float]:
+    """The highest is best. A pruned trial's score is from an earlier epoch, and compares only within its rung."""
+    if record.outcome is None:
+        return 0, 0, 0
+    if record.state == "pruned":
+        return 1, max(rung_objectives(record, settings), default=0), objective(record)
+    return 2, 0, objective(record)
+
+
+def on_all_classes(search: StoredSearch) -> bool:
+    outcome = next((record.outcome for record in search.records if record.outcome), None)
+    return outcome.balanced is not None if outcome else search.settings.base_classes == "all"
+
+
+def metric(search: StoredSearch) -> str:
+    return "balanced accuracy" if on_all_classes(search) else "H"
+
+
+def why_no_winner(search: StoredSearch) -> str:
+    if search.settings.select_on == "none":
+        return "No prompt was chosen (select_on: none), so give a trial's folder to pretune explain or evaluate."
+    return f"There is no {'refit of the best trial' if search.best else 'complete trial'} yet, so finish the search."
+
+
+def value_cell(value: Value | None) -> Cell:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return Number(value, brief(value))
+    return None if value is None else spell(value)

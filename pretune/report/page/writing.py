@@ -1,0 +1,99 @@
+"""From a search to the page and the tables beside it. The search is only read, so it may be running."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import get_args
+
+import jinja2
+from markupsafe import Markup
+
+from pretune.atomic import write_atomically
+from pretune.errors import InputError
+from pretune.report.formats import as_csv, as_latex, as_markdown
+from pretune.report.page import overview
+from pretune.report.page.blocks import Section, TableName
+from pretune.report.page.course import curves_section, progress_section
+from pretune.report.page.gains import duel_of, gains_section
+from pretune.report.page.parameters import parameters_section
+from pretune.report.page.ranking import leaderboard_section, pareto_section
+from pretune.report.page.thumbnails import thumbnails_section
+from pretune.report.page.verdict import paper_sections, verdict_section
+from pretune.report.page.words import words_section
+from pretune.report.sheets import Sheet, cell_text
+from pretune.report.tables import printable
+from pretune.search.observer import Observer
+from pretune.search.stored import StoredSearch
+
+PAGE_FILE = "report.html"
+
+
+def write_report(
+    search: StoredSearch, out: Path | None, observer: Observer, data: Sequence[str] = (), backbone: str | None = None
+) -> list[Path]:
+    """Return the files, the page first. `data` and `backbone` say where those are now, if they have moved."""
+    sources, out = search.settings.sources, out or search.folder.path / "report"
+    if data and len(data) != len(sources):
+        raise InputError(
+            f"--data was given {len(data)} times, but this search has {len(sources)} data sets. "
+            f"Give it once for each, in this order: {', '.join(sources)}."
+        )
+    duel = duel_of(search)
+    sections = [
+        verdict_section(search),
+        *paper_sections(search),
+        leaderboard_section(search),
+        pareto_section(search),
+        progress_section(search),
+        curves_section(search),
+        parameters_section(search),
+        words_section(search, backbone, observer),
+        gains_section(duel),
+        thumbnails_section(duel, dict(zip(search.manifest.datasets, data or sources, strict=False)), observer),
+        overview.settings_section(search),
+    ]
+    texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)
+    try:
+        if (out / PAGE_FILE).exists():
+            # An earlier report's tables that this one lacks would pass for current.
+            for name in {f"{table}.{ending}" for table in get_args(TableName) for ending in ("csv", "md", "tex")}:
+                if name not in texts:
+                    (out / name).unlink(missing_ok=True)
+        for name, text in texts.items():
+            write_atomically(out / name, text.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Use another --out.") from error
+    return [out / name for name in texts]
+
+
+def _tables(search: StoredSearch, sections: list[Section]) -> dict[str, str]:
+    notes, texts = [*overview.stamp(search), *filter(None, [overview.unfinished(search)])], {}
+    for section in sections:
+        for name, sheet in section.files.items():
+            stamped = Sheet([*sheet.headings, "select_on"], [[*row, search.settings.select_on] for row in sheet.rows])
+            texts[f"{name}.csv"] = as_csv(stamped)
+            texts[f"{name}.md"] = as_markdown(sheet, notes)
+            texts[f"{name}.tex"] = as_latex(sheet, notes)
+    return texts
+
+
+def _page(search: StoredSearch, sections: list[Section]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pretune.report.page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # File names that are not UTF-8 hold characters that no page can.
+        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+    )
+    environment.filters |= {
+        "cell": cell_text,
+        "base64": lambda content: b64encode(content).decode(),
+        "kind": lambda block: type(block).__name__,
+    }
+    version = metadata.version("pretune")
+    return environment.get_template("report.html").render(
+        title=search.folder.path.name, facts=overview.facts(search), sections=sections, version=version
+    )
