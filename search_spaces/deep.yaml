@@ -11,4 +11,4 @@ parameters:
   method: [ivlp, maple, promptsrc]
   depth: [3, 6, 9, 12]
   context_length: [2, 4]
-  lr: {low: 1e-3, high: 2e-1, log: true} # from CLIP's published 0.0025 to what SigLIP needs
+  lr: {low: 1e-3, high: 5e-2, log: true} # on SigLIP, IVLP does well at its published 0.0025 and MaPLe at 0.035
