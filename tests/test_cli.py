@@ -71,11 +71,11 @@ def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui(cli, tiny_sear
     assert result["tracking_uri"] == f"sqlite:///{result['out']}/mlflow.db"
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
     progress = done.stderr.partition("Starting Ray\n")[2].partition("\n\n")[0].splitlines()
-    assert progress[0].startswith("Resuming")
-    assert all(re.match(r"\[\d/8 runs.*\] trial \d", line) for line in progress[1:])
+    assert progress
+    assert all(re.match(r"\[\d/8 runs.*\] trial \d", line) for line in progress)
     assert "\x1b" not in done.stderr
     assert re.search(
-        r"(?s)trial \d .*zero-shot .*pre defaults .*Best trial's prompt: runs/.*pretune ui runs/", done.stderr
+        r"(?s)trial \d .*zero-shot .*pre defaults .*Best prompt: runs/.*pretune ui runs/", done.stderr
     )
 
     server = psutil.Popen([*PRETUNE, "ui"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)

@@ -105,9 +105,10 @@ def by_hand(path, listings=None, **settings):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, clip_name):
+def trained(tmp_path_factory):
     """Zero-shot and two trials, on classes with awkward names."""
     home = tmp_path_factory.mktemp("trained")
+    clip_name = tiny.write_open_clip(home / "model", text={"context_length": 77})
     data, folder = tiny.write_images(home / "data", AWKWARD), SearchFolder(home / "search")
     spec = load_spec("encoders", {"data": data, "backbone": clip_name, "epochs": 3, "views": 1, "trials": 2})
     inputs = load_inputs(spec, Spy())
@@ -145,7 +146,7 @@ def test_the_words_and_the_gains_are_those_of_the_winning_prompt(trained):
             assert np.mean(scores) == pytest.approx(getattr(record.outcome.test, half), abs=0.01)
 
 
-def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trained, clip_name, tmp_path):
+def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trained, tmp_path):
     folder = SearchFolder(shutil.copytree(trained.folder.path, tmp_path / "copy"))
     manifest, gone = folder.manifest(), {"data": str(tmp_path / "gone"), "backbone": f"local-dir:{tmp_path}/gone"}
     folder.save_manifest(replace(manifest, latest=manifest.latest | gone), {})
@@ -155,7 +156,7 @@ def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trai
     assert (len(page.spy.notes), page.thumbnails) == (2, {})
     assert not (folder.path / "report/nearest-words.csv").exists()
 
-    page = Page(folder.path, data=[str(trained.data)], backbone=clip_name)
+    page = Page(folder.path, data=[str(trained.data)], backbone=trained.spec.settings.backbone)
     assert page.text["nearest-words"] == trained.page.text["nearest-words"]
     assert [*page.thumbnails] == [*trained.page.thumbnails] != []
     assert "lacks the search's test images" in Page(folder.path, data=["digits"]).text["mended-and-broken"]
