@@ -27,8 +27,7 @@ def replay(runs: list[dict[str, Any]], settings: Settings) -> tuple[int, dict[st
     asha, epochs, complete = Asha(settings, []), 0, []
     for number, run in enumerate(runs):
         rungs = rung_epochs(Record("trial", number, run["params"], 0), settings)
-        trial: Any = SimpleNamespace(trial_id=number, config={"rungs": rungs})
-        asha.on_trial_add(trial, trial)
+        trial: Any = SimpleNamespace(config={"number": number, "rungs": rungs})
         reports = ({"epoch": epoch, "objective": run["curve"][str(epoch)]} for epoch in rungs)
         stop = next((each["epoch"] for each in reports if asha.on_trial_result(trial, trial, each) == asha.STOP), None)
         epochs += stop or run["params"]["epochs"]

@@ -6,6 +6,6 @@ The names below are the public interface. Every module is private.
 from pretune.api import load_prompt, run_search, run_training
 from pretune.errors import InputError
 from pretune.prompts.plugins import register_encoder
+from pretune.version import __version__ as __version__
 
 __all__ = ["InputError", "load_prompt", "register_encoder", "run_search", "run_training"]
-__version__ = "0.1.0"

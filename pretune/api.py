@@ -18,12 +18,13 @@ def run_search(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     tracking_uri: str | None = None,
+    address: str | None = None,
 ) -> "SearchResult":
     """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
     spec = load_spec(space, overrides or {})
     from pretune.search.driver import search
 
-    return search(spec, Path(out) if out else None, tracking_uri, Observer())
+    return search(spec, Path(out) if out else None, tracking_uri, Observer(), address)
 
 
 def run_training(

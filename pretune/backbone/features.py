@@ -1,9 +1,10 @@
 """What prompts need of images: features, each computed once and kept in the cache; pixels; and patch tokens."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from pretune.backbone.compute import Compute
 from pretune.backbone.image_tower import Clip
 from pretune.backbone.loading import Backbone
+from pretune.backbone.preprocess import Preprocess
 from pretune.cache import open_cache
 from pretune.data.decoding import decode
 from pretune.data.files import is_video
@@ -32,6 +34,36 @@ class View:
 
 
 @dataclass(frozen=True)
+class Framing:
+    """How a view becomes pixels."""
+
+    preprocess: Preprocess
+    frames: int
+    as_published: bool
+
+    def clip(self, view: View) -> Clip:
+        file = _unchanged_file(view.picture)
+        if is_video(view.picture.example.name):
+            images = decode_video(file, self.frames)
+        else:
+            images = [decode(file, as_published=self.as_published)]
+        # One seed, so that all of a video's frames are cropped and flipped alike.
+        seed = derive_seed(view.picture.digest, view.number)
+        # Contiguous, or older NumPy would have Ray copy it to every worker.
+        return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
+
+
+class Encoders(Protocol):
+    """Copies of the image tower on other machines."""
+
+    @property
+    def compute(self) -> Compute: ...
+
+    def encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Yield each batch's place and its features, in any order."""
+
+
+@dataclass(frozen=True)
 class Reader:
     """Turns views into a backbone's inputs and outputs."""
 
@@ -40,31 +72,30 @@ class Reader:
     resize: str
     frames: int
     as_published: bool
+    encoders: Encoders | None = None
 
     def features(self, groups: Sequence[Sequence[View]], progress: Progress) -> list[NDArray[np.float32]]:
         """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
 
         Groups never share a batch, so that not even the rounding of one split depends on another's images.
         """
-        recipe = repr((astuple(self.backbone.image.preprocess.with_resize(self.resize)), self.as_published))
+        recipe = repr((astuple(self._framing.preprocess), self.as_published))
         keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
-        identity, precision = self.backbone.identity, self.compute.precision
+        compute, encode = (self.encoders.compute, self.encoders.encode) if self.encoders else (self.compute, self._encode)
+        identity, precision = self.backbone.identity, compute.precision
         with open_cache(
             f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
         ) as cache:
             known = {key: feature for group in keyed for key, _ in group if (feature := cache.get(key))}
             cached, wanted = len(known), len({key for group in keyed for key, _ in group})
-            for group in keyed:
-                missing = {key: view for key, view in group if key not in known}
-                keys = iter(missing)
-                for clips in self.clips([*missing.values()]):
-                    progress(len(known) - cached, wanted - cached)
-                    features = self.backbone.image.encode(clips, self.compute).cpu().numpy()
-                    batch = {next(keys): feature.astype("<f4").tobytes() for feature in features}
-                    cache.add(batch.items())
-                    known |= batch
-            if wanted > cached:
-                progress(wanted - cached, wanted - cached)
+            batches = [*_batches(keyed, known, BATCH[compute.device])]
+            if batches:
+                progress(0, wanted - cached)
+            for at, features in encode(self._framing, [[*batch.values()] for batch in batches]):
+                new = {key: feature.astype("<f4").tobytes() for key, feature in zip(batches[at], features, strict=True)}
+                cache.add(new.items())
+                known |= new
+                progress(len(known) - cached, wanted - cached)
         width = self.backbone.text.feature_width
         return [
             np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, width)
@@ -76,25 +107,31 @@ class Reader:
         size = BATCH[self.compute.device]
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             for first in range(0, len(views), size):
-                yield list(pool.map(self._clip, views[first : first + size]))
+                yield list(pool.map(self._framing.clip, views[first : first + size]))
 
     def frames_of(self, view: View) -> int:
         return self.frames if is_video(view.picture.example.name) else 1
 
-    def _clip(self, view: View) -> Clip:
-        file, preprocess = _unchanged_file(view.picture), self.backbone.image.preprocess.with_resize(self.resize)
-        if is_video(view.picture.example.name):
-            images = decode_video(file, self.frames)
-        else:
-            images = [decode(file, as_published=self.as_published)]
-        # One seed, so that all of a video's frames are cropped and flipped alike.
-        seed = derive_seed(view.picture.digest, view.number)
-        # Contiguous, or older NumPy would have Ray copy it to every worker.
-        return np.ascontiguousarray([preprocess(image, view.augment, seed) for image in images])
+    @property
+    def _framing(self) -> Framing:
+        return Framing(self.backbone.image.preprocess.with_resize(self.resize), self.frames, self.as_published)
+
+    def _encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        with ThreadPoolExecutor(DECODING_THREADS) as pool:
+            for at, views in enumerate(batches):
+                yield at, self.backbone.image.encode([*pool.map(framing.clip, views)], self.compute).cpu().numpy()
 
     def _key(self, view: View, recipe: str) -> bytes:
         frames = [self.frames] if is_video(view.picture.example.name) else []
         return hashlib.sha256(repr((view.picture.digest, view.augment, view.number, recipe, *frames)).encode()).digest()
+
+
+def _batches(groups: list[list[tuple[bytes, View]]], known: Iterable[bytes], size: int) -> Iterator[dict[bytes, View]]:
+    seen = set(known)
+    for group in groups:
+        missing = [*{key: view for key, view in group if key not in seen}.items()]
+        seen.update(key for key, _ in missing)
+        yield from (dict(missing[first : first + size]) for first in range(0, len(missing), size))
 
 
 def _unchanged_file(picture: Picture) -> bytes:

@@ -54,17 +54,17 @@ class Reproduction:
     finished: bool
     out: str
     tracking_uri: str
-    run_id: str
+    run_id: str | None
 
 
-def reproduce(request: Request, out: Path | None, tracking_uri: str | None, observer: Observer) -> Reproduction:
-    result, table = driver.search(request.spec, out, tracking_uri, observer), request.table
+def reproduce(request: Request, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None) -> Reproduction:
+    result, table = driver.search(request.spec, out, tracking_uri, observer, address), request.table
     # Of the zero-shot baselines, papers give the first: that with the data's own template.
     standings = [each for each in result.table if each.kind == "zeroshot"][:1]
     standings += [each for each in result.table if each.kind == "trial"]
     provenances = [result.provenance]
     if request.targets and result.finished:
-        transfer = Transfer(request.targets, request.spec, connect(tracking_uri or result.tracking_uri), observer)
+        transfer = Transfer(request.targets, request.spec, tracking_uri or result.tracking_uri, observer)
         rows = [*_target_rows(request, result, standings, transfer)]
         provenances += transfer.provenances.values()
     else:
@@ -91,7 +91,7 @@ def _doubts(request: Request, result: SearchResult) -> Iterator[str]:
     if failed := [run for run in result.trials if run.error]:
         yield f"{len(failed)} of the {len(result.trials)} runs failed, and are left out. {failed[0].error}"
     if not result.finished:
-        yield "The time limit was reached, so runs are missing. The same command goes on from here."
+        yield "The search stopped early, so runs are missing. The same command goes on from here."
 
 
 def _name(request: Request, standing: Standing) -> str:

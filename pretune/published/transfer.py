@@ -11,14 +11,14 @@ from pretune.inference.settings import evaluation_spec
 from pretune.search.observer import Observer
 from pretune.search.results import Trial
 from pretune.search.spec import Spec
-from pretune.search.store import Store, without_password
+from pretune.search.store import connect, without_password
 from pretune.search.survey import dataset_names
 
 
 class Transfer:
-    def __init__(self, targets: list[str], spec: Spec, store: Store, observer: Observer) -> None:
+    def __init__(self, targets: list[str], spec: Spec, tracking_uri: str, observer: Observer) -> None:
         self._targets = dict(zip(dataset_names(targets), targets, strict=True))
-        self._settings, self._store, self._observer = spec.settings, store, observer
+        self._settings, self._uri, self._observer = spec.settings, tracking_uri, observer
         self.provenances: dict[str, Provenance] = {}
 
     def accuracies(self, runs: list[Trial]) -> Iterator[dict[str, float]]:
@@ -40,7 +40,7 @@ class Transfer:
     def _logged(self, run: Trial, accuracies: dict[str, float]) -> dict[str, float]:
         try:
             for name, accuracy in accuracies.items() if run.run_id else ():
-                self._store.client.log_metric(run.run_id or "", f"target/{name}", accuracy)
+                connect(self._uri).client.log_metric(run.run_id or "", f"target/{name}", accuracy)
         except Exception as error:  # whatever MLflow raises, the table must still reach the user
             self._observer.note(f"MLflow failed ({without_password(cause_of(error))}). The same command tries again.")
         return accuracies

@@ -12,24 +12,27 @@ from pretune.search.settings import Settings
 
 
 class Asha(ASHAScheduler):
-    """Ray puts rung k at time `reduction ** k`, so that is the time given to a report from a trial's rung k."""
+    """Ray puts rung k at time `reduction ** k`, so that is the time given to a report from a trial's rung k.
 
-    def __init__(self, settings: Settings, finished: list[Record]) -> None:
+    Trials are known by the `number` in their config. To Tune, one that goes on after its worker died is a new one.
+    """
+
+    def __init__(self, settings: Settings, earlier: list[Record]) -> None:
+        """The curves of runs that were interrupted must end at their checkpoints."""
         self._reduction = settings.reduction
+        self._decisions: dict[tuple[int, int], str] = {}
         rungs = math.ceil(math.log(1 / settings.first_rung, settings.reduction))
         never = math.ceil(settings.reduction ** (rungs + 1))
         super().__init__("time", "objective", "max", never, grace_period=1, reduction_factor=settings.reduction)
-        for record in finished:
-            earlier: Any = SimpleNamespace(trial_id=f"{record.role} {record.number}")
-            self.on_trial_add(earlier, earlier)
+        for record in earlier:
             for rung, objective in rung_objectives(record, settings).items():
-                self._judge(earlier, rung, objective)
+                self._judge(record.number, rung, objective)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         epochs = trial.config["rungs"]
         if result["epoch"] not in epochs or result.get("done"):
             return self.CONTINUE
-        decision = self._judge(trial, epochs.index(result["epoch"]), result["objective"])
+        decision = self._judge(trial.config["number"], epochs.index(result["epoch"]), result["objective"])
         if decision == self.STOP and result.get("unscored"):
             # An actor takes calls in order, so the step that Tune asks for next only scores the trial and ends it.
             trial.temporary_state.ray_actor.conclude.remote()
@@ -44,5 +47,10 @@ class Asha(ASHAScheduler):
         """
         return next((trial for trial in reversed(tune_controller.get_trials()) if trial.status == trial.PENDING), None)
 
-    def _judge(self, trial: Any, rung: int, objective: float) -> str:
-        return super().on_trial_result(trial, trial, {"time": self._reduction**rung, "objective": objective})
+    def _judge(self, number: int, rung: int, objective: float) -> str:
+        if (number, rung) not in self._decisions:
+            trial: Any = SimpleNamespace(trial_id=number)
+            self.on_trial_add(trial, trial)
+            report = {"time": self._reduction**rung, "objective": objective}
+            self._decisions[number, rung] = super().on_trial_result(trial, trial, report)
+        return self._decisions[number, rung]

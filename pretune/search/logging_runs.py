@@ -26,7 +26,7 @@ def create_run(store: Store, record: Record, name: str, tags: dict[str, str]) ->
     return str(store.client.create_run(store.experiment_id, int(record.started * 1000), tags, name).info.run_id)
 
 
-def describe(store: Store, run_id: str, spec: Spec, manifest: Manifest, settings: dict[str, Any]) -> None:
+def describe(store: Store, run_id: str, document: dict[str, Any], manifest: Manifest, settings: dict[str, Any]) -> None:
     """Attach the resolved settings, the versions and the fingerprints to a run."""
     tags = {f"pretune.version.{name}": version for name, version in manifest.versions.items()}
     tags["pretune.data_fingerprint"] = manifest.data_fingerprint
@@ -34,7 +34,7 @@ def describe(store: Store, run_id: str, spec: Spec, manifest: Manifest, settings
     params = {key: spell(value)[:_LONGEST_PARAM] for key, value in settings.items()}
     log_batch(store, run_id, 0, [], params, tags | _provenance_tags(manifest.provenance))
     store.client.log_text(
-        run_id, yaml.safe_dump(spec.as_document(), sort_keys=False, allow_unicode=True), "search.yaml"
+        run_id, yaml.safe_dump(document, sort_keys=False, allow_unicode=True), "search.yaml"
     )
 
 

@@ -10,7 +10,7 @@ from importlib import metadata
 import torch
 
 from pretune.backbone.compute import CPU, Compute, best_compute
-from pretune.backbone.features import Reader
+from pretune.backbone.features import Encoders, Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.data.dataset import PLAIN_TEMPLATE
@@ -27,8 +27,9 @@ from pretune.search.settings import SETTINGS, Draw
 from pretune.search.spec import Spec
 from pretune.search.survey import select_all
 from pretune.training.task import Task, build_task, provenance
+from pretune.version import __version__
 
-_LIBRARIES = ("pretune", "torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
+_LIBRARIES = ("torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
 
 Tasks = dict[Draw, dict[str, Task]]
 """By draw, and then by the data set's name."""
@@ -87,7 +88,7 @@ class Inputs:
             self.spec.identity(),
             next(iter(fingerprints.values())),
             self.backbone.identity.fingerprint,
-            {"python": platform.python_version(), **installed},
+            {"python": platform.python_version(), "pretune": __version__, **installed},
             Provenance.of_all([*map(self._provenance, self._first.values())]),
             datasets=[*self._selections],
             draws=fingerprints,
@@ -101,14 +102,14 @@ class Inputs:
         """Return the text tower without its library's tokenizer. It knows the texts of `check`."""
         return replace(self.backbone.text, tokenizer=self.backbone.text.tokenizer.portable())
 
-    def tasks(self, draws: list[Draw]) -> Tasks:
+    def tasks(self, draws: list[Draw], encoders: Encoders | None = None) -> Tasks:
         for draw in draws:
             if draw not in self._tasks:
-                self._tasks[draw] = {name: self._task(name, draw) for name in self._selections}
+                self._tasks[draw] = {name: self._task(name, draw, encoders) for name in self._selections}
         torch.cuda.empty_cache()
         return {draw: self._tasks[draw] for draw in draws}
 
-    def _task(self, name: str, draw: Draw) -> Task:
+    def _task(self, name: str, draw: Draw, encoders: Encoders | None) -> Task:
         settings, selection = self.spec.settings, self._selections[name][draw]
         augment = settings.augment or selection.dataset.augment
         views = min(1 if augment == "none" else self._views, self._epochs)
@@ -121,7 +122,7 @@ class Inputs:
         which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
         task = build_task(
             selection,
-            Reader(self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark),
+            Reader(self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, encoders),
             [*self._unsearched, *self.spec.space.corners(DECIDING)],
             augment=augment,
             views=views,

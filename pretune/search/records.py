@@ -23,7 +23,7 @@ State = Literal["running", "complete", "pruned", "failed"]
 
 @dataclass
 class Record:
-    """One run. A record that is still `running` when a search starts was interrupted, and runs again."""
+    """One run. A record that is still `running` when a search starts was interrupted, and goes on."""
 
     role: Role
     number: int
@@ -55,6 +55,10 @@ class Record:
         return (
             self.proposer is not None and self.outcome is not None and self.outcome.provenance.select_on == "base_folds"
         )
+
+    def add(self, point: Point) -> None:
+        """A worker that cannot read its checkpoint starts over, and its points replace the earlier ones."""
+        self.curve = [*(each for each in self.curve if each.epoch < point.epoch), point]
 
     def end(self, state: State, products: Mapping[str, Product]) -> None:
         outcomes = {name: product.outcome for name, product in products.items()}

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pretune.errors import InputError
 from pretune.search.settings import Settings
 
+Nodes = list[dict[str, float]]
+"""Each one's resources, by Ray's names."""
+
 _GPU_SHARE = 0.25
 _CORES = 2
 _MOST_CORES = 8
@@ -14,31 +17,42 @@ _MOST_CORES = 8
 class Share:
     cpu: float
     gpu: float
-    concurrency: int
+
+    def slots(self, nodes: Nodes) -> int:
+        """Return how many such shares the nodes hold. None spans two GPUs."""
+        by_cores = [int(cores / self.cpu + 1e-6) for cores, _ in _sizes(nodes)]
+        by_gpus = [int(gpus) * int(1 / self.gpu) for _, gpus in _sizes(nodes)] if self.gpu else by_cores
+        return sum(map(min, by_cores, by_gpus))
+
+    def unmet(self, nodes: Nodes) -> InputError:
+        cores, gpus = max(_sizes(nodes), key=lambda size: size[::-1] if self.gpu else size, default=(0, 0))
+        remedy = "Lower resources, or leave it unset" if cores else "Start a worker"
+        return InputError(
+            f"A trial asks for {self.cpu:g} cores and {self.gpu:g} GPUs, but the largest node has {cores:g} cores and "
+            f"{gpus:g} GPUs. {remedy}."
+        )
 
 
-def allocate(settings: Settings, nodes: list[dict[str, float]]) -> Share:
+def most_at_once(settings: Settings) -> int:
+    """TPE learns only from trials that have ended, so with everything running at once it would propose nothing."""
+    return settings.concurrency or (max(1, settings.trials // 4) if settings.sampler == "tpe" else settings.trials)
+
+
+def allocate(settings: Settings, nodes: Nodes) -> Share:
     """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
-    sizes = [(node.get("CPU", 0.0), node.get("GPU", 0.0)) for node in nodes]
+    sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
     gpu = settings.gpu if settings.gpu is not None else _GPU_SHARE * any(gpus for _, gpus in sizes)
-    usable = [(cores, gpus) for cores, gpus in sizes if cores and gpus >= gpu]
-    # TPE learns only from trials that have ended, so with everything running at once it would propose nothing.
-    most = settings.concurrency or (max(1, settings.trials // 4) if settings.sampler == "tpe" else settings.trials)
-
+    usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
     cpu = settings.cpu
     if cpu is None and gpu:
         cpu = min([_CORES, *(cores / (gpus * int(1 / gpu)) for cores, gpus in usable)])
         cpu = min(cpu, max(1, int(cpu)))  # whole cores, or a part of one
     elif cpu is None:
-        spare = sum(cores for cores, _ in usable) // most
+        spare = sum(cores for cores, _ in usable) // most_at_once(settings)
         fewest = 1 if settings.concurrency else _CORES
         cpu = min(max(fewest, spare), _MOST_CORES, max((cores for cores, _ in usable), default=1))
+    return Share(cpu, gpu)
 
-    slots = sum(int(min(cores / cpu + 1e-6, gpus * int(1 / gpu) if gpu else most)) for cores, gpus in usable)
-    if not slots:
-        largest = max(sizes, default=(0, 0))
-        raise InputError(
-            f"A trial asks for {cpu:g} cores and {gpu:g} GPUs, but the largest node has {largest[0]:g} cores and "
-            f"{largest[1]:g} GPUs. Lower resources, or leave it unset."
-        )
-    return Share(cpu, gpu, min(most, slots))
+
+def _sizes(nodes: Nodes) -> list[tuple[float, float]]:
+    return [(node.get("CPU", 0.0), node.get("GPU", 0.0)) for node in nodes]

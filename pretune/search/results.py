@@ -13,7 +13,7 @@ from pretune.search.decision.verdict import Verdict
 from pretune.search.folder import SearchFolder
 from pretune.search.records import Record, fitted
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import SearchTracker
+from pretune.search.courier import Courier
 from pretune.training.history import Cost
 from pretune.training.scores import Balanced, Score
 
@@ -91,7 +91,8 @@ class SearchResult:
 
     out: str
     tracking_uri: str
-    run_id: str
+    run_id: str | None
+    """There is none if MLflow never answered."""
     select_on: str
     verdict: Verdict | None
     winner: Trial | None
@@ -109,12 +110,12 @@ class SearchResult:
     exhausted: bool
     """Whether the search ended because every configuration has run."""
     finished: bool
-    """It is not, if the time limit left something to do."""
+    """It is not, if the time limit, or trials that only failed, left something to do."""
 
     @classmethod
-    def of(cls, search: StoredSearch, tracker: SearchTracker, *, exhausted: bool, finished: bool) -> Self:
+    def of(cls, search: StoredSearch, courier: Courier, *, exhausted: bool, finished: bool) -> Self:
         def trial(record: Record) -> Trial:
-            return Trial.of(record, search.folder, tracker.run_id_of)
+            return Trial.of(record, search.folder, courier.run_id_of)
 
         def ended(role: str) -> list[Trial]:
             return [trial(record) for record in search.records if record.role == role and record.state != "running"]
@@ -125,8 +126,8 @@ class SearchResult:
             best = replace(trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets)
         return cls(
             str(search.folder.path),
-            tracker.store.uri,
-            tracker.run_id,
+            courier.uri,
+            courier.run_id,
             search.settings.select_on,
             search.verdict,
             trial(search.winner) if search.winner else None,

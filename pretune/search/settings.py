@@ -1,5 +1,6 @@
 """The settings: everything in a search file that is the same for all its trials."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -40,6 +41,11 @@ def _setting(default: Value | None, kind: Kind, help: str, *, key: str = "", sha
 
 DATA = Text("a folder, a table of paths and labels, a benchmark's name, or digits")
 PAPER_VAL_SHOTS = 4
+S3 = "s3://"
+_STORAGE = Text(
+    "a folder, or s3://BUCKET/PREFIX without keys or options",
+    lambda text: bool(re.fullmatch(r"s3://[\w.-]+(/[^/?#]+)*/?", text) if "://" in text else text),
+)
 _SHOTS = Integer(1, 1_000_000, or_word="all")
 _SEED = Integer(0, 2**32 - 1)
 # So far apart that searches with nearby seeds do not confirm on each other's draws.
@@ -125,6 +131,9 @@ class Settings:
     )
     time_limit: float | None = _setting(
         None, Duration(), "No trial starts once the command has run this long.", shapes_results=False
+    )
+    storage: str | None = _setting(
+        None, _STORAGE, "Where a copy of the results is kept, to resume from on any machine.", shapes_results=False
     )
 
     @property

@@ -49,7 +49,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
         }
         try:
             run_id = create_run(store, record, subject(record), {})
-            describe(store, run_id, spec, inputs.manifest(), settings)
+            describe(store, run_id, spec.as_document(), inputs.manifest(), settings)
             log_record(store, run_id, record, folder.prompt_path(record))
         except Exception as error:  # whatever MLflow raises, the result must still reach the user
             observer.note(f"MLflow failed ({without_password(cause_of(error))}). The result is safe in {folder.path}.")

@@ -17,7 +17,7 @@ from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.plugins import Plugin, activate
 from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.reconciling import Reconciler
-from pretune.search.settings import DEFAULTS, SETTINGS, Settings
+from pretune.search.settings import DEFAULTS, S3, SETTINGS, Settings
 from pretune.search.space import Choice, Dimension, Range, Space
 from pretune.search.values import read_parameter, read_setting
 
@@ -38,16 +38,7 @@ class Spec:
     searching: bool
 
     def as_document(self) -> dict[str, Any]:
-        """Return a search file that gives this same search, with every setting spelled out."""
-        document: dict[str, Any] = {}
-        for key, setting in SETTINGS.items():
-            group, _, inner = key.partition(".")
-            if (value := getattr(self.settings, setting.attribute)) is None or document.get(group) is False:
-                continue
-            if inner and not isinstance(document.get(group), dict):
-                document[group] = {}
-            document[group] = {**document[group], inner: value} if inner else value
-        return {**document, "parameters": self.space.as_document()}
+        return document_of(self.settings, self.space)
 
     def identity(self) -> dict[str, Any]:
         """Return, by key, all that shapes the results."""
@@ -71,8 +62,26 @@ class Spec:
         return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
 
 
-def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, searching: bool = True) -> Spec:
-    """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found."""
+def document_of(settings: Settings, space: Space) -> dict[str, Any]:
+    """Return a search file that gives the same search, with every setting spelled out."""
+    document: dict[str, Any] = {}
+    for key, setting in SETTINGS.items():
+        group, _, inner = key.partition(".")
+        if (value := getattr(settings, setting.attribute)) is None or document.get(group) is False:
+            continue
+        if inner and not isinstance(document.get(group), dict):
+            document[group] = {}
+        document[group] = {**document[group], inner: value} if inner else value
+    return {**document, "parameters": space.as_document()}
+
+
+def load_spec(
+    space: str | Path | None, overrides: Mapping[str, object], *, searching: bool = True, here: bool = True
+) -> Spec:
+    """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found.
+
+    Unless the search is to run `here`, its data and its backbone need not exist on this machine.
+    """
     problems: list[str] = []
     notes: list[str] = []
     path = None if space is None else find_search_file(str(space))
@@ -104,7 +113,7 @@ def load_spec(space: str | Path | None, overrides: Mapping[str, object], *, sear
             )
         del values[name]
     for key, value in values.items():
-        if problem := _value_problem(key, value, searching):
+        if (here or key not in ("data", "backbone")) and (problem := _value_problem(key, value, searching)):
             problems.append(f"{origins[key][1].where}: {key}: {problem}")
     chosen = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
     if not misread:
@@ -159,6 +168,8 @@ def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
     if entry.key == "data" and isinstance(value, list):
         sources = [*dict.fromkeys(str(_anchored(entry, typed)) for typed in value)]
         return sources if sources[1:] else sources[0]
+    if entry.key == "storage" and not str(value).startswith(S3):
+        return _absolute(str(value), entry.folder)
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value

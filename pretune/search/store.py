@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
+from pretune.search import database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,7 +25,12 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     # By default one call to a server that is down takes four minutes to fail.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
+
+
+class OutageError(InputError):
+    """A tracking server does not answer, or fails by its own fault. It may come back."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,12 @@ def database_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
 
 
+def shown_uri(uri: str) -> str:
+    if "://" not in uri or uri.startswith("file:"):
+        raise InputError(f"--tracking-uri got '{uri}'. Give a server as http://HOST:PORT, or a file as sqlite:///PATH.")
+    return f"{_SQLITE}{file}" if (file := database_file(uri)) else without_password(uri)
+
+
 def without_password(text: str) -> str:
     return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
 
@@ -62,22 +74,25 @@ def usable(uri: str) -> Iterator[None]:
             remedy = (
                 "Check that its folder is writable. If the file is damaged, delete it: a search logs its runs again"
             )
-        raise InputError(without_password(f"MLflow at {uri} cannot be used: {cause_of(error)}. {remedy}.")) from error
+        refused = getattr(error, "get_http_status_code", lambda: None)() in (401, 403)
+        if refused:
+            remedy = "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, and the server's --allowed-hosts"
+        kind = OutageError if uri.startswith(("http://", "https://")) and not refused else InputError
+        raise kind(without_password(f"MLflow at {uri} cannot be used: {cause_of(error)}. {remedy}.")) from error
 
 
 def connect(uri: str) -> Store:
-    if "://" not in uri or uri.startswith("file:"):
-        raise InputError(f"--tracking-uri got '{uri}'. Give a server as http://HOST:PORT, or a file as sqlite:///PATH.")
+    shown = shown_uri(uri)
     for name, value in MLFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     artifacts = None
-    if database := database_file(uri):
-        # MLflow would put the artifacts under the working folder, wherever the database is.
-        uri, artifacts = f"{_SQLITE}{database}", database.with_name("mlflow-artifacts").as_uri()
     with usable(uri):
+        if file := database_file(uri):
+            uri, artifacts = shown, database.artifact_root(file)
+            database.relocate(file, EXPERIMENT) if file.exists() else database.create(file)
         client = MlflowClient(uri, registry_uri=uri)
         experiment = client.get_experiment_by_name(EXPERIMENT)
         if experiment is None:
@@ -86,7 +101,7 @@ def connect(uri: str) -> Store:
             experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
     if experiment.lifecycle_stage != "active":
         raise InputError(
-            f"The experiment '{EXPERIMENT}' at {without_password(uri)} was deleted, which blocks its name. "
+            f"The experiment '{EXPERIMENT}' at {shown} was deleted, which blocks its name. "
             f"Bring it back with: mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
-    return Store(client, without_password(uri), experiment.experiment_id)
+    return Store(client, shown, experiment.experiment_id)

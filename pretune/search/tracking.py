@@ -15,12 +15,13 @@ from pretune.search.naming import label, settings_text
 from pretune.search.observer import Observer
 from pretune.search.records import Manifest, Record, fitted
 from pretune.search.space import Dimension, Range
-from pretune.search.spec import Spec
+from pretune.search.spec import document_of
 from pretune.search.store import Store, without_password
 from pretune.search.stored import StoredSearch
 from pretune.training.history import Point
 
 _LONGEST_NAME = 250
+_ABANDONED = "abandoned by pretune"
 
 # A role, a number, a start time and a data set, if any. A number is used again when the user deletes a run's folder.
 _Key = tuple[str, int, int, str | None]
@@ -34,17 +35,16 @@ def parent_run_id(store: Store, manifest: Manifest) -> str | None:
 class SearchTracker:
     """A search's parent run and its children. What MLflow already holds is found there, and not logged again."""
 
-    def __init__(self, store: Store, folder: SearchFolder, spec: Spec, manifest: Manifest, observer: Observer) -> None:
-        self.store, self._folder, self._spec, self._observer = store, folder, spec, observer
-        self._failing = False
-        client = store.client
+    def __init__(self, store: Store, search: StoredSearch) -> None:
+        self.store, self._search = store, search
+        client, folder, manifest = store.client, search.folder, search.manifest
         tags = {"pretune.role": "search", "pretune.search_id": manifest.search_id}
         self.run_id: str = (
             parent_run_id(store, manifest)
             or client.create_run(store.experiment_id, None, tags, folder.path.name).info.run_id
         )
         client.update_run(self.run_id, "RUNNING")
-        describe(store, self.run_id, spec, manifest, manifest.identity)
+        describe(store, self.run_id, document_of(search.settings, search.space), manifest, manifest.identity)
 
         self._children: dict[_Key, str] = {}
         self._whole: set[_Key] = set()
@@ -52,6 +52,8 @@ class SearchTracker:
             tags = child.data.tags
             role = tags.get("pretune.part_of", tags["pretune.role"])
             key = (role, int(tags["pretune.number"]), child.info.start_time, tags.get("pretune.dataset"))
+            if key in self._whole or child.info.run_name == _ABANDONED:
+                continue
             self._children[key] = child.info.run_id
             if child.info.status != "RUNNING" or child.info.lifecycle_stage != "active":
                 self._whole.add(key)
@@ -59,31 +61,30 @@ class SearchTracker:
     def run_id_of(self, record: Record, dataset: str | None = None) -> str | None:
         return self._children.get(_key(record, dataset))
 
+    def holds(self, record: Record) -> bool:
+        return all(_key(record, dataset) in self._whole for dataset in (None, *record.datasets))
+
     def log(self, record: Record) -> None:
-        """Log an ended run, and its part on each of several data sets. `close` tries again if MLflow fails."""
-        try:
-            for dataset in (None, *record.datasets):
-                if not (self._failing or _key(record, dataset) in self._whole):
-                    self._log_child(record, dataset)
-        except Exception as error:  # the records are safe, so nothing that MLflow raises should end the search
-            self._report(error)
+        """Log an ended run, and its part on each of several data sets."""
+        for dataset in (None, *record.datasets):
+            if _key(record, dataset) not in self._whole:
+                self._log_child(record, dataset)
 
     def close(self, search: StoredSearch, status: str) -> None:
-        self._failing = False
-        ended = [record for record in search.records if record.state != "running"]
-        for record in ended:
-            self.log(record)
-        if self._failing:
-            return
+        """A request that timed out and was sent again may have made a run twice. The one that was left empty goes."""
+        client, running = self.store.client, "attributes.status = 'RUNNING'"
+        for query in (self._children_query, f"tags.`pretune.search_id` = '{search.manifest.search_id}'"):
+            for run in client.search_runs([self.store.experiment_id], f"{query} AND {running}"):
+                if run.info.run_id != self.run_id:
+                    client.update_run(run.info.run_id, "KILLED", _ABANDONED)
+                    client.delete_run(run.info.run_id)
         scores, tags = self._conclusions(search)
-        try:
-            log_batch(self.store, self.run_id, time.time(), [(*score, len(ended)) for score in scores], {}, tags)
-            self.store.client.set_terminated(self.run_id, status)
-        except Exception as error:
-            self._report(error)
+        step = sum(record.state != "running" for record in search.records)
+        log_batch(self.store, self.run_id, time.time(), [(*score, step) for score in scores], {}, tags)
+        client.set_terminated(self.run_id, status)
 
     def _log_child(self, record: Record, dataset: str | None) -> None:
-        key, settings = _key(record, dataset), self._spec.settings
+        key, settings = _key(record, dataset), self._search.settings
         draw = settings.draw_of(record.shots, record.draw)
         if key not in self._children:
             tags = {"mlflow.parentRunId": self.run_id, "pretune.number": str(record.number)}
@@ -91,22 +92,22 @@ class SearchTracker:
             if dataset:
                 tags |= {"pretune.role": "dataset", "pretune.part_of": record.role, "pretune.dataset": dataset}
             self._children[key] = create_run(self.store, record, self._name(record, dataset), tags)
-        params = {name: _idle(dimension) for name, dimension in self._spec.space.searched.items()}
+        params = {name: _idle(dimension) for name, dimension in self._search.space.searched.items()}
         params |= {"shots": str(draw.shots), "draw": str(draw.seed)}
         part = record
         if dataset:
             outcome, params["data"] = record.datasets[dataset], dataset
             part = replace(record, outcome=outcome, curve=[Point(record.epochs, None, outcome.val, outcome.objective)])
-        log_record(self.store, self._children[key], part, self._folder.prompt_path(record, dataset), params)
+        log_record(self.store, self._children[key], part, self._search.folder.prompt_path(record, dataset), params)
         self._whole.add(key)
 
     def _name(self, record: Record, dataset: str | None) -> str:
-        settings = self._spec.settings
+        settings = self._search.settings
         parts = [label(record), f"on {dataset}" if dataset else ""]
         if record.state == "pruned":  # the UI draws a stopped run like a failed one
             parts.append("(pruned)")
         if record.role == "trial" or record.params["method"] == "zeroshot":
-            parts.append(settings_text(record.params, self._spec.space.searched))
+            parts.append(settings_text(record.params, self._search.space.searched))
         if record.role in ("trial", "probe") and isinstance(settings.shots, list):
             parts.append(f"shots={record.shots}")
         if record.role == "trial" and settings.seeds:
@@ -123,17 +124,14 @@ class SearchTracker:
             tags["pretune.winner"] = self.run_id_of(winner) or ""
         return scores, tags
 
-    def _report(self, error: Exception) -> None:
-        self._failing = True
-        self._observer.note(
-            f"MLflow failed ({without_password(cause_of(error))}). "
-            "The results are safe in the folder, and running the same command again sends them."
-        )
+    @property
+    def _children_query(self) -> str:
+        return f"tags.`mlflow.parentRunId` = '{self.run_id}' AND tags.`pretune.number` != ''"
 
     def _stored_children(self) -> Iterator[Any]:
         from mlflow.entities import ViewType
 
-        query, token = f"tags.`mlflow.parentRunId` = '{self.run_id}' AND tags.`pretune.number` != ''", None
+        query, token = self._children_query, None
         while True:
             page = self.store.client.search_runs([self.store.experiment_id], query, ViewType.ALL, page_token=token)
             yield from page

@@ -1,58 +1,85 @@
-"""Ray Tune, wired to the ledger. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend."""
+"""Ray Tune, wired to the ledger. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend.
+
+Tune's checkpoints need a disk that all nodes share. Ours travel in the workers' reports, and the driver keeps them.
+"""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import cloudpickle, tune
-from ray.exceptions import RayTaskError
+from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.exceptions import RayActorError, RayTaskError
 from ray.tune.search import Searcher
 
 from pretune.backbone.text_tower import TextTower
-from pretune.errors import cause_of
+from pretune.errors import InputError
 from pretune.search.asha import Asha
+from pretune.search.capacity import Capacity
+from pretune.search.containment import replaced
 from pretune.search.interrupts import deferred_interrupts
 from pretune.search.ledger import Ledger
+from pretune.search.mishaps import Mishap
 from pretune.search.preparation import Tasks
 from pretune.search.records import Record
-from pretune.search.resources import allocate
+from pretune.search.resources import most_at_once
 from pretune.search.rungs import rung_epochs
 from pretune.search.settings import Settings
 from pretune.search.spec import Spec
 from pretune.search.worker import Report, Worker
 
 
-def run_trials(ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, *, sampling: bool) -> None:
+def run_trials(ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, capacity: Capacity, *, sampling: bool) -> None:
     """Run all that the ledger has left on the Ray that is connected."""
     settings = spec.settings
+    # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
+    share = capacity.share(settings)
     workload = settings if sampling else replace(settings, sampler="grid", trials=ledger.remaining)
-    share = allocate(workload, [node["Resources"] for node in ray.nodes() if node["Alive"]])
     worker = tune.with_parameters(
         Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu))
     )
     running: dict[str, Record] = {}
-    with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point:
+    with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point, _plain_errors():
         tune.Tuner(
             tune.with_resources(worker, {"cpu": share.cpu, "gpu": share.gpu}),
             tune_config=tune.TuneConfig(
-                search_alg=_Proposals(ledger, running, settings),
-                scheduler=Asha(settings, ledger.finished),
-                num_samples=ledger.remaining,
-                max_concurrent_trials=share.concurrency,
+                search_alg=_Proposals(ledger, running, settings, partial(capacity.openings, share)),
+                scheduler=Asha(settings, ledger.records),
+                num_samples=-1,
+                max_concurrent_trials=most_at_once(workload),
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
             run_config=tune.RunConfig(
                 name="trials",
                 storage_path=scratch,
-                callbacks=[_Reports(ledger, running, safe_point)],
+                callbacks=[_Reports(ledger, running, [safe_point, partial(capacity.slots, share)])],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         ).fit()
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Tune would end the search when Ray's memory monitor kills a worker, and wraps what our callbacks raise."""
+    task_failed = RayActorManager._actor_task_failed
+
+    def as_a_death(manager: RayActorManager, task: Any, exception: Exception) -> None:
+        known = isinstance(exception, RayActorError | RayTaskError)
+        task_failed(manager, task, exception if known else RayActorError(error_msg=str(exception)))
+
+    try:
+        with replaced(RayActorManager, "_actor_task_failed", as_a_death):
+            yield
+    except tune.TuneError as error:
+        if isinstance(error.__context__, OSError | InputError):
+            raise error.__context__ from None
+        raise
 
 
 class _Unpickled:
@@ -63,14 +90,15 @@ class _Unpickled:
 
 
 class _Proposals(_Unpickled, Searcher):
-    def __init__(self, ledger: Ledger, running: dict[str, Record], settings: Settings) -> None:
+    def __init__(
+        self, ledger: Ledger, running: dict[str, Record], settings: Settings, openings: Callable[[], int]
+    ) -> None:
         super().__init__(metric="objective", mode="max")
-        self._ledger, self._running, self._settings = ledger, running, settings
+        self._ledger, self._running, self._settings, self._openings = ledger, running, settings, openings
 
     def suggest(self, trial_id: str) -> Any:
-        record = self._ledger.start_next()
-        if record is None:
-            return Searcher.FINISHED
+        if len(self._running) >= self._openings() or not (record := self._ledger.start_next()):
+            return None if self._running else Searcher.FINISHED  # one that is running may yet need another start
         self._running[trial_id] = record
         draw = self._settings.draw_of(record.shots, record.draw)
         panel = {
@@ -79,10 +107,10 @@ class _Proposals(_Unpickled, Searcher):
             "fold_seed": draw.seed if self._settings.select_on == "base_folds" else None,
             "whole": record.proposer is None,  # a sampled trial is refitted only if it wins
         }
-        return {"draw": [*draw], "rungs": rung_epochs(record, self._settings), "panel": panel}
+        return {"number": record.number, "draw": [*draw], "rungs": rung_epochs(record, self._settings), "panel": panel}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """`_Reports` has told the ledger by now."""
+        """`_Reports` tells the ledger."""
 
     def save(self, checkpoint_path: str) -> None:
         """The records are the state."""
@@ -92,11 +120,17 @@ class _Proposals(_Unpickled, Searcher):
 
 
 class _Reports(_Unpickled, tune.Callback):
-    def __init__(self, ledger: Ledger, running: dict[str, Record], safe_point: Callable[[], None]) -> None:
-        self._ledger, self._running, self._safe_point = ledger, running, safe_point
+    def __init__(self, ledger: Ledger, running: dict[str, Record], checks: list[Callable[[], object]]) -> None:
+        """The `checks` run between Tune's steps, and end the search by raising."""
+        self._ledger, self._running, self._checks = ledger, running, checks
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self._safe_point()
+        for check in self._checks:
+            check()
+
+    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if checkpoint := self._ledger.checkpoint_of(self._running[trial.trial_id]):
+            trial.temporary_state.ray_actor.resume.remote(checkpoint)  # before the first step, which Tune asks for next
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
@@ -104,14 +138,12 @@ class _Reports(_Unpickled, tune.Callback):
         report: Report = result.pop("report")  # or Tune would keep every prompt in memory
         record = self._running[trial.trial_id]
         if report.point:
-            record.curve.append(report.point)
+            self._ledger.progress(record, report.point, report.checkpoint)
         if not result["done"]:
-            self._ledger.progress(record)
             return
         del self._running[trial.trial_id]
-        record.error = report.error
         if report.error:
-            self._ledger.finish(record, "failed", {})
+            self._ledger.finish(replace(record, error=report.error), "failed", {})
         else:
             # Tune marks a report as done both when the worker says so and when ASHA stops the trial.
             stopped_early = record.epochs < record.params.get("epochs", 0)
@@ -121,9 +153,4 @@ class _Reports(_Unpickled, tune.Callback):
         if record := self._running.pop(trial.trial_id, None):
             # Tune's own `get_pickled_error` looks in its storage, where the file has not been copied yet.
             file = trial.pickled_error_file
-            error = cloudpickle.loads(Path(file).read_bytes()) if file else None
-            if isinstance(error, RayTaskError):
-                record.error = f"{type(error.cause).__name__}: {cause_of(error.cause)}."
-            else:
-                record.error = "The worker process died. If it ran out of memory, lower concurrency."
-            self._ledger.finish(record, "failed", {})
+            self._ledger.lose(record, Mishap.of(cloudpickle.loads(Path(file).read_bytes()) if file else None))

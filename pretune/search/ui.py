@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -21,7 +21,7 @@ from pretune.search.folder import MANIFEST_FILE
 from pretune.search.spec import RUNS
 from pretune.search.store import DATABASE_FILE, MLFLOW_ENVIRONMENT, Store, connect, database_file, folder_uri, usable
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import parent_run_id
+from pretune.search.tracking import SearchTracker, parent_run_id
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
@@ -38,7 +38,7 @@ def serve(folder: Path | None, tracking_uri: str | None, port: int | None, ready
         search = None
     else:
         search = StoredSearch.open(user_path(folder or _latest_folder()))
-        tracking_uri = tracking_uri or _own_store(search.folder.path)
+        tracking_uri = tracking_uri or _own_store(search)
     if (database := database_file(tracking_uri)) and not database.is_file():
         raise InputError(f"There is no MLflow database at {database}. Give the --tracking-uri that the search had.")
     store = connect(tracking_uri)
@@ -59,13 +59,26 @@ def _latest_folder() -> Path:
     return max(found, key=lambda database: database.stat().st_mtime).parent
 
 
-def _own_store(folder: Path) -> str:
-    if not (folder / DATABASE_FILE).is_file():
-        raise InputError(
-            f"{folder} has no {DATABASE_FILE}. If the search ran with --tracking-uri, give the same one here. "
-            "If not, run the search again, which logs its runs without retraining them."
-        )
-    return folder_uri(folder)
+def _own_store(search: StoredSearch) -> str:
+    """Log what the folder's own store lacks: everything, if the search had a server or comes from its storage."""
+    folder, uri = search.folder, folder_uri(search.folder.path)
+    with ExitStack() as stack:
+        if (folder.path / DATABASE_FILE).is_file():
+            try:
+                stack.enter_context(folder.locked())
+            except InputError:  # a driver is logging there, or the folder is not ours to write
+                return uri
+        store = connect(uri)
+        with usable(uri):
+            parent = parent_run_id(store, search.manifest)
+            status = store.client.get_run(parent).info.status if parent else "FINISHED"
+            tracker = SearchTracker(store, search)
+            for record in search.records:
+                if record.state != "running":
+                    tracker.log(record)
+            cut_short = status == "RUNNING" or any(record.state == "running" for record in search.records)
+            tracker.close(search, "KILLED" if cut_short else status)
+    return uri
 
 
 def _every_search(store: Store) -> dict[str, str]:

@@ -1,7 +1,10 @@
 """A Ray worker, which trains one trial after another and keeps its text tower and features between them."""
 
 import math
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,6 +19,10 @@ from pretune.training.history import DivergedError, Point, Product
 from pretune.training.panel import Panel
 from pretune.training.task import Task
 
+# A checkpoint is sent at the end of an epoch, at most so often and at most at this rate.
+_CHECKPOINT_SECONDS = 2
+_CHECKPOINT_BYTES_A_SECOND = 1_000_000
+
 
 @dataclass(frozen=True)
 class Report:
@@ -27,6 +34,7 @@ class Report:
     point: Point | None = None
     products: dict[str, Product] = field(default_factory=dict)
     error: str | None = None
+    checkpoint: bytes | None = None
 
 
 class Worker(tune.Trainable):
@@ -47,8 +55,12 @@ class Worker(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._panel: Panel | None = None
+        self._checkpoint: bytes | None = None
         self._concluding = False
         return True
+
+    def resume(self, checkpoint: bytes) -> None:
+        self._checkpoint = checkpoint
 
     def conclude(self) -> None:
         """Make the next step the last, and train no more in it."""
@@ -56,9 +68,7 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         if self._panel is None:
-            self._panel = Panel(
-                tasks=self._tasks[Draw(*self.config["draw"])], tower=self._tower, **self.config["panel"]
-            )
+            self._panel, self._due = self._opened(), time.monotonic() + _CHECKPOINT_SECONDS
         panel = self._panel
         try:
             report = self._report(panel, self.config["rungs"])
@@ -74,10 +84,26 @@ class Worker(tune.Trainable):
             "report": report,
         }
 
+    def _opened(self) -> Panel:
+        build = partial(Panel, tasks=self._tasks[Draw(*self.config["draw"])], tower=self._tower, **self.config["panel"])
+        if self._checkpoint:
+            with suppress(Exception):  # starting over gives the same result, whatever is wrong with the file
+                (panel := build()).restore(self._checkpoint)
+                return panel
+        return build()
+
+    def _checkpoint_if_due(self, panel: Panel) -> bytes | None:
+        if time.monotonic() < self._due:
+            return None
+        checkpoint = panel.checkpoint()
+        self._due = time.monotonic() + max(_CHECKPOINT_SECONDS, len(checkpoint) / _CHECKPOINT_BYTES_A_SECOND)
+        return checkpoint
+
     def _report(self, panel: Panel, rungs: list[int]) -> Report:
         if not self._concluding:
             self._point = panel.advance(validate_at=rungs)
             if not (panel.finished or (panel.epoch in rungs and not panel.works_on_each_image)):
-                return Report(self._point)
+                # Never at a rung, or a trial that ASHA had stopped there could go on.
+                return Report(self._point, checkpoint=None if panel.epoch in rungs else self._checkpoint_if_due(panel))
         new_point = None if self._concluding else self._point
         return Report(new_point, panel.products())

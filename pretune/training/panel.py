@@ -1,7 +1,10 @@
 """One configuration on several data sets and folds at once, an epoch at a time. Its score is their mean."""
 
+import io
 from collections.abc import Collection, Mapping
 from statistics import fmean
+
+import torch
 
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.parameter import Params
@@ -64,6 +67,20 @@ class Panel:
     def products(self) -> dict[str, Product]:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
         return {name: maker.product(self._latest[name]) for name, maker in self._makers.items()}
+
+    def checkpoint(self) -> bytes:
+        torch.save([trainer.save() for trainer in self._trainers], file := io.BytesIO())
+        return file.getvalue()
+
+    def restore(self, checkpoint: bytes) -> None:
+        states = torch.load(io.BytesIO(checkpoint), self._lead.tower.compute.device, weights_only=True)
+        for trainer, state in zip(self._trainers, states, strict=True):
+            trainer.restore(state)
+
+    @property
+    def _trainers(self) -> list[Trainer]:
+        judges = (judge for each in self._judges.values() for judge in each)
+        return [*dict.fromkeys([*judges, *self._makers.values()])]
 
 
 def _mean(points: list[Point]) -> Point:

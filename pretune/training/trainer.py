@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -144,13 +144,12 @@ class Trainer:
             task.provenance.select_on,
         )
 
-    def save(self, path: Path) -> None:
-        """Write all that changes in training. Random numbers derive from the epoch, so they need no saving."""
+    def save(self) -> dict[str, Any]:
+        """Return all that changes in training. Random numbers derive from the epoch, so they need no saving."""
         weights = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "average": self._average}
-        torch.save({"epoch": self.epoch, "scaler": self._scaler.state_dict(), **weights}, path)
+        return {"epoch": self.epoch, "scaler": self._scaler.state_dict(), **weights}
 
-    def restore(self, path: Path) -> None:
-        state = torch.load(path, self.tower.compute.device, weights_only=True)
+    def restore(self, state: dict[str, Any]) -> None:
         self.epoch, self._average, self._scorers = state["epoch"], state["average"], None
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])

@@ -4,11 +4,9 @@ from pathlib import Path
 
 from pretune.errors import InputError, cause_of
 from pretune.search.observer import Observer
-from pretune.search.store import DATABASE_FILE, connect, folder_uri, without_password
+from pretune.search.store import connect, database_file, folder_uri, without_password
 from pretune.search.stored import StoredSearch
 from pretune.search.tracking import parent_run_id
-
-_SQLITE = "sqlite:///"
 
 
 def log_report(search: StoredSearch, files: list[Path], tracking_uri: str | None, observer: Observer) -> str | None:
@@ -24,19 +22,12 @@ def _log(search: StoredSearch, files: list[Path], tracking_uri: str | None, obse
     folder = search.folder.path.resolve()
     uri, remedy = tracking_uri or folder_uri(folder), "Give the --tracking-uri that the search ran with, if any"
     # Connecting would create the database.
-    if uri.startswith(_SQLITE) and not Path(database := uri.removeprefix(_SQLITE).partition("?")[0]).is_file():
+    if (database := database_file(uri)) and not database.is_file():
         raise InputError(f"There is no {database}. {remedy}")
     observer.stage("Opening MLflow")
     store = connect(uri)
     if not (run_id := parent_run_id(store, search.manifest)):
         raise InputError(f"{store.uri} has no run of this search. {remedy}")
-    # A database knows its artifacts by an absolute path, so a copy's report would land in the original folder.
-    artifacts = store.client.get_run(run_id).info.artifact_uri or ""
-    if not tracking_uri and artifacts.startswith("file:") and not artifacts.startswith(f"{folder.as_uri()}/"):
-        raise InputError(
-            f"This folder was moved or copied, and its {DATABASE_FILE} keeps artifacts in the old place. "
-            f"Delete {DATABASE_FILE} and run the search command again, which logs its runs anew"
-        )
     for file in files:
         store.client.log_artifact(run_id, str(file), "report")
     return run_id

@@ -2,7 +2,6 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
@@ -25,6 +24,7 @@ from pretune.report.sheets import Sheet, cell_text
 from pretune.report.tables import printable
 from pretune.search.observer import Observer
 from pretune.search.stored import StoredSearch
+from pretune.version import __version__
 
 PAGE_FILE = "report.html"
 
@@ -93,7 +93,6 @@ def _page(search: StoredSearch, sections: list[Section]) -> str:
         "base64": lambda content: b64encode(content).decode(),
         "kind": lambda block: type(block).__name__,
     }
-    version = metadata.version("pretune")
     return environment.get_template("report.html").render(
-        title=search.folder.path.name, facts=overview.facts(search), sections=sections, version=version
+        title=search.folder.path.name, facts=overview.facts(search), sections=sections, version=__version__
     )

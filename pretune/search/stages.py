@@ -1,0 +1,88 @@
+"""First the baselines and the trials. Once all of those have ended, the runs that depend on which trials lead."""
+
+import time
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pretune.search import plan
+from pretune.search.folder import SearchFolder
+from pretune.search.joined_ray import joined_ray
+from pretune.search.ledger import Ledger
+from pretune.search.local_ray import local_ray
+from pretune.search.observer import Observer
+from pretune.search.preparation import Inputs, Tasks
+from pretune.search.settings import Draw
+from pretune.training.history import Point, mean_outcome
+from pretune.training.probe import fit_probe
+
+if TYPE_CHECKING:
+    from pretune.search.capacity import Capacity
+    from pretune.search.extraction import ClusterEncoders
+
+
+class Stages:
+    def __init__(
+        self, inputs: Inputs, folder: SearchFolder, observer: Observer, address: str | None, stack: ExitStack
+    ) -> None:
+        """Ray is started or joined when it is first needed, and left when the `stack` closes."""
+        self._inputs, self._folder, self._observer = inputs, folder, observer
+        self._address, self._stack, self._worked = address, stack, False
+
+    def encode(self, draws: list[Draw]) -> Tasks:
+        if not self._address:
+            return self._inputs.tasks(draws)
+        tasks = self._inputs.tasks(draws, self._encoders)
+        self._encoders.release()
+        return tasks
+
+    def run(self, ledger: Ledger) -> None:
+        inputs, spec = self._inputs, self._inputs.spec
+        settings = spec.settings
+        cells = [*map(inputs.fill, spec.space.cells())] if settings.sampler == "grid" else []
+        ledger.enqueue(plan.opening_runs(spec, [*map(inputs.fill, inputs.baselines)], cells, ledger.records))
+        self._work(ledger, settings.draws, sampling=True)
+        if ledger.remaining:
+            return
+        ledger.enqueue(plan.closing_runs(spec, [*map(inputs.fill, spec.space.baselines())], ledger.records))
+        if ledger.remaining and ledger.has_time:
+            self._observer.stage("Confirming the leaders" if settings.confirm else "Refitting the best trial")
+            self._work(ledger, [settings.draws[0], *settings.fresh_draws], sampling=False)
+        if not self._worked and not ledger.remaining:
+            more = "" if settings.sampler == "grid" else " A larger --trials extends the search."
+            self._observer.note(f"{self._folder.path} already holds every trial asked for.{more}")
+
+    def _work(self, ledger: Ledger, draws: list[Draw], *, sampling: bool) -> None:
+        inputs, tasks = self._inputs, self.encode(draws)
+        probes = plan.probe_runs(draws, ledger.records) if inputs.on_all_classes else []
+        if not (probes or ledger.remaining):
+            return
+        finished = ledger.finished
+        self._observer.plan(finished, len(finished) + len(probes) + ledger.remaining, [*inputs.spec.space.searched])
+        for record in probes:
+            record.started, of_draw = time.time(), tasks[inputs.spec.settings.draw_of(record.shots, record.draw)]
+            products = {name: fit_probe(task, inputs.compute) for name, task in of_draw.items()}
+            mean = mean_outcome([product.outcome for product in products.values()])
+            record.curve = [Point(0, None, mean.val, mean.objective)]
+            ledger.finish(record, "complete", products)
+        if ledger.remaining:
+            capacity, self._worked = self._capacity, True
+            from pretune.search.tuning import run_trials
+
+            run_trials(ledger, tasks, inputs.text_tower(), inputs.spec, capacity, sampling=sampling)
+
+    @cached_property
+    def _capacity(self) -> "Capacity":
+        log_file, address = self._folder.path / "ray.log", self._address
+        self._observer.stage(f"Joining the Ray at {address}" if address else "Starting Ray")
+        self._stack.enter_context(joined_ray(address, log_file) if address else local_ray(log_file))
+        from pretune.search.capacity import Capacity
+
+        return Capacity(self._observer, elastic=bool(address))
+
+    @cached_property
+    def _encoders(self) -> "ClusterEncoders":
+        capacity = self._capacity
+        from pretune.search.extraction import ClusterEncoders
+
+        return ClusterEncoders(self._inputs.backbone.image, self._inputs.spec.settings, capacity)
