@@ -17,7 +17,9 @@ from pretune.cli.data import data
 from pretune.cli.evaluate import evaluate
 from pretune.cli.explain import explain
 from pretune.cli.export import export
+from pretune.cli.fetch import fetch
 from pretune.cli.import_checkpoint import import_checkpoint
+from pretune.cli.jobs import status, stop, submit
 from pretune.cli.predict import predict
 from pretune.cli.report import report
 from pretune.cli.reproduce import reproduce
@@ -37,6 +39,8 @@ app = typer.Typer(
 )
 for verb in (search, train, check, data, predict, evaluate, explain, report, export, ui, reproduce, cache):
     app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
+for verb in (submit, status, stop, fetch):
+    app.command()(verb)
 app.command("import")(import_checkpoint)
 
 

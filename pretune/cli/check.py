@@ -19,6 +19,7 @@ def check(
     trials: flags.TrialsFlag = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
+    address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:

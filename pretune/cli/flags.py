@@ -9,6 +9,7 @@ from typer import Argument, Option
 from pretune.backbone.names import BACKBONE_NAME
 from pretune.errors import InputError
 from pretune.search.settings import DATA
+from pretune.search.store import TRACKING_VARIABLE
 
 DATA_HELP = f"The images: {DATA}."
 
@@ -30,7 +31,16 @@ SetFlag = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting or parameter. Repeat for more.")
 ]
 TrackingFlag = Annotated[
-    str | None, Option("--tracking-uri", metavar="URI", help="An MLflow server or database: http://..., sqlite:///...")
+    str | None,
+    Option(
+        "--tracking-uri",
+        metavar="URI",
+        envvar=TRACKING_VARIABLE,
+        help="An MLflow server or database: http://..., sqlite:///...",
+    ),
+]
+AddressFlag = Annotated[
+    str | None, Option("--address", metavar="RAY", help="Join a running cluster from one of its nodes: HOST:PORT, or auto.")
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 

@@ -25,6 +25,7 @@ def reproduce(
     ] = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
+    address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -42,7 +43,7 @@ def reproduce(
 
     try:
         with display(request.spec.notes) as observer:
-            result = reproduction.reproduce(request, out, tracking_uri, observer)
+            result = reproduction.reproduce(request, out, tracking_uri, observer, address)
     except KeyboardInterrupt:
         print("Interrupted. Finished runs are saved, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None

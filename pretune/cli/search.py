@@ -24,6 +24,7 @@ def search(
     trials: flags.TrialsFlag = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
+    address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -35,7 +36,7 @@ def search(
 
     try:
         with display(spec.notes) as observer:
-            result = driver.search(spec, out, tracking_uri, observer)
+            result = driver.search(spec, out, tracking_uri, observer, address)
     except KeyboardInterrupt:
         print("Interrupted. Finished trials are saved, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -46,14 +47,17 @@ def search(
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     if result.trials and all(trial.state != "complete" for trial in result.trials):
-        print(f"Error: no trial completed. Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
+        cause = next((f" The first cause: {trial.error}" for trial in result.trials if trial.error), "")
+        print(f"Error: no trial completed.{cause} Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
         raise typer.Exit(1)
 
 
 def _next_steps(result: "SearchResult", spec: Spec, *, named_store: bool) -> Iterator[str]:
     folder = shlex.quote(_near(result.out))
     store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" * named_store
-    if not result.finished:
+    if not result.finished and result.trials and all(trial.error for trial in result.trials):
+        yield "The search stopped early, since every trial failed."
+    elif not result.finished:
         yield "The time limit was reached. The same command goes on from here."
     elif result.verdict and not result.verdict.confirmed and not spec.settings.confirm and not spec.settings.seeds:
         yield "To rerun the leaders on fresh seeds, add --set confirm=true to the same command."

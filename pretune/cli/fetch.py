@@ -1,0 +1,21 @@
+"""`pretune fetch`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
+from pretune.search.spec import load_spec
+
+
+def fetch(
+    backbone: Annotated[str, Argument(metavar="[B]", help=f"The model: {BACKBONE_NAME}.")] = DEFAULT_BACKBONE,
+) -> None:
+    """Download a model into $HF_HOME and check it, for machines without a network."""
+    name = load_spec(None, {"backbone": backbone}).settings.backbone
+    from huggingface_hub.constants import HF_HOME
+
+    from pretune.backbone.loading import load_backbone
+
+    load_backbone(name)
+    print(f"{name} is ready. Without a network, set HF_HUB_OFFLINE=1, and HF_HOME to {HF_HOME} or a copy of it.")

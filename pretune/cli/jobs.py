@@ -1,0 +1,94 @@
+"""`pretune submit`, `status` and `stop`."""
+
+import json
+import shlex
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from pretune.cli import flags
+from pretune.jobs.client import Job, Jobs
+from pretune.jobs.parcel import Parcel
+from pretune.search.spec import load_spec
+
+_Address = Annotated[
+    str, Option("--address", metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="Ray's Jobs API: http://HOST:8265")
+]
+_JOB = Argument(metavar="JOB", help="As submit printed it.")
+
+
+def submit(
+    address: _Address,
+    space: flags.SpaceFlag,
+    data: flags.DataListFlag = None,
+    backbone: flags.BackboneFlag = None,
+    trials: flags.TrialsFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    variables: Annotated[
+        list[str] | None, Option("--env", metavar="NAME[=VALUE]", help="One more variable to send. Repeat for more.")
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Return at once, and do not follow the log.")] = False,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Run a search on a Ray cluster. Paths to data, weights and results are the head's. The same command resumes."""
+    spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials), here=False)
+    for note in spec.notes:
+        print(f"Note: {note}", file=sys.stderr)
+    parcel, jobs = Parcel.of(spec, out, tracking_uri, variables or []), Jobs(address)
+    job = jobs.submit(parcel)
+    print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
+    if not detach:
+        _follow(jobs, job, as_json)
+    print(_commands(jobs, job), file=sys.stderr)
+    print(json.dumps(asdict(job), indent=2) if as_json else job.id)
+
+
+def status(
+    address: _Address,
+    job_id: Annotated[str | None, _JOB] = None,
+    follow: Annotated[bool, Option("--follow", help="Show the whole log until the search ends.")] = False,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Show a submitted search and the end of its log. Without JOB, list the cluster's searches."""
+    jobs = Jobs(address)
+    found = [jobs.job(job_id)] if job_id else jobs.every()
+    if follow and found:
+        _follow(jobs, found[-1], as_json)
+    if as_json:
+        print(json.dumps(asdict(found[0]) if job_id else [*map(asdict, found)], indent=2))
+    else:
+        log = jobs.log(job_id).splitlines()[-20:] if job_id else []
+        print("\n".join([*log, *map(_line, found)]) or "No search has been submitted to this cluster.")
+
+
+def stop(address: _Address, job_id: Annotated[str, _JOB], as_json: flags.JsonFlag = False) -> None:
+    """Stop a submitted search. Finished trials are saved, and the same submit resumes."""
+    job = Jobs(address).stop(job_id)
+    print(json.dumps(asdict(job), indent=2) if as_json else _line(job))
+
+
+def _follow(jobs: Jobs, job: Job, as_json: bool) -> None:
+    """End as the search does."""
+    try:
+        job = jobs.follow(job.id, lambda text: print(text, end="", file=sys.stderr, flush=True))
+    except KeyboardInterrupt:
+        print(f"The search goes on.\n{_commands(jobs, job)}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if job.state == "failed" and job.exit_status is None:
+        print(f"Error: {job.message}", file=sys.stderr)
+    print(json.dumps(asdict(job), indent=2) if as_json else _line(job))
+    raise typer.Exit({"succeeded": 0, "stopped": 130}.get(job.state, 2 if job.exit_status == 2 else 1))
+
+
+def _line(job: Job) -> str:
+    return f"{job.id}  {job.state:9}  {job.out}"
+
+
+def _commands(jobs: Jobs, job: Job) -> str:
+    which = f"{job.id} --address {shlex.quote(jobs.address)}"
+    return f"Follow it: pretune status {which} --follow\nStop it: pretune stop {which}"

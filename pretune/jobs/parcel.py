@@ -1,0 +1,85 @@
+"""What goes to the cluster: this pretune, the search as one file, its plugins, and the variables that it needs."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from pretune.backbone.names import LOCAL
+from pretune.errors import InputError
+from pretune.search.joined_ray import PACKAGE
+from pretune.search.settings import S3
+from pretune.search.spec import Spec
+from pretune.search.store import TRACKING_VARIABLE, shown_uri
+
+_FOR_THE_HUB = ("HF_TOKEN",)
+_FOR_MLFLOW = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+_FOR_S3 = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
+# Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
+_SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    spec: Spec
+    out: Path
+    """On the head. Unless it is absolute, it lies in the home folder there."""
+    variables: dict[str, str]
+
+    @classmethod
+    def of(cls, spec: Spec, out: Path | None, tracking_uri: str | None, more: Sequence[str]) -> Self:
+        """`more` has variables as NAME=VALUE, or as NAME for its value here."""
+        settings = spec.settings
+        needed = [
+            *_FOR_THE_HUB * (not settings.backbone.startswith(LOCAL)),
+            *_FOR_MLFLOW * bool(tracking_uri),
+            *_FOR_S3 * (settings.storage or "").startswith(S3),
+        ]
+        variables = {name: os.environ[name] for name in needed if name in os.environ}
+        if tracking_uri:
+            shown_uri(tracking_uri)
+            variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
+        return cls(spec, out or spec.default_folder(), variables | dict(map(_variable, more)))
+
+    @property
+    def command(self) -> str:
+        """A job starts in a folder that Ray deletes, so this leaves it."""
+        file, out = shlex.quote(self._file), shlex.quote(f"--out={self.out}")
+        return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
+
+    def runtime_env(self, folder: Path) -> dict[str, Any]:
+        """Fill the folder with the files to send."""
+        document = self.spec.as_document()
+        if self.spec.plugins:
+            document["plugins"] = [f"plugins/{plugin.name}" for plugin in self.spec.plugins]
+            (folder / "plugins").mkdir()
+        for plugin in self.spec.plugins:
+            (folder / "plugins" / plugin.name).write_bytes(plugin.source)
+        (folder / self._file).write_text(yaml.safe_dump(document, sort_keys=False))
+        return {"working_dir": str(folder), "py_modules": [str(PACKAGE)], "env_vars": _SECONDS_TO_STOP | self.variables}
+
+    @property
+    def _file(self) -> str:
+        return f"{self.spec.name}.yaml"
+
+
+def _variable(typed: str) -> tuple[str, str]:
+    name, equals, value = typed.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise InputError(f"--env needs NAME=VALUE, or the NAME of a variable that is set here, but got '{name}'.")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env {name}: no such variable is set here. Set it, or give {name}=VALUE.")
+    return name, value if equals else os.environ[name]
