@@ -57,7 +57,7 @@ def interrupt(arguments, folder, number):
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
 
 
-def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui(cli, tiny_search, tmp_path):
+def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui_after_a_move(cli, tiny_search, tmp_path):
     arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
     interrupt(arguments, tmp_path, signal.SIGINT)
     interrupt(arguments, tmp_path, signal.SIGTERM)
@@ -74,25 +74,27 @@ def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui(cli, tiny_sear
     assert progress
     assert all(re.match(r"\[\d/8 runs.*\] trial \d", line) for line in progress)
     assert "\x1b" not in done.stderr
-    assert re.search(
-        r"(?s)trial \d .*zero-shot .*pre defaults .*Best prompt: runs/.*pretune ui runs/", done.stderr
-    )
+    assert re.search(r"(?s)trial \d .*zero-shot .*pre defaults .*Best prompt: runs/.*pretune ui runs/", done.stderr)
 
-    server = psutil.Popen([*PRETUNE, "ui"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    laptop = tmp_path / "laptop"
+    laptop.mkdir()
+    prompt = Path(result["best"]["prompt"]).read_bytes()
+    (tmp_path / "runs").rename(laptop / "runs")
+    server = psutil.Popen([*PRETUNE, "ui"], cwd=laptop, stdout=subprocess.PIPE, text=True)
     try:
         address = re.match(r"Open (http://127\.0\.0\.1:\d+)/#/experiments/", server.stdout.readline())[1]
         artifact = f"{address}/get-artifact?path=prompt.safetensors&run_uuid={result['best']['run_id']}"
         with urllib.request.urlopen(artifact, timeout=60) as response:
-            assert response.read() == Path(result["best"]["prompt"]).read_bytes()
+            assert response.read() == prompt
     finally:
         family = [server, *server.children(recursive=True)]
         server.terminate()
         server.stdout.close()
     assert_all_end(family)
 
-    other = Path(__file__).parent / "stored/search-v1"
-    assert "does not hold the search in" in cli("ui", other, "--tracking-uri", result["tracking_uri"], status=2).stderr
-    assert "If the search ran with --tracking-uri" in cli("ui", other, status=2).stderr
+    other = shutil.copytree(Path(__file__).parent / "stored/search-v1", tmp_path / "other")
+    store = f"sqlite:///{next(laptop.rglob('mlflow.db'))}"
+    assert "does not hold the search in" in cli("ui", other, "--tracking-uri", store, status=2).stderr
     assert "There is no MLflow database at" in cli("ui", "--tracking-uri", "sqlite:///typo.db", status=2).stderr
     assert not (tmp_path / "typo.db").exists()
 
@@ -169,6 +171,11 @@ def test_check_prints_the_resolved_space_and_imports_nothing_heavy(cli, tmp_path
         ("search --space encoders --out what?", "would misread the '?'"),
         ("search --space encoders --tracking-uri localhost:5000", "Give a server as http://HOST:PORT"),
         ("ui", "There is no search here"),
+        ("search --space encoders --address http://127.0.0.1:8265", "use pretune submit"),
+        ("search --space encoders --set storage=gs://bucket", "s3://BUCKET/PREFIX"),
+        ("submit --space encoders --address 127.0.0.1:8265", "needs the Jobs API's"),
+        ("submit --space encoders --address http://127.0.0.1:8265 --env NOT_SET", "no such variable is set here"),
+        ("fetch nonsense", "ARCH:TAG"),
     ],
 )
 def test_bad_input_exits_with_2(cli, arguments, message):

@@ -172,15 +172,12 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
 
     store = connect(folder_uri(folder.path))
     assert log_report(search, files, None, spy) is None
-    parent = SearchTracker(store, folder, trained.spec, search.manifest, spy).run_id
+    parent = SearchTracker(store, search).run_id
     copy = StoredSearch.open(shutil.copytree(folder.path, tmp_path / "copy"))
-    assert log_report(copy, files, None, spy) is None
+    assert log_report(copy, files, None, spy) == parent
     assert store.client.list_artifacts(parent, "report") == []
-    assert [re.search("There is no|has no run|moved or copied", note)[0] for note in spy.notes] == [
-        "There is no",
-        "has no run",
-        "moved or copied",
-    ]
+    assert [*copy.folder.path.glob("mlflow-artifacts/**/report.html")]
+    assert [re.search("There is no|has no run", note)[0] for note in spy.notes] == ["There is no", "has no run"]
 
     assert log_report(search, files, None, spy) == log_report(copy, files[:1], store.uri, spy) == parent
     logged = Path(store.client.download_artifacts(parent, "report", tmp_path))

@@ -10,7 +10,6 @@ from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
 from pretune.search.folder import SearchFolder
 from pretune.search.naming import label
-from pretune.search.observer import Observer
 from pretune.search.records import ranked
 from pretune.search.spec import load_spec
 from pretune.search.store import connect, folder_uri
@@ -27,7 +26,7 @@ def folder(tmp_path):
 
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip):
     spec, records = load_spec("encoders", {"epochs": 6}), folder.records()
-    folder.check_settings(spec.identity())
+    folder.check_settings(spec.identity(), folder.manifest())
     assert [(label(record), record.state, record.epochs) for record in records] == [
         ("zero-shot", "complete", 0),
         ("zero-shot", "complete", 0),
@@ -52,7 +51,9 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
 
     assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
     store = connect(folder_uri(folder.path))
-    tracker = SearchTracker(store, folder, spec, folder.manifest(), Observer())
+    tracker = SearchTracker(store, StoredSearch.open(folder.path))
+    for record in records:
+        tracker.log(record)
     tracker.close(StoredSearch.open(folder.path), "FINISHED")
     assert store.client.get_run(tracker.run_id_of(best)).data.metrics["val/h"] == best.outcome.val.h
 

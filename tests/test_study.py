@@ -8,10 +8,9 @@ import pytest
 from optuna.trial import TrialState
 
 from pretune.data.provenance import Provenance
-from pretune.errors import InputError
 from pretune.search.asha import Asha
 from pretune.search.records import Record, ranked
-from pretune.search.resources import Share, allocate
+from pretune.search.resources import allocate, most_at_once
 from pretune.search.rungs import rung_epochs
 from pretune.search.settings import Settings
 from pretune.search.spec import load_spec
@@ -132,8 +131,7 @@ def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
     asha = Asha(Settings(), [ended(0, {"epochs": 12}, 60.0, "pruned", epoch=4)])
 
     def decide(name, epoch, objective):
-        trial = SimpleNamespace(trial_id=name, config={"rungs": [17, 33]})
-        asha.on_trial_add(None, trial)
+        trial = SimpleNamespace(trial_id=name, config={"number": name, "rungs": [17, 33]})
         return asha.on_trial_result(None, trial, {"epoch": epoch, "objective": objective})
 
     assert decide("between rungs", 4, 10.0) == "CONTINUE"
@@ -141,31 +139,36 @@ def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
     assert decide("strong", 17, 61.0) == "CONTINUE"
     assert decide("strong", 33, 10.0) == "CONTINUE"
     assert decide("weaker", 33, 9.0) == "STOP"
+    assert [decide(name, 17, 90.0) for name in "abc"] == ["CONTINUE"] * 3
+    assert decide("strong", 17, 61.0) == "CONTINUE"  # again, as after its worker's death
 
 
 @pytest.mark.parametrize(
-    ("settings", "nodes", "share"),
+    ("settings", "nodes", "expected"),
     [
-        (Settings(trials=12), [{"CPU": 2}], Share(2, 0, 1)),
-        (Settings(trials=12), [{"CPU": 1}], Share(1, 0, 1)),
-        (Settings(trials=12), [{"CPU": 16}], Share(5, 0, 3)),
-        (Settings(trials=12, concurrency=2), [{"CPU": 2}], Share(1, 0, 2)),
-        (Settings(trials=100), [{"CPU": 16, "GPU": 1}], Share(2, 0.25, 4)),
-        (Settings(trials=100), [{"CPU": 6, "GPU": 1}], Share(1, 0.25, 4)),
-        (Settings(trials=100), [{"CPU": 2, "GPU": 1}], Share(0.5, 0.25, 4)),
-        (Settings(trials=100), [{"CPU": 4}, {"CPU": 16, "GPU": 2}], Share(2, 0.25, 8)),
-        (Settings(trials=100, gpu=0), [{"CPU": 4, "GPU": 1}], Share(2, 0, 2)),
-        (Settings(trials=100, gpu=1), [{"CPU": 8, "GPU": 2}], Share(2, 1, 2)),
+        (Settings(trials=12), [{"CPU": 2}], (2, 0, 1)),
+        (Settings(trials=12), [{"CPU": 1}], (1, 0, 1)),
+        (Settings(trials=12), [{"CPU": 16}], (5, 0, 3)),
+        (Settings(trials=12, concurrency=2), [{"CPU": 2}], (1, 0, 2)),
+        (Settings(trials=100), [{"CPU": 16, "GPU": 1}], (2, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 6, "GPU": 1}], (1, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 2, "GPU": 1}], (0.5, 0.25, 4)),
+        (Settings(trials=100), [{"CPU": 4}, {"CPU": 16, "GPU": 2}], (2, 0.25, 8)),
+        (Settings(trials=100, gpu=0), [{"CPU": 4, "GPU": 1}], (2, 0, 2)),
+        (Settings(trials=100, gpu=1), [{"CPU": 8, "GPU": 2}], (2, 1, 2)),
     ],
 )
-def test_resources_come_from_the_cluster(settings, nodes, share):
-    assert allocate(settings, nodes) == share
+def test_resources_come_from_the_cluster(settings, nodes, expected):
+    share = allocate(settings, nodes)
+    assert (share.cpu, share.gpu, min(share.slots(nodes), most_at_once(settings))) == expected
 
 
 @pytest.mark.parametrize("settings", [Settings(cpu=64), Settings(gpu=0.5)])
-def test_a_request_that_no_node_can_meet_is_an_error_and_not_a_wait(settings):
-    with pytest.raises(InputError, match="the largest node has 8 cores and 0 GPUs"):
-        allocate(settings, [{"CPU": 8}])
+def test_a_request_that_no_node_can_meet_names_the_largest(settings):
+    nodes = [{"CPU": 8}, {"CPU": 4}]
+    share = allocate(settings, nodes)
+    assert share.slots(nodes) == 0
+    assert "the largest node has 8 cores and 0 GPUs" in str(share.unmet(nodes))
 
 
 @pytest.mark.parametrize(

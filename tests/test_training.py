@@ -92,7 +92,7 @@ def test_the_seed_changes_the_result_and_the_callers_random_numbers_are_left_alo
 
 
 @pytest.mark.parametrize("given", EVERY_ENCODER, ids=str)
-def test_every_encoder_weight_is_trained_and_saved(make_trainer, given, tmp_path):
+def test_every_encoder_weight_is_trained_and_saved(make_trainer, given):
     trainer = make_trainer(weight_decay=0.0, **given)
     start = copy.deepcopy(trainer.model.state_dict())
     run(trainer)
@@ -101,18 +101,16 @@ def test_every_encoder_weight_is_trained_and_saved(make_trainer, given, tmp_path
     assert [name for name, weight in trainer.model.state_dict().items() if torch.equal(weight, start[name])] == idle
     assert len({name.split(".")[1] for name in start if name != "context"}) == (1 if given["shared"] else 4)
 
-    trainer.save(tmp_path / "state")
     other = make_trainer(seed=2, **given)
-    other.restore(tmp_path / "state")
+    other.restore(trainer.save())
     torch.testing.assert_close(other.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
 
 
-def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer, tmp_path):
+def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer):
     first, second = (make_trainer(encoder="transformer", epochs=5, average=True) for _ in range(2))
     for _ in range(4):
         first.advance()
-    first.save(tmp_path / "state")
-    second.restore(tmp_path / "state")
+    second.restore(first.save())
     assert torch.equal(trained(second), trained(make_trainer(encoder="transformer", epochs=5, average=True)))
 
 

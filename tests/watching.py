@@ -1,5 +1,6 @@
 """What tests see of a search while it runs, and afterwards."""
 
+import psutil
 from mlflow import MlflowClient
 
 from pretune.search.naming import label
@@ -9,14 +10,20 @@ from pretune.search.observer import Observer
 class Spy(Observer):
     def __init__(self, act=lambda record: None):
         self.act, self.started, self.notes = act, [], []
+        self._running = {}
 
     def note(self, text):
         self.notes.append(text)
 
     def update(self, record):
-        if record.state == "running" and not record.curve:
+        if record.state == "running" and record is not self._running.get(key := (record.role, record.number)):
+            self._running[key] = record
             self.started.append(label(record))
         self.act(record)
+
+
+def workers():
+    return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Worker")]
 
 
 def story(result):

@@ -81,7 +81,9 @@ class Reader:
         """
         recipe = repr((astuple(self._framing.preprocess), self.as_published))
         keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
-        compute, encode = (self.encoders.compute, self.encoders.encode) if self.encoders else (self.compute, self._encode)
+        compute, encode = (
+            (self.encoders.compute, self.encoders.encode) if self.encoders else (self.compute, self._encode)
+        )
         identity, precision = self.backbone.identity, compute.precision
         with open_cache(
             f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"

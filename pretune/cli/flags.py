@@ -40,7 +40,8 @@ TrackingFlag = Annotated[
     ),
 ]
 AddressFlag = Annotated[
-    str | None, Option("--address", metavar="RAY", help="Join a running cluster from one of its nodes: HOST:PORT, or auto.")
+    str | None,
+    Option("--address", metavar="RAY", help="Join a running cluster from one of its nodes: HOST:PORT, or auto."),
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 

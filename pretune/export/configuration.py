@@ -19,7 +19,18 @@ from pretune.search.stored import StoredSearch
 CONFIG_FILE = "config.yaml"
 _PLUGINS = "plugins"
 # All other settings are kept, so that one which is added later is not lost.
-_SEARCH_ONLY = {"seeds", "trials", "sampler", "select_on", "confirm", "asha", "resources", "concurrency", "time_limit", "storage"}
+_SEARCH_ONLY = {
+    "seeds",
+    "trials",
+    "sampler",
+    "select_on",
+    "confirm",
+    "asha",
+    "resources",
+    "concurrency",
+    "time_limit",
+    "storage",
+}
 
 
 def document_of(search: StoredSearch, choice: Choice, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from pretune.search.decision.figures import Spread, Standing, spread
 from pretune.search.naming import settings_text
 from pretune.search.observer import Observer
 from pretune.search.results import SearchResult, Trial
-from pretune.search.store import connect
 from pretune.search.survey import dataset_names
 from pretune.training.scores import Score
 
@@ -57,7 +56,9 @@ class Reproduction:
     run_id: str | None
 
 
-def reproduce(request: Request, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None) -> Reproduction:
+def reproduce(
+    request: Request, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
+) -> Reproduction:
     result, table = driver.search(request.spec, out, tracking_uri, observer, address), request.table
     # Of the zero-shot baselines, papers give the first: that with the data's own template.
     standings = [each for each in result.table if each.kind == "zeroshot"][:1]

@@ -11,7 +11,6 @@ from pretune.data.provenance import Provenance
 from pretune.options import spell
 from pretune.search.naming import OWN_TEMPLATE
 from pretune.search.records import Manifest, Record
-from pretune.search.spec import Spec
 from pretune.search.store import Store
 from pretune.training.history import Outcome
 from pretune.training.scores import Score
@@ -33,9 +32,7 @@ def describe(store: Store, run_id: str, document: dict[str, Any], manifest: Mani
     tags["pretune.backbone_fingerprint"] = manifest.backbone_fingerprint
     params = {key: spell(value)[:_LONGEST_PARAM] for key, value in settings.items()}
     log_batch(store, run_id, 0, [], params, tags | _provenance_tags(manifest.provenance))
-    store.client.log_text(
-        run_id, yaml.safe_dump(document, sort_keys=False, allow_unicode=True), "search.yaml"
-    )
+    store.client.log_text(run_id, yaml.safe_dump(document, sort_keys=False, allow_unicode=True), "search.yaml")
 
 
 def log_record(

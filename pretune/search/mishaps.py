@@ -27,7 +27,9 @@ class Mishap:
 
         cause = error.cause if isinstance(error, RayTaskError) else error
         # torch has a class of error for a GPU's memory only.
-        if isinstance(cause, MemoryError | torch.OutOfMemoryError | OutOfMemoryError) or "allocate memory" in str(cause):
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError | OutOfMemoryError) or "allocate memory" in str(
+            cause
+        ):
             return cls(f"It ran out of memory. {_LESS_MEMORY}", True)
         if isinstance(error, RayTaskError):
             return cls(f"{type(cause).__name__}: {cause_of(error.cause)}.", False)

@@ -122,7 +122,9 @@ class Inputs:
         which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
         task = build_task(
             selection,
-            Reader(self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, encoders),
+            Reader(
+                self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, encoders
+            ),
             [*self._unsearched, *self.spec.space.corners(DECIDING)],
             augment=augment,
             views=views,

@@ -74,7 +74,9 @@ class Storage:
     def _send(self, files: list[Path]) -> None:
         with self._reaching(OSError):
             if self._read(_DRIVER_FILE) != self._driver:
-                raise InputError(f"Another pretune has taken over {self.place}, so this one stops. Let that one finish.")
+                raise InputError(
+                    f"Another pretune has taken over {self.place}, so this one stops. Let that one finish."
+                )
             for file in files:
                 self._write(file.relative_to(self._folder.path).as_posix(), file.read_bytes())
 

@@ -8,15 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pretune.errors import cause_of
-from pretune.search.folder import SearchFolder
 from pretune.search.logging_runs import create_run, describe, log_batch, log_record, outcome_metrics
 from pretune.search.naming import label, settings_text
-from pretune.search.observer import Observer
 from pretune.search.records import Manifest, Record, fitted
 from pretune.search.space import Dimension, Range
 from pretune.search.spec import document_of
-from pretune.search.store import Store, without_password
+from pretune.search.store import Store
 from pretune.search.stored import StoredSearch
 from pretune.training.history import Point
 

@@ -33,7 +33,9 @@ from pretune.search.spec import Spec
 from pretune.search.worker import Report, Worker
 
 
-def run_trials(ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, capacity: Capacity, *, sampling: bool) -> None:
+def run_trials(
+    ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, capacity: Capacity, *, sampling: bool
+) -> None:
     """Run all that the ledger has left on the Ray that is connected."""
     settings = spec.settings
     # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
@@ -43,7 +45,11 @@ def run_trials(ledger: Ledger, tasks: Tasks, tower: TextTower, spec: Spec, capac
         Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu))
     )
     running: dict[str, Record] = {}
-    with tempfile.TemporaryDirectory(prefix="pretune-") as scratch, deferred_interrupts() as safe_point, _plain_errors():
+    with (
+        tempfile.TemporaryDirectory(prefix="pretune-") as scratch,
+        deferred_interrupts() as safe_point,
+        _plain_errors(),
+    ):
         tune.Tuner(
             tune.with_resources(worker, {"cpu": share.cpu, "gpu": share.gpu}),
             tune_config=tune.TuneConfig(

@@ -20,7 +20,7 @@ from pretune.training.panel import Panel
 from pretune.training.task import Task
 
 # A checkpoint is sent at the end of an epoch, at most so often and at most at this rate.
-_CHECKPOINT_SECONDS = 2
+CHECKPOINT_SECONDS = 2
 _CHECKPOINT_BYTES_A_SECOND = 1_000_000
 
 
@@ -68,7 +68,7 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         if self._panel is None:
-            self._panel, self._due = self._opened(), time.monotonic() + _CHECKPOINT_SECONDS
+            self._panel, self._due = self._opened(), time.monotonic() + CHECKPOINT_SECONDS
         panel = self._panel
         try:
             report = self._report(panel, self.config["rungs"])
@@ -96,7 +96,7 @@ class Worker(tune.Trainable):
         if time.monotonic() < self._due:
             return None
         checkpoint = panel.checkpoint()
-        self._due = time.monotonic() + max(_CHECKPOINT_SECONDS, len(checkpoint) / _CHECKPOINT_BYTES_A_SECOND)
+        self._due = time.monotonic() + max(CHECKPOINT_SECONDS, len(checkpoint) / _CHECKPOINT_BYTES_A_SECOND)
         return checkpoint
 
     def _report(self, panel: Panel, rungs: list[int]) -> Report:

@@ -1,0 +1,156 @@
+"""Faults that need no service. The searches share one Ray. `test_kills.py` and `test_cluster.py` have the others."""
+
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from watching import Spy, children, story, workers
+
+from pretune.errors import InputError
+from pretune.jobs.parcel import Parcel
+from pretune.search import driver
+from pretune.search.folder import SearchFolder
+from pretune.search.layers import SHIPPED
+from pretune.search.ledger import FAILURES_TO_GIVE_UP
+from pretune.search.naming import label
+from pretune.search.observer import Observer
+from pretune.search.spec import load_spec
+from pretune.search.worker import CHECKPOINT_SECONDS
+
+pytestmark = pytest.mark.usefixtures("module_ray")
+
+GREEDY = """
+import pretune, torch
+
+def build(width, gigabytes):
+    torch.empty(gigabytes * 10**9, dtype=torch.uint8)
+    return torch.nn.Linear(width, width)
+
+pretune.register_encoder("greedy", build, {"gigabytes": 0})
+"""
+
+
+@pytest.fixture(scope="module")
+def run(clip_name, images, tracking_uri):
+    small = {"data": images, "backbone": clip_name, "epochs": 12, "views": 2, "trials": 4, "concurrency": 1}
+    small |= {"sampler": "random", "asha": False, "resources.cpu": 1, "encoder": "transformer", "dropout": 0.2}
+
+    def run(out, observer=None, **overrides):
+        return driver.search(load_spec("encoders", small | overrides), out, tracking_uri, observer or Observer())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def undisturbed(module_ray, run, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("undisturbed"))
+
+
+def prompts(result):
+    return [Path(trial.prompt).read_bytes() for trial in result.trials]
+
+
+def test_a_trial_is_the_same_alone_and_beside_others(run, undisturbed, tmp_path):
+    spy = Spy(lambda record: time.sleep(0.05))
+    assert prompts(run(tmp_path, spy, concurrency=2)) == prompts(undisturbed)
+
+
+def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_ctrl_c(run, undisturbed, tmp_path):
+    epochs = {"trial 1": [], "trial 2": []}
+
+    def disturb(record):
+        if record.state != "running" or (seen := epochs.get(label(record))) is None:
+            return
+        seen.append(record.epochs)
+        if seen == [0, 1, 2]:
+            time.sleep(CHECKPOINT_SECONDS)
+        elif seen == [*range(6)] and label(record) == "trial 1":
+            for worker in workers():
+                worker.kill()
+        elif seen == [*range(6)]:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, spy := Spy(disturb))
+    assert [file.parent.name for file in tmp_path.rglob("checkpoint*")] == ["0002"]
+    result = run(tmp_path, Spy(disturb))
+
+    assert any(note.startswith("trial 1 goes on from epoch") for note in spy.notes)
+    assert [(seen.count(1), seen[-1]) for seen in epochs.values()] == [(1, 12)] * 2
+    assert prompts(result) == prompts(undisturbed)
+    ours, theirs = (SearchFolder(Path(each.out)).records() for each in (result, undisturbed))
+    assert [record.curve for record in ours] == [record.curve for record in theirs]
+    assert len(children(result)) == len(ours)
+    assert not [*tmp_path.rglob("checkpoint*")]
+
+
+def test_a_damaged_checkpoint_only_costs_time(run, undisturbed, tmp_path):
+    folder = SearchFolder(shutil.copytree(undisturbed.out, tmp_path / "out"))
+    record = folder.records()[-1]
+    record.state, record.outcome, record.curve = "running", None, record.curve[:5]
+    folder.save_checkpoint(record, b"not a checkpoint")
+    assert story(run(folder.path)) == story(undisturbed)
+    assert folder.records()[-1].curve == SearchFolder(Path(undisturbed.out)).records()[-1].curve
+
+
+def test_a_trial_out_of_memory_fails_alone_and_only_failures_end_a_search_early(run, tmp_path):
+    (tmp_path / "greedy.py").write_text(GREEDY)
+    greedy = {"plugins": [str(tmp_path / "greedy.py")], "encoder": "greedy", "dropout": None, "epochs": 2}
+    fixed = {"context_length": 4, "shared": True, "residual": True, "lr": 0.01}
+    result = run(tmp_path / "one", **greedy, **fixed, gigabytes=[0, 10**6])
+    assert {trial.params["gigabytes"]: trial.error for trial in result.trials} == {
+        0: None,
+        10**6: "It ran out of memory. Lower concurrency or batch_size, or raise resources.",
+    }
+
+    hopeless = run(tmp_path / "all", lr={"low": 1e30, "high": 1e31}, trials=50)
+    assert (len(hopeless.trials), hopeless.finished) == (FAILURES_TO_GIVE_UP, False)
+
+
+def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturbed, tmp_path):
+    first, second, storage = tmp_path / "head/search", tmp_path / "other head/search", str(tmp_path / "storage")
+
+    def take_over(record):
+        if (label(record), record.epochs) == ("trial 2", 1):
+            run(second, storage=storage, time_limit="0.001s")
+
+    with pytest.raises(InputError, match="Another pretune has taken over"):
+        run(first, Spy(take_over), storage=storage)
+    shutil.rmtree(first)
+    shutil.rmtree(second)
+    with pytest.raises(InputError, match="epochs: was 12, is now 7"):
+        run(first, storage=storage, epochs=7)
+
+    result = run(first, spy := Spy(), storage=storage)
+    assert spy.started == ["trial 2", "trial 3"]
+    assert prompts(result) == prompts(undisturbed)
+    assert SearchFolder(Path(storage, "search")).records() == SearchFolder(first).records()
+    assert sorted(run.info.status for run in children(result)) == ["FINISHED"] * 6
+
+    with pytest.raises(InputError, match="hold different searches"):
+        run(shutil.copytree(undisturbed.out, second), storage=storage)
+
+
+@pytest.mark.parametrize("file", sorted(SHIPPED.rglob("*.yaml")), ids=lambda file: file.stem)
+def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_path):
+    spec = load_spec(file, {}, here=False)
+    Parcel.of(spec, None, None, []).runtime_env(tmp_path)
+    [sent] = tmp_path.iterdir()
+    assert "extends" not in yaml.safe_load(sent.read_text())
+    again = load_spec(sent, {}, here=False)
+    assert (again.settings, again.space, again.default_folder()) == (spec.settings, spec.space, spec.default_folder())
+
+
+def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(monkeypatch):
+    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN", "OTHER"):
+        monkeypatch.setenv(name, "secret")
+    local = load_spec("encoders", {"backbone": "local-dir:/weights"}, here=False)
+    assert Parcel.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
+    spec = load_spec("encoders", {"storage": "s3://bucket"})
+    parcel = Parcel.of(spec, None, "http://me:secret@host", [])
+    assert parcel.variables.keys() >= {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
+    assert "OTHER" not in parcel.variables
+    assert "secret" not in parcel.command

@@ -1,0 +1,77 @@
+"""The driver killed, the MLflow server down, and the disk full. The same command then ends the search."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import soak
+from processes import PRETUNE, Program
+from services import MlflowServer, require_loopback_only
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    require_loopback_only()
+
+
+@pytest.fixture
+def search(clip_name, images):
+    command = [*PRETUNE, "search", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
+    return [*command, "--set", "views=2", "--set", "resources.cpu=1", "--set", "concurrency=1"]
+
+
+def test_signals_at_any_stage_change_nothing(tmp_path):
+    moments = [soak.ENCODING, soak.RAY, soak.TRIALS, soak.TRIALS, soak.CONFIRMING]
+    assert soak.soak(tmp_path, moments, trials=16, seed=1) == {"SIGKILL": 3, "SIGINT": 1, "SIGTERM": 1}
+
+
+def test_results_reach_a_server_that_was_down_for_all_of_a_search_or_for_part(search, tmp_path):
+    server = MlflowServer(tmp_path, f"sqlite:///{tmp_path}/server.db", tmp_path / "artifacts")
+    command = [*search, "--out", tmp_path / "out", "--tracking-uri", server.url, "--set", "epochs=60"]
+    with Program([*command, "--trials", 2], tmp_path / "log") as without:
+        assert json.loads(without.ends(0).stdout)["run_id"] is None
+    assert "the same command sends them" in without.stderr
+
+    with server.start() as first, Program([*command, "--trials", 12], tmp_path / "log") as partly:
+        partly.awaits(lambda: re.search(r"trial 3 (complete|pruned)", partly.stderr))
+        first.kill()
+        partly.awaits(lambda: "The search goes on" in partly.stderr)
+        [driver] = [each for each in partly.family() if each.pid == partly.process.pid]
+        driver.suspend()
+        with server.start():
+            driver.resume()
+            soak.audit(json.loads(partly.ends(0).stdout), 12)
+    assert "the same command sends them" not in partly.stderr
+
+
+def test_a_full_disk_is_named_and_loses_nothing(search, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=16m none "$0" && echo mounted && sleep 900',
+        disk,
+    ]
+    with Program(mount, tmp_path / "mount") as holder:
+        holder.awaits(lambda: holder.stdout)
+        inside = ["nsenter", f"--mount=/proc/{holder.process.pid}/ns/mnt"]
+        seen = tmp_path.joinpath("/proc", str(holder.process.pid), "root", *disk.parts[1:])
+        command = [*inside, *search, "--out", disk / "out", "--trials", 8, "--set", "epochs=60"]
+        with Program(command, tmp_path / "log") as first:
+            first.awaits(lambda: re.search(r"trial 1 (complete|pruned)", first.stderr))
+            subprocess.run(["dd", "if=/dev/zero", f"of={seen}/ballast", "bs=4k"], capture_output=True, check=False)
+            assert "is full. Make room" in first.ends(1).stderr
+        assert "Traceback" not in first.stderr
+        kept = soak.finished(seen / "out")
+        (seen / "ballast").unlink()
+        with Program(command, tmp_path / "log") as second:
+            result = json.loads(second.ends(0).stdout)
+        assert soak.finished(seen / "out").items() >= kept.items() != set()
+        subprocess.run(["cp", "-r", seen / "out", disk], check=True)
+    soak.audit(result, 8)
