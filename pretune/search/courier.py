@@ -60,7 +60,7 @@ class Courier:
         self._deliver(limit, lambda tracker: tracker.close(search, status))
         if self._failing or self._backlog:
             self._observer.note(
-                f"MLflow at {self.uri} lacks some results. They are safe in the folder, and the same command sends them."
+                f"MLflow at {self.uri} lacks some results. They are in the folder, and the same command sends them."
             )
 
     def _deliver(self, limit: int, then: Callable[[SearchTracker], None] = lambda _: None) -> None:

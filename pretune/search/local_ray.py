@@ -18,6 +18,7 @@ _LOCAL_ENVIRONMENT = {
 }
 # Ray adds about 70 characters for its sockets, whose paths may have 103.
 _LONGEST_TEMP_FOLDER = 30
+_ALLOCATED = "SLURM_CPUS_ON_NODE"
 
 
 @contextmanager
@@ -39,6 +40,7 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
             with deferred_interrupts(), replaced(node.Node, "start_api_server", _skip), starting(log_file):
                 ray.init(
                     address="local",
+                    num_cpus=_cores(),
                     num_gpus=gpus,
                     resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
                     include_dashboard=False,
@@ -46,6 +48,14 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
                     log_to_driver=False,
                 )
         yield
+
+
+def _cores() -> int:
+    """Ray heeds a container's limit, but would take all of a machine that a scheduler has shared out."""
+    from ray._private.utils import get_num_cpus
+
+    limits = [int(get_num_cpus(override_docker_cpu_warning=True)), *map(int, os.environ.get(_ALLOCATED, "").split())]
+    return max(1, min(*limits, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else limits[0]))
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:

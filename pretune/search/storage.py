@@ -39,7 +39,7 @@ class Storage:
     def take_over(self) -> int:
         """Become the only driver, and give each side the runs that it lacks. Return how many the folder got.
 
-        A lost head cannot give a lock back. So the newest driver always gets in, and any other stops at its next result.
+        A lost head cannot give a lock back. So the newest driver gets in, and any other stops at its next result.
         """
         theirs, ours = self.manifest(), self._folder.manifest()
         if theirs and ours and theirs.search_id != ours.search_id:
