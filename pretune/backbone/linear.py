@@ -5,6 +5,8 @@ Nearly all of pretune's time goes into these products, so they are sent to oneDN
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,27 +15,52 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_TYPICAL_ROWS = 256
 
 
-def frozen_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@dataclass(frozen=True)
+class FrozenLinear:
     """Like `functional.linear`, in the weight's precision, with a gradient to the input alone."""
-    if _suits_onednn(weight):
-        return _OneDnnLinear.apply(input, weight, bias)  # type: ignore[no-any-return]
-    return functional.linear(input.to(weight.dtype), weight, bias)
+
+    weight: Tensor
+    bias: Tensor | None = None
+    packs: bool = True
+    """Whether to keep a copy in oneDNN's layout for each direction. That changes no result, and suits few rows."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if _suits_onednn(self.weight):
+            return _OneDnnLinear.apply(input.to(self.weight.dtype), self)  # type: ignore[no-any-return]
+        return functional.linear(input.to(self.weight.dtype), self.weight, self.bias)
+
+    @cached_property
+    def forwards(self) -> Tensor:
+        return _packed(self.weight) if self.packs else self.weight
+
+    @cached_property
+    def backwards(self) -> Tensor:
+        return _packed(self.weight.T) if self.packs else self.weight.T
 
 
 class FrozenProducts(TorchFunctionMode):
-    """Inside this context, the linear layers of another library's frozen model run as `frozen_linear`."""
+    """Inside this context, the linear layers of another library's frozen model run as `FrozenLinear`."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (frozen_linear if func is functional.linear else func)(*args, **(kwargs or {}))
+        return (_unpacked_linear if func is functional.linear else func)(*args, **(kwargs or {}))
+
+
+def _unpacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return FrozenLinear(weight, bias, packs=False)(input)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
     usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    return usable and weight.is_cpu and weight.dtype == torch.float32
+    return usable and weight.is_cpu and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)  # type: ignore[no-any-return]
 
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -42,10 +69,10 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return _product(input, weight, bias)
+    def forward(ctx: Any, input: Tensor, layer: FrozenLinear) -> Tensor:
+        ctx.layer = layer
+        return _product(input, layer.forwards, layer.bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient, ctx.weight.T, None), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _product(gradient, ctx.layer.backwards, None), None

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from pretune.backbone.compute import CPU, Compute, tokens_a_chunk
-from pretune.backbone.linear import frozen_linear
+from pretune.backbone.linear import FrozenLinear
 from pretune.backbone.packing import Attention, Packing, pack_bidirectional, pack_causal
 from pretune.backbone.tokenizer import Ids, Tokenizer
 
@@ -69,6 +69,8 @@ class TextTower:
 
     def to(self, compute: Compute) -> Self:
         """Move the tower. Only the layers' products drop in precision; the sums between them stay in float32."""
+        if compute == self.compute:
+            return self
         weights = {
             name: weight.to(compute.device, compute.dtype if name[0].isdigit() and "norm" not in name else None)
             for name, weight in self.weights.items()
@@ -145,7 +147,12 @@ class TextTower:
         return self._linear("head", x) if "head.weight" in self.weights else x
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
-        return frozen_linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        return self._linears[name](x)
+
+    @cached_property
+    def _linears(self) -> dict[str, FrozenLinear]:
+        names = (name.removesuffix(".weight") for name in self.weights if name.endswith(".weight"))
+        return {name: FrozenLinear(self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")) for name in names}
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -153,7 +160,8 @@ class TextTower:
 
     def __getstate__(self) -> dict[str, Any]:
         # Ray shares NumPy arrays between a node's workers without copying them, but copies tensors.
-        return {**vars(self), "weights": {name: weight.numpy() for name, weight in self.weights.items()}}
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        return state | {"weights": {name: weight.numpy() for name, weight in self.weights.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with warnings.catch_warnings():

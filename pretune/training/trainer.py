@@ -45,7 +45,7 @@ class Trainer:
             self.model = PromptModel(params, tower, widths_of(tower, task.image_tower)).to(device)
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.SGD(
-            self._weights, params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0)
+            self._weights, params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0), fused=True
         )
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
