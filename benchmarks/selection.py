@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from pretune.allocator import keep_freed_memory
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.space import Choice
@@ -78,6 +79,7 @@ def main() -> None:
     parser.add_argument("--space", default="anchor")
     parser.add_argument("--configurations", type=int, default=20)
     arguments = parser.parse_args()
+    keep_freed_memory()
     if len(read_log(arguments.log)) < arguments.configurations:
         train(arguments.data, arguments.log, arguments.space, arguments.configurations)
     runs = read_log(arguments.log)

@@ -98,6 +98,7 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     middle = random.Random(arguments.seed).choices([MLFLOW, RAY, TRIALS], [1, 1, 4], k=arguments.kills - 6)
     moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 5 * arguments.kills
     with tempfile.TemporaryDirectory() as home:

@@ -13,7 +13,7 @@ from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.names import HUB, LOCAL
 from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
-from pretune.backbone.text_tower import TextTower
+from pretune.backbone.text_tower import TextTower, folded
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.errors import InputError, suggest
 
@@ -123,12 +123,13 @@ def _text_tower(model: Any, tokenizer: Any) -> TextTower:
         for kind, fused in (("weight", block.attn.in_proj_weight), ("bias", block.attn.in_proj_bias)):
             weights[f"{layer}.query.{kind}"] = fused.detach()[:width]
             weights[f"{layer}.key_value.{kind}"] = fused.detach()[width:]
+    activation = _activation_name(blocks[0].mlp.gelu)
     return TextTower(
         _wrap_tokenizer(tokenizer),
-        weights,
+        folded(weights, activation),
         layers=len(blocks),
         heads=blocks[0].attn.num_heads,
-        activation=_activation_name(blocks[0].mlp.gelu),
+        activation=activation,
         norm_eps=text.ln_final.eps,
         causal=text.attn_mask is not None,
         reads_last_position=(model.text_pool_type if text is model else text.pool_type) == "last",

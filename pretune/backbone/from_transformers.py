@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
-from pretune.backbone.text_tower import ACTIVATIONS, TextTower
+from pretune.backbone.text_tower import ACTIVATIONS, TextTower, folded
 from pretune.backbone.tokenizer import Tokenizer
 
 _CLASSES = {"clip": ("CLIPModel", "CLIPImageProcessor"), "siglip": ("SiglipModel", "SiglipImageProcessor")}
@@ -113,7 +113,7 @@ def _text_tower(model: Any, tokenizer: Tokenizer) -> TextTower:
         weights[f"{layer}.key_value.bias"] = torch.cat([attention.k_proj.bias, attention.v_proj.bias])
     return TextTower(
         tokenizer,
-        weights,
+        folded(weights, config.hidden_act),
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         activation=config.hidden_act,

@@ -62,7 +62,7 @@ class ImageTower:
 
     def _chunks(self, clips: Sequence[Clip], compute: Compute) -> tuple[Tensor, ...]:
         self.module.to(compute.device)
-        frames = torch.from_numpy(np.concatenate(clips)).to(compute.device)
+        frames = torch.from_numpy(np.concatenate(clips)).to(compute.device, non_blocking=True)
         blocks = self.blocks
         size = max(1, tokens_a_chunk(blocks.width, len(blocks.layers)) // blocks.tokens) if blocks else 128
         return tuple(frames.split(size))

@@ -1,11 +1,13 @@
 """Images in the forms that prompts take them in."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.features import Reader, View
@@ -30,6 +32,8 @@ class Images:
     pixels: Sequence[Clip] | None = None
     patches: Sequence[NDArray[np.float16]] | None = None
     """The frozen tower's last tokens: for each image, [tokens, width]."""
+    placed: Tensor | None = None
+    """In a training batch, the features, already on the device."""
 
     def __len__(self) -> int:
         return next(len(form) for form in (self.features, self.pixels, self.patches) if form is not None)
@@ -40,6 +44,13 @@ class Images:
             None if self.pixels is None else [self.pixels[row] for row in rows],
             None if self.patches is None else [self.patches[row] for row in rows],
         )
+
+    def batches(self, size: int, device: str) -> Iterator[Self]:
+        """The features of all go to the device in one transfer."""
+        placed = None if self.features is None else torch.tensor(self.features, device=device)
+        for first in range(0, len(self), size):
+            batch = self.take(range(first, first + size))
+            yield replace(batch, placed=None if placed is None else placed[first : first + size])
 
     def joined(self, other: Self) -> Self:
         return type(self)(

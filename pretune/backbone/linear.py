@@ -56,7 +56,8 @@ def _unpacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 def _suits_onednn(weight: Tensor) -> bool:
     usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    return usable and weight.is_cpu and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    halved = usable and weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return usable and weight.is_cpu and (weight.dtype == torch.float32 or halved)
 
 
 def _packed(weight: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from pretune.backbone.tokenizer import Ids
 
 # Attention costs the square of a group's size, and each group repeats the prefix; this balances the two.
-_GROUP_TOKENS = 48
+_GROUP_TOKENS = 32
 
 
 @dataclass(frozen=True)

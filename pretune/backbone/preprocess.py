@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
@@ -42,8 +43,9 @@ class Preprocess:
         return np.asarray(image).transpose(2, 0, 1)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        normalised: Tensor = functional.normalize(pixels.contiguous() / 255, self.mean, self.std)
-        return normalised
+        # Not torchvision's, which waits for the GPU to check the spreads.
+        mean, std = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)[..., None, None]
+        return (pixels.contiguous() / 255 - mean) / std
 
     @property
     def _resampling(self) -> Image.Resampling:

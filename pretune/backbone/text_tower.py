@@ -19,8 +19,16 @@ from pretune.backbone.tokenizer import Ids, Tokenizer
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: functional.silu(1.702 * x) / 1.702,
+    "quick_gelu": functional.silu,  # on the weights of `folded`
 }
+_QUICK_GELU_SCALE = 1.702
+
+
+def folded(weights: dict[str, Tensor], activation: str) -> dict[str, Tensor]:
+    """QuickGELU is silu(s x) / s. With s moved into the layers on either side, it is one pass rather than three."""
+    scales = {"up.weight": _QUICK_GELU_SCALE, "up.bias": _QUICK_GELU_SCALE, "down.weight": 1 / _QUICK_GELU_SCALE}
+    scaled = (name for name in weights if activation == "quick_gelu" and name.partition(".")[2] in scales)
+    return weights | {name: weights[name] * scales[name.partition(".")[2]] for name in scaled}
 
 
 def slot(index: int) -> int:

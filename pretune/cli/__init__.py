@@ -11,6 +11,7 @@ import typer
 from PIL import Image
 
 from pretune import __version__
+from pretune.allocator import keep_freed_memory
 from pretune.cli.cache import cache
 from pretune.cli.check import check
 from pretune.cli.data import data
@@ -69,6 +70,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit refuses the photos of 200-megapixel phones
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and without the file's name
+    keep_freed_memory()
     try:
         app(prog_name="pretune")
     except (InputError, DivergedError, OSError) as error:

@@ -29,6 +29,7 @@ _SEARCH_ONLY = {
     "resources",
     "concurrency",
     "time_limit",
+    "cuda_graphs",
     "storage",
 }
 

@@ -66,12 +66,13 @@ class Scorer:
             yield logits
 
     def frozen_features(self, images: Images) -> Tensor:
-        assert images.features is not None
+        if images.placed is not None:
+            return images.placed
         return torch.tensor(images.features, device=self.text_tower.compute.device)
 
     def _patches(self, images: Images) -> Tensor:
         assert images.patches is not None
-        return torch.from_numpy(np.stack(images.patches)).to(self.text_tower.compute.device, torch.float32)
+        return torch.from_numpy(np.stack(images.patches)).to(self.text_tower.compute.device, non_blocking=True).float()
 
     def _image(self, images: Images) -> Tensor:
         if self.learned.vision is None:

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from ray.exceptions import RayError, RayTaskError
 
-from pretune.backbone.compute import CPU, Compute, best_compute
+from pretune.allocator import keep_freed_memory
+from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.features import Framing, View
 from pretune.backbone.image_tower import ImageTower
 from pretune.errors import InputError
@@ -25,6 +26,7 @@ from pretune.search.settings import Settings
 class Encoder:
     def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
         torch.set_num_threads(threads)
+        keep_freed_memory()
         self._tower, self._compute = tower, compute
 
     def encode(self, framing: Framing, views: list[View]) -> NDArray[np.float32]:
@@ -46,8 +48,9 @@ class ClusterEncoders:
     @cached_property
     def compute(self) -> Compute:
         if not self._share.gpu:
-            return CPU
-        probe = ray.remote(best_compute).options(num_cpus=self._share.cpu, num_gpus=self._share.gpu).remote()
+            return best_compute(self._settings.precision, gpu=False)
+        ask = ray.remote(best_compute).options(num_cpus=self._share.cpu, num_gpus=self._share.gpu)
+        probe = ask.remote(self._settings.precision)
         while not ray.wait([probe], timeout=1)[0]:
             self._capacity.slots(self._share)
         return ray.get(probe)

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import torch
 
-from pretune.backbone.compute import CPU, Compute, best_compute
+from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.features import Encoders, Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
@@ -45,7 +45,8 @@ class Inputs:
     @property
     def compute(self) -> Compute:
         """What this process computes on."""
-        return CPU if self.spec.settings.gpu == 0 else best_compute()
+        settings = self.spec.settings
+        return best_compute(settings.precision, settings.cuda_graphs, settings.gpu != 0)
 
     @property
     def on_all_classes(self) -> bool:

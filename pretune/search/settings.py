@@ -89,6 +89,14 @@ class Settings:
         "backbone", OneOf(("backbone", "pad")), "Fit images the backbone's own way, or pad them and cut nothing off."
     )
     frames: int = _setting(DEFAULT_FRAMES, Integer(1, 1024), "Frames of each video, evenly spaced.")
+    precision: str | None = _setting(
+        None,
+        OneOf(("float32", "bfloat16")),
+        "Of the frozen products. Unset, it is float32 on a CPU and mixed on a GPU.",
+    )
+    cuda_graphs: bool = _setting(
+        False, Flag(), "Replay text-only steps as CUDA graphs. Untested.", shapes_results=False
+    )
     plugins: list[str] | None = _setting(None, FileList(), "Files that register encoders of your own. They are run.")
     trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
     sampler: str = _setting(
@@ -121,6 +129,13 @@ class Settings:
         Real(0),
         "The share of a GPU a trial, up to 1. Unset, it is 0.25 if there is one.",
         key="resources.gpu",
+        shapes_results=False,
+    )
+    pack: bool = _setting(
+        False,
+        Flag(),
+        "Set that share from the memory that the largest trial is measured to take. Untested.",
+        key="resources.pack",
         shapes_results=False,
     )
     concurrency: int | None = _setting(

@@ -21,6 +21,7 @@ from pretune.errors import InputError
 from pretune.search.asha import Asha
 from pretune.search.capacity import Capacity
 from pretune.search.containment import replaced
+from pretune.search.gpu_share import measured_gpu_share
 from pretune.search.interrupts import deferred_interrupts
 from pretune.search.ledger import Ledger
 from pretune.search.mishaps import Mishap
@@ -40,9 +41,11 @@ def run_trials(
     settings = spec.settings
     # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
     share = capacity.share(settings)
+    if settings.pack and share.gpu:
+        share = capacity.share(replace(settings, gpu=measured_gpu_share(spec, tasks, tower) or share.gpu))
     workload = settings if sampling else replace(settings, sampler="grid", trials=ledger.remaining)
     worker = tune.with_parameters(
-        Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu))
+        Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu)), settings=settings
     )
     running: dict[str, Record] = {}
     with (

@@ -11,10 +11,11 @@ import ray
 import torch
 from ray import tune
 
-from pretune.backbone.compute import CPU, best_compute
+from pretune.allocator import keep_freed_memory
+from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.plugins import Plugin, activate
-from pretune.search.settings import Draw
+from pretune.search.settings import Draw, Settings
 from pretune.training.history import DivergedError, Point, Product
 from pretune.training.panel import Panel
 from pretune.training.task import Task
@@ -47,10 +48,13 @@ class Worker(tune.Trainable):
         tower: TextTower,
         plugins: list[Plugin],
         threads: int,
+        settings: Settings,
     ) -> None:
         activate(plugins)
         torch.set_num_threads(threads)
-        self._tasks, self._tower = tasks, tower.to(best_compute() if ray.get_gpu_ids() else CPU)
+        keep_freed_memory()
+        compute = best_compute(settings.precision, settings.cuda_graphs, bool(ray.get_gpu_ids()))
+        self._tasks, self._tower = tasks, tower.to(compute)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

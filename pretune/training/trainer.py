@@ -23,6 +23,7 @@ from pretune.prompts.scorer import Pass, Scorer
 from pretune.prompts.sentences import prompt_sentences
 from pretune.prompts.teacher import template_features
 from pretune.seeds import derive_seed
+from pretune.training.capture import CapturedStep
 from pretune.training.cost import measure
 from pretune.training.evaluation import evaluate_half
 from pretune.training.history import Cost, DivergedError, Outcome, Point, Product
@@ -49,6 +50,7 @@ class Trainer:
         )
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
+        self._rate = torch.zeros((), device=device)
         self._labels = torch.tensor(task.train.labels, device=device)
         self._average = [torch.zeros_like(weight) for weight in self._weights if params.get("average")]
 
@@ -157,16 +159,24 @@ class Trainer:
 
     def _train_epoch(self) -> float:
         self.epoch += 1
-        self.optimizer.param_groups[0]["lr"] = learning_rate(self.params["lr"], self.epoch, self.epochs)
-        images = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
+        rate, self._scorers = learning_rate(self.params["lr"], self.epoch, self.epochs), None
+        # A graph reads the rate from the tensor that it was captured with.
+        self.optimizer.param_groups[0]["lr"] = self._rate.fill_(rate) if self.tower.compute.graphs else rate
+        view = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
         with self._seeded():
-            batches = self._batches()
-            loss = torch.stack([self.step(images.take(rows.tolist()), self._labels[rows]) for rows in batches]).mean()
+            rows = torch.stack(self._batches())
+            images = view.take(rows.flatten().tolist()).batches(rows.shape[1], self.tower.compute.device)
+            loss = torch.stack([*map(self._captured_step or self.step, images, self._labels[rows])]).mean()
         if not loss.isfinite():
             raise DivergedError(f"Training diverged: its loss became NaN in epoch {self.epoch}. Use a lower lr.")
         if self._average:
             self._update_average()
         return loss.item()
+
+    @cached_property
+    def _captured_step(self) -> CapturedStep | None:
+        forms = forms_for([self.params], training=True)
+        return CapturedStep(self.step) if self.tower.compute.graphs and not (forms.pixels or forms.patches) else None
 
     def _batches(self) -> list[Tensor]:
         """As published, a short last batch is dropped unless it is the only one. A fold passes several times."""
