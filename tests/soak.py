@@ -16,6 +16,7 @@ from pathlib import Path
 
 import tiny
 from processes import PRETUNE, Program
+from watching import checksum
 
 from pretune.search.store import connect
 
@@ -34,7 +35,7 @@ def finished(out):
 
 def essence(result):
     runs = [run for role in ROLES for run in result[role]]
-    return [(run["state"], run["params"], run["epochs"], run["test"], Path(run["prompt"]).read_bytes()) for run in runs]
+    return [(run["state"], run["params"], run["epochs"], run["test"], checksum(run["prompt"])) for run in runs]
 
 
 def audit(result, trials):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from watching import Spy, children, story, workers
+from watching import Spy, checksum, children, story, workers
 
 from pretune.errors import InputError
 from pretune.jobs.parcel import Parcel
@@ -26,8 +26,9 @@ GREEDY = """
 import pretune, torch
 
 def build(width, gigabytes):
-    torch.empty(gigabytes * 10**9, dtype=torch.uint8)
-    return torch.nn.Linear(width, width)
+    layer = torch.nn.Linear(width, width)
+    layer.register_forward_hook(lambda *_: torch.empty(layer.training * gigabytes * 10**9).tolist() or None)
+    return layer
 
 pretune.register_encoder("greedy", build, {"gigabytes": 0})
 """
@@ -50,12 +51,12 @@ def undisturbed(module_ray, run, tmp_path_factory):
 
 
 def prompts(result):
-    return [Path(trial.prompt).read_bytes() for trial in result.trials]
+    return [checksum(trial.prompt) for trial in result.trials]
 
 
 def test_a_trial_is_the_same_alone_and_beside_others(run, undisturbed, tmp_path):
-    spy = Spy(lambda record: time.sleep(0.05))
-    assert prompts(run(tmp_path, spy, concurrency=2)) == prompts(undisturbed)
+    beside = run(tmp_path, concurrency=2, **{"resources.pack": True, "cuda_graphs": True})  # idle without a real GPU
+    assert prompts(beside) == prompts(undisturbed)
 
 
 def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_ctrl_c(run, undisturbed, tmp_path):

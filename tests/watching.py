@@ -2,6 +2,7 @@
 
 import psutil
 from mlflow import MlflowClient
+from safetensors import safe_open
 
 from pretune.search.naming import label
 from pretune.search.observer import Observer
@@ -24,6 +25,12 @@ class Spy(Observer):
 
 def workers():
     return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Worker")]
+
+
+def checksum(prompt):
+    """It covers all that a prompt file says. The file's bytes differ by the order of its header."""
+    with safe_open(prompt, "np") as file:
+        return file.metadata()["checksum"]
 
 
 def story(result):

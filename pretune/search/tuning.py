@@ -78,9 +78,9 @@ def _plain_errors() -> Iterator[None]:
     """Tune would end the search when Ray's memory monitor kills a worker, and wraps what our callbacks raise."""
     task_failed = RayActorManager._actor_task_failed
 
-    def as_a_death(manager: RayActorManager, task: Any, exception: Exception) -> None:
+    def as_a_death(manager: RayActorManager, tracked_actor_task: Any, exception: Exception) -> None:
         known = isinstance(exception, RayActorError | RayTaskError)
-        task_failed(manager, task, exception if known else RayActorError(error_msg=str(exception)))
+        task_failed(manager, tracked_actor_task, exception if known else RayActorError(error_msg=str(exception)))
 
     try:
         with replaced(RayActorManager, "_actor_task_failed", as_a_death):
