@@ -64,8 +64,13 @@ class Program:
         return found
 
     def awaits(self, condition):
-        until(lambda: condition() or self.process.poll() is not None)
-        assert condition(), self.stderr
+        def met():
+            running = self.process.poll() is None
+            value = condition()
+            assert value or running, self.stderr
+            return value
+
+        until(met)
         return self
 
     def ends(self, *statuses):

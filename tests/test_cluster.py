@@ -82,7 +82,7 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     def submit(cluster, *more):
         tracking = services.mlflow.replace("://", "://me:secret-password@")
         options = ["--address", cluster.url, "--tracking-uri", tracking, "--set", "storage=s3://searches/mine"]
-        return user.start("submit", *user.search, *options, *more, **cluster.variables, **services.aws)
+        return user.start("submit", *user.search, *options, *more, **cluster.variables | services.aws)
 
     def ask(*arguments, status=0, **variables):
         return user.start(*arguments, "--address", first.url, **first.variables | variables).ends(status)
@@ -93,8 +93,7 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     job = json.loads(submit(first, "--detach", "--json", "--set", "resources.gpu=0.5").ends(0).stdout)
     out = first.home / job["out"]
     follower = user.start("status", job["id"], "--follow", "--address", first.url, **first.variables)
-    for name in "ab":
-        follower.awaits(lambda name=name: any("Encoder" in each for each in first.nodes[name].names()) or out.exists())
+    follower.awaits(lambda: all("Encoder" in " ".join(first.nodes[name].names()) for name in "ab"))
     follower.awaits(lambda: len([*user.marks.iterdir()]) == 2 and re.search(r"trial \d complete", follower.stderr))
     assert [(user.marks / name).read_text() for name in "ab"] == ["0", "0"]
 
