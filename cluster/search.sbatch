@@ -27,6 +27,8 @@ finish() {
 }
 trap finish EXIT
 
+free_port() { python -c "import socket; print(socket.create_server(('', 0)).getsockname()[1])"; }
+
 # It runs on each node, and offers Ray only what Slurm has allocated there.
 node() {
     unset OMP_NUM_THREADS
@@ -39,7 +41,7 @@ node() {
 if ((SLURM_JOB_NUM_NODES > 1)); then
     scratch=$(mktemp -d /tmp/ray.XXXXXX) # short, since it holds sockets
     RAY_AUTH_TOKEN=$(python -c "import secrets; print(secrets.token_hex(32))")
-    port=$(python -c "import socket; print(socket.create_server(('', 0)).getsockname()[1])")
+    port=$(free_port)
     ip=$(hostname --ip-address | cut -d " " -f 1)
     export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
     export -f node
@@ -47,7 +49,7 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
     echo "{}" >"$scratch/ray_bootstrap_config.yaml"
     export PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
     HOME=$scratch node --head --node-ip-address="$ip" --port="$port" --include-dashboard=false \
-        --ray-client-server-port=0 --temp-dir="$scratch" >"$scratch/head.log" &
+        --ray-client-server-port="$(free_port)" --temp-dir="$scratch" >"$scratch/head.log" &
     started+=($!)
     until grep -qs "Ray runtime started" "$scratch/head.log"; do
         kill -0 "${started[0]}"

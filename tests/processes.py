@@ -73,10 +73,12 @@ class Program:
         until(met)
         return self
 
-    def ends(self, *statuses):
+    def ends(self, *statuses, patience=30):
         """With one of these statuses, and leaving nothing behind."""
         assert self.process.wait(400) in statuses, self.stderr
-        until(lambda: not self.family(), 60)
+        with contextlib.suppress(AssertionError):
+            until(lambda: not self.family(), patience)
+        assert self.names() == []
         return self
 
     def kill(self):

@@ -78,7 +78,8 @@ def soak(home, moments, trials, seed):
             search.awaits(lambda printed=printed: re.search(printed, search.stderr))
             time.sleep(generator.uniform(0, longest))
             search.process.send_signal(number)
-            search.ends(-number if number == signal.SIGKILL else 130)
+            patience = 120 if search.stderr.endswith("Starting Ray\n") else 30
+            search.ends(-number if number == signal.SIGKILL else 130, patience=patience)
         assert "Traceback" not in search.stderr, search.stderr
         before, kept = kept, finished(home / "killed/out")
         assert kept.items() >= before.items()

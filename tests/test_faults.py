@@ -38,6 +38,7 @@ pretune.register_encoder("greedy", build, {"gigabytes": 0})
 def run(clip_name, images, tracking_uri):
     small = {"data": images, "backbone": clip_name, "epochs": 12, "views": 2, "trials": 4, "concurrency": 1}
     small |= {"sampler": "random", "asha": False, "resources.cpu": 1, "encoder": "transformer", "dropout": 0.2}
+    small |= {"shared": True, "layers": 1}  # so that checkpoints are small, and come often
 
     def run(out, observer=None, **overrides):
         return driver.search(load_spec("encoders", small | overrides), out, tracking_uri, observer or Observer())

@@ -139,7 +139,7 @@ class _Lines(_Tally):
             self._print(
                 f"[{self.runs_text()}] {label(record)} {record.state}: {news}  {settings}".rstrip(), always=True
             )
-        elif record.curve:
+        elif record.epochs:
             self._print(f"[{self.runs_text()}] {label(record)}: epoch {_epoch(record)}, loss {_loss(record)}")
 
     def _print(self, line: str, *, always: bool = False) -> None:

@@ -1,11 +1,14 @@
 """A Ray of our own on this machine: on loopback, asking nothing of any other host, and silent."""
 
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from pretune.search.containment import RAY_ENVIRONMENT, diverted_to, environment, replaced, starting
 from pretune.search.interrupts import deferred_interrupts
@@ -47,7 +50,30 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
                     configure_logging=False,
                     log_to_driver=False,
                 )
+            if os.name == "posix":
+                stack.enter_context(_agents_watched())
         yield
+
+
+@contextmanager
+def _agents_watched() -> Iterator[None]:
+    """If this process is killed, so is Ray. But its agents would spend a minute trying to report that."""
+    raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    pids = [str(child.pid) for raylet in raylets for child in raylet.children() if _is_agent(child)]
+    command = ["sh", "-c", 'read -r _; kill -9 "$@"', "-", *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as watch:
+        try:
+            yield
+        finally:
+            watch.kill()
+
+
+def _is_agent(process: psutil.Process) -> bool:
+    """Workers, which end by themselves, have process groups of their own."""
+    try:
+        return os.getpgid(process.pid) == os.getpgrp()
+    except ProcessLookupError:
+        return False
 
 
 def _cores() -> int:

@@ -72,7 +72,8 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         if self._panel is None:
-            self._panel, self._due = self._opened(), time.monotonic() + CHECKPOINT_SECONDS
+            self._panel = self._opened()
+            self._schedule_checkpoint(self._panel)
         panel = self._panel
         try:
             report = self._report(panel, self.config["rungs"])
@@ -99,9 +100,11 @@ class Worker(tune.Trainable):
     def _checkpoint_if_due(self, panel: Panel) -> bytes | None:
         if time.monotonic() < self._due:
             return None
-        checkpoint = panel.checkpoint()
-        self._due = time.monotonic() + max(CHECKPOINT_SECONDS, len(checkpoint) / _CHECKPOINT_BYTES_A_SECOND)
-        return checkpoint
+        self._schedule_checkpoint(panel)
+        return panel.checkpoint()
+
+    def _schedule_checkpoint(self, panel: Panel) -> None:
+        self._due = time.monotonic() + max(CHECKPOINT_SECONDS, panel.checkpoint_bytes / _CHECKPOINT_BYTES_A_SECOND)
 
     def _report(self, panel: Panel, rungs: list[int]) -> Report:
         if not self._concluding:

@@ -68,6 +68,11 @@ class Panel:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
         return {name: maker.product(self._latest[name]) for name, maker in self._makers.items()}
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        """About: the weights, and as much again for their momentum."""
+        return 2 * sum(weight.nbytes for trainer in self._trainers for weight in trainer.model.parameters())
+
     def checkpoint(self) -> bytes:
         torch.save([trainer.save() for trainer in self._trainers], file := io.BytesIO())
         return file.getvalue()
