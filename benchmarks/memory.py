@@ -4,15 +4,12 @@ python benchmarks/memory.py {clip,siglip} [--classes 1000] [--method cocoop] [--
 """
 
 import argparse
-import logging
 import resource
 import sys
-import time
 
-import torch
-from torch.nn import functional
-from workload import ARCHITECTURES, BATCH, class_names, random_model, trainer_for
+from workload import ARCHITECTURES, median_seconds, random_model, step_of, trainer_for
 
+from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
 
 
@@ -23,17 +20,12 @@ def main() -> None:
     parser.add_argument("--method", choices=["pre", "cocoop"], default="pre")
     parser.add_argument("--steps", type=int, default=3)
     arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
+    keep_freed_memory()
     model = random_model(arguments.family)
-    features = functional.normalize(model.encode_image(torch.randn(BATCH, 3, 224, 224)), dim=-1)
-    labels = torch.randint(arguments.classes, (BATCH,))
-    trainer = trainer_for(arguments.method, model, class_names(arguments.classes), features, labels, CPU)
-    start = time.perf_counter()
-    for _ in range(arguments.steps):
-        trainer.step(trainer.task.train.views[0], labels)
-    seconds = (time.perf_counter() - start) / arguments.steps
+    trainer = trainer_for(model, arguments.classes, CPU, method=arguments.method, batch_size=32)
+    seconds = median_seconds(step_of(trainer), arguments.steps)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{arguments.family}, {arguments.classes} classes: {peak / 1e9:.2f} GB at the peak, {seconds:.1f} s a step")
+    print(f"{arguments.family}, {arguments.classes} classes: {peak / 1e9:.2f} GB at the peak, {seconds:.2f} s a step")
 
 
 if __name__ == "__main__":

@@ -1,101 +1,100 @@
-"""Time a PRE step beside a plain open_clip loop that encodes the images and 77 positions a class every step.
+"""Time training steps beside the plain loop of `baseline.py`, on a GPU if there is one.
 
-python benchmarks/step.py [--classes 5 50] [--no-onednn]
+python benchmarks/step.py [--no-onednn] [--precision bfloat16]
 """
 
 import argparse
 import copy
-import logging
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
-import open_clip
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
-from workload import BATCH, class_names, random_model, trainer_for
+from baseline import PlainLoop
+from workload import class_names, median_seconds, random_model, step_of, trainer_for
 
+from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import Compute, best_compute
+from pretune.backbone.linear import FrozenLinear
+from pretune.prompts.sentences import prompt_sentences
+from pretune.training.cost import measure
+
+CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip", "maple", 50), ("siglip", "pre", 5))
+_SHARING = 4
 
 
-class PlainLoop:
-    """The step of the published code: the same prompt model and optimiser, on open_clip's own towers."""
-
-    def __init__(self, model: Any, prompt: torch.nn.Module, names: list[str], compute: Compute) -> None:
-        self.model, self.prompt = model, prompt
-        self.autocast = torch.autocast(compute.device, compute.dtype, enabled=compute.dtype != torch.float32)
-        self.ids = open_clip.tokenize([f"a photo of a {name}." for name in names]).to(compute.device)
-        self.words = model.token_embedding(self.ids)
-        self.optimizer = torch.optim.SGD(prompt.parameters(), 0.002, momentum=0.9, weight_decay=5e-4)
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        with self.autocast:
-            features: Tensor = self.model.encode_image(pixels, normalize=True).float()
-        return features
-
-    def step(self, features: Tensor, labels: Tensor) -> None:
-        model, context = self.model, self.prompt().context.expand(len(self.ids), -1, -1)
-        with self.autocast:
-            x = torch.cat([self.words[:, :1], context, self.words[:, 5:]], dim=1) + model.positional_embedding
-            x = model.ln_final(model.transformer(x, attn_mask=model.attn_mask))
-            text = x[torch.arange(len(x)), self.ids.argmax(dim=-1)] @ model.text_projection
-        logits = model.logit_scale.exp() * features @ functional.normalize(text.float(), dim=-1).T
-        self.optimizer.zero_grad()
-        functional.cross_entropy(logits, labels).backward()
-        self.optimizer.step()
-
-
-def median_seconds(step: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        step()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def compare(model: Any, classes: int, compute: Compute, onednn: bool) -> str:
-    names, labels = class_names(classes), torch.arange(BATCH, device=compute.device) % classes
-    pixels = torch.randn(BATCH, 3, 224, 224, device=compute.device)
-    features = model.encode_image(pixels, normalize=True)
-    trainer = trainer_for("pre", model, names, features, labels, compute)
-    plain = PlainLoop(model, copy.deepcopy(trainer.model), names, compute)
+def compare(model: Any, method: str, classes: int, compute: Compute, onednn: bool) -> str:
+    trainer = trainer_for(model, classes, compute, method=method)
+    plain = PlainLoop(model, copy.deepcopy(trainer.model), class_names(classes), compute)
+    [images], tower = trainer.task.train.views, trainer.task.image_tower
+    assert tower
+    clips = np.concatenate(images.pixels) if images.pixels else np.zeros((len(images), 3, 224, 224), np.uint8)
+    pixels = tower.preprocess.normalise(torch.tensor(clips, device=compute.device))
+    labels = torch.tensor(trainer.task.train.labels, device=compute.device)
+    cached = None if images.pixels else torch.tensor(images.features, device=compute.device)
 
     # The first step warms both up, and shows that they do the same work.
-    trainer.step(trainer.task.train.views[0], labels)
-    plain.step(features, labels)
-    ours, theirs = (next(prompt.parameters()).grad for prompt in (trainer.model, plain.prompt))
+    (step := step_of(trainer))()
+    plain.step(pixels, labels, cached)
+    ours, theirs = trainer.model.context.grad, plain.prompt.context.grad
     assert ours is not None
     assert theirs is not None
     error = ((ours - theirs).norm() / theirs.norm()).item()
 
-    whole = median_seconds(lambda: plain.step(plain.encode_images(pixels), labels), 3)
-    text_only = median_seconds(lambda: plain.step(features, labels), 3)
+    whole = median_seconds(lambda: plain.step(pixels, labels), 3)
+    text_only = whole if cached is None else median_seconds(lambda: plain.step(pixels, labels, cached), 3)
     with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-        fast = median_seconds(lambda: trainer.step(trainer.task.train.views[0], labels), 21)
+        fast = median_seconds(step, 11)
     return (
-        f"| {classes} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
+        f"{method}, {classes} classes, batch {len(labels)} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
         f"| {whole / fast:.0f} | {text_only / fast:.0f} | {error:.0e} |"
+    )
+
+
+def product_rate(model: Any, compute: Compute) -> str:
+    """Count only the products that the step needs, and hold them against the best library's on large matrices."""
+    x, weight = torch.randn(2, 2048, 2048, dtype=compute.dtype, device=compute.device)
+    layer = FrozenLinear(weight)
+    own, stock = (2 * 2048**3 / median_seconds(each, 21) for each in (lambda: layer(x), lambda: x @ weight))
+    trainer = trainer_for(model, 500, compute, method="pre")
+    (step := step_of(trainer))()
+    scorer = trainer.scorers()[0]
+    flops = 2 * measure(lambda: scorer.text_tower.encode(scorer.classes, scorer.learned.context)).flops
+    seconds = median_seconds(step, 7)
+    return (
+        f"pre, 500 classes: {seconds:.2f} s a step, {flops / seconds / 1e9:.0f} GFLOP/s, which is "
+        f"{flops / seconds / max(own, stock):.0%} of the best product rate "
+        f"(pretune's {own / 1e9:.0f} GFLOP/s, torch.mm's {stock / 1e9:.0f})"
+    )
+
+
+def sharing(model: Any, compute: Compute) -> str:
+    """Time the frozen tower, forward and back, on one trial's context and on several at once."""
+    trainer = trainer_for(model, 5, compute, method="pre")
+    tower = trainer.tower
+    chunks = tower.prepare(prompt_sentences(trainer.params, class_names(5), tower.tokenizer))
+
+    def seconds(trials: int) -> float:
+        contexts = trainer.model.context.expand(trials, -1, -1)
+        return median_seconds(lambda: tower.encode(chunks, contexts).sum().backward(), 21) / trials
+
+    return (
+        f"The tower at 5 classes: {seconds(1):.4f} s alone, {seconds(_SHARING):.4f} s each if {_SHARING} share a pass"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--classes", type=int, nargs="+", default=[5, 50])
     parser.add_argument("--no-onednn", action="store_true", help="give pretune the plain loop's matrix library")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for both sides")
     arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
-    compute = best_compute()
-    model = random_model("clip").to(compute.device)
-    print(f"ViT-B/16, batch {BATCH}, {compute.device}, {compute.precision}, {torch.get_num_threads()} threads\n")
-    print("| Classes | Plain loop | Its text part | pretune | Ratio | Ratio to the text part | Gradient error |")
-    print("| --- " * 7 + "|")
-    for classes in arguments.classes:
-        print(compare(model, classes, compute, not arguments.no_onednn), flush=True)
+    keep_freed_memory()  # for both sides too
+    compute = best_compute(arguments.precision)
+    models = {family: random_model(family).to(compute.device) for family in ("clip", "siglip")}
+    print(f"B/16, {compute.device}, {compute.precision}, {torch.get_num_threads()} threads\n")
+    print("| Step | Plain loop | With cached features | pretune | Ratio | Ratio to the cached | Gradient error |")
+    for family, method, classes in CASES:
+        print(f"| {family} {compare(models[family], method, classes, compute, not arguments.no_onednn)}", flush=True)
+    print("", product_rate(models["clip"], compute), sharing(models["clip"], compute), sep="\n")
 
 
 if __name__ == "__main__":

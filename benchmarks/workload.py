@@ -1,10 +1,17 @@
-"""What the benchmarks share: B/16 models with random weights, real class names, and a trainer on them."""
+"""What the benchmarks share: B/16 models with random weights, real class names, a trainer on them, and a clock."""
 
+import json
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import open_clip
 import torch
-from torch import Tensor
+from safetensors.torch import save_file
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
@@ -17,7 +24,8 @@ from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer
 
 ARCHITECTURES = {"clip": "ViT-B-16-quickgelu", "siglip": "ViT-B-16-SigLIP"}
-BATCH = 32
+
+logging.disable(logging.WARNING)  # open_clip's, that the weights are random
 
 
 def class_names(count: int) -> list[str]:
@@ -32,11 +40,43 @@ def random_model(family: str) -> Any:
     return open_clip.create_model(ARCHITECTURES[family], text_cfg=text).eval().requires_grad_(False)
 
 
-def trainer_for(
-    method: str, model: Any, names: list[str], features: Tensor, labels: Tensor, compute: Compute
-) -> Trainer:
-    """Return a text-only method at its published settings on one batch of features, with every name a base class."""
-    tower = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length)).text
-    batch, identity = Split([Images(features.cpu().numpy())], labels.cpu().numpy()), BackboneIdentity("random", "")
-    task = Task(arrange(names, {}, "all"), batch, batch, batch, identity, "backbone", 1, Provenance())
-    return Trainer(configure({"method": method, "context_length": 4}), task, tower.to(compute), seed=1)
+def saved_model(folder: Path, config: dict[str, Any] | None = None) -> str:
+    """Write a random CLIP, by default a ViT-B/16, and return its name as a backbone."""
+    config = config or open_clip.get_model_config(ARCHITECTURES["clip"])
+    folder.mkdir()
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    save_file(open_clip.create_model(f"local-dir:{folder}").state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder}"
+
+
+def trainer_for(model: Any, classes: int, compute: Compute, shots: int = 0, **given: Any) -> Trainer:
+    """Return a method at its published settings, on random images: so many a class, or else one batch."""
+    stock = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length))
+    params = configure({"context_length": 2 if given["method"] == "maple" else 4} | given)
+    count, generator = classes * shots or params["batch_size"], np.random.default_rng(0)
+    features = generator.standard_normal((count, stock.text.feature_width), np.float32)
+    pixels = [*generator.integers(0, 256, (count, 1, 3, 224, 224), np.uint8)] if given["method"] == "maple" else None
+    images = Images(features / np.linalg.norm(features, axis=1, keepdims=True), pixels)
+    split, identity = Split([images], np.arange(count) % classes), BackboneIdentity("random", "")
+    arranged = arrange(class_names(classes), {}, "all")
+    task = Task(arranged, split, split, split, identity, "backbone", 1, Provenance(), stock.image)
+    return Trainer(params, task, stock.text.to(compute), seed=1)
+
+
+def step_of(trainer: Trainer) -> Callable[[], object]:
+    """Return a call that takes a step on the trainer's one batch."""
+    train, device = trainer.task.train, trainer.tower.compute.device
+    [images], labels = train.views[0].batches(len(train.labels), device), torch.tensor(train.labels, device=device)
+    return lambda: trainer.step(images, labels)
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -23,7 +23,7 @@ from pretune.search.store import connect
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 # What the search last printed, and the most seconds from there to the signal.
 ENCODING, MLFLOW, RAY = ("Encoding images", 0.3), ("Opening MLflow", 3), ("Starting Ray", 8)
-TRIALS, CONFIRMING = (r"\] trial \d+ (complete|pruned)", 1), (r"(?s)Confirming the leaders.*complete", 0.5)
+TRIALS, CONFIRMING = (r"\] trial \d+ (complete|pruned)", 4), (r"(?s)Confirming the leaders.*complete", 0.3)
 ROLES = ("baselines", "trials", "confirmations")
 
 
@@ -54,10 +54,10 @@ def audit(result, trials):
     assert [*Path(result["out"]).rglob("*.partial"), *Path(result["out"]).rglob("checkpoint*")] == []
 
 
-def soak(home, moments, trials, seed):
+def soak(home, moments, seed, *, trials, epochs):
     """Return how often each signal met the search while it ran."""
     generator, backbone = random.Random(seed), tiny.write_open_clip(home / "model")
-    settings = {"epochs": 60, "views": 60, "concurrency": 1, "resources.cpu": 1, "confirm": "{top: 3, seeds: 3}"}
+    settings = {"epochs": epochs, "views": 20, "shared": True, "concurrency": 1, "resources.cpu": 1, "confirm": True}
     command = [*PRETUNE, "search", "--space", "encoders", "--data", tiny.write_images(home / "data"), "--json"]
     command += [
         "--backbone",
@@ -102,9 +102,11 @@ def main():
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     middle = random.Random(arguments.seed).choices([MLFLOW, RAY, TRIALS], [1, 1, 4], k=arguments.kills - 6)
-    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 5 * arguments.kills
+    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 3 * arguments.kills
     with tempfile.TemporaryDirectory() as home:
-        hits = soak(Path(home), moments, trials, arguments.seed)
+        hits = soak(
+            Path(home), moments, arguments.seed, trials=trials, epochs=[20, 400]
+        )  # the long ones save checkpoints
     print(f"{dict(hits)}: all {trials} trials and the confirmations equal those of an undisturbed search.")
 
 

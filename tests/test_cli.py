@@ -58,7 +58,7 @@ def interrupt(arguments, folder, number):
 
 
 def test_a_search_survives_ctrl_c_and_sigterm_and_opens_in_the_ui_after_a_move(cli, tiny_search, tmp_path):
-    arguments = [*tiny_search, "--trials", "6", "--set", "epochs=40"]
+    arguments = [*tiny_search, "--trials", "6", "--set", "epochs=60", "--set", "shared=true"]
     interrupt(arguments, tmp_path, signal.SIGINT)
     interrupt(arguments, tmp_path, signal.SIGTERM)
 

@@ -73,7 +73,18 @@ def test_the_slurm_script_requeues_on_one_node_and_resumes_on_several(clip_name,
     variables |= {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "1", "SLURM_MEM_PER_NODE": "1000", "SLURMD_NODENAME": "n1"}
     variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     command = [FILES / "search.sbatch", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
-    command += ["--out", tmp_path / "out", "--trials", 6, "--set", "epochs=100", "--set", "views=2"]
+    command += [
+        "--out",
+        tmp_path / "out",
+        "--trials",
+        6,
+        "--set",
+        "epochs=60",
+        "--set",
+        "views=2",
+        "--set",
+        "shared=true",
+    ]
 
     def runs_on_one_core(job):
         job.awaits(lambda: re.search(r"trial \d (complete|pruned)", job.stderr))

@@ -100,7 +100,8 @@ def test_a_damaged_checkpoint_only_costs_time(run, undisturbed, tmp_path):
 
 def test_a_trial_out_of_memory_fails_alone_and_only_failures_end_a_search_early(run, tmp_path):
     (tmp_path / "greedy.py").write_text(GREEDY)
-    greedy = {"plugins": [str(tmp_path / "greedy.py")], "encoder": "greedy", "dropout": None, "epochs": 2}
+    greedy = {"plugins": [str(tmp_path / "greedy.py")], "encoder": "greedy", "epochs": 2}
+    greedy |= dict.fromkeys(["dropout", "layers"])
     fixed = {"context_length": 4, "shared": True, "residual": True, "lr": 0.01}
     result = run(tmp_path / "one", **greedy, **fixed, gigabytes=[0, 10**6])
     assert {trial.params["gigabytes"]: trial.error for trial in result.trials} == {

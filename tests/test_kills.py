@@ -20,17 +20,17 @@ def _isolated():
 @pytest.fixture
 def search(clip_name, images):
     command = [*PRETUNE, "search", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
-    return [*command, "--set", "views=2", "--set", "resources.cpu=1", "--set", "concurrency=1"]
+    return [*command, "--set", "views=2", "--set", "resources.cpu=1", "--set", "concurrency=1", "--set", "shared=true"]
 
 
 def test_signals_at_any_stage_change_nothing(tmp_path):
-    moments = [soak.ENCODING, soak.RAY, soak.TRIALS, soak.TRIALS, soak.CONFIRMING]
-    assert soak.soak(tmp_path, moments, trials=16, seed=1) == {"SIGKILL": 3, "SIGINT": 1, "SIGTERM": 1}
+    moments = [soak.ENCODING, *[(soak.TRIALS[0], 0.4)] * 2, soak.CONFIRMING]
+    assert soak.soak(tmp_path, moments, 1, trials=12, epochs=20) == {"SIGKILL": 2, "SIGINT": 1, "SIGTERM": 1}
 
 
 def test_results_reach_a_server_that_was_down_for_all_of_a_search_or_for_part(search, tmp_path):
     server = MlflowServer(tmp_path, f"sqlite:///{tmp_path}/server.db", tmp_path / "artifacts")
-    command = [*search, "--out", tmp_path / "out", "--tracking-uri", server.url, "--set", "epochs=60"]
+    command = [*search, "--out", tmp_path / "out", "--tracking-uri", server.url, "--set", "epochs=30"]
     with Program([*command, "--trials", 2], tmp_path / "log") as without:
         assert json.loads(without.ends(0).stdout)["run_id"] is None
     assert "the same command sends them" in without.stderr

@@ -88,7 +88,7 @@ def connect(uri: str) -> Store:
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # it logs, with a traceback, what it then raises
     artifacts = None
     with usable(uri):
         if file := database_file(uri):
