@@ -11,13 +11,14 @@ from statistics import fmean, stdev
 
 from pretune.allocator import keep_freed_memory
 from pretune.prompts.methods import configure
+from pretune.prompts.parameter import Params
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.spec import load_spec
 from pretune.training.trainer import Trainer
 
 # The anchor makes runs steady enough for a few seeds to show a difference.
-PARAMS = {"method": "pre", "epochs": 25, "regularizer": "anchor", "lr": 0.02}
+PARAMS: Params = {"method": "pre", "epochs": 25, "regularizer": "anchor", "lr": 0.02}
 EXACT = (25, "float32")
 ROWS = (EXACT, (8, "float32"), (4, "float32"), (1, "float32"), (25, "bfloat16"))
 

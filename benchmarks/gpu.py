@@ -47,9 +47,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=50)
     epochs, compute = parser.parse_args().epochs, best_compute()
     model = random_model("clip").to(compute.device)
-    print(
-        f"{compute.device}, {compute.precision}\n| Classes | Steps | Plain loop | pretune | With graphs |"
-    )
+    print(f"{compute.device}, {compute.precision}\n| Classes | Steps | Plain loop | pretune | With graphs |")
     for classes in (5, 50):
         print(row(model, classes, epochs), flush=True)
 

@@ -234,7 +234,7 @@ def test_confidence_breaks_ties_and_never_overturns_h():
     [
         Compute("cpu", torch.bfloat16),
         Compute("cpu", torch.float16),
-        pytest.param(best_compute(), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+        pytest.param(best_compute(), marks=pytest.mark.cuda),
     ],
     ids=["bfloat16", "float16", "cuda"],
 )

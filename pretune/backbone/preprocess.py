@@ -45,7 +45,7 @@ class Preprocess:
     def normalise(self, pixels: Tensor) -> Tensor:
         # Not torchvision's, which waits for the GPU to check the spreads.
         mean, std = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)[..., None, None]
-        return (pixels.contiguous() / 255 - mean) / std
+        return (pixels.contiguous() / 255).sub(mean).div(std)
 
     @property
     def _resampling(self) -> Image.Resampling:

@@ -40,8 +40,8 @@ app = typer.Typer(
 )
 for verb in (search, train, check, data, predict, evaluate, explain, report, export, ui, reproduce, cache):
     app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
-for verb in (submit, status, stop, fetch):
-    app.command()(verb)
+for cluster_verb in (submit, status, stop, fetch):
+    app.command()(cluster_verb)
 app.command("import")(import_checkpoint)
 
 

@@ -5,8 +5,9 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
-from pretune.report.sheets import Cell, Number, Sheet, Spread, cell_text
+from pretune.report.sheets import Cell, Number, Sheet, cell_text
 from pretune.report.tables import printable, spreadsheet_text
+from pretune.search.decision.figures import Spread
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
 _LATEX = str.maketrans(
@@ -56,7 +57,8 @@ def as_markdown(sheet: Sheet, notes: Sequence[str] = ()) -> str:
 
 def as_latex(sheet: Sheet, notes: Sequence[str] = ()) -> str:
     columns = "".join("r" if sheet.is_numeric(column) else "l" for column in range(len(sheet.headings)))
-    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (sheet.headings, *sheet.rows))
+    rows: list[Sequence[Cell]] = [sheet.headings, *sheet.rows]
+    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
     comments = [f"% {printable(note)}" for note in (r"Needs \usepackage{booktabs}.", *notes)]
     table = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*comments, *table, r"\end{tabular}", ""])

@@ -33,7 +33,7 @@ def relocate(database: Path, experiment: str) -> None:
         found = connection.execute(
             "SELECT experiment_id, artifact_location FROM experiments WHERE name = ?", (experiment,)
         ).fetchone()
-        number, old, new = *(found or (None, "")), artifact_root(database)
+        (number, old), new = found or (None, ""), artifact_root(database)
         if old != new and old.startswith("file:") and old.endswith(f"/{_ARTIFACTS}"):
             connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (new, number))
             connection.execute(

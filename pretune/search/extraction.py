@@ -49,11 +49,12 @@ class ClusterEncoders:
     def compute(self) -> Compute:
         if not self._share.gpu:
             return best_compute(self._settings.precision, gpu=False)
-        ask = ray.remote(best_compute).options(num_cpus=self._share.cpu, num_gpus=self._share.gpu)
+        ask: Any = ray.remote(best_compute).options(num_cpus=self._share.cpu, num_gpus=self._share.gpu)
         probe = ask.remote(self._settings.precision)
         while not ray.wait([probe], timeout=1)[0]:
             self._capacity.slots(self._share)
-        return ray.get(probe)
+        compute: Compute = ray.get(probe)
+        return compute
 
     def encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
         waiting, failures = deque(range(len(batches))), Counter[int | None]()

@@ -19,7 +19,7 @@ from pretune.search.stored import StoredSearch
 
 def facts(search: StoredSearch) -> dict[str, str]:
     """Return the lines under the title. They name folders without their paths."""
-    settings, states = search.settings, Counter(each.state for each in search.records if each.role == "trial")
+    settings, states = search.settings, Counter[str](each.state for each in search.records if each.role == "trial")
     backbone, order = settings.backbone, ("complete", "pruned", "failed", "running")
     return {
         "Data": some([PurePath(source).name for source in settings.sources], 12),
