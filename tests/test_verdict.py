@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from pretune.data.provenance import Provenance
+from pretune.errors import InputError
 from pretune.report import wording
 from pretune.search.decision.intervals import contributions, half_width, variance_of_sum
 from pretune.search.folder import SearchFolder
@@ -116,3 +117,27 @@ def test_the_interval_covers_a_true_difference_of_zero_as_often_as_it_claims(see
 def test_the_images_contributions_add_up_to_h():
     right = np.random.default_rng(0).random(400) < np.repeat([0.9, 0.4], 200)
     assert contributions(guesses(right), LISTING).sum() == pytest.approx(h_of(right))
+
+
+def grid(path, settings, *runs):
+    """Each run is a rate, a number of shots, a seed and a score."""
+    folder = SearchFolder(path)
+    folder.save_manifest(Manifest("id", {"sampler": "grid", **settings}, "", "", {}, Provenance()), {})
+    for number, (lr, shots, seed, h) in enumerate(runs):
+        record = Record("trial", number, {"method": "pre", "lr": lr}, seed, shots=shots, draw=seed)
+        outcome = Outcome(Score(h, h, h), Score(h, h, h), h, 1, 1, None, Provenance())
+        record.end("complete", products := {"data": Product(outcome, b"prompt", [])})
+        folder.save(record, products)
+    return StoredSearch.open(path)
+
+
+def test_an_unfinished_grid_compares_its_cells_on_the_seeds_that_all_have(tmp_path):
+    search = grid(tmp_path, {"seeds": [1, 2, 3]}, (0.1, 16, 1, 40.0), (0.2, 16, 1, 80.0), (0.1, 16, 2, 40.0))
+    assert (search.verdict.best.params["lr"], search.verdict.confirmed, search.winner.number) == (0.2, False, 1)
+
+
+def test_a_grid_over_shots_has_no_winner(tmp_path):
+    search = grid(tmp_path, {"shots": [4, 16]}, (0.1, 4, 1, 40.0), (0.1, 16, 1, 80.0))
+    assert (search.best, search.verdict, len(search.table)) == (None, None, 2)
+    with pytest.raises(InputError, match="a list of shots, and has no winner"):
+        search.required_winner()

@@ -27,15 +27,7 @@ class Choice:
 
 
 def choose(search: StoredSearch, typed_data: str | None) -> Choice:
-    path, settings, record = search.folder.path, search.settings, search.winner
-    if settings.select_on == "none":
-        raise InputError(
-            f"{path} is a grid with select_on: none, and has no winner. Export a search that chooses one. "
-            "Each cell's prompt is in its folder under trials."
-        )
-    if record is None:
-        lack = "refit of its best trial" if search.best else "complete trial"
-        raise InputError(f"{path} has no {lack} yet, and so no winner. Run the search again to finish it.")
+    settings, record = search.settings, search.required_winner()
     sources = dict(zip(search.manifest.datasets or dataset_names(settings.sources), settings.sources, strict=True))
     dataset, data = _data(sources, typed_data)
     prompt = search.folder.prompt_path(record, dataset)
@@ -52,8 +44,8 @@ def doubts(search: StoredSearch) -> Iterator[str]:
         yield "The search is unfinished: some runs have not ended. Its winner may yet change."
     if not (search.verdict and search.verdict.confirmed):
         remedy = "Finish the search" if settings.confirm else "Run the search again with --set confirm=true"
-        # A grid over seeds or shots takes no confirmation.
-        advice = "" if settings.seeds or isinstance(settings.shots, list) else f" {remedy} to try it on fresh seeds."
+        # A grid over seeds takes no confirmation.
+        advice = "" if settings.seeds else f" {remedy} to try it on fresh seeds."
         yield f"The winner is unconfirmed: it led on one seed, which is partly luck.{advice}"
 
 

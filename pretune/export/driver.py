@@ -35,7 +35,7 @@ class Export:
     val: Score
     test: Score
     balanced: Balanced | None
-    """These three are the exported prompt's, and so the refit's if there was one."""
+    """These three are the exported prompt's, and so the refit's if there was one. On folds, `val` is the folds'."""
     refitted: bool
     bundled: bool
     repeats: bool

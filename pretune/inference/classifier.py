@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pretune.backbone.compute import best_compute
+from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.features import BATCH, Reader, View
 from pretune.backbone.images import Images, read_images
 from pretune.backbone.loading import load_backbone
@@ -37,8 +37,10 @@ class Prediction:
 
 
 class Classifier:
-    def __init__(self, prompt: Prompt, backbone: str | None, observer: Observer) -> None:
-        self.prompt, self.observer, self.compute = prompt, observer, best_compute()
+    def __init__(
+        self, prompt: Prompt, backbone: str | None, observer: Observer, compute: Compute | None = None
+    ) -> None:
+        self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
         name = _backbone_name(prompt, backbone)
         observer.stage(f"Loading {name}")
         self.backbone = load_backbone(name)

@@ -28,12 +28,7 @@ def _find(path: Path) -> Path:
 
 
 def winning_prompt(search: StoredSearch) -> Path:
-    path, winner = search.folder.path, search.winner
-    if search.settings.select_on == "none":
-        raise InputError(f"{path} is a grid with select_on: none, and has no best prompt. Give a folder under trials.")
-    if winner is None:
-        lack = "refit of its best trial" if search.best else "complete trial"
-        raise InputError(f"{path} has no {lack} yet. Give a prompt, or finish the search.")
+    path, winner = search.folder.path, search.required_winner()
     if prompt := search.folder.prompt_path(winner):
         return prompt
     each = [str(search.folder.prompt_path(winner, name)) for name in winner.datasets]

@@ -49,6 +49,8 @@ class Request:
 
     def changes(self) -> Iterator[str]:
         theirs, ours = self.as_published.identity(), self.spec.identity()
+        if ours["precision"] == "float32":  # never less exact than what the papers used
+            ours["precision"] = theirs["precision"]
         for key in {**theirs, **ours}:
             if key not in _JUDGED_LATER and ours.get(key) != theirs.get(key):
                 yield f"{key}={spell(ours.get(key))}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pretune.backbone.compute import best_compute
 from pretune.data.provenance import Provenance
 from pretune.errors import cause_of
 from pretune.inference.assessment import assess, select_test_images
@@ -24,6 +25,7 @@ class Transfer:
     def accuracies(self, runs: list[Trial]) -> Iterator[dict[str, float]]:
         """Yield each run's accuracy on each target, among all that target's classes, and add it to its MLflow run."""
         kept = {"test_shots": self._settings.test_shots, "skip_broken": self._settings.skip_broken}
+        compute = best_compute(self._settings.precision, gpu=self._settings.gpu != 0)
         prompts = [load_saved(run.prompt or "") for run in runs]
         selections = {  # the prompts share their class names, which is all that a selection reads of one
             name: select_test_images(prompt, evaluation_spec(target, kept), self._observer, all_images=False)
@@ -32,7 +34,7 @@ class Transfer:
         }
         for done, (run, prompt) in enumerate(zip(runs, prompts, strict=True), 1):
             self._observer.stage(f"Scoring prompt {done} of {len(runs)} on the targets")
-            classifier = Classifier(prompt, self._settings.backbone, self._observer)
+            classifier = Classifier(prompt, self._settings.backbone, self._observer, compute)
             found = {name: assess(classifier, selection) for name, selection in selections.items()}
             self.provenances = {name: each.provenance for name, each in found.items()}
             yield self._logged(run, {name: each.accuracy for name, each in found.items()})

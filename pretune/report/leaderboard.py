@@ -80,8 +80,9 @@ def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
     for runs in (result.baselines, result.trials, result.refits, result.confirmations):
         for failed in [trial for trial in runs if trial.error][:1]:
             yield f"{_label(failed).capitalize()} failed. {failed.error}"
-    if "epochs" in space.fixed and not result.table:
-        yield f"The defaults ran for this search's {space.fixed['epochs']} epochs."
+    fixed = [name for name in space.fixed if name != "method"]
+    if fixed and not result.table:
+        yield f"The defaults ran with this search's fixed values: {settings_text(space.fixed, fixed)}"
 
 
 def _label(trial: Trial) -> str:

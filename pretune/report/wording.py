@@ -48,7 +48,9 @@ def caveats(verdict: Verdict) -> Iterator[str]:
         if each.kind != "trial" and each.val and best.val and each.val.mean > best.val.mean
     ]
     if ahead:
-        yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}."
+        unpaired = verdict.confirmed and any(each.kind == "zeroshot" for each in ahead)
+        remark = " Zero-shot was scored on one draw of those images." * unpaired
+        yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}.{remark}"
     if verdict.compared_on == "val":
         yield "There are no test scores to compare, and validation scores flatter what was chosen on them."
     elif verdict.confirmed:

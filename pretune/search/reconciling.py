@@ -73,8 +73,10 @@ class Reconciler:
         if values.get("trials", cells) != cells and self._origins["trials"][0] >= self._origins["sampler"][0]:
             self.notes.append(f"trials is ignored: a grid runs all its {cells} cells.")
         values |= {"trials": cells, "asha": False}
+        if "seeds" in values and "seed" in values and self._origins["seed"][0] >= self._origins["seeds"][0]:
+            self.notes.append("seed is ignored: seeds gives the draws.")
         if values.get("confirm") and (draws > 1 or "seeds" in values or values.get("select_on") == "none"):
-            self.notes.append("confirm is off: it is for choosing among runs that all share one draw of shots.")
+            self.notes.append("confirm is off: it does not go with seeds, a list of shots, or select_on: none.")
             values["confirm"] = False
 
     def _refuse(self, key: str, problem: str) -> None:

@@ -156,6 +156,11 @@ class Settings:
         return self.data if isinstance(self.data, list) else [self.data]
 
     @property
+    def chooses(self) -> bool:
+        """Among several numbers of shots, the most would win, which says nothing."""
+        return self.select_on != "none" and not isinstance(self.shots, list)
+
+    @property
     def draws(self) -> list[Draw]:
         """Those that trials run on. Baselines take the first."""
         every = self.shots if isinstance(self.shots, list) else [self.shots]

@@ -47,7 +47,7 @@ class StoredSearch:
     @property
     def best(self) -> Record | None:
         """The complete trial with the best validation score, unless nothing is to be chosen."""
-        return None if self.settings.select_on == "none" else next(iter(ranked(self.records)), None)
+        return next(iter(ranked(self.records)), None) if self.settings.chooses else None
 
     @cached_property
     def verdict(self) -> Verdict | None:
@@ -60,6 +60,20 @@ class StoredSearch:
             return max(self._contenders[0].runs, key=lambda run: run.outcome.objective if run.outcome else 0)
         return fitted(self.best, self.records) if self.best else None
 
+    def required_winner(self) -> Record:
+        if winner := self.winner:
+            return winner
+        path = self.folder.path
+        if not self.settings.chooses:
+            kind = "select_on: none" if self.settings.select_on == "none" else "a list of shots"
+            raise InputError(f"{path} is a grid with {kind}, and has no winner. Each cell's prompt is under trials.")
+        if self.best and any(
+            (each.role, each.source) == ("refit", self.best.number) and each.error for each in self.records
+        ):
+            raise InputError(f"The best trial of {path} failed in its refit. Run the search again with confirm: true.")
+        lack = "refit of its best trial" if self.best else "complete trial"
+        raise InputError(f"{path} has no {lack} yet, and so no winner. Run the search again to finish it.")
+
     @cached_property
     def table(self) -> list[Standing]:
         """A grid's cells, each over its seeds. Other searches have none."""
@@ -69,9 +83,9 @@ class StoredSearch:
     @cached_property
     def _contenders(self) -> list[contenders.Contender]:
         settings, records = self.settings, self.records
-        if self.best is None or isinstance(settings.shots, list):  # more shots would win, which says nothing
+        if self.best is None:
             return []
         if len(settings.draws) > 1:
-            return in_order(contenders.grid_cells(settings, records))
+            return in_order(contenders.grid_cells(settings, contenders.on_equal_seeds(records)))
         fresh = in_order((settings.confirm and contenders.confirmed(settings, records)) or [])
         return fresh if fresh and fresh[0].runs else in_order(contenders.unconfirmed(settings, records))

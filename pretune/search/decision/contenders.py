@@ -1,7 +1,7 @@
 """Runs, grouped by the configuration that they are runs of."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
@@ -56,6 +56,13 @@ def grid_cells(settings: Settings, records: list[Record]) -> list[Contender]:
     """Return each configuration at each number of shots, in the grid's order, and then what was not searched."""
     cells = _grouped(record for record in records if record.role == "trial")
     return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
+
+
+def on_equal_seeds(records: list[Record]) -> list[Record]:
+    """Leave out the seeds that an unfinished grid has run for only some of its cells."""
+    ended = Counter(record.draw for record in records if record.role == "trial" and record.state != "running")
+    most = max(ended.values(), default=0)
+    return [record for record in records if record.role != "trial" or ended[record.draw] == most]
 
 
 def confirmed(settings: Settings, records: list[Record]) -> list[Contender] | None:
