@@ -1,4 +1,4 @@
-# One image for the head and the workers. PyPI's torch brings CUDA; the host needs only NVIDIA's driver.
+# One image for the head and the workers. PyPI's torch brings CUDA, and the host needs a driver as new as that CUDA.
 #
 #   docker build -f cluster/Dockerfile -t REGISTRY/pretune --build-arg BACKBONE=ViT-B-16:openai .
 

@@ -15,6 +15,7 @@ docker:
   image: REGISTRY/pretune
   container_name: pretune
   run_options: ["--ulimit nofile=65536:65536"]
+  worker_run_options: ["--gpus all"]
 
 head_node_type: head
 available_node_types:
@@ -23,6 +24,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       <<: &common
+        ImageId: AMI # Ubuntu with Docker, NVIDIA's container toolkit, and a driver for the image's CUDA
         # The group that Ray would make opens SSH to the world. Yours should admit its own members, and SSH from you.
         SecurityGroupIds: [SECURITY_GROUP]
         MetadataOptions: {HttpTokens: required, HttpPutResponseHopLimit: 2}

@@ -17,13 +17,14 @@ set -euo pipefail
 export OMP_NUM_THREADS=$SLURM_CPUS_ON_NODE
 address=()
 started=()
+ray_folder=""
 
 # Only this job's processes are ended, by id. Other jobs may have a Ray on the same node.
 # shellcheck disable=SC2317,SC2329
 finish() {
     if ((${#started[@]})); then kill "${started[@]}" 2>/dev/null || true; fi
     wait
-    rm -rf "${scratch:-}"
+    rm -rf "$ray_folder"
 }
 trap finish EXIT
 
@@ -39,19 +40,19 @@ node() {
 
 # On one node, pretune starts a Ray of its own, on loopback.
 if ((SLURM_JOB_NUM_NODES > 1)); then
-    scratch=$(mktemp -d /tmp/ray.XXXXXX) # short, since it holds sockets
+    ray_folder=$(mktemp -d /tmp/ray.XXXXXX) # short, since it holds sockets
     RAY_AUTH_TOKEN=$(python -c "import secrets; print(secrets.token_hex(32))")
     port=$(free_port)
     ip=$(hostname --ip-address | cut -d " " -f 1)
     export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
     export -f node
     # Without this file in its home, the head asks the clouds' metadata addresses where it runs.
-    echo "{}" >"$scratch/ray_bootstrap_config.yaml"
+    echo "{}" >"$ray_folder/ray_bootstrap_config.yaml"
     export PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
-    HOME=$scratch node --head --node-ip-address="$ip" --port="$port" --include-dashboard=false \
-        --ray-client-server-port="$(free_port)" --temp-dir="$scratch" >"$scratch/head.log" &
+    HOME=$ray_folder node --head --node-ip-address="$ip" --port="$port" --include-dashboard=false \
+        --ray-client-server-port="$(free_port)" --temp-dir="$ray_folder" >"$ray_folder/head.log" &
     started+=($!)
-    until grep -qs "Ray runtime started" "$scratch/head.log"; do
+    until grep -qs "Ray runtime started" "$ray_folder/head.log"; do
         kill -0 "${started[0]}"
         sleep 1
     done

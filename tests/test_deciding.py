@@ -163,7 +163,7 @@ def test_a_grid_runs_every_cell_on_every_data_set_and_averages_h_both_ways(searc
         "baseline": 1,
         "dataset": 18,
     }
-    with pytest.raises(InputError, match="has no best prompt"):
+    with pytest.raises(InputError, match="has no winner"):
         pretune.load_prompt(result.out)
 
 

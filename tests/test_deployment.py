@@ -71,7 +71,7 @@ def test_the_slurm_script_requeues_on_one_node_and_resumes_on_several(clip_name,
         (tmp_path / name).chmod(0o755)
     variables = os.environ | {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path)}
     variables |= {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "1", "SLURM_MEM_PER_NODE": "1000", "SLURMD_NODENAME": "n1"}
-    variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "ray_folder": str(tmp_path)}  # which it must not delete
     command = [FILES / "search.sbatch", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
     command += [
         "--out",

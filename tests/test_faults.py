@@ -1,5 +1,6 @@
 """Faults that need no service. The searches share one Ray. `test_kills.py` and `test_cluster.py` have the others."""
 
+import os
 import shutil
 import signal
 import time
@@ -18,6 +19,7 @@ from pretune.search.ledger import FAILURES_TO_GIVE_UP
 from pretune.search.naming import label
 from pretune.search.observer import Observer
 from pretune.search.spec import load_spec
+from pretune.search.store import without_password
 from pretune.search.worker import CHECKPOINT_SECONDS
 
 pytestmark = pytest.mark.usefixtures("module_ray")
@@ -113,6 +115,13 @@ def test_a_trial_out_of_memory_fails_alone_and_only_failures_end_a_search_early(
     assert (len(hopeless.trials), hopeless.finished) == (FAILURES_TO_GIVE_UP, False)
 
 
+def test_a_worker_that_cannot_start_stops_the_search_and_uses_up_no_trial(run, tmp_path):
+    (tmp_path / "here.py").write_text(f"import os\nif os.getpid() != {os.getpid()}: import absent_library")
+    with pytest.raises(ChildProcessError, match=r"could not start.*absent_library"):
+        run(tmp_path / "out", plugins=[str(tmp_path / "here.py")])
+    assert [record.state for record in SearchFolder(tmp_path / "out").records()] == ["running"]
+
+
 def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturbed, tmp_path):
     first, second, storage = tmp_path / "head/search", tmp_path / "other head/search", str(tmp_path / "storage")
 
@@ -150,10 +159,23 @@ def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_p
 def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN", "OTHER"):
         monkeypatch.setenv(name, "secret")
-    local = load_spec("encoders", {"backbone": "local-dir:/weights"}, here=False)
+    local = load_spec("encoders", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
+    assert (local.settings.backbone, local.settings.storage) == ("local-dir:~/weights", "~/kept")
     assert Parcel.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
     spec = load_spec("encoders", {"storage": "s3://bucket"})
     parcel = Parcel.of(spec, None, "http://me:secret@host", [])
     assert parcel.variables.keys() >= {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
     assert "OTHER" not in parcel.variables
     assert "secret" not in parcel.command
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("postgresql://me:ab/c@d@db/mlflow", "postgresql://me@db/mlflow"),
+        ("postgresql://db/mlflow?user=me&password=secret&a=b", "postgresql://db/mlflow?user=me&password=&a=b"),
+        ("http://host:5000/path", "http://host:5000/path"),
+    ],
+)
+def test_a_password_is_never_shown(uri, shown):
+    assert without_password(uri) == shown

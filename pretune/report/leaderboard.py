@@ -11,7 +11,7 @@ from pretune.report import wording
 from pretune.report.cells import percent
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
 from pretune.report.tables import printable, table
-from pretune.search.naming import settings_text
+from pretune.search.naming import brief, settings_text
 from pretune.search.results import SearchResult, Trial
 from pretune.search.space import Space
 
@@ -80,9 +80,9 @@ def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
     for runs in (result.baselines, result.trials, result.refits, result.confirmations):
         for failed in [trial for trial in runs if trial.error][:1]:
             yield f"{_label(failed).capitalize()} failed. {failed.error}"
-    fixed = [name for name in space.fixed if name != "method"]
+    fixed = [f"{name}={brief(value)}" for name, value in space.fixed.items() if name != "method"]
     if fixed and not result.table:
-        yield f"The defaults ran with this search's fixed values: {settings_text(space.fixed, fixed)}"
+        yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
 def _label(trial: Trial) -> str:

@@ -3,6 +3,7 @@
 import math
 
 import ray
+from ray.exceptions import RayError
 
 from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
@@ -11,12 +12,18 @@ from pretune.search.preparation import Tasks
 from pretune.search.spec import Spec
 from pretune.training.footprint import trials_a_gpu
 
+_MOST_SECONDS = 600
 _NOT_SIZES = {"lr", "epochs", "weight_decay", "dropout", "residual", "regularizer_weight", "template", "balance"}
 
 
 def measured_gpu_share(spec: Spec, tasks: Tasks, tower: TextTower) -> float | None:
-    """There is none if the GPU was only declared to Ray."""
-    trials = ray.get(ray.remote(num_cpus=0, num_gpus=1, max_calls=1)(_measure).remote(spec, tasks, tower))
+    """There is none if no whole GPU comes free, if the measurement fails, or if the GPU was only declared to Ray."""
+    call = ray.remote(num_cpus=0, num_gpus=1, max_calls=1)(_measure).remote(spec, tasks, tower)
+    try:
+        trials = ray.get(call, timeout=_MOST_SECONDS)
+    except RayError:
+        ray.cancel(call, force=True)
+        return None
     return math.floor(1000 / trials) / 1000 if trials else None
 
 

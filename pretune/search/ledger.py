@@ -88,6 +88,8 @@ class Ledger:
 
     def lose(self, record: Record, mishap: Mishap) -> None:
         """Let a run whose worker is gone go on from its checkpoint, or else fail it."""
+        if mishap.of_the_node:  # which would fail one trial after another, and use them all up
+            raise ChildProcessError(f"{mishap.text} Finished trials are saved, and the same command resumes.")
         self._mishaps[_key(record)] += 1
         if not mishap.may_pass or self._mishaps[_key(record)] >= ATTEMPTS:
             self.finish(replace(record, error=mishap.text), "failed", {})

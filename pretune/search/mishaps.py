@@ -19,6 +19,8 @@ class Mishap:
     text: str
     may_pass: bool
     """Whether the same work may succeed elsewhere, or beside other neighbours."""
+    of_the_node: bool = False
+    """Whether any other work would meet it too."""
 
     @classmethod
     def of(cls, error: "RayError | None") -> Self:
@@ -35,5 +37,5 @@ class Mishap:
             return cls(f"{type(cause).__name__}: {cause_of(error.cause)}.", False)
         if getattr(error, "actor_init_failed", False):
             last_line = str(error).strip().splitlines()[-1].rstrip(".")
-            return cls(f"A worker could not start: {last_line}. Every node needs pretune's dependencies.", False)
+            return cls(f"A worker could not start: {last_line}. Every node needs pretune's dependencies.", False, True)
         return cls(f"Its worker process died, perhaps for want of memory. {_LESS_MEMORY}", True)

@@ -94,7 +94,7 @@ def load_spec(
     origins: dict[str, tuple[int, Entry]] = {}
     misread: set[str] = set()
     for number, layer in enumerate(layers):
-        stages.append(_apply(layer, stages[-1] if stages else {}, problems, misread))
+        stages.append(_apply(layer, stages[-1] if stages else {}, problems, misread, here))
         origins |= {entry.key: (number, entry) for entry in layer}
     values = dict(stages[-1])
 
@@ -135,7 +135,7 @@ def _layers(path: Path | None, overrides: Mapping[str, object], problems: list[s
 
 def _activate_plugins(layers: list[Layer]) -> list[Plugin]:
     entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
-    paths = dict.fromkeys(_apply(entries, {}, [], set()).get("plugins", []))
+    paths = dict.fromkeys(_apply(entries, {}, [], set(), here=True).get("plugins", []))
     try:
         plugins = [Plugin.read(Path(path)) for path in paths]
         activate(plugins, {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"})
@@ -144,7 +144,7 @@ def _activate_plugins(layers: list[Layer]) -> list[Plugin]:
     return plugins
 
 
-def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]) -> _Values:
+def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str], here: bool) -> _Values:
     values = dict(before)
     for entry in layer:
         values.pop(entry.key, None)
@@ -154,20 +154,22 @@ def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str]
             if entry.key in PARAMETERS:
                 values[entry.key] = read_parameter(entry.node, PARAMETERS[entry.key].kind)
             else:
-                values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind))
+                values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind), here)
         except InputError as error:
             problems.append(f"{entry.where}: {entry.key}: {error}")
             misread.add(entry.key)
     return values
 
 
-def _anchored(entry: Entry, value: SettingValue) -> SettingValue:
+def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
     if entry.key == "plugins" and isinstance(value, list):
         return [_absolute(typed, entry.folder) for typed in value]
     if entry.key == "data" and isinstance(value, list):
-        sources = [*dict.fromkeys(str(_anchored(entry, typed)) for typed in value)]
+        sources = [*dict.fromkeys(str(_anchored(entry, typed, here)) for typed in value)]
         return sources if sources[1:] else sources[0]
+    if not here and str(value).removeprefix(LOCAL).startswith("~"):
+        return value
     if entry.key == "storage" and not str(value).startswith(S3):
         return _absolute(str(value), entry.folder)
     prefix = LOCAL if entry.key == "backbone" else ""

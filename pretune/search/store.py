@@ -61,7 +61,8 @@ def shown_uri(uri: str) -> str:
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+    text = re.sub(r"(://[^/:@\s]*):\S*@", r"\1@", text)
+    return re.sub(r"(?i)([?&]\w*(?:password|passwd|pwd|token)=)[^&\s]*", r"\1", text)
 
 
 @contextmanager

@@ -40,8 +40,9 @@ class SearchTracker:
             parent_run_id(store, manifest)
             or client.create_run(store.experiment_id, None, tags, folder.path.name).info.run_id
         )
-        client.update_run(self.run_id, "RUNNING")
+        client.set_terminated(self.run_id, "FAILED")  # as it stays, if the server takes runs but no artifacts
         describe(store, self.run_id, document_of(search.settings, search.space), manifest, manifest.identity)
+        client.update_run(self.run_id, "RUNNING")
 
         self._children: dict[_Key, str] = {}
         self._whole: set[_Key] = set()

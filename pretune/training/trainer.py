@@ -48,6 +48,8 @@ class Trainer:
         self.optimizer = torch.optim.SGD(
             self._weights, params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0), fused=True
         )
+        for weight in self._weights:  # the fused step would leave these uninitialised if its first one overflowed
+            self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._rate = torch.zeros((), device=device)
@@ -176,7 +178,10 @@ class Trainer:
     @cached_property
     def _captured_step(self) -> CapturedStep | None:
         forms = forms_for([self.params], training=True)
-        return CapturedStep(self.step) if self.tower.compute.graphs and not (forms.pixels or forms.patches) else None
+        # cuDNN replaces a recurrent layer's dropout state after each epoch's seed, which a graph would not follow.
+        reseeded = any(isinstance(module, torch.nn.RNNBase) and module.dropout for module in self.model.modules())
+        suits = not (forms.pixels or forms.patches or reseeded)
+        return CapturedStep(self.step) if self.tower.compute.graphs and suits else None
 
     def _batches(self) -> list[Tensor]:
         """As published, a short last batch is dropped unless it is the only one. A fold passes several times."""
