@@ -34,7 +34,7 @@ def make_search(path: Path, trials: int) -> None:
     )
     digits = load_dataset(DIGITS)
     listing = Listing(digits.classes, 5, [each.name for each in digits.test], [each.label for each in digits.test])
-    manifest = Manifest("id", spec.identity(), "", "", {}, Provenance(), [DIGITS], {}, {"trials": trials})
+    manifest = Manifest("id", spec.identity(), "", "", {}, Provenance(), [DIGITS], {}, {"trials": trials}, trials)
     folder.save_manifest(manifest, {DIGITS: listing})
 
     def pick(_: str, dimension: Dimension) -> Value:

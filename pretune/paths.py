@@ -1,7 +1,9 @@
-"""Paths as users type them."""
+"""Paths as users type them, and pretune's own."""
 
 import os
 from pathlib import Path
+
+PACKAGE = Path(__file__).parent
 
 
 def user_path(typed: str | Path) -> Path:

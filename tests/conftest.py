@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+# The tests run two at a time, and idle threads that spin would take the other's core. torch reads this on import.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 import pytest
 import tiny
 import torch

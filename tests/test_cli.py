@@ -170,6 +170,8 @@ def test_check_prints_the_resolved_space_and_imports_nothing_heavy(cli, tmp_path
         ("train --method pree", "Did you mean 'pre'?"),
         ("search --space encoders --out what?", "would misread the '?'"),
         ("search --space encoders --tracking-uri localhost:5000", "Give a server as http://HOST:PORT"),
+        ("check --space encoders --tracking-uri me:secret@host", "is no address"),
+        ("check --space encoders --address nonsense", "HOST:PORT"),
         ("ui", "There is no search here"),
         ("search --space encoders --address http://127.0.0.1:8265", "use pretune submit"),
         ("search --space encoders --set storage=gs://bucket", "s3://BUCKET/PREFIX"),

@@ -127,9 +127,9 @@ def test_a_sampled_trial_says_that_it_trains_again_on_another_seed(sampled, tmp_
 def test_a_search_with_trials_to_come_exports_with_a_note_and_one_without_a_winner_is_refused(sampled, tmp_path):
     folder = shutil.copytree(sampled, tmp_path / "search")
     manifest = json.loads((folder / "search.json").read_text())
-    manifest["identity"]["lr"] = [0.02, 0.2]
+    manifest["planned"] = 5
     (folder / "search.json").write_text(json.dumps(manifest))
-    assert "unfinished, with 1 of 5 trials" in export(folder).notes[0]
+    assert "unfinished: 1 of its 5 trials" in export(folder).notes[0]
     shutil.rmtree(folder / "trials")
     with pytest.raises(InputError, match="no complete trial"):
         export(folder, out=tmp_path / "out")
@@ -143,7 +143,7 @@ def test_a_search_with_trials_to_come_exports_with_a_note_and_one_without_a_winn
 def test_one_data_set_of_a_papers_grid_with_a_plugin_repeats_without_the_plugins_file(small, ten, tmp_path):
     (plugin := tmp_path / "mine.py").write_text(PLUGIN)
     other = tiny.write_images(tmp_path / "other", tiny.TEN_CLASSES[:8], seed=1)
-    grid = {"sampler": "grid", "shots": [1, 2], "seeds": [5], "protocol": "paper", "val_shots": 4, "views": "all"}
+    grid = {"sampler": "grid", "shots": 2, "seeds": [5, 6], "protocol": "paper", "val_shots": 4, "views": "all"}
     own = {"data": [other, ten], "plugins": [plugin], "encoder": "mine", "bias": False}
     folder = write_search(tmp_path / "search", **small | grid | own)
     with pytest.raises(InputError, match=r"--data NAME: other, ten"):

@@ -116,7 +116,8 @@ def test_a_trial_out_of_memory_fails_alone_and_only_failures_end_a_search_early(
 
 
 def test_a_worker_that_cannot_start_stops_the_search_and_uses_up_no_trial(run, tmp_path):
-    (tmp_path / "here.py").write_text(f"import os\nif os.getpid() != {os.getpid()}: import absent_library")
+    source = f"import os, pretune\nif os.getpid() != {os.getpid()}: import absent_library\n"
+    (tmp_path / "here.py").write_text(source + "import torch\npretune.register_encoder('here', torch.nn.Identity)")
     with pytest.raises(ChildProcessError, match=r"could not start.*absent_library"):
         run(tmp_path / "out", plugins=[str(tmp_path / "here.py")])
     assert [record.state for record in SearchFolder(tmp_path / "out").records()] == ["running"]

@@ -81,8 +81,8 @@ def by_hand(path, listings=None, **settings):
     folder, listings = SearchFolder(path), listings or {"toy": LISTING}
     identity = {"data": [*listings], "method": "pre", "epochs": 6, "lr": [0.01, 0.1]} | settings
     provenance = Provenance(select_on=settings.get("select_on", "val"))
-    latest = {"trials": settings.get("trials", 2)}
-    folder.save_manifest(Manifest("id", identity, "", "", {}, provenance, [*listings], {}, latest), listings)
+    planned = settings.get("trials", 2)
+    folder.save_manifest(Manifest("id", identity, "", "", {}, provenance, [*listings], planned=planned), listings)
 
     def score(base=None, new=None):
         return Score(base and float(base), new and float(new), new and round(harmonic_mean(base, new), 2))
@@ -164,7 +164,14 @@ def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trai
         Page(folder.path, data=["digits", "digits"])
 
 
-def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, tmp_path):
+def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, tmp_path, monkeypatch):
+    class Forgetful(dict):
+        """MLflow remembers a run's artifacts for as long as its process lives, and each command is a new one."""
+
+        def get(self, _):
+            return None
+
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._artifact_repos_cache", Forgetful())
     folder, spy = SearchFolder(shutil.copytree(trained.folder.path, tmp_path / "a b")), Spy()
     search, files = StoredSearch.open(folder.path), trained.page.files
     assert log_report(search, files, None, spy) is None
@@ -175,7 +182,7 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
     parent = SearchTracker(store, search).run_id
     copy = StoredSearch.open(shutil.copytree(folder.path, tmp_path / "copy"))
     assert log_report(copy, files, None, spy) == parent
-    assert store.client.list_artifacts(parent, "report") == []
+    assert not [*folder.path.glob("mlflow-artifacts/**/report.html")]
     assert [*copy.folder.path.glob("mlflow-artifacts/**/report.html")]
     assert [re.search("There is no|has no run", note)[0] for note in spy.notes] == ["There is no", "has no run"]
 
@@ -227,7 +234,18 @@ def test_validation_alone_ranks_and_a_pruned_trial_is_neither_ranked_nor_on_the_
     assert "unfinished" not in page.text["verdict"]
 
 
-def test_a_search_without_a_run_and_one_of_the_oldest_format_have_reports(tmp_path):
+def test_a_grid_over_shots_is_neither_ranked_nor_called_unfinished(tmp_path):
+    add = by_hand(tmp_path, sampler="grid", shots=[4, 16], lr=0.01)
+    add("trial", 0, (50, 50), (50, 50), shots=4)
+    add("trial", 1, (70, 70), (70, 70))
+    page = Page(tmp_path)
+    assert "a list of shots, and has no winner" in page.text["verdict"]
+    assert "Nothing was chosen" in page.text["verdict"]
+    assert "finish" not in "".join(page.text.values())
+    assert page.table("leaderboard", "Run") == [("trial 0",), ("trial 1",)]
+
+
+def test_a_search_without_a_run_and_a_stored_one_have_reports(tmp_path):
     by_hand(tmp_path / "empty")
     assert "0 of its 2 trials" in Page(tmp_path / "empty").text["verdict"]
     page = Page(Path(__file__).parent / "stored/search-v1", out=tmp_path / "old")

@@ -80,7 +80,7 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
 ):
     data = [str(shutil.copytree(images, tmp_path / name)) for name in ("eurosat", "mine")]
     changes = ["epochs=3", "views=1", "seeds=[1, 2]", "encoder=[bilstm, mlp]"]
-    command("residual", data, clip_name, None, tmp_path / "out", changes, tracking_uri, as_json=True)
+    command("residual", data, clip_name, None, tmp_path / "out", changes, tracking_uri=tracking_uri, as_json=True)
     printed = capsys.readouterr()
     result = json.loads(printed.out)
     rows = {(row["name"], row["data"]): row for row in result["rows"]}

@@ -132,7 +132,7 @@ def grid(path, settings, *runs):
 
 
 def test_an_unfinished_grid_compares_its_cells_on_the_seeds_that_all_have(tmp_path):
-    search = grid(tmp_path, {"seeds": [1, 2, 3]}, (0.1, 16, 1, 40.0), (0.2, 16, 1, 80.0), (0.1, 16, 2, 40.0))
+    search = grid(tmp_path, {"seeds": [1, 2, 3]}, (0.1, 16, 1, 40.0), (0.2, 16, 1, 80.0), (0.1, 16, 2, 90.0))
     assert (search.verdict.best.params["lr"], search.verdict.confirmed, search.winner.number) == (0.2, False, 1)
 
 

@@ -23,8 +23,9 @@ def check(
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Validate a search and print it resolved, as a search file. Nothing runs, loads or is contacted."""
+    """Validate a search and print it resolved, as a search file. Only its plugins run, and nothing is contacted."""
     spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
+    flags.check_places(out or spec.default_folder(), address, tracking_uri)
     notes = list(spec.notes)
     for benchmark in filter(BENCHMARKS.__contains__, spec.settings.sources):
         try:

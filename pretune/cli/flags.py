@@ -8,8 +8,10 @@ from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME
 from pretune.errors import InputError
+from pretune.paths import user_path
+from pretune.search.joined_ray import host_and_port
 from pretune.search.settings import DATA
-from pretune.search.store import TRACKING_VARIABLE
+from pretune.search.store import TRACKING_VARIABLE, folder_uri, shown_uri
 
 DATA_HELP = f"The images: {DATA}."
 
@@ -55,6 +57,13 @@ def overrides(assignments: list[str] | None, **flags: object) -> dict[str, objec
             raise InputError(f"--set needs KEY=VALUE, as in --set lr=0.02, but got '{assignment}'.")
         merged[key.strip()] = value
     return merged | {key: value for key, value in flags.items() if value is not None}
+
+
+def check_places(out: Path, address: str | None, tracking_uri: str | None) -> None:
+    """Refuse what is misspelled before the seconds of importing torch, and without contacting anything."""
+    shown_uri(tracking_uri or folder_uri(user_path(out)))
+    if address:
+        host_and_port(address)
 
 
 def class_list(typed: list[str] | None) -> list[str] | None:

@@ -30,6 +30,7 @@ def search(
 ) -> None:
     """Search for the best prompt. The same command again resumes the search."""
     spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
+    flags.check_places(out or spec.default_folder(), address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.report.leaderboard import summary
     from pretune.search import driver
@@ -42,7 +43,7 @@ def search(
         raise typer.Exit(130) from None
 
     console = plain_console(sys.stderr if as_json else sys.stdout)
-    console.print("", *summary(result, spec.space), sep="")
+    console.print("", *summary(result, spec), sep="")
     console.print("", *_next_steps(result, spec, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from pretune.data.sources import is_path
@@ -10,13 +9,12 @@ from pretune.errors import InputError, some
 from pretune.paths import user_path
 from pretune.search.records import Record
 from pretune.search.settings import Draw
-from pretune.search.space import Range
 from pretune.search.stored import StoredSearch
 from pretune.search.survey import dataset_names
 
 
 @dataclass(frozen=True)
-class Choice:
+class Chosen:
     record: Record
     draw: Draw
     dataset: str
@@ -26,35 +24,24 @@ class Choice:
     prompt: Path
 
 
-def choose(search: StoredSearch, typed_data: str | None) -> Choice:
+def choose(search: StoredSearch, typed_data: str | None) -> Chosen:
     settings, record = search.settings, search.required_winner()
-    sources = dict(zip(search.manifest.datasets or dataset_names(settings.sources), settings.sources, strict=True))
+    sources = dict(zip(search.manifest.datasets, settings.sources, strict=True))
     dataset, data = _data(sources, typed_data)
     prompt = search.folder.prompt_path(record, dataset)
     assert prompt
-    return Choice(record, settings.draw_of(record.shots, record.draw), dataset, data, data != sources[dataset], prompt)
+    return Chosen(record, settings.draw_of(record.shots, record.draw), dataset, data, data != sources[dataset], prompt)
 
 
 def doubts(search: StoredSearch) -> Iterator[str]:
     settings = search.settings
-    ended = sum(record.role == "trial" and record.state != "running" for record in search.records)
-    if ended < settings.trials and not _exhausted(search, ended):
-        yield f"The search is unfinished, with {ended} of {settings.trials} trials ended. Its winner may yet change."
-    elif any(record.state == "running" for record in search.records):
-        yield "The search is unfinished: some runs have not ended. Its winner may yet change."
+    if lack := search.unfinished:
+        yield f"The search is unfinished: {lack}. Its winner may yet change."
     if not (search.verdict and search.verdict.confirmed):
         remedy = "Finish the search" if settings.confirm else "Run the search again with --set confirm=true"
         # A grid over seeds takes no confirmation.
         advice = "" if settings.seeds else f" {remedy} to try it on fresh seeds."
         yield f"The winner is unconfirmed: it led on one seed, which is partly luck.{advice}"
-
-
-def _exhausted(search: StoredSearch, ended: int) -> bool:
-    """A search ends early once every configuration has run. Those of plugins cannot be counted without running them."""
-    endless = any(isinstance(each, Range) and each.is_real for each in search.space.searched.values())
-    if endless or search.settings.plugins or search.settings.sampler == "grid":
-        return False
-    return len([*islice(search.space.cells(), ended + 1)]) <= ended
 
 
 def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:

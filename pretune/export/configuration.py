@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from pretune.errors import InputError
-from pretune.export.choice import Choice
+from pretune.export.choice import Chosen
 from pretune.prompts.encoders import ENCODERS
 from pretune.prompts.plugins import Plugin, activate
 from pretune.prompts.saved import Prompt
@@ -34,7 +34,7 @@ _SEARCH_ONLY = {
 }
 
 
-def document_of(search: StoredSearch, choice: Choice, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:
+def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:
     """Spell out every value, so that a later change of a default changes nothing."""
     settings = {
         key: getattr(search.settings, each.attribute)
@@ -48,7 +48,7 @@ def document_of(search: StoredSearch, choice: Choice, prompt: Prompt, plugins: l
     return _given(settings | choice.draw._asdict()) | {"parameters": _given(prompt.params)}
 
 
-def write_config(file: Path, document: dict[str, Any], choice: Choice, *, refitted: bool, repeats: bool) -> None:
+def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:
     remarks = [
         f"The configuration of {label(choice.record)}{', on all the classes' * refitted}.",
         f"Train it with: pretune train --config {file.name}",

@@ -6,11 +6,11 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-from pretune.search.store import MLFLOW_ENVIRONMENT
+from pretune.paths import PACKAGE
+from pretune.search.store import quieten_mlflow
 
 MODEL_FOLDER = "model"
 
-_PACKAGE = Path(__file__).parents[1]
 # All that `serving` imports, and what the backbones' tokenizers import in turn.
 _REQUIREMENTS = (
     "mlflow",
@@ -34,8 +34,7 @@ _REQUIREMENTS = (
 
 def write_model(folder: Path, prompt: Path, classes: list[str], backbone: str | Path) -> None:
     """The backbone is a name, or a folder that is moved into the model."""
-    for name, value in MLFLOW_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    quieten_mlflow()
     # MLflow would copy the working folder's uv project into the model, and later install that instead.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
     from mlflow import pyfunc
@@ -61,7 +60,7 @@ def write_model(folder: Path, prompt: Path, classes: list[str], backbone: str | 
             str(folder),
             loader_module=serving.__name__,
             data_path=str(prompt),
-            code_paths=[str(_PACKAGE)],
+            code_paths=[str(PACKAGE)],
             mlflow_model=model,
             signature=signature,
             pip_requirements=_pinned(),

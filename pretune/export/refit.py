@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.errors import InputError
-from pretune.export.choice import Choice
+from pretune.export.choice import Chosen
 from pretune.prompts.saved import Prompt
 from pretune.search import single
 from pretune.search.observer import Observer
@@ -16,7 +16,7 @@ from pretune.search.stored import StoredSearch
 from pretune.search.survey import select_all
 
 
-def check_data(search: StoredSearch, choice: Choice, observer: Observer) -> None:
+def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None:
     settings, manifest, draw = search.settings, search.manifest, choice.draw
     settings = replace(settings, data=choice.data, shots=draw.shots, seed=draw.seed, seeds=None, confirm=False)
     try:

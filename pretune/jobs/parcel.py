@@ -12,7 +12,7 @@ import yaml
 
 from pretune.backbone.names import LOCAL
 from pretune.errors import InputError
-from pretune.search.joined_ray import PACKAGE
+from pretune.paths import PACKAGE
 from pretune.search.settings import S3
 from pretune.search.spec import Spec
 from pretune.search.store import TRACKING_VARIABLE, shown_uri

@@ -13,7 +13,6 @@ from torch import Tensor
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import BackboneIdentity
 from pretune.backbone.text_tower import TextTower
-from pretune.data.files import DEFAULT_FRAMES
 from pretune.errors import InputError, cause_of
 from pretune.prompts.model import Learned
 from pretune.prompts.parameter import Params
@@ -87,8 +86,8 @@ class Prompt:
                         metadata["classes"],
                         metadata["labels"],
                         metadata["preprocess"]["resize"],
-                        metadata["preprocess"].get("frames", DEFAULT_FRAMES),
-                        metadata.get("select_on", "val"),
+                        metadata["preprocess"]["frames"],
+                        metadata["select_on"],
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(

@@ -14,16 +14,17 @@ from pretune.report.tables import printable, table
 from pretune.search.naming import brief, settings_text
 from pretune.search.results import SearchResult, Trial
 from pretune.search.space import Space
+from pretune.search.spec import Spec
 
 _LEADERS = 5
 _HALVES = (">Val\nH", ">Test\nBase", ">Test\nNew", ">Test\nH")
 _ALL_CLASSES = (">Val\nbalanced", ">Test\nbalanced", ">Test\naccuracy")
 
 
-def summary(result: SearchResult, space: Space) -> Iterator[RenderableType]:
-    verdict = result.verdict
+def summary(result: SearchResult, spec: Spec) -> Iterator[RenderableType]:
+    verdict, space = result.verdict, spec.space
     yield terminal_table(datasets_sheet(result.table, space)) if result.table else _leaders(result, space)
-    yield _paragraph([*_remarks(result, space), wording.SELECTION[result.select_on], *result.provenance.remarks()])
+    yield _paragraph([*_remarks(result, space), wording.selection(spec.settings), *result.provenance.remarks()])
     if not verdict:
         return
     if result.confirmations and verdict.confirmed:

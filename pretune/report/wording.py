@@ -4,12 +4,19 @@ from collections.abc import Iterator
 
 from pretune.report.sheets import cell_text
 from pretune.search.decision.verdict import Comparison, Verdict
+from pretune.search.settings import Settings
 
-SELECTION = {
+_SELECTION = {
     "val": "Chosen on validation images of all the classes (select_on: val).",
     "base_folds": "Chosen on folds of the base classes, without any new class (select_on: base_folds).",
     "none": "Nothing was chosen (select_on: none).",
 }
+
+
+def selection(settings: Settings) -> str:
+    if isinstance(settings.shots, list):
+        return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
+    return _SELECTION[settings.select_on]
 
 
 def metric_name(verdict: Verdict) -> str:

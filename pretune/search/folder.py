@@ -138,9 +138,7 @@ class SearchFolder:
                 if not same[key]
             ]
         )
-        return replace(
-            stored, datasets=stored.datasets or new.datasets, draws=stored.draws | new.draws, latest=new.latest
-        )
+        return replace(stored, draws=stored.draws | new.draws, latest=new.latest, planned=new.planned)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -8,25 +8,30 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pretune.errors import InputError, cause_of
+from pretune.paths import PACKAGE
 from pretune.search.containment import RAY_ENVIRONMENT, diverted_to, environment, starting
 
-PACKAGE = Path(__file__).parents[1]
 TOKEN_REMEDY = "Give the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token"
 
 _IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
-def check_address(address: str) -> None:
-    """Ray itself would try a wrong one for minutes."""
+def host_and_port(address: str) -> tuple[str, int] | None:
     if address == "auto":
-        return
+        return None
     if not (found := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)):
         raise InputError(
             f"--address got '{address}'. On one of the cluster's nodes, give its head as HOST:PORT, or auto. "
             "From anywhere else, use pretune submit --address http://HOST:8265."
         )
+    return found[1], int(found[2])
+
+
+def check_address(address: str) -> None:
+    """Ray itself would try a wrong one for minutes."""
     try:
-        socket.create_connection((found[1], int(found[2])), timeout=10).close()
+        if head := host_and_port(address):
+            socket.create_connection(head, timeout=10).close()
     except (OSError, OverflowError) as error:
         raise InputError(
             f"No Ray answers at {address} ({cause_of(error)}). Give the address that ray start printed on the head."

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from pretune.errors import InputError, suggest
 from pretune.options import Text
-from pretune.paths import user_path, with_slashes
+from pretune.paths import PACKAGE, user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.settings import SETTINGS
 from pretune.search.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
 
-_PACKAGE = Path(__file__).parents[1]
 # A wheel holds the shipped files inside the package, and a checkout beside it.
-SHIPPED = _PACKAGE / "search_spaces" if (_PACKAGE / "search_spaces").is_dir() else _PACKAGE.parent / "search_spaces"
+SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"
 
 _GROUPS = {key.split(".")[0] for key in SETTINGS if "." in key}
 _COMMAND_LINE = "command line"

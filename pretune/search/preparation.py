@@ -94,6 +94,7 @@ class Inputs:
             datasets=[*self._selections],
             draws=fingerprints,
             latest={key: getattr(settings, each.attribute) for key, each in SETTINGS.items()},
+            planned=settings.trials if settings.sampler == "grid" else self.spec.space.count(settings.trials),
         )
 
     def listings(self) -> dict[str, Listing]:

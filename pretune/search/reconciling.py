@@ -1,13 +1,12 @@
 """Settings that bear on each other: what a protocol supplies, what a grid overrules, and what cannot go together."""
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from pretune.options import spell
 from pretune.search.layers import Entry
 from pretune.search.settings import PAPER_VAL_SHOTS
-from pretune.search.space import Range, Space
+from pretune.search.space import Space
 
 MOST_CELLS = 100_000
 
@@ -61,13 +60,12 @@ class Reconciler:
                 self._refuse(key, f"protocol: paper fixes it at {value}. Remove it, or set protocol to null.")
 
     def _grid(self) -> None:
-        values = self._values
-        endless = [name for name, each in self._space.searched.items() if isinstance(each, Range) and each.is_real]
+        values, endless = self._values, self._space.endless
         for name in endless:
             self._refuse(name, "a grid cannot cover a range of real numbers. List the values, as in [0.002, 0.02].")
         shots, seeds = values.get("shots"), values.get("seeds", [0])
         draws = len(seeds) * (len(shots) if isinstance(shots, list) else 1)
-        cells = draws * sum(1 for _ in islice(self._space.cells(), 0 if endless else MOST_CELLS + 1))
+        cells = 0 if endless else draws * self._space.count(MOST_CELLS + 1)
         if cells > MOST_CELLS:
             self._refuse("sampler", f"this grid has over {MOST_CELLS:,} runs. Shorten its lists, or use tpe.")
         if values.get("trials", cells) != cells and self._origins["trials"][0] >= self._origins["sampler"][0]:

@@ -84,6 +84,8 @@ class Manifest:
     """The data's fingerprint for each draw that was ever planned, by `shots/seed`."""
     latest: dict[str, Any] = field(default_factory=dict)
     """Every setting as of the latest start, by key."""
+    planned: int = 0
+    """The trials of the latest start: those asked for, or all that the space holds if that is fewer."""
     format_version: int = FORMAT_VERSION
 
 

@@ -141,7 +141,7 @@ class Settings:
     concurrency: int | None = _setting(
         None,
         Integer(1, 10_000),
-        "Trials at once. Unset, as many as fit, up to a quarter of the trials.",
+        "Trials at once. Unset, as many as fit, and for tpe up to a quarter of the trials.",
         shapes_results=False,
     )
     time_limit: float | None = _setting(

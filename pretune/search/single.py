@@ -19,7 +19,7 @@ from pretune.search.spec import Spec
 from pretune.search.store import connect, without_password
 from pretune.training.panel import Panel
 
-_SEARCH_ONLY = ("sampler", "asha", "seeds")
+_UNLOGGED = ("sampler", "asha", "seeds")
 
 
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
@@ -45,7 +45,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     run_id = None
     if store:
         settings = {
-            key: value for key, value in spec.identity().items() if key in SETTINGS and not key.startswith(_SEARCH_ONLY)
+            key: value for key, value in spec.identity().items() if key in SETTINGS and not key.startswith(_UNLOGGED)
         }
         try:
             run_id = create_run(store, record, subject(record), {})

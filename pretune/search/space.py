@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, Self
 
 from pretune.options import Value
@@ -66,6 +67,15 @@ class Space:
             return [generator.uniform(dimension.low, dimension.high)]
 
         return self._walk(values)
+
+    @property
+    def endless(self) -> list[str]:
+        """The parameters that range over real numbers."""
+        return [name for name, each in self.searched.items() if isinstance(each, Range) and each.is_real]
+
+    def count(self, most: int) -> int:
+        """Return how many configurations there are, or `most` if that is fewer."""
+        return most if self.endless else sum(1 for _ in islice(self.cells(), most))
 
     def cells(self) -> Iterator[Params]:
         """Yield each configuration of a space without real ranges once."""

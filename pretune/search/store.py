@@ -56,7 +56,9 @@ def database_file(uri: str) -> Path | None:
 
 def shown_uri(uri: str) -> str:
     if "://" not in uri or uri.startswith("file:"):
-        raise InputError(f"--tracking-uri got '{uri}'. Give a server as http://HOST:PORT, or a file as sqlite:///PATH.")
+        raise InputError(
+            "--tracking-uri is no address. Give a server as http://HOST:PORT, or a file as sqlite:///PATH."
+        )
     return f"{_SQLITE}{file}" if (file := database_file(uri)) else without_password(uri)
 
 
@@ -83,10 +85,15 @@ def usable(uri: str) -> Iterator[None]:
         raise kind(without_password(f"MLflow at {uri} cannot be used: {cause_of(error)}. {remedy}.")) from error
 
 
-def connect(uri: str) -> Store:
-    shown = shown_uri(uri)
+def quieten_mlflow() -> None:
+    """MLflow reads some of these when it is imported."""
     for name, value in MLFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def connect(uri: str) -> Store:
+    shown = shown_uri(uri)
+    quieten_mlflow()
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # it logs, with a traceback, what it then raises

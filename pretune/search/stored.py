@@ -56,23 +56,41 @@ class StoredSearch:
     @property
     def winner(self) -> Record | None:
         """The run with the best prompt: the best configuration's best on validation images."""
-        if self._contenders and len(self._contenders[0].ended) > 1:
+        if self._contenders and (len(self._contenders[0].ended) > 1 or len(self.settings.draws) > 1):
             return max(self._contenders[0].runs, key=lambda run: run.outcome.objective if run.outcome else 0)
         return fitted(self.best, self.records) if self.best else None
 
     def required_winner(self) -> Record:
         if winner := self.winner:
             return winner
-        path = self.folder.path
+        raise InputError(self.why_no_winner(str(self.folder.path)))
+
+    def why_no_winner(self, name: str = "This search") -> str:
         if not self.settings.chooses:
             kind = "select_on: none" if self.settings.select_on == "none" else "a list of shots"
-            raise InputError(f"{path} is a grid with {kind}, and has no winner. Each cell's prompt is under trials.")
+            return f"{name} is a grid with {kind}, and has no winner. Each cell's prompt is under trials."
         if self.best and any(
             (each.role, each.source) == ("refit", self.best.number) and each.error for each in self.records
         ):
-            raise InputError(f"The best trial of {path} failed in its refit. Run the search again with confirm: true.")
+            return f"{name} has no winner: its best trial failed in its refit. Run it again with confirm: true."
         lack = "refit of its best trial" if self.best else "complete trial"
-        raise InputError(f"{path} has no {lack} yet, and so no winner. Run the search again to finish it.")
+        return f"{name} has no {lack} yet, and so no winner. Run it again to finish it."
+
+    @property
+    def unfinished(self) -> str | None:
+        """What the search still lacks, if anything."""
+        ended = sum(record.role == "trial" and record.state != "running" for record in self.records)
+        if ended < self.manifest.planned:
+            return f"{ended:,} of its {self.manifest.planned:,} trials have ended"
+        if self.settings.confirm and self.verdict and not self.verdict.confirmed:
+            return "its leaders are not yet confirmed"
+        if self.best and not self.winner:
+            return "its best trial is not yet refitted"
+        return "some of its runs have not ended" if any(each.state == "running" for each in self.records) else None
+
+    @property
+    def on_all_classes(self) -> bool:
+        return all(listing.base_count == len(listing.classes) for listing in self.listings.values())
 
     @cached_property
     def table(self) -> list[Standing]:

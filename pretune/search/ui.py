@@ -98,10 +98,9 @@ def _one_search(store: Store, search: StoredSearch) -> dict[str, str]:
             f"MLflow at {store.uri} does not hold the search in {search.folder.path}. Give the --tracking-uri that "
             "it ran with, or run it again with this store, which logs its runs without retraining them."
         )
-    balanced = search.settings.base_classes == "all" or any(
-        record.outcome.balanced for record in search.records if record.outcome
+    scores = (
+        ["val/balanced", "test/balanced"] if search.on_all_classes else ["val/h", "test/h", "test/base", "test/new"]
     )
-    scores = ["val/balanced", "test/balanced"] if balanced else ["val/h", "test/h", "test/base", "test/new"]
     rows = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}' AND {_NO_PARTS}",
         "orderByKey": f"metrics.`{scores[0]}`",

@@ -37,7 +37,9 @@ def _has(name: str, params: Params) -> bool:
 
 
 def _own_default(name: str, kind: Integer | Real, help: str, needs: Condition) -> Parameter:
-    listed = ", ".join(f"{encoder.defaults[name]} for {key}" for key, encoder in ENCODERS.items())
+    listed = ", ".join(
+        f"{encoder.defaults[name]} for {key}" for key, encoder in ENCODERS.items() if name in encoder.defaults
+    )
     return Parameter(
         name, kind, f"{help} By default {listed}.", lambda params: ENCODERS[params["encoder"]].defaults[name], needs
     )

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text
-from pretune.report.page.runs import baselines, objective, why_no_winner
+from pretune.report.page.runs import baselines, objective
 from pretune.report.sheets import Cell, Sheet, signed
 from pretune.search.naming import label, subject
 from pretune.search.records import Listing
@@ -35,7 +35,7 @@ class Duel:
 def duel_of(search: StoredSearch) -> Duel | str:
     """Set the best prompt against the zero-shot template that is best on validation, or say why that cannot be."""
     if not (winner := search.winner):
-        return why_no_winner(search)
+        return search.why_no_winner()
     if not (rival := max(baselines(search, zero_shot=True), key=objective, default=None)):
         return "Zero-shot has not run yet, so finish the search."
     answers = {}
@@ -44,7 +44,7 @@ def duel_of(search: StoredSearch) -> Duel | str:
         if ours is not None and theirs is not None and len(ours) == len(theirs) == len(listing.labels):
             answers[name] = Answers(listing, ours, theirs)
     if not answers:
-        return "This folder holds no predictions for single test images, which a new search with test images stores."
+        return "This folder holds no predictions for test images."
     return Duel(label(winner), subject(rival), answers)
 
 

@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import PurePath
 
 from pretune.backbone.names import LOCAL
 from pretune.errors import some
 from pretune.options import spell
 from pretune.report.page.blocks import Section, Table, Text
-from pretune.report.page.runs import ended_trials
 from pretune.report.sheets import Cell, Sheet
-from pretune.report.wording import SELECTION
+from pretune.report.wording import selection
 from pretune.search.naming import label
 from pretune.search.space import Choice, Range
 from pretune.search.stored import StoredSearch
@@ -31,22 +29,12 @@ def facts(search: StoredSearch) -> dict[str, str]:
 
 def stamp(search: StoredSearch) -> list[str]:
     """Return what must go wherever these results go."""
-    return [SELECTION[search.settings.select_on], *search.manifest.provenance.remarks()]
+    return [selection(search.settings), *search.manifest.provenance.remarks()]
 
 
 def unfinished(search: StoredSearch) -> str | None:
-    ended, planned = len(ended_trials(search)), _planned(search)
-    if ended < planned:
-        lack = f"{ended:,} of its {planned:,} trials have ended"
-    elif search.settings.confirm and search.verdict and not search.verdict.confirmed:
-        lack = "its leaders are not yet confirmed"
-    elif search.best and not search.winner:
-        lack = "its best trial is not yet refitted"
-    elif any(record.state == "running" for record in search.records):
-        lack = "some of its runs have not ended"
-    else:
-        return None
-    return f"This search is unfinished: {lack}. If it is not running, the same search command resumes it."
+    lack = search.unfinished
+    return lack and f"This search is unfinished: {lack}. If it is not running, the same search command resumes it."
 
 
 def failures(search: StoredSearch) -> Iterator[Text]:
@@ -67,14 +55,3 @@ def settings_section(search: StoredSearch) -> Section:
             rows.append([key, spell(value), "fixed" if key in space.fixed else "setting"])
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return Section("Settings", [Table(Sheet(["Key", "Value", "Kind"], rows), versions, limit=len(rows))], {}, "folded")
-
-
-def _planned(search: StoredSearch) -> int:
-    settings, space = search.settings, search.space
-    if not search.manifest.latest:  # the oldest folders do not say
-        return 0
-    if settings.sampler == "grid":
-        return len(settings.draws) * sum(1 for _ in space.cells())
-    if any(isinstance(each, Range) and each.is_real for each in space.searched.values()):
-        return settings.trials
-    return sum(1 for _ in islice(space.cells(), settings.trials))

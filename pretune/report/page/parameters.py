@@ -12,7 +12,7 @@ from pretune.options import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
 from pretune.report.page.importance import Model
-from pretune.report.page.runs import ended_trials, metric, objective, standing, value_cell
+from pretune.report.page.runs import ended_trials, merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.search.records import Record
 from pretune.search.space import Choice, Dimension, Range
@@ -63,7 +63,7 @@ def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: li
             f"Too few trials have ended to rate importance: {len(trials)}, where these parameters need at least "
             f"{model.trials_needed}."
         )
-    standings = [standing(trial, search.settings) for trial in trials]
+    standings = [merit(trial, search.settings) for trial in trials]
     # Rounded, so that a tie-break alone makes no parameter matter.
     keys = np.array([(state, rung, round(score, 2)) for state, rung, score in standings])
     _, places, ties = np.unique(keys, axis=0, return_inverse=True, return_counts=True)

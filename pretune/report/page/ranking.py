@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Section, Table
-from pretune.report.page.runs import baselines, ended_trials, metric, objective, on_all_classes, standing, value_cell
+from pretune.report.page.runs import baselines, ended_trials, merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.search.naming import settings_text, subject
 from pretune.search.records import Record, fitted, ranked
@@ -14,10 +14,10 @@ _LEADERS = 10
 
 
 def leaderboard_section(search: StoredSearch) -> Section:
-    settings, trials, balanced = search.settings, ended_trials(search), on_all_classes(search)
-    choosing = settings.select_on != "none"
+    settings, trials, balanced = search.settings, ended_trials(search), search.on_all_classes
+    choosing = settings.chooses
     if choosing:
-        trials.sort(key=lambda trial: standing(trial, settings), reverse=True)
+        trials.sort(key=lambda trial: merit(trial, settings), reverse=True)
     probes = [each for each in search.records if each.role == "probe" and each.draw == settings.draws[0].seed]
     rivals = [*baselines(search, zero_shot=False), *baselines(search, zero_shot=True), *probes]
     if not trials and not rivals:
@@ -53,7 +53,7 @@ def leaderboard_section(search: StoredSearch) -> Section:
 
 def pareto_section(search: StoredSearch) -> Section:
     title, trials = "Base against New", ranked(search.records)
-    if on_all_classes(search):
+    if search.on_all_classes:
         return Section.absent(title, "Every class was trained on, so there is no New.", "half")
     if not trials:
         return Section.absent(title, "No trial is complete.", "half")
@@ -108,9 +108,9 @@ def _caption(search: StoredSearch, trials: list[Record]) -> str:
     settings = search.settings
     sentences = {
         f"The first {_LEADERS} of {len(trials):,} trials, then what needs no search.": len(trials) > _LEADERS,
-        "In the grid's order, since nothing was to be chosen.": settings.select_on == "none",
+        "In the grid's order, since nothing was to be chosen.": not settings.chooses,
         f"Ranked by validation {metric(search)}, never by test. Each row is one run, so the top is partly luck.": (
-            settings.select_on != "none"
+            settings.chooses
         ),
         "Pruned trials have their scores from where they stopped, and no rank.": any(
             trial.state == "pruned" for trial in trials[:_LEADERS]

@@ -23,7 +23,7 @@ def objective(record: Record) -> float:
     return record.outcome.objective
 
 
-def standing(record: Record, settings: Settings) -> tuple[int, int, float]:
+def merit(record: Record, settings: Settings) -> tuple[int, int, float]:
     """The highest is best. A pruned trial's score is from an earlier epoch, and compares only within its rung."""
     if record.outcome is None:
         return 0, 0, 0
@@ -32,19 +32,8 @@ def standing(record: Record, settings: Settings) -> tuple[int, int, float]:
     return 2, 0, objective(record)
 
 
-def on_all_classes(search: StoredSearch) -> bool:
-    outcome = next((record.outcome for record in search.records if record.outcome), None)
-    return outcome.balanced is not None if outcome else search.settings.base_classes == "all"
-
-
 def metric(search: StoredSearch) -> str:
-    return "balanced accuracy" if on_all_classes(search) else "H"
-
-
-def why_no_winner(search: StoredSearch) -> str:
-    if search.settings.select_on == "none":
-        return "No prompt was chosen (select_on: none), so give a trial's folder to pretune explain or evaluate."
-    return f"There is no {'refit of the best trial' if search.best else 'complete trial'} yet, so finish the search."
+    return "balanced accuracy" if search.on_all_classes else "H"
 
 
 def value_cell(value: Value | None) -> Cell:

@@ -17,7 +17,7 @@ def verdict_section(search: StoredSearch) -> Section:
     blocks: list[Block] = [Text(notice, "notice")] if (notice := unfinished(search)) else []
     closing = [Text(" ".join(stamp(search)), "quiet"), *failures(search)]
     if not (verdict := search.verdict):
-        return Section("Verdict", [*blocks, Text(_why_none(search), "lead"), *closing])
+        return Section("Verdict", [*blocks, Text(search.why_no_winner(), "lead"), *closing])
 
     blocks += [Text(wording.headline(verdict), "lead"), *_winner(search, verdict)]
     caveats = " ".join(wording.caveats(verdict))
@@ -50,14 +50,6 @@ def paper_sections(search: StoredSearch) -> Iterator[Section]:
     }
     caption = " ".join(text for heading, text in meanings.items() if heading in sheet.headings)
     yield Section("Table for a paper", [Table(sheet, caption, limit=_PAPER_ROWS)], {"paper-table": sheet})
-
-
-def _why_none(search: StoredSearch) -> str:
-    if search.settings.select_on == "none":
-        return "This grid measures every configuration, and chooses none."
-    if search.best is None:
-        return "No trial is complete, so there is no verdict."
-    return "This grid has several numbers of shots, which do not compete, so there is no verdict."
 
 
 def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Text]:

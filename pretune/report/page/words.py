@@ -2,7 +2,6 @@
 
 from pretune.errors import InputError
 from pretune.report.page.blocks import Section, Table
-from pretune.report.page.runs import why_no_winner
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.search.naming import label
 from pretune.search.observer import Observer
@@ -14,7 +13,7 @@ _WORDS = 5
 
 def words_section(search: StoredSearch, backbone: str | None, observer: Observer) -> Section:
     if not (winner := search.winner):
-        return Section.absent(_TITLE, why_no_winner(search))
+        return Section.absent(_TITLE, search.why_no_winner())
     if winner.params["method"] == "zeroshot":
         return Section.absent(_TITLE, "The best prompt is a fixed template, and has no learned vectors.")
     from pretune.inference.classifier import Classifier
