@@ -12,9 +12,9 @@ from statistics import fmean, stdev
 from pretune.allocator import keep_freed_memory
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
-from pretune.search.spec import load_spec
 from pretune.training.trainer import Trainer
 
 # The anchor makes runs steady enough for a few seeds to show a difference.

@@ -18,8 +18,8 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.features import BATCH, Reader, View
 from pretune.backbone.linear import FrozenProducts
 from pretune.backbone.loading import load_backbone
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 from pretune.search.survey import survey_with_names
 
 _COUNTS = (64, 640)

@@ -16,9 +16,9 @@ import psutil
 from workload import median_seconds, saved_model
 
 from pretune.search import driver
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.records import Record
-from pretune.search.spec import load_spec
 
 _TINY = {
     "embed_dim": 8,

@@ -12,10 +12,10 @@ from typing import Any
 
 from selection import read_log
 
-from pretune.search.asha import Asha
+from pretune.search.file.settings import Settings
 from pretune.search.records import Record
 from pretune.search.rungs import rung_epochs
-from pretune.search.settings import Settings
+from pretune.search.scheduling.asha import Asha
 
 # At 25 epochs, their rungs all lie on epochs that `selection.py` validates at.
 SCHEDULES = ((0.2, 2), (0.33, 3), (0.33, 2), (0.33, 1.5), (0.5, 2), (0.66, 2))

@@ -25,8 +25,8 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.features import Framing, View
 from pretune.data.inspection import Picture
 from pretune.prompts.optimizer import learning_rate
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 from pretune.search.survey import survey_with_names
 
 TRIALS, EPOCHS, _BATCH, _TEST_BATCH = 64, 50, 32, 100

@@ -17,10 +17,10 @@ import numpy as np
 from scipy import stats
 
 from pretune.allocator import keep_freed_memory
+from pretune.search.file.space import Choice
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
-from pretune.search.space import Choice
-from pretune.search.spec import load_spec
 from pretune.seeds import derive_seed
 from pretune.training.panel import Panel
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt

@@ -19,11 +19,11 @@ from pretune.backbone.loading import load_backbone
 from pretune.prompts.methods import configure
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.sentences import fill_defaults
-from pretune.search.local_ray import local_ray
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
-from pretune.search.store import MLFLOW_ENVIRONMENT
+from pretune.search.scheduling.local_ray import local_ray
 from pretune.search.survey import survey_with_names
+from pretune.search.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from processes import Program, free_port, listens
 
-from pretune.search.containment import RAY_ENVIRONMENT
-from pretune.search.joined_ray import PACKAGE
+from pretune.search.scheduling.containment import RAY_ENVIRONMENT
+from pretune.search.scheduling.joined_ray import PACKAGE
 
 BIN = Path(sys.executable).parent
 _STORE_BYTES = 200_000_000

@@ -14,8 +14,8 @@ from processes import PRETUNE, Program, until
 from services import Cluster, MlflowServer, require_loopback_only, start_postgres, start_s3
 from soak import audit, essence, finished
 
-from pretune.search.store import connect
 from pretune.search.stored import StoredSearch
+from pretune.search.tracking.store import connect
 
 pytestmark = pytest.mark.cluster
 
@@ -93,7 +93,7 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     job = json.loads(submit(first, "--detach", "--json", "--set", "resources.gpu=0.5").ends(0).stdout)
     out = first.home / job["out"]
     follower = user.start("status", job["id"], "--follow", "--address", first.url, **first.variables)
-    follower.awaits(lambda: all("Encoder" in " ".join(first.nodes[name].names()) for name in "ab"))
+    follower.awaits(lambda: all("Extractor" in " ".join(first.nodes[name].names()) for name in "ab"))
     follower.awaits(lambda: len([*user.marks.iterdir()]) == 2 and re.search(r"trial \d complete", follower.stderr))
     assert [(user.marks / name).read_text() for name in "ab"] == ["0", "0"]
 

@@ -17,8 +17,8 @@ import pretune
 from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
 from pretune.search import driver
+from pretune.search.file.spec import load_spec
 from pretune.search.naming import label
-from pretune.search.spec import load_spec
 from pretune.search.stored import StoredSearch
 
 pytestmark = pytest.mark.usefixtures("module_ray")

@@ -30,13 +30,13 @@ from pretune.errors import InputError
 from pretune.export import bundle, driver
 from pretune.prompts.methods import configure
 from pretune.prompts.saved import Prompt
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.records import Record
-from pretune.search.spec import load_spec
-from pretune.search.store import MLFLOW_ENVIRONMENT
 from pretune.search.stored import StoredSearch
+from pretune.search.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.panel import Panel
 
 SMALL = {"shots": 3, "val_shots": 2, "test_shots": 2, "views": 2, "epochs": 2, "lr": 0.02, "trials": 1}
@@ -248,7 +248,7 @@ def test_the_requirements_pin_all_that_serving_imports_and_never_name_pretune(sa
         "pretune", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     imported = graph.find_upstream_modules("pretune.export.serving") | graph.find_upstream_modules(
-        "pretune.search.spec"
+        "pretune.search.file.spec"
     )
     providers = metadata.packages_distributions()
     for module in imported - sys.stdlib_module_names - {"av"}:  # av is for videos

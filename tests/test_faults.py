@@ -13,14 +13,14 @@ from watching import Spy, checksum, children, story, workers
 from pretune.errors import InputError
 from pretune.jobs.parcel import Parcel
 from pretune.search import driver
+from pretune.search.file.layers import SHIPPED
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
-from pretune.search.layers import SHIPPED
 from pretune.search.ledger import FAILURES_TO_GIVE_UP
 from pretune.search.naming import label
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
-from pretune.search.store import without_password
-from pretune.search.worker import CHECKPOINT_SECONDS
+from pretune.search.scheduling.worker import CHECKPOINT_SECONDS
+from pretune.search.tracking.store import without_password
 
 pytestmark = pytest.mark.usefixtures("module_ray")
 

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 from pretune.backbone.compute import CPU
 from pretune.errors import InputError
 from pretune.prompts.methods import configure
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
-from pretune.search.spec import load_spec
 from pretune.training import probe
 from pretune.training.folds import folds_of
 from pretune.training.panel import Panel

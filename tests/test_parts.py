@@ -24,8 +24,8 @@ from pretune.prompts.fusions.quaternion import QuaternionLinear
 from pretune.prompts.methods import PARAMETERS, PRESETS
 from pretune.prompts.saved import Prompt
 from pretune.prompts.teacher import ensemble_templates
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 from pretune.training.cost import measure
 
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}

@@ -4,7 +4,7 @@ import pytest
 
 import pretune
 from pretune.errors import InputError
-from pretune.search.spec import load_spec
+from pretune.search.file.spec import load_spec
 
 HEAD = "import pretune\nfrom torch import nn\n"
 

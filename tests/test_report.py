@@ -31,14 +31,14 @@ from pretune.report.page.importance import Model
 from pretune.report.page.tracking import log_report
 from pretune.report.page.writing import write_report
 from pretune.report.sheets import Number, Sheet, Spread, signed
+from pretune.search.file.space import Choice, Range
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.preparation import load_inputs
 from pretune.search.records import PROBE, Listing, Manifest, Record
-from pretune.search.space import Choice, Range
-from pretune.search.spec import load_spec
-from pretune.search.store import connect, folder_uri
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import SearchTracker
+from pretune.search.tracking.store import connect, folder_uri
+from pretune.search.tracking.tracker import SearchTracker
 from pretune.training.history import Outcome, Point, Product
 from pretune.training.panel import Panel
 from pretune.training.scores import Balanced, Score, harmonic_mean

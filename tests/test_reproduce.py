@@ -13,8 +13,8 @@ from pretune.errors import InputError
 from pretune.published.reproduction import reproduce
 from pretune.published.request import Request, benchmark_name
 from pretune.published.tables import AVERAGE, TABLES
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 from pretune.training.scores import Score, harmonic_mean
 
 

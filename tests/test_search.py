@@ -20,10 +20,10 @@ from pretune.errors import InputError
 from pretune.prompts.methods import PRESETS
 from pretune.prompts.saved import Prompt
 from pretune.search import driver
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.naming import label
 from pretune.search.observer import Observer
-from pretune.search.spec import load_spec
 
 pytestmark = pytest.mark.usefixtures("module_ray")
 

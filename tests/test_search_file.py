@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from pretune.errors import InputError
 from pretune.prompts.methods import PARAMETERS
-from pretune.search.layers import SHIPPED
-from pretune.search.settings import SETTINGS
-from pretune.search.space import Choice, Range
-from pretune.search.spec import load_spec
+from pretune.search.file.layers import SHIPPED
+from pretune.search.file.settings import SETTINGS
+from pretune.search.file.space import Choice, Range
+from pretune.search.file.spec import load_spec
 
 CLEAN = """\
 trials: 10

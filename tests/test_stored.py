@@ -8,14 +8,14 @@ import pytest
 
 from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.naming import label
 from pretune.search.records import ranked
-from pretune.search.spec import load_spec
-from pretune.search.store import connect, folder_uri
 from pretune.search.stored import StoredSearch
 from pretune.search.study import Study
-from pretune.search.tracking import SearchTracker
+from pretune.search.tracking.store import connect, folder_uri
+from pretune.search.tracking.tracker import SearchTracker
 from pretune.training.scores import Score
 
 

@@ -8,12 +8,12 @@ import pytest
 from optuna.trial import TrialState
 
 from pretune.data.provenance import Provenance
-from pretune.search.asha import Asha
+from pretune.search.file.settings import Settings
+from pretune.search.file.spec import load_spec
 from pretune.search.records import Record, ranked
-from pretune.search.resources import allocate, most_at_once
 from pretune.search.rungs import rung_epochs
-from pretune.search.settings import Settings
-from pretune.search.spec import load_spec
+from pretune.search.scheduling.asha import Asha
+from pretune.search.scheduling.resources import allocate, most_at_once
 from pretune.search.study import Study
 from pretune.training.history import Outcome, Point
 from pretune.training.scores import Score

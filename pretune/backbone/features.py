@@ -53,7 +53,7 @@ class Framing:
         return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
 
 
-class Encoders(Protocol):
+class Extractors(Protocol):
     """Copies of the image tower on other machines."""
 
     @property
@@ -72,7 +72,7 @@ class Reader:
     resize: str
     frames: int
     as_published: bool
-    encoders: Encoders | None = None
+    extractors: Extractors | None = None
 
     def features(self, groups: Sequence[Sequence[View]], progress: Progress) -> list[NDArray[np.float32]]:
         """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
@@ -82,7 +82,7 @@ class Reader:
         recipe = repr((astuple(self._framing.preprocess), self.as_published))
         keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
         compute, encode = (
-            (self.encoders.compute, self.encoders.encode) if self.encoders else (self.compute, self._encode)
+            (self.extractors.compute, self.extractors.encode) if self.extractors else (self.compute, self._encode)
         )
         identity, precision = self.backbone.identity, compute.precision
         with open_cache(

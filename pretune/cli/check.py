@@ -9,7 +9,7 @@ from pretune.cli import flags
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
-from pretune.search.spec import load_spec
+from pretune.search.file.spec import load_spec
 
 
 def check(

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from pretune.cli import flags
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.errors import InputError, suggest
-from pretune.search.spec import load_spec
+from pretune.search.file.spec import load_spec
 
 
 def data(

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from pretune.cli import flags
 from pretune.jobs.client import Job, Jobs
 from pretune.jobs.parcel import Parcel
-from pretune.search.spec import load_spec
+from pretune.search.file.spec import load_spec
 
 _Address = Annotated[
     str, Option("--address", metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="Ray's Jobs API: http://HOST:8265")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from pretune.cli import flags
-from pretune.search.spec import Spec, load_spec
+from pretune.search.file.spec import Spec, load_spec
 
 if TYPE_CHECKING:
     from pretune.search.results import SearchResult

@@ -9,8 +9,8 @@ from typer import Option
 from pretune.cli import flags
 from pretune.prompts.methods import PRESETS
 from pretune.report.cells import all_class_text, score_text
+from pretune.search.file.spec import load_spec
 from pretune.search.naming import settings_text
-from pretune.search.spec import load_spec
 
 
 def train(

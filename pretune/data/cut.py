@@ -17,11 +17,11 @@ SPLIT_NAMES = {
 }
 """What users call the splits, in lower case."""
 
-Listing = Mapping[str, Mapping[str, list[str]]]
+Files = Mapping[str, Mapping[str, list[str]]]
 """Image paths by split and then by class."""
 
 
-def split_listing(listing: Listing, root: Path, warnings: list[str]) -> Dataset:
+def split_listing(listing: Files, root: Path, warnings: list[str]) -> Dataset:
     """Number the classes, and cut any split that is missing from `train`."""
     classes = sorted({name for part in listing.values() for name in part})
     if all(name.isdecimal() for name in classes):

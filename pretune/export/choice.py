@@ -7,8 +7,8 @@ from pathlib import Path
 from pretune.data.sources import is_path
 from pretune.errors import InputError, some
 from pretune.paths import user_path
+from pretune.search.file.settings import Draw
 from pretune.search.records import Record
-from pretune.search.settings import Draw
 from pretune.search.stored import StoredSearch
 from pretune.search.survey import dataset_names
 

@@ -12,8 +12,8 @@ from pretune.export.choice import Chosen
 from pretune.prompts.encoders import ENCODERS
 from pretune.prompts.plugins import Plugin, activate
 from pretune.prompts.saved import Prompt
+from pretune.search.file.settings import SETTINGS
 from pretune.search.naming import label
-from pretune.search.settings import SETTINGS
 from pretune.search.stored import StoredSearch
 
 CONFIG_FILE = "config.yaml"

@@ -8,10 +8,10 @@ from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.prompts.saved import Prompt
 from pretune.search import single
+from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.records import Listing
 from pretune.search.results import Trial
-from pretune.search.spec import load_spec
 from pretune.search.stored import StoredSearch
 from pretune.search.survey import select_all
 

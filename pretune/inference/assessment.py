@@ -14,8 +14,8 @@ from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
 from pretune.prompts.saved import Prompt
+from pretune.search.file.spec import Spec
 from pretune.search.observer import Observer
-from pretune.search.spec import Spec
 from pretune.search.survey import Survey
 from pretune.training.evaluation import evaluate_half
 from pretune.training.scores import Score, score

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pretune.errors import InputError
-from pretune.search.spec import Spec, load_spec
+from pretune.search.file.spec import Spec, load_spec
 
 KEYS = ("base_classes", "class_names", "skip_broken", "test_shots")
 

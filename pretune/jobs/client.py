@@ -13,8 +13,8 @@ from typing import Any
 
 from pretune.errors import InputError, cause_of
 from pretune.jobs.parcel import Parcel
-from pretune.search.containment import RAY_ENVIRONMENT, environment, replaced
-from pretune.search.joined_ray import TOKEN_REMEDY
+from pretune.search.scheduling.containment import RAY_ENVIRONMENT, environment, replaced
+from pretune.search.scheduling.joined_ray import TOKEN_REMEDY
 
 _OUT = "pretune.out"
 _SECONDS_BETWEEN_LOOKS = 1

@@ -13,9 +13,9 @@ import yaml
 from pretune.backbone.names import LOCAL
 from pretune.errors import InputError
 from pretune.paths import PACKAGE
-from pretune.search.settings import S3
-from pretune.search.spec import Spec
-from pretune.search.store import TRACKING_VARIABLE, shown_uri
+from pretune.search.file.settings import S3
+from pretune.search.file.spec import Spec
+from pretune.search.tracking.store import TRACKING_VARIABLE, shown_uri
 
 _FOR_THE_HUB = ("HF_TOKEN",)
 _FOR_MLFLOW = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")

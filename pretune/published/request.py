@@ -10,7 +10,7 @@ from pretune.data.sources import find_source
 from pretune.errors import InputError
 from pretune.options import spell
 from pretune.published.tables import PublishedTable, find_table
-from pretune.search.spec import Spec, load_spec
+from pretune.search.file.spec import Spec, load_spec
 
 # A result's provenance judges these by what they turn out to be.
 _JUDGED_LATER = ("data", "backbone", "views", "augment", "resize")

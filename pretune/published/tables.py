@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pretune.errors import InputError, suggest
-from pretune.search.layers import SHIPPED
+from pretune.search.file.layers import SHIPPED
 from pretune.training.scores import Score
 
 AVERAGE = "average"

@@ -9,11 +9,11 @@ from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
 from pretune.inference.locating import load_saved
 from pretune.inference.settings import evaluation_spec
+from pretune.search.file.spec import Spec
 from pretune.search.observer import Observer
 from pretune.search.results import Trial
-from pretune.search.spec import Spec
-from pretune.search.store import connect, without_password
 from pretune.search.survey import dataset_names
+from pretune.search.tracking.store import connect, without_password
 
 
 class Transfer:

@@ -11,10 +11,10 @@ from pretune.report import wording
 from pretune.report.cells import percent
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
 from pretune.report.tables import printable, table
+from pretune.search.file.space import Space
+from pretune.search.file.spec import Spec
 from pretune.search.naming import brief, settings_text
 from pretune.search.results import SearchResult, Trial
-from pretune.search.space import Space
-from pretune.search.spec import Spec
 
 _LEADERS = 5
 _HALVES = (">Val\nH", ">Test\nBase", ">Test\nNew", ">Test\nH")

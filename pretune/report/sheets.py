@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from pretune.search.decision.figures import Figures, Spread, Standing
 from pretune.search.decision.verdict import Verdict
+from pretune.search.file.space import Space
 from pretune.search.naming import settings_text
-from pretune.search.space import Space
 
 
 @dataclass(frozen=True)

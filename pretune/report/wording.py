@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pretune.report.sheets import cell_text
 from pretune.search.decision.verdict import Comparison, Verdict
-from pretune.search.settings import Settings
+from pretune.search.file.settings import Settings
 
 _SELECTION = {
     "val": "Chosen on validation images of all the classes (select_on: val).",

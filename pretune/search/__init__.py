@@ -1,1 +1,1 @@
-"""The search: its file and space, the Optuna study, Ray Tune, the folder of records, and MLflow."""
+"""The search: its driver, the Optuna study, and the folder of records. Subpackages hold its file, Ray and MLflow."""

@@ -8,18 +8,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pretune.paths import user_path
-from pretune.search.courier import Courier
+from pretune.search.file.spec import Spec
 from pretune.search.folder import SearchFolder
-from pretune.search.joined_ray import check_address
 from pretune.search.ledger import Ledger
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.results import SearchResult
-from pretune.search.spec import Spec
+from pretune.search.scheduling.joined_ray import check_address
 from pretune.search.stages import Stages
 from pretune.search.storage import Storage
-from pretune.search.store import folder_uri
 from pretune.search.stored import StoredSearch
+from pretune.search.tracking.courier import Courier
+from pretune.search.tracking.store import folder_uri
 
 
 def search(

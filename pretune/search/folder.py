@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, bullets, cause_of
+from pretune.search.file.settings import DEFAULTS
 from pretune.search.records import FORMAT_VERSION, Listing, Manifest, Record
-from pretune.search.settings import DEFAULTS
 from pretune.training.history import PROMPT_FILE, Product
 
 MANIFEST_FILE = "search.json"

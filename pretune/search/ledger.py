@@ -8,12 +8,12 @@ from itertools import count
 
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
+from pretune.search.file.spec import Spec
 from pretune.search.folder import SearchFolder
-from pretune.search.mishaps import ATTEMPTS, Mishap
 from pretune.search.naming import label
 from pretune.search.observer import Observer
 from pretune.search.records import Record, State
-from pretune.search.spec import Spec
+from pretune.search.scheduling.mishaps import ATTEMPTS, Mishap
 from pretune.search.study import Study
 from pretune.seeds import derive_seed
 from pretune.training.history import Point, Product

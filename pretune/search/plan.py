@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import count
 
 from pretune.prompts.parameter import Params
+from pretune.search.file.settings import Draw
+from pretune.search.file.spec import Spec
 from pretune.search.records import PROBE, Record, Role, fitted, ranked
-from pretune.search.settings import Draw
-from pretune.search.spec import Spec
 
 
 def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], stored: list[Record]) -> list[Record]:

@@ -10,7 +10,7 @@ from importlib import metadata
 import torch
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.backbone.features import Encoders, Reader
+from pretune.backbone.features import Extractors, Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.data.dataset import PLAIN_TEMPLATE
@@ -21,10 +21,10 @@ from pretune.prompts.parameter import Params
 from pretune.prompts.requirements import DECIDING
 from pretune.prompts.sentences import fill_defaults, name_warnings
 from pretune.search.feasibility import check_configurations
+from pretune.search.file.settings import SETTINGS, Draw
+from pretune.search.file.spec import Spec
 from pretune.search.observer import Observer
 from pretune.search.records import Listing, Manifest
-from pretune.search.settings import SETTINGS, Draw
-from pretune.search.spec import Spec
 from pretune.search.survey import select_all
 from pretune.training.task import Task, build_task, provenance
 from pretune.version import __version__
@@ -104,14 +104,14 @@ class Inputs:
         """Return the text tower without its library's tokenizer. It knows the texts of `check`."""
         return replace(self.backbone.text, tokenizer=self.backbone.text.tokenizer.portable())
 
-    def tasks(self, draws: list[Draw], encoders: Encoders | None = None) -> Tasks:
+    def tasks(self, draws: list[Draw], extractors: Extractors | None = None) -> Tasks:
         for draw in draws:
             if draw not in self._tasks:
-                self._tasks[draw] = {name: self._task(name, draw, encoders) for name in self._selections}
+                self._tasks[draw] = {name: self._task(name, draw, extractors) for name in self._selections}
         torch.cuda.empty_cache()
         return {draw: self._tasks[draw] for draw in draws}
 
-    def _task(self, name: str, draw: Draw, encoders: Encoders | None) -> Task:
+    def _task(self, name: str, draw: Draw, extractors: Extractors | None) -> Task:
         settings, selection = self.spec.settings, self._selections[name][draw]
         augment = settings.augment or selection.dataset.augment
         views = min(1 if augment == "none" else self._views, self._epochs)
@@ -125,7 +125,7 @@ class Inputs:
         task = build_task(
             selection,
             Reader(
-                self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, encoders
+                self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, extractors
             ),
             [*self._unsearched, *self.spec.space.corners(DECIDING)],
             augment=augment,

@@ -8,12 +8,12 @@ from typing import Self
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
-from pretune.search.courier import Courier
 from pretune.search.decision.figures import Standing
 from pretune.search.decision.verdict import Verdict
 from pretune.search.folder import SearchFolder
 from pretune.search.records import Record, fitted
 from pretune.search.stored import StoredSearch
+from pretune.search.tracking.courier import Courier
 from pretune.training.history import Cost
 from pretune.training.scores import Balanced, Score
 

@@ -2,8 +2,8 @@
 
 import math
 
+from pretune.search.file.settings import Settings
 from pretune.search.records import Record
-from pretune.search.settings import Settings
 
 # The first epoch runs at the warm-up rate, and so says nothing about a configuration.
 _EARLIEST = 2

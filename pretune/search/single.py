@@ -7,16 +7,16 @@ from pathlib import Path
 from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
 from pretune.prompts.methods import configure
+from pretune.search.file.settings import SETTINGS
+from pretune.search.file.spec import Spec
 from pretune.search.folder import SearchFolder
-from pretune.search.logging_runs import create_run, describe, log_record
 from pretune.search.naming import subject
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.records import Record
 from pretune.search.results import Trial
-from pretune.search.settings import SETTINGS
-from pretune.search.spec import Spec
-from pretune.search.store import connect, without_password
+from pretune.search.tracking.runs import create_run, describe, log_record
+from pretune.search.tracking.store import connect, without_password
 from pretune.training.panel import Panel
 
 _UNLOGGED = ("sampler", "asha", "seeds")

@@ -6,19 +6,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pretune.search import plan
+from pretune.search.file.settings import Draw
 from pretune.search.folder import SearchFolder
-from pretune.search.joined_ray import joined_ray
 from pretune.search.ledger import Ledger
-from pretune.search.local_ray import local_ray
 from pretune.search.observer import Observer
 from pretune.search.preparation import Inputs, Tasks
-from pretune.search.settings import Draw
+from pretune.search.scheduling.joined_ray import joined_ray
+from pretune.search.scheduling.local_ray import local_ray
 from pretune.training.history import Point, mean_outcome
 from pretune.training.probe import fit_probe
 
 if TYPE_CHECKING:
-    from pretune.search.capacity import Capacity
-    from pretune.search.extraction import ClusterEncoders
+    from pretune.search.scheduling.capacity import Capacity
+    from pretune.search.scheduling.extraction import ClusterExtractors
 
 
 class Stages:
@@ -32,8 +32,8 @@ class Stages:
     def encode(self, draws: list[Draw]) -> Tasks:
         if not self._address:
             return self._inputs.tasks(draws)
-        tasks = self._inputs.tasks(draws, self._encoders)
-        self._encoders.release()
+        tasks = self._inputs.tasks(draws, self._extractors)
+        self._extractors.release()
         return tasks
 
     def run(self, ledger: Ledger) -> None:
@@ -67,7 +67,7 @@ class Stages:
             ledger.finish(record, "complete", products)
         if ledger.remaining:
             capacity, self._worked = self._capacity, True
-            from pretune.search.tuning import run_trials
+            from pretune.search.scheduling.tuning import run_trials
 
             run_trials(ledger, tasks, inputs.text_tower(), inputs.spec, capacity, sampling=sampling)
 
@@ -76,13 +76,13 @@ class Stages:
         log_file, address = self._folder.path / "ray.log", self._address
         self._observer.stage(f"Joining the Ray at {address}" if address else "Starting Ray")
         self._stack.enter_context(joined_ray(address, log_file) if address else local_ray(log_file))
-        from pretune.search.capacity import Capacity
+        from pretune.search.scheduling.capacity import Capacity
 
         return Capacity(self._observer, elastic=bool(address))
 
     @cached_property
-    def _encoders(self) -> "ClusterEncoders":
+    def _extractors(self) -> "ClusterExtractors":
         capacity = self._capacity
-        from pretune.search.extraction import ClusterEncoders
+        from pretune.search.scheduling.extraction import ClusterExtractors
 
-        return ClusterEncoders(self._inputs.backbone.image, self._inputs.spec.settings, capacity)
+        return ClusterExtractors(self._inputs.backbone.image, self._inputs.spec.settings, capacity)

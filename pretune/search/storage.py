@@ -11,9 +11,9 @@ from typing import Any
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, cause_of
+from pretune.search.file.settings import S3
 from pretune.search.folder import KEPT_FILES, MANIFEST_FILE, RECORD_FILE, SearchFolder, parse_manifest, parse_record
 from pretune.search.records import Manifest, Record
-from pretune.search.settings import S3
 
 _DRIVER_FILE = "driver"
 _THREADS = 16

@@ -9,10 +9,10 @@ from pretune.errors import InputError
 from pretune.search.decision import contenders
 from pretune.search.decision.figures import Standing, standing_of
 from pretune.search.decision.verdict import Verdict, in_order, verdict_of
+from pretune.search.file.settings import SETTINGS, Settings
+from pretune.search.file.space import Space
 from pretune.search.folder import MANIFEST_FILE, SearchFolder
 from pretune.search.records import Listing, Manifest, Record, fitted, ranked
-from pretune.search.settings import SETTINGS, Settings
-from pretune.search.space import Space
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from optuna.trial import TrialState
 
 from pretune.options import Value
 from pretune.prompts.parameter import Params
+from pretune.search.file.settings import Settings
+from pretune.search.file.space import Choice, Dimension, Space
 from pretune.search.records import Record
 from pretune.search.rungs import rung_objectives
-from pretune.search.settings import Settings
-from pretune.search.space import Choice, Dimension, Space
 from pretune.seeds import derive_seed
 
 _ATTEMPTS = 12

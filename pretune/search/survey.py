@@ -14,9 +14,9 @@ from pretune.data.inspection import Picture
 from pretune.data.selection import Selection, select
 from pretune.data.sources import DIGITS, load_dataset
 from pretune.errors import InputError
+from pretune.search.file.settings import PAPER_VAL_SHOTS, Draw
+from pretune.search.file.spec import Spec
 from pretune.search.observer import Observer
-from pretune.search.settings import PAPER_VAL_SHOTS, Draw
-from pretune.search.spec import Spec
 
 
 @dataclass(frozen=True)

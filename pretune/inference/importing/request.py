@@ -9,7 +9,7 @@ from pretune.errors import InputError
 from pretune.options import OneOf
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.parameter import Params
-from pretune.search.spec import load_spec
+from pretune.search.file.spec import load_spec
 
 METHODS = ("coop", "prograd", "kgcoop", "cocoop", "pre", "maple", "ivlp", "promptsrc")
 _PARAMETERS, _OF_DATA = ("class_position", "residual", "init"), ("base_classes", "class_names")

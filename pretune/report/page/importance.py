@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import fdtrc
 
 from pretune.options import Value
-from pretune.search.space import Choice, Dimension
+from pretune.search.file.space import Choice, Dimension
 
 Floats = NDArray[np.float64]
 

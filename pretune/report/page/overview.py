@@ -10,8 +10,8 @@ from pretune.options import spell
 from pretune.report.page.blocks import Section, Table, Text
 from pretune.report.sheets import Cell, Sheet
 from pretune.report.wording import selection
+from pretune.search.file.space import Choice, Range
 from pretune.search.naming import label
-from pretune.search.space import Choice, Range
 from pretune.search.stored import StoredSearch
 
 

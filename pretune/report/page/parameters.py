@@ -14,8 +14,8 @@ from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Str
 from pretune.report.page.importance import Model
 from pretune.report.page.runs import ended_trials, merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
+from pretune.search.file.space import Choice, Dimension, Range
 from pretune.search.records import Record
-from pretune.search.space import Choice, Dimension, Range
 from pretune.search.stored import StoredSearch
 
 _TITLE = "Parameters"

@@ -2,10 +2,10 @@
 
 from pretune.options import Value, spell
 from pretune.report.sheets import Cell, Number
+from pretune.search.file.settings import Settings
 from pretune.search.naming import brief
 from pretune.search.records import Record
 from pretune.search.rungs import rung_objectives
-from pretune.search.settings import Settings
 from pretune.search.stored import StoredSearch
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pretune.errors import InputError, cause_of
 from pretune.search.observer import Observer
-from pretune.search.store import connect, database_file, folder_uri, without_password
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import parent_run_id
+from pretune.search.tracking.store import connect, database_file, folder_uri, without_password
+from pretune.search.tracking.tracker import parent_run_id
 
 
 def log_report(search: StoredSearch, files: list[Path], tracking_uri: str | None, observer: Observer) -> str | None:

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Literal
 
 from pretune.prompts.parameter import Params
+from pretune.search.file.settings import Settings
 from pretune.search.naming import subject
 from pretune.search.records import Record, fitted, ranked
-from pretune.search.settings import Settings
 
 Kind = Literal["trial", "defaults", "zeroshot", "probe"]
 

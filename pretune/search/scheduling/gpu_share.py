@@ -8,8 +8,8 @@ from ray.exceptions import RayError
 from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.plugins import activate
+from pretune.search.file.spec import Spec
 from pretune.search.preparation import Tasks
-from pretune.search.spec import Spec
 from pretune.training.footprint import trials_a_gpu
 
 _MOST_SECONDS = 600

@@ -18,20 +18,20 @@ from ray.tune.search import Searcher
 
 from pretune.backbone.text_tower import TextTower
 from pretune.errors import InputError
-from pretune.search.asha import Asha
-from pretune.search.capacity import Capacity
-from pretune.search.containment import replaced
-from pretune.search.gpu_share import measured_gpu_share
+from pretune.search.file.settings import Settings
+from pretune.search.file.spec import Spec
 from pretune.search.interrupts import deferred_interrupts
 from pretune.search.ledger import Ledger
-from pretune.search.mishaps import Mishap
 from pretune.search.preparation import Tasks
 from pretune.search.records import Record
-from pretune.search.resources import most_at_once
 from pretune.search.rungs import rung_epochs
-from pretune.search.settings import Settings
-from pretune.search.spec import Spec
-from pretune.search.worker import Report, Worker
+from pretune.search.scheduling.asha import Asha
+from pretune.search.scheduling.capacity import Capacity
+from pretune.search.scheduling.containment import replaced
+from pretune.search.scheduling.gpu_share import measured_gpu_share
+from pretune.search.scheduling.mishaps import Mishap
+from pretune.search.scheduling.resources import most_at_once
+from pretune.search.scheduling.worker import Report, Worker
 
 
 def run_trials(

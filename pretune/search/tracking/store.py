@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
-from pretune.search import database
+from pretune.search.tracking import database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

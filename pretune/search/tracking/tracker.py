@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pretune.search.logging_runs import create_run, describe, log_batch, log_record, outcome_metrics
+from pretune.search.file.space import Dimension, Range
+from pretune.search.file.spec import document_of
 from pretune.search.naming import label, settings_text
 from pretune.search.records import Manifest, Record, fitted
-from pretune.search.space import Dimension, Range
-from pretune.search.spec import document_of
-from pretune.search.store import Store
 from pretune.search.stored import StoredSearch
+from pretune.search.tracking.runs import create_run, describe, log_batch, log_record, outcome_metrics
+from pretune.search.tracking.store import Store
 from pretune.training.history import Point
 
 _LONGEST_NAME = 250

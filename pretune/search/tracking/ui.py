@@ -17,11 +17,19 @@ from urllib.parse import urlencode
 
 from pretune.errors import InputError
 from pretune.paths import user_path
+from pretune.search.file.spec import RUNS
 from pretune.search.folder import MANIFEST_FILE
-from pretune.search.spec import RUNS
-from pretune.search.store import DATABASE_FILE, MLFLOW_ENVIRONMENT, Store, connect, database_file, folder_uri, usable
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import SearchTracker, parent_run_id
+from pretune.search.tracking.store import (
+    DATABASE_FILE,
+    MLFLOW_ENVIRONMENT,
+    Store,
+    connect,
+    database_file,
+    folder_uri,
+    usable,
+)
+from pretune.search.tracking.tracker import SearchTracker, parent_run_id
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000

@@ -6,9 +6,9 @@ from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
+from pretune.search.file.settings import Settings
 from pretune.search.records import Record
 from pretune.search.rungs import rung_objectives
-from pretune.search.settings import Settings
 
 
 class Asha(ASHAScheduler):

@@ -9,9 +9,9 @@ from pretune.errors import cause_of
 from pretune.search.interrupts import deferred_interrupts
 from pretune.search.observer import Observer
 from pretune.search.records import Record
-from pretune.search.store import OutageError, Store, connect, shown_uri, usable, without_password
 from pretune.search.stored import StoredSearch
-from pretune.search.tracking import SearchTracker
+from pretune.search.tracking.store import OutageError, Store, connect, shown_uri, usable, without_password
+from pretune.search.tracking.tracker import SearchTracker
 
 # Workers wait while the driver talks to MLflow. So it catches up in small steps, and a dead server gets a tenth of it.
 PAUSE_SECONDS = 10.0

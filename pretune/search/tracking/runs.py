@@ -11,7 +11,7 @@ from pretune.data.provenance import Provenance
 from pretune.options import spell
 from pretune.search.naming import OWN_TEMPLATE
 from pretune.search.records import Manifest, Record
-from pretune.search.store import Store
+from pretune.search.tracking.store import Store
 from pretune.training.history import Outcome
 from pretune.training.scores import Score
 

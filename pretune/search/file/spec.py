@@ -15,11 +15,11 @@ from pretune.options import SettingValue
 from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.plugins import Plugin, activate
-from pretune.search.layers import Entry, Layer, file_layers, find_search_file, override_layers
-from pretune.search.reconciling import Reconciler
-from pretune.search.settings import DEFAULTS, S3, SETTINGS, Settings
-from pretune.search.space import Choice, Dimension, Range, Space
-from pretune.search.values import read_parameter, read_setting
+from pretune.search.file.layers import Entry, Layer, file_layers, find_search_file, override_layers
+from pretune.search.file.reconciling import Reconciler
+from pretune.search.file.settings import DEFAULTS, S3, SETTINGS, Settings
+from pretune.search.file.space import Choice, Dimension, Range, Space
+from pretune.search.file.values import read_parameter, read_setting
 
 RUNS = Path("runs")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pretune.errors import InputError
-from pretune.search.settings import Settings
+from pretune.search.file.settings import Settings
 
 Nodes = list[dict[str, float]]
 """Each one's resources, by Ray's names."""

@@ -17,13 +17,13 @@ from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.features import Framing, View
 from pretune.backbone.image_tower import ImageTower
 from pretune.errors import InputError
-from pretune.search.capacity import Capacity
-from pretune.search.mishaps import ATTEMPTS, Mishap
-from pretune.search.resources import Share
-from pretune.search.settings import Settings
+from pretune.search.file.settings import Settings
+from pretune.search.scheduling.capacity import Capacity
+from pretune.search.scheduling.mishaps import ATTEMPTS, Mishap
+from pretune.search.scheduling.resources import Share
 
 
-class Encoder:
+class Extractor:
     def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
@@ -36,7 +36,7 @@ class Encoder:
         pass
 
 
-class ClusterEncoders:
+class ClusterExtractors:
     """Workers join as the cluster grows. One takes a batch only once it is up, so no batch waits for a node."""
 
     def __init__(self, tower: ImageTower, settings: Settings, capacity: Capacity) -> None:
@@ -95,7 +95,7 @@ class ClusterEncoders:
 
     def _start_worker(self) -> None:
         share = self._share
-        kind = ray.remote(Encoder).options(num_cpus=share.cpu, num_gpus=share.gpu)
+        kind = ray.remote(Extractor).options(num_cpus=share.cpu, num_gpus=share.gpu)
         worker: Any = kind.remote(self._stored_tower, self.compute, max(1, int(share.cpu)))
         self._busy[worker.ready.remote()] = worker, None
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretune.options import spell
-from pretune.search.layers import Entry
-from pretune.search.settings import PAPER_VAL_SHOTS
-from pretune.search.space import Space
+from pretune.search.file.layers import Entry
+from pretune.search.file.settings import PAPER_VAL_SHOTS
+from pretune.search.file.space import Space
 
 MOST_CELLS = 100_000
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pretune.errors import InputError, cause_of
 from pretune.paths import PACKAGE
-from pretune.search.containment import RAY_ENVIRONMENT, diverted_to, environment, starting
+from pretune.search.scheduling.containment import RAY_ENVIRONMENT, diverted_to, environment, starting
 
 TOKEN_REMEDY = "Give the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token"
 

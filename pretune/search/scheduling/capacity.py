@@ -7,9 +7,9 @@ import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.util import placement_group, remove_placement_group
 
+from pretune.search.file.settings import Settings
 from pretune.search.observer import Observer
-from pretune.search.resources import Nodes, Share, allocate
-from pretune.search.settings import Settings
+from pretune.search.scheduling.resources import Nodes, Share, allocate
 
 # Seconds to wait for a node that fits a trial: beside nodes that do not, on a head alone, and while one is launched.
 PATIENCE, PATIENCE_ALONE, PATIENCE_LAUNCHING = 30, 300, 1800

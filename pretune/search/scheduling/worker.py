@@ -15,7 +15,7 @@ from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.plugins import Plugin, activate
-from pretune.search.settings import Draw, Settings
+from pretune.search.file.settings import Draw, Settings
 from pretune.training.history import DivergedError, Point, Product
 from pretune.training.panel import Panel
 from pretune.training.task import Task

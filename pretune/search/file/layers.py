@@ -8,8 +8,8 @@ from pretune.errors import InputError, suggest
 from pretune.options import Text
 from pretune.paths import PACKAGE, user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
-from pretune.search.settings import SETTINGS
-from pretune.search.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
+from pretune.search.file.settings import SETTINGS
+from pretune.search.file.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
 
 # A wheel holds the shipped files inside the package, and a checkout beside it.
 SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"

@@ -3,8 +3,8 @@
 from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
 from pretune.options import FileList, Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Several, Text, Value
-from pretune.search.space import Choice, Dimension, Range
-from pretune.search.yaml_tree import Node
+from pretune.search.file.space import Choice, Dimension, Range
+from pretune.search.file.yaml_tree import Node
 
 _RANGE_KEYS = ("low", "high", "log")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from pretune.search.containment import RAY_ENVIRONMENT, diverted_to, environment, replaced, starting
 from pretune.search.interrupts import deferred_interrupts
+from pretune.search.scheduling.containment import RAY_ENVIRONMENT, diverted_to, environment, replaced, starting
 
 _LOCAL_ENVIRONMENT = {
     # Loopback only. Otherwise Ray listens on the LAN, and finds its address there by way of a public DNS server.

@@ -1,0 +1,1 @@
+"""The search file: from the text that was typed to a validated spec."""

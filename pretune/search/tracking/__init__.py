@@ -1,0 +1,1 @@
+"""MLflow: its store, a search's runs in it, and its web interface."""
