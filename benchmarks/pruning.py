@@ -1,4 +1,4 @@
-"""Replay the full runs of `selection.py` through ASHA, in many orders, to see what pruning saves and loses.
+"""Replay the full runs of `selection.py` through ASHA, as many small searches, to see what pruning saves and loses.
 
 python benchmarks/pruning.py LOG
 """
@@ -19,7 +19,7 @@ from pretune.search.scheduling.asha import Asha
 
 # At 25 epochs, their rungs all lie on epochs that `selection.py` validates at.
 SCHEDULES = ((0.2, 2), (0.33, 3), (0.33, 2), (0.33, 1.5), (0.5, 2), (0.66, 2))
-ORDERS = 1000
+SEARCHES, TRIALS = 1000, 12
 
 
 def replay(runs: list[dict[str, Any]], settings: Settings) -> tuple[int, dict[str, Any]]:
@@ -39,15 +39,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
     runs, generator = read_log(parser.parse_args().log), random.Random(0)
-    orders = [generator.sample(runs, len(runs)) for _ in range(ORDERS)]
-    every_epoch, best = replay(runs, Settings(asha=False))
-    print(f"{len(runs)} runs. The unpruned choice: validation H {best['val']['h']:.1f}, test H {best['test']['h']:.1f}")
+    searches = [generator.sample(runs, TRIALS) for _ in range(SEARCHES)]
+    every_epoch, unpruned = zip(*(replay(each, Settings(asha=False)) for each in searches), strict=True)
+    print(f"{SEARCHES} searches of {TRIALS} among {len(runs)} runs")
     print("| first_rung, reduction | Epochs saved | Same choice | Validation H lost | Test H lost |")
     for first_rung, reduction in SCHEDULES:
-        ends = [replay(order, Settings(first_rung=first_rung, reduction=reduction)) for order in orders]
-        saved, same = 1 - fmean(epochs for epochs, _ in ends) / every_epoch, fmean(run is best for _, run in ends)
-        val, test = (best[split]["h"] - fmean(run[split]["h"] for _, run in ends) for split in ("val", "test"))
-        print(f"| {first_rung}, {reduction} | {saved:.0%} | {same:.0%} | {val:.1f} | {test:.1f} |")
+        settings = Settings(first_rung=first_rung, reduction=reduction)
+        epochs, chosen = zip(*(replay(each, settings) for each in searches), strict=True)
+        pairs = [*zip(unpruned, chosen, strict=True)]
+        saved, same = 1 - sum(epochs) / sum(every_epoch), fmean(best is run for best, run in pairs)
+        val, test = (fmean(best[split]["h"] - run[split]["h"] for best, run in pairs) for split in ("val", "test"))
+        print(f"| {first_rung}, {reduction} | {saved:.0%} | {same:.0%} | {val:.2f} | {test:.2f} |")
 
 
 if __name__ == "__main__":

@@ -249,9 +249,9 @@ def test_a_search_without_a_run_and_a_stored_one_have_reports(tmp_path):
     by_hand(tmp_path / "empty")
     assert "0 of its 2 trials" in Page(tmp_path / "empty").text["verdict"]
     page = Page(Path(__file__).parent / "stored/search-v1", out=tmp_path / "old")
-    assert "Best on one seed, unconfirmed: trial 2, with test H 21.4." in page.text["verdict"]
+    assert "Best on one seed, unconfirmed: trial 3, with test H 21.8." in page.text["verdict"]
     assert "unfinished" not in page.text["verdict"]
-    assert "no predictions" in page.text["gains-by-class"]
+    assert len(page.table("class-gains", "Class")) == 10
     with pytest.raises(InputError, match="Use another --out"):
         Page(tmp_path / "empty", out=page.files[0])
 

@@ -11,42 +11,44 @@ from pretune.prompts.saved import Prompt
 from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.naming import label
-from pretune.search.records import ranked
+from pretune.search.records import fitted, ranked
 from pretune.search.stored import StoredSearch
 from pretune.search.study import Study
 from pretune.search.tracking.store import connect, folder_uri
 from pretune.search.tracking.tracker import SearchTracker
 from pretune.training.scores import Score
 
+STORED = Path(__file__).parent / "stored"
+
 
 @pytest.fixture
 def folder(tmp_path):
-    return SearchFolder(shutil.copytree(Path(__file__).parent / "stored/search-v1", tmp_path / "moved"))
+    return SearchFolder(shutil.copytree(STORED / "search-v1", tmp_path / "moved"))
 
 
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip):
-    spec, records = load_spec("encoders", {"epochs": 6}), folder.records()
+    spec, records = load_spec("encoders", {"epochs": 6, "test_shots": 10}), folder.records()
     folder.check_settings(spec.identity(), folder.manifest())
     assert [(label(record), record.state, record.epochs) for record in records] == [
         ("zero-shot", "complete", 0),
         ("zero-shot", "complete", 0),
         ("pre defaults", "complete", 6),
         ("trial 0", "complete", 6),
-        ("trial 1", "pruned", 2),
-        ("trial 2", "complete", 6),
-        ("trial 3", "pruned", 4),
+        *((f"trial {number}", "complete", 6) for number in (1, 2, 3)),
+        ("trial 4", "pruned", 2),
+        ("trial 5", "pruned", 4),
     ]
     best = ranked(records)[0]
     assert (best.number, best.outcome.val, best.outcome.test) == (
-        2,
-        Score(base=18.75, new=20.0, h=19.35),
-        Score(base=23.0, new=20.0, h=21.4),
+        3,
+        Score(base=20.0, new=21.25, h=20.61),
+        Score(base=20.0, new=24.0, h=21.82),
     )
 
     prompt = Prompt.load(folder.prompt_path(best))
     assert (prompt.params, prompt.classes["new"], prompt.resize) == (best.params, list("56789"), "backbone")
     assert prompt.backbone.fingerprint == folder.manifest().backbone_fingerprint
-    assert prompt.tensors["context"].sum().item() == pytest.approx(2.3704, abs=1e-3)
+    assert prompt.tensors["context"].sum().item() == pytest.approx(0.1776, abs=1e-3)
     assert prompt.scorer(["cat", "dog"], clip.text, clip.image).shared_text.shape == (2, 24)
 
     assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
@@ -56,6 +58,29 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
         tracker.log(record)
     tracker.close(StoredSearch.open(folder.path), "FINISHED")
     assert store.client.get_run(tracker.run_id_of(best)).data.metrics["val/h"] == best.outcome.val.h
+
+
+def intervals(search):
+    return [(each.rival, each.difference, each.low, each.high) for each in search.verdict.comparisons]
+
+
+def test_a_version_1_confirmed_search_keeps_its_refit_its_verdict_and_its_deep_prompt():
+    search = StoredSearch.open(STORED / "confirmed-v1")
+    assert (search.unfinished, search.settings.select_on, len(search.records)) == (None, "base_folds", 9)
+    assert label(fitted(search.best, search.records)) == "refit of trial 1"
+    assert (label(search.winner), search.winner.outcome.test.h) == ("qnet defaults, seed 2001", 30.4)
+    assert intervals(search)[0] == ("trial 1", -0.88, -71.62, 69.87)
+    tensors = Prompt.load(search.folder.prompt_path(search.winner)).tensors
+    sums = [tensors[name].sum().item() for name in ("context", "deep", "vision", "fusion.layer.1.weight")]
+    assert sums == pytest.approx([-0.8485, -0.267, -1.363, 5.8262], abs=1e-3)
+
+
+def test_a_version_1_grid_keeps_each_data_sets_results_and_its_probe():
+    search = StoredSearch.open(STORED / "grid-v1")
+    assert (search.unfinished, search.on_all_classes, [*search.winner.datasets]) == (None, True, ["colours", "ten"])
+    assert intervals(search)[1] == ("linear probe", -45.83, -55.86, -35.8)
+    prompt = Prompt.load(search.folder.prompt_path(search.winner, "colours"))
+    assert prompt.tensors["context"].sum().item() == pytest.approx(-0.5126, abs=1e-3)
 
 
 def test_a_newer_or_damaged_record_is_refused(folder):
