@@ -201,7 +201,7 @@ def test_the_command_reports_on_a_running_search(cli, tmp_path):
     assert "not logged to MLflow" in done.stderr
     page = (tmp_path / "elsewhere/report.html").read_text()
     assert "1 of its 2 trials have ended" in page
-    assert "No trial is complete, so there is no verdict." in page
+    assert "has no complete trial yet" in page
 
 
 def test_validation_alone_ranks_and_a_pruned_trial_is_neither_ranked_nor_on_the_front(tmp_path):
@@ -284,7 +284,7 @@ def test_on_base_folds_only_a_refitted_trial_has_test_scores(tmp_path):
 
 
 def test_a_grid_has_the_papers_table_with_both_averages_of_h(tmp_path):
-    grid = {"sampler": "grid", "select_on": "none", "seeds": [1, 2], "shots": [4, 16], "asha": False}
+    grid = {"sampler": "grid", "select_on": "none", "seeds": [1, 2], "shots": [4, 16], "asha": False, "trials": 8}
     add = by_hand(tmp_path, {"one": LISTING, "two": LISTING}, **grid)
     add("trial", 0, (50, 50), [(78, 40), (40, 80)], shots=4, draw=1)
     add("trial", 1, (60, 60), [(82, 40), (40, 80)], shots=4, draw=2)
