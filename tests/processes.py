@@ -75,7 +75,7 @@ class Program:
 
     def ends(self, *statuses, patience=30):
         """With one of these statuses, and leaving nothing behind."""
-        assert self.process.wait(400) in statuses, self.stderr
+        assert self.process.wait(400) in statuses, (self.process.returncode, self.stderr)
         with contextlib.suppress(AssertionError):
             until(lambda: not self.family(), patience)
         assert self.names() == []

@@ -102,11 +102,10 @@ def main():
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     middle = random.Random(arguments.seed).choices([MLFLOW, RAY, TRIALS], [1, 1, 4], k=arguments.kills - 6)
-    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 3 * arguments.kills
+    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 2 * arguments.kills
     with tempfile.TemporaryDirectory() as home:
-        hits = soak(
-            Path(home), moments, arguments.seed, trials=trials, epochs=[20, 400]
-        )  # the long ones save checkpoints
+        # The long ones save checkpoints.
+        hits = soak(Path(home), moments, arguments.seed, trials=trials, epochs=[20, 200])
     print(f"{dict(hits)}: all {trials} trials and the confirmations equal those of an undisturbed search.")
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 import soak
@@ -26,6 +27,32 @@ def search(clip_name, images):
 def test_signals_at_any_stage_change_nothing(tmp_path):
     moments = [soak.ENCODING, *[(soak.TRIALS[0], 0.4)] * 2, soak.CONFIRMING]
     assert soak.soak(tmp_path, moments, 1, trials=12, epochs=20) == {"SIGKILL": 2, "SIGINT": 1, "SIGTERM": 1}
+
+
+SIGNALLED_START = """
+import os, pathlib, signal, sys
+from ray._private import worker
+from pretune.search.scheduling.local_ray import local_ray
+
+def connect(*args, real=worker.connect, **kwargs):
+    sys.argv[1] == "before" and os.kill(os.getpid(), signal.SIGTERM)
+    real(*args, **kwargs)
+    sys.argv[1] == "after" and os.kill(os.getpid(), signal.SIGTERM)
+
+worker.connect = connect
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+try:
+    with local_ray(pathlib.Path("ray.log")):
+        pass
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_sigterm_while_ray_starts_is_an_interrupt_before_and_after_its_core_is_up(moment, tmp_path):
+    with Program([sys.executable, "-c", SIGNALLED_START, moment], tmp_path / "log", cwd=tmp_path) as program:
+        program.ends(130)
 
 
 def test_results_reach_a_server_that_was_down_for_all_of_a_search_or_for_part(search, tmp_path):

@@ -40,11 +40,15 @@ def diverted_to(log_file: Path) -> Iterator[None]:
 @contextmanager
 def starting(log_file: Path) -> Iterator[None]:
     """While Ray starts, its C++ core writes to standard error, and it replaces the program's handler of SIGTERM."""
+    from ray._private import utils
+
     handler, stderr = signal.getsignal(signal.SIGTERM), os.dup(2)
     try:
         with log_file.open("ab") as file:
             os.dup2(file.fileno(), 2)
-        yield
+        # Its Python handlers would exit in silence. The core's own passes the signal on.
+        with replaced(utils, "set_sigterm_handler", skip):
+            yield
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
@@ -73,3 +77,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def skip(*args: object, **kwargs: object) -> None:
+    pass

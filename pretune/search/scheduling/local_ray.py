@@ -6,12 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from pretune.search.interrupts import deferred_interrupts
-from pretune.search.scheduling.containment import RAY_ENVIRONMENT, diverted_to, environment, replaced, starting
+from pretune.search.scheduling.containment import RAY_ENVIRONMENT, diverted_to, environment, replaced, skip, starting
 
 _LOCAL_ENVIRONMENT = {
     # Loopback only. Otherwise Ray listens on the LAN, and finds its address there by way of a public DNS server.
@@ -40,7 +39,7 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
             # Ray reads the environment when it is imported, which the program may have done already.
             stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
             # The API server asks the clouds' metadata addresses where it runs, and no setting turns that off.
-            with deferred_interrupts(), replaced(node.Node, "start_api_server", _skip), starting(log_file):
+            with deferred_interrupts(), replaced(node.Node, "start_api_server", skip), starting(log_file):
                 ray.init(
                     address="local",
                     num_cpus=_cores(),
@@ -82,7 +81,3 @@ def _cores() -> int:
 
     limits = [int(get_num_cpus(override_docker_cpu_warning=True)), *map(int, os.environ.get(_ALLOCATED, "").split())]
     return max(1, min(*limits, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else limits[0]))
-
-
-def _skip(*args: Any, **kwargs: Any) -> None:
-    pass
