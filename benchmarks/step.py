@@ -1,9 +1,5 @@
-"""Time training steps beside the plain loop of `baseline.py`, on a GPU if there is one.
+"""Time training steps on the CPU beside the plain loop of `baseline.py`."""
 
-python benchmarks/step.py [--no-onednn] [--precision bfloat16]
-"""
-
-import argparse
 import copy
 from typing import Any
 
@@ -13,7 +9,7 @@ from baseline import PlainLoop
 from workload import class_names, median_seconds, random_model, step_of, trainer_for
 
 from pretune.allocator import keep_freed_memory
-from pretune.backbone.compute import Compute, best_compute
+from pretune.backbone.compute import CPU, best_compute
 from pretune.backbone.linear import FrozenLinear
 from pretune.prompts.sentences import prompt_sentences
 from pretune.training.cost import measure
@@ -22,15 +18,15 @@ CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip
 _SHARING = 4
 
 
-def compare(model: Any, method: str, classes: int, compute: Compute, onednn: bool) -> str:
-    trainer = trainer_for(model, classes, compute, method=method)
-    plain = PlainLoop(model, copy.deepcopy(trainer.model), class_names(classes), compute)
+def compare(model: Any, method: str, classes: int) -> str:
+    trainer = trainer_for(model, classes, CPU, method=method)
+    plain = PlainLoop(model, copy.deepcopy(trainer.model), class_names(classes), CPU)
     [images], tower = trainer.task.train.views, trainer.task.image_tower
     assert tower
     clips = np.concatenate(images.pixels) if images.pixels else np.zeros((len(images), 3, 224, 224), np.uint8)
-    pixels = tower.preprocess.normalise(torch.tensor(clips, device=compute.device))
-    labels = torch.tensor(trainer.task.train.labels, device=compute.device)
-    cached = None if images.pixels else torch.tensor(images.features, device=compute.device)
+    pixels = tower.preprocess.normalise(torch.tensor(clips))
+    labels = torch.tensor(trainer.task.train.labels)
+    cached = None if images.pixels else torch.tensor(images.features)
 
     # The first step warms both up, and shows that they do the same work.
     (step := step_of(trainer))()
@@ -42,20 +38,22 @@ def compare(model: Any, method: str, classes: int, compute: Compute, onednn: boo
 
     whole = median_seconds(lambda: plain.step(pixels, labels), 3)
     text_only = whole if cached is None else median_seconds(lambda: plain.step(pixels, labels, cached), 3)
-    with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-        fast = median_seconds(step, 11)
+    fast = median_seconds(step, 11)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        same_library = median_seconds(step, 5)
+    halved = median_seconds(step_of(trainer_for(model, classes, best_compute("bfloat16", gpu=False), method=method)), 5)
     return (
         f"{method}, {classes} classes, batch {len(labels)} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
-        f"| {whole / fast:.0f} | {text_only / fast:.0f} | {error:.0e} |"
+        f"| {whole / fast:.1f} | {text_only / fast:.1f} | {whole / same_library:.1f} | {halved:.3f} s | {error:.0e} |"
     )
 
 
-def product_rate(model: Any, compute: Compute) -> str:
+def product_rate(model: Any) -> str:
     """Count only the products that the step needs, and hold them against the best library's on large matrices."""
-    x, weight = torch.randn(2, 2048, 2048, dtype=compute.dtype, device=compute.device)
+    x, weight = torch.randn(2, 2048, 2048)
     layer = FrozenLinear(weight)
     own, stock = (2 * 2048**3 / median_seconds(each, 21) for each in (lambda: layer(x), lambda: x @ weight))
-    trainer = trainer_for(model, 500, compute, method="pre")
+    trainer = trainer_for(model, 500, CPU, method="pre")
     (step := step_of(trainer))()
     scorer = trainer.scorers()[0]
     flops = 2 * measure(lambda: scorer.text_tower.encode(scorer.classes, scorer.learned.context)).flops
@@ -67,9 +65,9 @@ def product_rate(model: Any, compute: Compute) -> str:
     )
 
 
-def sharing(model: Any, compute: Compute) -> str:
+def sharing(model: Any) -> str:
     """Time the frozen tower, forward and back, on one trial's context and on several at once."""
-    trainer = trainer_for(model, 5, compute, method="pre")
+    trainer = trainer_for(model, 5, CPU, method="pre")
     tower = trainer.tower
     chunks = tower.prepare(prompt_sentences(trainer.params, class_names(5), tower.tokenizer))
 
@@ -83,18 +81,13 @@ def sharing(model: Any, compute: Compute) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-onednn", action="store_true", help="give pretune the plain loop's matrix library")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for both sides")
-    arguments = parser.parse_args()
-    keep_freed_memory()  # for both sides too
-    compute = best_compute(arguments.precision)
-    models = {family: random_model(family).to(compute.device) for family in ("clip", "siglip")}
-    print(f"B/16, {compute.device}, {compute.precision}, {torch.get_num_threads()} threads\n")
-    print("| Step | Plain loop | With cached features | pretune | Ratio | Ratio to the cached | Gradient error |")
+    keep_freed_memory()  # for both sides
+    models = {family: random_model(family) for family in ("clip", "siglip")}
+    print(f"B/16, float32, {torch.get_num_threads()} threads\n")
+    print("| Step | Plain | Cached | pretune | Ratio | To the cached | Without oneDNN | bfloat16 | Gradient error |")
     for family, method, classes in CASES:
-        print(f"| {family} {compare(models[family], method, classes, compute, not arguments.no_onednn)}", flush=True)
-    print("", product_rate(models["clip"], compute), sharing(models["clip"], compute), sep="\n")
+        print(f"| {family} {compare(models[family], method, classes)}", flush=True)
+    print("", product_rate(models["clip"]), sharing(models["clip"]), sep="\n")
 
 
 if __name__ == "__main__":

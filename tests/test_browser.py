@@ -47,7 +47,8 @@ const rows = [];
 for (const cell of document.querySelectorAll('.ag-row .ag-cell')) {
     const row = cell.closest('.ag-row');
     const cells = rows[row.getAttribute('row-index')] ??= {id: row.getAttribute('row-id')};
-    cells[cell.getAttribute('col-id')] = cell.textContent;
+    // A name's colour dot comes to hold its colour as hidden text.
+    cells[cell.getAttribute('col-id')] = cell.textContent.replace(/^#[0-9a-f]{6}/i, '');
 }
 return rows;
 """
