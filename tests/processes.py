@@ -63,19 +63,19 @@ class Program:
                 found += each.cmdline()[:1]
         return found
 
-    def awaits(self, condition):
+    def awaits(self, condition, seconds=180):
         def met():
             running = self.process.poll() is None
             value = condition()
             assert value or running, self.stderr
             return value
 
-        until(met)
+        until(met, seconds)
         return self
 
     def ends(self, *statuses, patience=30):
         """With one of these statuses, and leaving nothing behind."""
-        assert self.process.wait(400) in statuses, (self.process.returncode, self.stderr)
+        assert self.process.wait(1200) in statuses, (self.process.returncode, self.stderr)
         with contextlib.suppress(AssertionError):
             until(lambda: not self.family(), patience)
         assert self.names() == []

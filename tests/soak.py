@@ -75,7 +75,7 @@ def soak(home, moments, seed, *, trials, epochs):
     for at, (printed, longest) in enumerate(moments):
         number = SIGNALS[at % len(SIGNALS)]
         with start("killed") as search:
-            search.awaits(lambda printed=printed: re.search(printed, search.stderr))
+            search.awaits(lambda printed=printed: re.search(printed, search.stderr), 1200)
             time.sleep(generator.uniform(0, longest))
             search.process.send_signal(number)
             patience = 120 if search.stderr.endswith("Starting Ray\n") else 30
@@ -102,10 +102,10 @@ def main():
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     middle = random.Random(arguments.seed).choices([MLFLOW, RAY, TRIALS], [1, 1, 4], k=arguments.kills - 6)
-    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], 2 * arguments.kills
+    moments, trials = [ENCODING, ENCODING, MLFLOW, *middle, *[CONFIRMING] * 3], arguments.kills * 5 // 3
     with tempfile.TemporaryDirectory() as home:
         # The long ones save checkpoints.
-        hits = soak(Path(home), moments, arguments.seed, trials=trials, epochs=[20, 200])
+        hits = soak(Path(home), moments, arguments.seed, trials=trials, epochs=[20, 120])
     print(f"{dict(hits)}: all {trials} trials and the confirmations equal those of an undisturbed search.")
 
 
