@@ -57,6 +57,7 @@ def interrupt(arguments, folder):
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
 
 
+@pytest.mark.faults
 def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, tiny_search, tmp_path):
     arguments = [*tiny_search, "--trials", "6", "--set", "epochs=20", "--set", "shared=true"]
     interrupt(arguments, tmp_path)

@@ -80,6 +80,7 @@ def test_the_configuration_and_the_prompt_are_chosen_on_validation_and_compared_
     assert parent.tags["pretune.winner"] == confirmed.winner.run_id
 
 
+@pytest.mark.faults
 def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(confirmed, search, tmp_path):
     def interrupt(record):
         if (record.role, record.number, record.epochs) == ("confirmation", 4, 1):

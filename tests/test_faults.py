@@ -22,7 +22,7 @@ from pretune.search.observer import Observer
 from pretune.search.scheduling.worker import CHECKPOINT_SECONDS
 from pretune.search.tracking.store import without_password
 
-pytestmark = pytest.mark.usefixtures("module_ray")
+pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("module_ray")]
 
 GREEDY = """
 import pretune, torch

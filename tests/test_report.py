@@ -296,7 +296,7 @@ def test_a_grid_has_the_papers_table_with_both_averages_of_h(tmp_path):
     ]
     assert page.table("leaderboard", "Run", "Shots", "Seed") == [("trial 0", "4", "1"), ("trial 1", "4", "2")]
     assert "2 of its 8 trials" in page.text["verdict"]
-    assert "chooses none" in page.text["verdict"]
+    assert "select_on: none, and has no winner" in page.text["verdict"]
 
 
 def test_thumbnails_are_the_images_that_changed_of_digits_videos_and_files_with_any_name(tmp_path):

@@ -108,6 +108,7 @@ def test_shuffling_the_test_labels_changes_no_choice(first, search, images_copy)
     assert [trial.test for trial in shuffled.trials] != [trial.test for trial in first.trials]
 
 
+@pytest.mark.faults
 def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, search, images_copy):
     def interrupt(record):
         if (label(record), record.epochs) == ("trial 4", 1):
@@ -145,6 +146,7 @@ def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(sea
     assert max(gpu_in_use) == pytest.approx(0.5)
 
 
+@pytest.mark.faults
 def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(search):
     def sabotage(record):
         if (label(record), record.state, record.epochs) == ("trial 0", "running", 1):
@@ -303,6 +305,7 @@ def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(searc
     assert pretune.load_prompt(pruned[0].prompt).evaluate(small["data"]).test == pruned[0].test
 
 
+@pytest.mark.faults
 def test_an_interrupted_trial_from_before_a_parameter_existed_resumes(search):
     before = search(method="kgcoop", encoder="mlp", trials=1)
     file = Path(before.trials[0].prompt).with_name("record.json")
