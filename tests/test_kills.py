@@ -45,6 +45,8 @@ try:
     with local_ray(pathlib.Path("ray.log")):
         pass
 except KeyboardInterrupt:
+    assert signal.alarm(0) == 0, "Something would abort a shutdown that took longer"
+    assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
     sys.exit(130)
 """
 

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -39,21 +37,22 @@ def diverted_to(log_file: Path) -> Iterator[None]:
 
 @contextmanager
 def starting(log_file: Path) -> Iterator[None]:
-    """While Ray starts, its C++ core writes to standard error, and it replaces the program's handler of SIGTERM."""
-    from ray._private import utils
+    """While Ray starts, its C++ core writes to standard error, and it would replace the program's handler of SIGTERM."""
+    from ray._private import ray_constants, utils
 
-    handler, stderr = signal.getsignal(signal.SIGTERM), os.dup(2)
+    stderr = os.dup(2)
     try:
         with log_file.open("ab") as file:
             os.dup2(file.fileno(), 2)
-        # Its Python handlers would exit in silence. The core's own passes the signal on.
-        with replaced(utils, "set_sigterm_handler", skip):
+        # Its Python handlers would exit in silence, and the core's would abort the process three seconds later.
+        with (
+            replaced(utils, "set_sigterm_handler", skip),
+            replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        ):
             yield
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
