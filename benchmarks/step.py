@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from baseline import PlainLoop
+from torch.nn import functional
 from workload import class_names, median_seconds, random_model, step_of, trainer_for
 
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU, best_compute
 from pretune.backbone.linear import FrozenLinear
-from pretune.prompts.sentences import prompt_sentences
 from pretune.training.cost import measure
 
 CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip", "maple", 50), ("siglip", "pre", 5))
@@ -51,13 +51,13 @@ def compare(model: Any, method: str, classes: int) -> str:
 def product_rate(model: Any) -> str:
     """Count only the products that the step needs, and hold them against the best library's on large matrices."""
     x, weight = torch.randn(2, 2048, 2048)
-    layer = FrozenLinear(weight)
-    own, stock = (2 * 2048**3 / median_seconds(each, 21) for each in (lambda: layer(x), lambda: x @ weight))
-    trainer = trainer_for(model, 500, CPU, method="pre")
+    layer, trainer = FrozenLinear(weight), trainer_for(model, 500, CPU, method="pre")
     (step := step_of(trainer))()
     scorer = trainer.scorers()[0]
     flops = 2 * measure(lambda: scorer.text_tower.encode(scorer.classes, scorer.learned.context)).flops
-    seconds = median_seconds(step, 7)
+    timed = ((step, 1), (lambda: layer(x), 5), (lambda: x @ weight, 3))  # in turns, since a machine's speed drifts
+    seconds, *products = np.median([[median_seconds(*each) for each in timed] for _ in range(11)], axis=0)
+    own, stock = (2 * 2048**3 / each for each in products)
     return (
         f"pre, 500 classes: {seconds:.2f} s a step, {flops / seconds / 1e9:.0f} GFLOP/s, which is "
         f"{flops / seconds / max(own, stock):.0%} of the best product rate "
@@ -65,19 +65,21 @@ def product_rate(model: Any) -> str:
     )
 
 
-def sharing(model: Any) -> str:
-    """Time the frozen tower, forward and back, on one trial's context and on several at once."""
-    trainer = trainer_for(model, 5, CPU, method="pre")
-    tower = trainer.tower
-    chunks = tower.prepare(prompt_sentences(trainer.params, class_names(5), tower.tokenizer))
+def shared_step(model: Any) -> float:
+    """Return a trial's share of a step in which several pass through the tower together. A search does not do this."""
+    trainers = [trainer_for(model, 5, CPU, method="pre") for _ in range(_SHARING)]
+    tower, train, classes = trainers[0].tower, trainers[0].task.train, trainers[0].scorers()[0].classes
+    images, labels = torch.tensor(train.views[0].features), torch.tensor(train.labels)
 
-    def seconds(trials: int) -> float:
-        contexts = trainer.model.context.expand(trials, -1, -1)
-        return median_seconds(lambda: tower.encode(chunks, contexts).sum().backward(), 21) / trials
+    def step() -> None:
+        texts = tower.encode(classes, torch.stack([each.model.train()().context for each in trainers]))
+        logits = tower.logit_scale * images @ functional.normalize(texts, dim=-1).mT
+        functional.cross_entropy(logits.flatten(0, 1), labels.repeat(_SHARING)).mul(_SHARING).backward()
+        for each in trainers:
+            each.optimizer.step()
+            each.optimizer.zero_grad()
 
-    return (
-        f"The tower at 5 classes: {seconds(1):.4f} s alone, {seconds(_SHARING):.4f} s each if {_SHARING} share a pass"
-    )
+    return median_seconds(step, 21) / _SHARING
 
 
 def main() -> None:
@@ -87,7 +89,8 @@ def main() -> None:
     print("| Step | Plain | Cached | pretune | Ratio | To the cached | Without oneDNN | bfloat16 | Gradient error |")
     for family, method, classes in CASES:
         print(f"| {family} {compare(models[family], method, classes)}", flush=True)
-    print("", product_rate(models["clip"]), sharing(models["clip"]), sep="\n")
+    print(f"\npre, 5 classes: {shared_step(models['clip']):.3f} s a trial if {_SHARING} share a pass")
+    print(product_rate(models["clip"]))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from torch.nn import functional
 
 from pretune.backbone.tokenizer import Ids
 
-# Attention costs the square of a group's size, and each group repeats the prefix; this balances the two.
-_GROUP_TOKENS = 32
+# Attention costs the square of a group's size, and each group repeats the prefix. So many tokens behind it balance
+# the two, once the group is filled up to whole vector registers, on which the softmax is much faster.
+_OWN_TOKENS, _LANES = 20, 16
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _pack_behind(prefix: Ids, tails: list[Ids]) -> Packing:
     ids, positions, owners = list(prefix), list(range(len(prefix))), [shared] * len(prefix)
     read: list[int] = []
     members, readers = [], []
-    for group in _fill(tails, _GROUP_TOKENS):
+    for group in _fill(tails, _OWN_TOKENS + -(len(prefix) + _OWN_TOKENS) % _LANES):
         first_token, first_sentence = len(ids), len(read)
         for tail in group:
             ids += tail
