@@ -73,9 +73,9 @@ class Program:
         until(met, seconds)
         return self
 
-    def ends(self, *statuses, patience=30):
+    def ends(self, *statuses, within=400, patience=30):
         """With one of these statuses, and leaving nothing behind."""
-        assert self.process.wait(1200) in statuses, (self.process.returncode, self.stderr)
+        assert self.process.wait(within) in statuses, (self.process.returncode, self.stderr)
         with contextlib.suppress(AssertionError):
             until(lambda: not self.family(), patience)
         assert self.names() == []

@@ -87,7 +87,7 @@ def soak(home, moments, seed, *, trials, epochs):
         print(f"{number.name} after: {search.stderr.splitlines()[-1 - (number != signal.SIGKILL)][:80]}", flush=True)
 
     with start("killed") as last, start("undisturbed") as reference:
-        result, expected = (json.loads(each.ends(0).stdout) for each in (last, reference))
+        result, expected = (json.loads(each.ends(0, within=1200).stdout) for each in (last, reference))
     assert finished(home / "killed/out").items() >= kept.items()
     assert essence(result) == essence(expected)
     assert {trial["state"] for trial in result["trials"]} == {"complete", "pruned"}

@@ -82,7 +82,7 @@ def by_hand(path, listings=None, **settings):
     identity = {"data": [*listings], "method": "pre", "epochs": 6, "lr": [0.01, 0.1]} | settings
     provenance = Provenance(select_on=settings.get("select_on", "val"))
     planned = settings.get("trials", 2)
-    folder.save_manifest(Manifest("id", identity, "", "", {}, provenance, [*listings], planned=planned), listings)
+    folder.save_manifest(Manifest("id", identity, "", "", {}, provenance, [*listings], {}, {}, planned), listings)
 
     def score(base=None, new=None):
         return Score(base and float(base), new and float(new), new and round(harmonic_mean(base, new), 2))
@@ -162,6 +162,10 @@ def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trai
     assert "lacks the search's test images" in Page(folder.path, data=["digits"]).text["mended-and-broken"]
     with pytest.raises(InputError, match="given 2 times, but this search has 1"):
         Page(folder.path, data=["digits", "digits"])
+
+    for file in folder.path.rglob("*.npy"):
+        file.unlink()
+    assert "no predictions for test images" in Page(folder.path).text["gains-by-class"]
 
 
 def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, tmp_path, monkeypatch):

@@ -43,7 +43,8 @@ def decide(tmp_path):
 
     def decide(defaults, *trials):
         latest = {"confirm": True, "confirm.top": len(trials)}
-        folder.save_manifest(Manifest("id", {}, "", "", {}, Provenance(), ["data"], {}, latest), {"data": LISTING})
+        manifest = Manifest("id", {}, "", "", {}, Provenance(), ["data"], {}, latest, len(trials))
+        folder.save_manifest(manifest, {"data": LISTING})
         save("baseline", 0, {"method": "zeroshot", "template": "a {}"}, 1, 40.0, 40)
         for at, runs in enumerate([defaults, *trials]):
             params, source = {"method": "pre", "lr": at}, at - 1 if at else None
@@ -120,13 +121,14 @@ def test_the_images_contributions_add_up_to_h():
 
 
 def grid(path, settings, *runs):
-    """Each run is a rate, a number of shots, a seed and a score."""
+    """Each run is a rate, a number of shots, a seed, and a score unless it failed."""
     folder = SearchFolder(path)
-    folder.save_manifest(Manifest("id", {"sampler": "grid", **settings}, "", "", {}, Provenance()), {})
+    folder.save_manifest(Manifest("id", {"sampler": "grid", **settings}, "", "", {}, Provenance(), [], {}, {}, 6), {})
     for number, (lr, shots, seed, h) in enumerate(runs):
         record = Record("trial", number, {"method": "pre", "lr": lr}, seed, shots=shots, draw=seed)
         outcome = Outcome(Score(h, h, h), Score(h, h, h), h, 1, 1, None, Provenance())
-        record.end("complete", products := {"data": Product(outcome, b"prompt", [])})
+        products = {"data": Product(outcome, b"prompt", [])} if h else {}
+        record.end("complete" if h else "failed", products)
         folder.save(record, products)
     return StoredSearch.open(path)
 
@@ -134,6 +136,11 @@ def grid(path, settings, *runs):
 def test_an_unfinished_grid_compares_its_cells_on_the_seeds_that_all_have(tmp_path):
     search = grid(tmp_path, {"seeds": [1, 2, 3]}, (0.1, 16, 1, 40.0), (0.2, 16, 1, 80.0), (0.1, 16, 2, 90.0))
     assert (search.verdict.best.params["lr"], search.verdict.confirmed, search.winner.number) == (0.2, False, 1)
+
+
+def test_an_unfinished_grid_whose_whole_seeds_failed_is_won_by_what_did_not(tmp_path):
+    search = grid(tmp_path, {"seeds": [1, 2, 3]}, (0.1, 16, 1, None), (0.2, 16, 1, None), (0.1, 16, 2, 90.0))
+    assert (search.verdict.best.params["lr"], search.winner.number) == (0.1, 2)
 
 
 def test_a_grid_over_shots_has_no_winner(tmp_path):

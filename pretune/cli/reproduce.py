@@ -35,6 +35,7 @@ def reproduce(
         print(json.dumps(about) if as_json else "\n".join(f"{name:16}{text}" for name, text in about.items()))
         return
     request = Request.of(table, flags.overrides(assignments, data=data, backbone=backbone), targets)
+    flags.check_places(out or request.spec.default_folder(), address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.published import reproduction
     from pretune.report.leaderboard import terminal_table

@@ -78,13 +78,13 @@ class Manifest:
     backbone_fingerprint: str
     versions: dict[str, str]
     provenance: Provenance
-    datasets: list[str] = field(default_factory=list)
+    datasets: list[str]
     """The names that the data sets' results are stored under."""
-    draws: dict[str, str] = field(default_factory=dict)
+    draws: dict[str, str]
     """The data's fingerprint for each draw that was ever planned, by `shots/seed`."""
-    latest: dict[str, Any] = field(default_factory=dict)
+    latest: dict[str, Any]
     """Every setting as of the latest start, by key."""
-    planned: int = 0
+    planned: int
     """The trials of the latest start: those asked for, or all that the space holds if that is fewer."""
     format_version: int = FORMAT_VERSION
 
@@ -106,6 +106,10 @@ class Listing:
         return cls(
             classes.names, classes.base_count, [each.name for each in examples], [each.label for each in examples]
         )
+
+
+def ended_trials(records: list[Record]) -> list[Record]:
+    return [record for record in records if record.role == "trial" and record.state != "running"]
 
 
 def ranked(records: list[Record]) -> list[Record]:

@@ -12,7 +12,7 @@ from pretune.search.decision.verdict import Verdict, in_order, verdict_of
 from pretune.search.file.settings import SETTINGS, Settings
 from pretune.search.file.space import Space
 from pretune.search.folder import MANIFEST_FILE, SearchFolder
-from pretune.search.records import Listing, Manifest, Record, fitted, ranked
+from pretune.search.records import Listing, Manifest, Record, ended_trials, fitted, ranked
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class StoredSearch:
     @property
     def unfinished(self) -> str | None:
         """What the search still lacks, if anything."""
-        ended = sum(record.role == "trial" and record.state != "running" for record in self.records)
+        ended = len(ended_trials(self.records))
         if ended < self.manifest.planned:
             return f"{ended:,} of its {self.manifest.planned:,} trials have ended"
         if self.settings.confirm and self.verdict and not self.verdict.confirmed:

@@ -11,9 +11,9 @@ from matplotlib.ticker import MaxNLocator
 from pretune.report.cells import duration
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Section, Table
-from pretune.report.page.runs import baselines, ended_trials, metric, objective
+from pretune.report.page.runs import baselines, metric, objective
 from pretune.report.sheets import Cell, Sheet
-from pretune.search.records import Record
+from pretune.search.records import Record, ended_trials
 from pretune.search.rungs import rung_epochs, rung_objectives
 from pretune.search.stored import StoredSearch
 
@@ -62,7 +62,7 @@ def progress_section(search: StoredSearch) -> Section:
 
 def curves_section(search: StoredSearch) -> Section:
     title, settings = "Learning curves", search.settings
-    trials = [trial for trial in ended_trials(search) if trial.outcome and trial.epochs]
+    trials = [trial for trial in ended_trials(search.records) if trial.outcome and trial.epochs]
     if not trials:
         return Section.absent(title, "No trained trial has a score.")
     alike = len({trial.params["epochs"] for trial in trials}) == 1

@@ -12,10 +12,10 @@ from pretune.options import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
 from pretune.report.page.importance import Model
-from pretune.report.page.runs import ended_trials, merit, metric, objective, value_cell
+from pretune.report.page.runs import merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.search.file.space import Choice, Dimension, Range
-from pretune.search.records import Record
+from pretune.search.records import Record, ended_trials
 from pretune.search.stored import StoredSearch
 
 _TITLE = "Parameters"
@@ -25,7 +25,7 @@ _BINS = 5
 
 
 def parameters_section(search: StoredSearch) -> Section:
-    searched, trials = dict(search.space.searched), ended_trials(search)
+    searched, trials = dict(search.space.searched), ended_trials(search.records)
     if isinstance(search.settings.shots, list):
         searched["shots"] = Choice(tuple(search.settings.shots))
     if not searched:

@@ -4,17 +4,17 @@ from matplotlib.axes import Axes
 
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Section, Table
-from pretune.report.page.runs import baselines, ended_trials, merit, metric, objective, value_cell
+from pretune.report.page.runs import baselines, merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.search.naming import settings_text, subject
-from pretune.search.records import Record, fitted, ranked
+from pretune.search.records import Record, ended_trials, fitted, ranked
 from pretune.search.stored import StoredSearch
 
 _LEADERS = 10
 
 
 def leaderboard_section(search: StoredSearch) -> Section:
-    settings, trials, balanced = search.settings, ended_trials(search), search.on_all_classes
+    settings, trials, balanced = search.settings, ended_trials(search.records), search.on_all_classes
     choosing = settings.chooses
     if choosing:
         trials.sort(key=lambda trial: merit(trial, settings), reverse=True)

@@ -9,10 +9,6 @@ from pretune.search.rungs import rung_objectives
 from pretune.search.stored import StoredSearch
 
 
-def ended_trials(search: StoredSearch) -> list[Record]:
-    return [record for record in search.records if record.role == "trial" and record.state != "running"]
-
-
 def baselines(search: StoredSearch, *, zero_shot: bool) -> list[Record]:
     complete = (record for record in search.records if (record.role, record.state) == ("baseline", "complete"))
     return [record for record in complete if (record.params["method"] == "zeroshot") == zero_shot]

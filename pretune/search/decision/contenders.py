@@ -10,7 +10,7 @@ from typing import Literal
 from pretune.prompts.parameter import Params
 from pretune.search.file.settings import Settings
 from pretune.search.naming import subject
-from pretune.search.records import Record, fitted, ranked
+from pretune.search.records import Record, ended_trials, fitted, ranked
 
 Kind = Literal["trial", "defaults", "zeroshot", "probe"]
 
@@ -59,10 +59,11 @@ def grid_cells(settings: Settings, records: list[Record]) -> list[Contender]:
 
 
 def on_equal_seeds(records: list[Record]) -> list[Record]:
-    """Leave out the seeds that an unfinished grid has run for only some of its cells."""
-    ended = Counter(record.draw for record in records if record.role == "trial" and record.state != "running")
+    """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
+    ended = Counter(record.draw for record in ended_trials(records))
     most = max(ended.values(), default=0)
-    return [record for record in records if record.role != "trial" or ended[record.draw] == most]
+    kept = [record for record in records if record.role != "trial" or ended[record.draw] == most]
+    return kept if ranked(kept) else records
 
 
 def confirmed(settings: Settings, records: list[Record]) -> list[Contender] | None:

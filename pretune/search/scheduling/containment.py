@@ -37,7 +37,7 @@ def diverted_to(log_file: Path) -> Iterator[None]:
 
 @contextmanager
 def starting(log_file: Path) -> Iterator[None]:
-    """While Ray starts, its C++ core writes to standard error, and it would replace the program's handler of SIGTERM."""
+    """While Ray starts, its C++ core writes to standard error, and would replace the handler of SIGTERM."""
     from ray._private import ray_constants, utils
 
     stderr = os.dup(2)
