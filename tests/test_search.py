@@ -277,7 +277,7 @@ def test_the_documented_plugin_travels_to_the_workers_and_a_changed_one_refuses_
     source, text = (re.search(f"(?s)```{language}\n(.*?)```", page)[1] for language in ("python", "yaml"))
     plugin.write_text(source)
     space.write_text(text)
-    spec = load_spec(space, small | {"trials": 3, "encoder": "gru"})
+    spec = load_spec(space, small | {"trials": 3, "encoder": "my_gru"})
     plugin.unlink()
     result = driver.search(spec, tmp_path / "out", tracking_uri, Observer())
     for trial in result.trials:
@@ -286,7 +286,7 @@ def test_the_documented_plugin_travels_to_the_workers_and_a_changed_one_refuses_
         assert trial.trainable_parameters == 32 * length + networks * (3 * hidden * (34 + hidden) + 32 * hidden + 32)
 
     plugin.write_text(source + "# changed")
-    changed = load_spec(space, small | {"trials": 3, "encoder": "gru"})
+    changed = load_spec(space, small | {"trials": 3, "encoder": "my_gru"})
     assert changed.default_folder() == spec.default_folder()
     with pytest.raises(InputError, match=r"plugins: was .*my_encoder\.py"):
         driver.search(changed, tmp_path / "out", tracking_uri, Observer())
