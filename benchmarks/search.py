@@ -25,15 +25,19 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.features import Framing, View
 from pretune.data.inspection import Picture
 from pretune.prompts.optimizer import learning_rate
+from pretune.search.file.editions import earlier_file
+from pretune.search.file.layers import SHIPPED
 from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 from pretune.search.survey import survey_with_names
 
 TRIALS, EPOCHS, _BATCH, _TEST_BATCH = 64, 50, 32, 100
+# A fixed definition, so that a better shipped space does not change the work that is timed.
+SPACE = earlier_file(SHIPPED / "encoders.yaml", 1)
 
 
 def search(data: str, backbone: str, folder: Path) -> float:
-    command = [sys.executable, "-m", "pretune", "search", "--space=encoders", f"--data={data}", "--json"]
+    command = [sys.executable, "-m", "pretune", "search", f"--space={SPACE}", f"--data={data}", "--json"]
     command += [f"--backbone={backbone}", f"--trials={TRIALS}", f"--set=epochs={EPOCHS}", f"--out={folder / 'out'}"]
     start = time.perf_counter()
     printed = subprocess.check_output(command, env=os.environ | {"PRETUNE_CACHE": str(folder / "cache")})

@@ -1,9 +1,11 @@
 """The verbs, for Python programs. They print nothing, and raise `InputError` on bad input."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretune.search.file.editions import EDITION
 from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
 
@@ -21,10 +23,14 @@ def run_search(
     address: str | None = None,
 ) -> "SearchResult":
     """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
-    spec = load_spec(space, overrides or {})
+    from pretune.search.resuming import find_search
+
+    spec, folder = find_search(space, overrides or {}, [Path(out)] if out else [])
+    if spec.edition < EDITION:
+        warnings.warn(spec.notes[0], stacklevel=2)
     from pretune.search.driver import search
 
-    return search(spec, Path(out) if out else None, tracking_uri, Observer(), address)
+    return search(spec, folder, tracking_uri, Observer(), address)
 
 
 def run_training(

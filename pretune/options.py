@@ -157,6 +157,16 @@ class NameList:
         return f"{', '.join(self.words)}, or a list of classes"
 
 
+class Span:
+    """A lower and a higher number."""
+
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "two numbers in brackets, the lower first, such as [0, 4095]"
+
+
 class FileList:
     def parse(self, text: str) -> Value:
         raise _refusal(self, text)

@@ -5,7 +5,7 @@
 #
 # The data is a folder of class folders, or a table of paths and labels: see docs/data.md.
 
-backbone: hf-hub:google/siglip-base-patch16-224
+backbone: ViT-B-16:openai
 
 base_classes: all
 # class_names: {n01440764: tench} # words for the model, where your folders' names are not

@@ -3,7 +3,7 @@
 #   pretune search --space deep --data path/to/images
 
 data: digits
-backbone: hf-hub:google/siglip-base-patch16-224 # or ViT-B-16:openai, as in the papers
+backbone: ViT-B-16:openai
 trials: 24
 confirm: {top: 3, seeds: 3}
 
@@ -11,4 +11,4 @@ parameters:
   method: [ivlp, maple, promptsrc]
   depth: [3, 6, 9, 12]
   context_length: [2, 4]
-  lr: {low: 1e-3, high: 5e-2, log: true} # on SigLIP, IVLP does well at its published 0.0025 and MaPLe at 0.035
+  lr: {low: 1e-3, high: 1e-2, log: true} # around the published 0.0025 and 0.0035

@@ -9,13 +9,13 @@ data: digits
 # This search trains on half the classes, to score it on the others. classifier.yaml trains on all.
 # data: path/to/my_images
 
-backbone: hf-hub:google/siglip-base-patch16-224
-# CLIP, as in the paper. Or pass --backbone.
-# backbone: ViT-B-16:openai
+backbone: ViT-B-16:openai
+# That is CLIP, as in the paper. For another model, change it or pass --backbone. SigLIP's steps take ten times as long.
+# backbone: hf-hub:google/siglip-base-patch16-224
 
 shots: 16
 seed: 1
-trials: 12
+trials: 24
 asha: {first_rung: 0.33, reduction: 2}
 # One seed a trial keeps this quick, and makes the top row partly luck. To rerun the leaders and the published
 # defaults on fresh seeds, uncomment this or add --set confirm=true. A finished search keeps its trials.
@@ -23,10 +23,10 @@ asha: {first_rung: 0.33, reduction: 2}
 
 parameters:
   method: pre
-  epochs: 12
+  epochs: 30
   encoder: [bilstm, transformer, mlp]
   bottleneck: [32, 64, 128, 256] # sampled only when the encoder is mlp
   context_length: [4, 8, 16]
   shared: [true, false]
   residual: [true, false]
-  lr: {low: 1e-3, high: 2e-1, log: true}
+  lr: {low: 1e-3, high: 1e-1, log: true}

@@ -5,7 +5,7 @@
 # With `--set depth=1 --set vision=none`, only the fusion is left, and it runs on cached features.
 
 data: digits
-backbone: hf-hub:google/siglip-base-patch16-224 # or ViT-B-16:openai, as in the papers
+backbone: ViT-B-16:openai
 trials: 32
 confirm: {top: 3, seeds: 3}
 
@@ -15,4 +15,4 @@ parameters:
   fusion_skip: [false, true] # this and the next two are sampled only where they apply
   zero_real_axis: [true, false]
   quaternion_init: [glorot, he]
-  lr: {low: 1e-3, high: 1e-1, log: true} # from CLIP's 0.0035 to what SigLIP needs
+  lr: {low: 5e-4, high: 2e-2, log: true} # around MaPLe's published 0.0035

@@ -3,7 +3,7 @@
 #   pretune search --space methods --data path/to/images
 
 data: digits
-backbone: hf-hub:google/siglip-base-patch16-224 # or ViT-B-16:openai, as in the papers
+backbone: ViT-B-16:openai
 trials: 24
 confirm: {top: 3, seeds: 3}
 

@@ -11,12 +11,14 @@ from statistics import fmean, stdev
 import pytest
 import tiny
 from mlflow import MlflowClient
-from watching import Spy, children, story
+from watching import Spy, checksum, children, story
 
 import pretune
+from pretune.backbone.compute import best_compute
 from pretune.errors import InputError
+from pretune.inference.locating import winning_prompt
 from pretune.prompts.saved import Prompt
-from pretune.search import driver
+from pretune.search import driver, preparation
 from pretune.search.file.spec import load_spec
 from pretune.search.naming import label
 from pretune.search.stored import StoredSearch
@@ -56,6 +58,7 @@ def test_the_leaders_and_the_defaults_run_again_on_the_same_fresh_seeds_and_draw
     alone = pretune.run_training(overrides=small | {"shots": 4, "seed": run.seed}, out=tmp_path)
     assert (alone.params, alone.val, alone.test) == (run.params, run.val, run.test)
     roles = Counter(each.data.tags["pretune.role"] for each in children(confirmed))
+    assert confirmed.verdict.redrawn == ["train"]  # a class has fewer validation images than val_shots
     assert roles == {"baseline": 2, "trial": 4, "confirmation": 9}
 
 
@@ -78,6 +81,13 @@ def test_the_configuration_and_the_prompt_are_chosen_on_validation_and_compared_
     parent = MlflowClient(confirmed.tracking_uri).get_run(confirmed.run_id).data
     assert parent.metrics["winner/test/h"] == confirmed.winner.test.h
     assert parent.tags["pretune.winner"] == confirmed.winner.run_id
+
+
+def test_leaving_confirm_out_of_a_later_start_keeps_the_winner(confirmed, search, tmp_path):
+    out = shutil.copytree(confirmed.out, tmp_path / "again")
+    again = search(spy := Spy(), out, **{key: value for key, value in CONFIRM.items() if "confirm" not in key})
+    assert (spy.started, again.verdict) == ([], confirmed.verdict)
+    assert checksum(winning_prompt(StoredSearch.open(out))) == checksum(confirmed.winner.prompt)
 
 
 @pytest.mark.faults
@@ -176,3 +186,42 @@ def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(search):
     assert against.difference == pytest.approx(result.verdict.best.test.balanced.mean - probe, abs=0.02)
     # Colours are easy for a probe, and a random text tower knows nothing of their names.
     assert (against.high < 0, against.within_noise) == (True, False)
+
+
+def test_zero_shot_alone_meets_the_probe_and_draws_of_every_image_are_not_called_fresh(search):
+    # Eight shots are all that a class has, though each seed draws them in another order.
+    result = search(space="classifier", method="zeroshot", shots=8, **{"confirm.seeds": 2})
+    assert {(run.state, run.views) for run in result.probes} == {("complete", 1)}
+    assert (result.verdict.confirmed, result.verdict.redrawn) == (True, [])
+    assert result.probes[0].balanced.test > result.winner.balanced.test
+
+
+def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_it(search, tmp_path, monkeypatch):
+    with monkeypatch.context() as gpu:  # whose own choice is mixed precision
+        gpu.setattr(preparation, "best_compute", lambda precision, *_: best_compute(precision or "bfloat16", gpu=False))
+        search(out=tmp_path, trials=1, epochs=2)
+    result = search(spy := Spy(), tmp_path, trials=2, epochs=2)
+    assert spy.started == ["trial 1"]
+    assert any("began in bfloat16" in note for note in spy.notes)
+    runs = [*result.baselines, *result.trials]
+    assert {(run.provenance.device, run.provenance.precision) for run in runs} == {("cpu", "bfloat16")}
+    tags = [run.data.tags for run in children(result)]
+    assert {(each["pretune.device"], each["pretune.precision"]) for each in tags} == {("cpu", "bfloat16")}
+
+
+def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition(
+    clip, clip_name, tracking_uri, tmp_path
+):
+    out = shutil.copytree(Path(__file__).parent / "stored/search-v1", tmp_path / "old")
+    manifest = json.loads((out / "search.json").read_text())
+    # Random weights may differ between processors.
+    (out / "search.json").write_text(json.dumps(manifest | {"backbone_fingerprint": clip.identity.fingerprint}))
+    before = {file: file.read_bytes() for file in out.glob("*/*/*")}
+    given = {"backbone": clip_name, "epochs": 6, "test_shots": 10, "trials": 7, "confirm": {"top": 1, "seeds": 2}}
+    with pytest.warns(UserWarning, match="begun by an earlier release"):
+        result = pretune.run_search("encoders", overrides=given, out=out, tracking_uri=tracking_uri)
+    assert {file: file.read_bytes() for file in before} == before
+    assert (len(result.trials), result.verdict.confirmed) == (7, True)
+    assert [run.provenance.precision for run in result.trials] == [None] * 6 + ["float32"]
+    prompt = Prompt.load(Path(result.winner.prompt))
+    assert (prompt.clean_text, prompt.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from pretune.data.decoding import decode
+from pretune.data.decoding import decode, extent_of, open_image
+from pretune.data.pixel_range import EACH, range_of
 
 RAMP = np.add.outer(np.linspace(0, 100, 24), np.linspace(0, 155, 40)).round().astype("uint8")
 GREY = Image.fromarray(RAMP)
@@ -56,7 +57,9 @@ def test_every_format_and_mode(mode, format):
     ids=["16-bit PNG", "16-bit TIFF", "big-endian", "16-bit PGM", "12 bits in 16", "signed", "float"],
 )
 def test_deep_pixels_are_scaled_and_not_clipped(pixels, format):
-    assert distance(decode(saved(Image.fromarray(pixels), format)), GREY) == 0
+    file = saved(Image.fromarray(pixels), format)
+    assert distance(decode(file, range_of([extent_of(open_image(file))])), GREY) == 0
+    assert distance(decode(file, EACH), GREY) == 0
 
 
 def test_what_is_transparent_is_white():

@@ -13,7 +13,7 @@ from watching import Spy, checksum, children, story, workers
 from pretune.errors import InputError
 from pretune.jobs.parcel import Parcel
 from pretune.search import driver
-from pretune.search.file.layers import SHIPPED
+from pretune.search.file.layers import shipped_files
 from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.ledger import FAILURES_TO_GIVE_UP
@@ -147,7 +147,7 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
         run(shutil.copytree(undisturbed.out, second), storage=storage)
 
 
-@pytest.mark.parametrize("file", sorted(SHIPPED.rglob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", shipped_files().values(), ids=lambda file: file.stem)
 def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_path):
     spec = load_spec(file, {}, here=False)
     Parcel.of(spec, None, None, []).runtime_env(tmp_path)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pretune.errors import InputError
 from pretune.prompts.methods import PARAMETERS
-from pretune.search.file.layers import SHIPPED
+from pretune.search.file.layers import shipped_files
 from pretune.search.file.settings import SETTINGS
 from pretune.search.file.space import Choice, Range
 from pretune.search.file.spec import load_spec
@@ -33,9 +33,9 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("file", sorted(file.relative_to(SHIPPED) for file in SHIPPED.rglob("*.yaml")), ids=str)
+@pytest.mark.parametrize("file", shipped_files())
 def test_every_shipped_file_is_valid_and_resolves_to_a_file_that_means_the_same(file, load):
-    spec = load_spec(file.with_suffix("").as_posix(), {})
+    spec = load_spec(file, {})
     again = load(yaml.safe_dump(spec.as_document()))
     assert (again.settings, again.space) == (spec.settings, spec.space)
 
@@ -235,3 +235,25 @@ def test_paths_with_backslashes_work_or_have_their_cause_named(tmp_path):
         file.write_text(f"data: {quoted}")
         with pytest.raises(InputError, match="double quotes a backslash starts an escape"):
             load_spec(file, {})
+
+
+@pytest.mark.parametrize(("typed", "said"), [("3", True), ("[3]", False), ("[1, 2, 3]", False)])
+def test_a_bare_number_of_seeds_is_said_to_be_one_seed(load, typed, said):
+    for spec in (load(f"sampler: grid\nseeds: {typed}"), load("sampler: grid", seeds=typed)):
+        assert 3 in spec.settings.seeds
+        assert any("one seed, the one numbered 3" in note for note in spec.notes) == said
+
+
+def test_what_a_single_epoch_makes_idle_is_not_searched(load):
+    text = "parameters: {epochs: 1, lr: [0.1, 0.2], average: [true, false]}"
+    spec = load(text)
+    assert (spec.space.searched, spec.space.count(9)) == ({}, 1)
+    assert [note.split(":")[0] for note in spec.notes] == ["With epochs", "lr is dropped", "average is dropped"]
+    assert sorted(params.get("lr", 0) for params in load(text, epochs=[1, 2], average=False).space.cells()) == [
+        0,
+        0.1,
+        0.2,
+    ]
+
+    earlier = load_spec(None, {"epochs": 1, "lr": [0.1, 0.2]}, edition=1)
+    assert (earlier.identity()["lr"], earlier.space.count(9)) == ([0.1, 0.2], 1)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
+from pretune.search import plan
 from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.naming import label
@@ -27,7 +29,7 @@ def folder(tmp_path):
 
 
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip):
-    spec, records = load_spec("encoders", {"epochs": 6, "test_shots": 10}), folder.records()
+    spec, records = load_spec("encoders", {"epochs": 6, "test_shots": 10}, edition=1), folder.records()
     folder.check_settings(spec.identity(), folder.manifest())
     assert [(label(record), record.state, record.epochs) for record in records] == [
         ("zero-shot", "complete", 0),
@@ -47,6 +49,7 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
 
     prompt = Prompt.load(folder.prompt_path(best))
     assert (prompt.params, prompt.classes["new"], prompt.resize) == (best.params, list("56789"), "backbone")
+    assert (prompt.clean_text, prompt.pixel_range) == (False, "each")
     assert prompt.backbone.fingerprint == folder.manifest().backbone_fingerprint
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.1776, abs=1e-3)
     assert prompt.scorer(["cat", "dog"], clip.text, clip.image).shared_text.shape == (2, 24)
@@ -73,6 +76,17 @@ def test_a_version_1_confirmed_search_keeps_its_refit_its_verdict_and_its_deep_p
     tensors = Prompt.load(search.folder.prompt_path(search.winner)).tensors
     sums = [tensors[name].sum().item() for name in ("context", "deep", "vision", "fusion.layer.1.weight")]
     assert sums == pytest.approx([-0.8485, -0.267, -1.363, 5.8262], abs=1e-3)
+
+
+def test_a_parameter_that_some_runs_never_knew_orphans_no_refit_and_no_confirmation():
+    whole, search = StoredSearch.open(STORED / "confirmed-v1"), StoredSearch.open(STORED / "confirmed-v1")
+    for record in search.records:
+        if record.role == "trial" or record.draw == 1001:
+            del record.params["balance"]
+    assert label(fitted(search.best, search.records)) == "refit of trial 1"
+    assert (label(search.winner), intervals(search)) == (label(whole.winner), intervals(whole))
+    spec = replace(load_spec(None, {}), settings=search.settings, space=search.space)
+    assert plan.closing_runs(spec, search.space.baselines(), search.records) == []
 
 
 def test_a_version_1_grid_keeps_each_data_sets_results_and_its_probe():

@@ -47,7 +47,7 @@ def test_a_parameter_is_sampled_only_where_it_applies():
     for params in configurations:
         assert ("bottleneck" in params) == (params["encoder"] == "mlp")
         assert ("dropout" in params) == (params["encoder"] != "bilstm" or params["layers"] == 2)
-        assert 1e-3 <= params["lr"] <= 0.2
+        assert 1e-3 <= params["lr"] <= 0.1
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
@@ -84,7 +84,7 @@ def test_tpe_is_not_drawn_to_where_trials_fail():
         study = Study(spec.space, spec.settings, [])
         for number in range(24):
             params, _ = study.ask(number)
-            fails = params["lr"] > 0.04  # 30% of the range
+            fails = params["lr"] > 0.025  # 30% of the range
             study.tell(
                 Record("trial", number, params, 0, state="failed")
                 if fails

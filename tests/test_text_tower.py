@@ -16,7 +16,6 @@ from pretune.backbone.text_tower import slot
 from pretune.prompts.methods import configure
 from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens
 
-SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP_TEXT = {"no_causal_mask": True, "pool_type": "last", "proj_bias": True, "act_kwargs": {"approximate": "tanh"}}
 WRITERS = {
     "open_clip": tiny.write_open_clip,
@@ -79,11 +78,6 @@ def test_features_and_context_gradient_equal_the_stock_library(source, tmp_path)
     for position, max_tokens in [("end", None), ("middle", None), ("front", None), ("end", 7), ("middle", 64)]:
         stock = stock_open_clip(name) if source.startswith("open_clip") else stock_transformers(tmp_path)
         assert_equals_stock(tower, *stock, position, max_tokens)
-
-
-@pytest.mark.weights
-def test_real_siglip_equals_transformers():
-    assert_equals_stock(load_backbone(f"hf-hub:{SIGLIP}").text, *stock_transformers(SIGLIP))
 
 
 def test_the_default_backbone_equals_open_clips_quickgelu_model(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """What records add up to, on records that are made by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,9 +9,12 @@ from scipy import stats
 from pretune.data.provenance import Provenance
 from pretune.errors import InputError
 from pretune.report import wording
+from pretune.search import plan
 from pretune.search.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.search.file.spec import load_spec
 from pretune.search.folder import SearchFolder
 from pretune.search.records import Listing, Manifest, Record
+from pretune.search.resuming import continuing
 from pretune.search.stored import StoredSearch
 from pretune.training.history import Outcome, Product
 from pretune.training.scores import Score, harmonic_mean
@@ -17,6 +22,7 @@ from pretune.training.scores import Score, harmonic_mean
 LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(400)], [at // 100 for at in range(400)])
 LABELS = np.array(LISTING.labels)
 SEEDS = (1001, 2001, 3001)
+THIRD_WINS = ([(50, 50)] * 3, [(60, 60)] * 3, [(61, 61)] * 3, [(70, 70), (70, 70), (75, 75)])
 
 
 def guesses(right):
@@ -101,6 +107,60 @@ def test_half_a_confirmation_decides_nothing(decide):
     assert "test images alone" in sentences(search.verdict)
 
 
+def restarted(search, *more, **latest):
+    return StoredSearch(search.folder, replace(search.manifest, latest=latest), [*search.records, *more])
+
+
+def like(search, role, **changes):
+    return replace(next(record for record in search.records if record.role == role), **changes)
+
+
+@pytest.mark.parametrize(
+    "latest", [{}, {"confirm": True, "confirm.top": 1}, {"confirm": True, "confirm.seeds": 2}], ids=str
+)
+def test_no_setting_of_a_later_start_puts_a_finished_confirmation_aside(decide, latest):
+    search = decide(*THIRD_WINS)
+    again = restarted(search, **latest)
+    assert (again.winner.source, again.winner.draw, again.unfinished) == (2, 3001, None)
+    assert again.verdict == search.verdict
+
+
+def test_a_confirmation_stands_until_more_seeds_or_new_leaders_are_through(decide):
+    search = decide(*THIRD_WINS)
+    begun = restarted(search, like(search, "confirmation", number=12, draw=4001), confirm=True, **{"confirm.seeds": 4})
+    assert (begun.verdict, begun.unfinished) == (search.verdict, "its leaders are confirmed on 3 of 4 seeds")
+
+    leader = like(search, "trial", number=3, params={"method": "pre", "lr": 9})
+    leader.outcome = replace(leader.outcome, objective=99.0)
+    extended = restarted(search, leader)
+    assert (extended.best.number, extended.winner, extended.verdict.unconfirmed_leaders) == (3, search.winner, [3])
+    assert "left out of this verdict: trial 3." in sentences(extended.verdict)
+
+    runs = [replace(leader, role="confirmation", number=12 + at, draw=seed, source=3) for at, seed in enumerate(SEEDS)]
+    halfway = restarted(search, leader, *runs[:2], confirm=True)
+    assert (halfway.winner, halfway.unfinished) == (search.winner, "its leaders are not yet confirmed")
+    assert restarted(search, leader, *runs, confirm=True).winner.source == 3
+
+
+def test_whatever_was_confirmed_once_gets_every_seed_that_any_start_began(decide):
+    search = decide(*THIRD_WINS)
+    records = [*search.records, like(search, "confirmation", number=12, draw=4001)]
+    spec = continuing(load_spec(None, {"lr": [1, 2, 3], "confirm.top": 1}), search.manifest, records)
+    owed = plan.closing_runs(spec, [{"method": "pre", "lr": 0}], records)
+    assert [(run.source, run.draw) for run in owed] == [(0, 4001), (1, 4001), (2, 4001)]
+
+
+@pytest.mark.parametrize(
+    ("redrawn", "words"), [(["train", "val"], "each with its own draw of shots"), (["val"], "all with the same shots")]
+)
+def test_fresh_shots_are_claimed_only_where_the_draws_differ(decide, redrawn, words):
+    search = decide(*THIRD_WINS)
+    verdict = StoredSearch(search.folder, replace(search.manifest, redrawn=redrawn), search.records).verdict
+    assert wording.seeds_text(verdict) == words
+    assert ("Every seed trained on the same images" in sentences(verdict)) == (redrawn == ["val"])
+    assert restarted(search, shots="all").verdict.redrawn == ["val"]  # format 1, which has only the settings
+
+
 @pytest.mark.parametrize(("seed_noise", "at_most"), [(0.0, 1.0), (0.5, 0.995)])
 def test_the_interval_covers_a_true_difference_of_zero_as_often_as_it_claims(seed_noise, at_most):
     """Two equally good configurations, each with its own liking for each image, and its own luck on each seed."""
@@ -148,3 +208,9 @@ def test_a_grid_over_shots_has_no_winner(tmp_path):
     assert (search.best, search.verdict, len(search.table)) == (None, None, 2)
     with pytest.raises(InputError, match="a list of shots, and has no winner"):
         search.required_winner()
+
+
+def test_a_cell_is_one_whether_or_not_its_runs_knew_a_parameter(tmp_path):
+    search = grid(tmp_path, {"seeds": [1, 2]}, (0.1, 16, 1, 40.0), (0.1, 16, 2, 60.0))
+    search.records[1].params["balance"] = False
+    assert [(cell.runs, cell.test.h.mean) for cell in search.table] == [(2, 50)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import string
 
 import numpy as np
 import torch
@@ -74,6 +75,21 @@ def write_transformers_siglip(folder, layers=2, positions=32):
     _randomise(transformers.SiglipModel(transformers.SiglipConfig(**_towers(60, layers, positions)))).save_pretrained(
         folder
     )
+    return f"local-dir:{folder}"
+
+
+def write_transformers_siglip2(folder):
+    """Like Google's checkpoints, it asks for lower case from a tokenizer that ignores the request."""
+    import transformers
+
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "\u2581", *string.ascii_letters, *string.digits, "."]
+    options = {"add_bos_token": False, "add_eos_token": True, "padding_side": "right", "do_lower_case": True}
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    transformers.GemmaTokenizer(vocab=vocabulary, merges=[], **options).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 16, "width": 16}, resample=2).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.SiglipConfig(**_towers(len(tokens), positions=48))
+    _randomise(transformers.SiglipModel(config)).save_pretrained(folder)
     return f"local-dir:{folder}"
 
 

@@ -1,8 +1,10 @@
 """Where the frozen towers run, and in which precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+from pretune.data.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class Compute:
     @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    def stamp(self, provenance: Provenance) -> Provenance:
+        """Mark a result as computed here."""
+        return replace(provenance, device=self.device, precision=self.precision)
 
 
 CPU = Compute()

@@ -17,6 +17,7 @@ from pretune.cache import open_cache
 from pretune.data.decoding import decode
 from pretune.data.files import is_video
 from pretune.data.inspection import DECODING_THREADS, Picture, Progress
+from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.video import decode_video
 from pretune.errors import InputError
 from pretune.seeds import derive_seed
@@ -40,13 +41,14 @@ class Framing:
     preprocess: Preprocess
     frames: int
     as_published: bool
+    pixel_range: PixelScale = None
 
     def clip(self, view: View) -> Clip:
         file = _unchanged_file(view.picture)
         if is_video(view.picture.example.name):
             images = decode_video(file, self.frames)
         else:
-            images = [decode(file, as_published=self.as_published)]
+            images = [decode(file, self.pixel_range, as_published=self.as_published)]
         # One seed, so that all of a video's frames are cropped and flipped alike.
         seed = derive_seed(view.picture.digest, view.number)
         # Contiguous, or older NumPy would have Ray copy it to every worker.
@@ -72,6 +74,7 @@ class Reader:
     resize: str
     frames: int
     as_published: bool
+    pixel_range: PixelScale = None
     extractors: Extractors | None = None
 
     def features(self, groups: Sequence[Sequence[View]], progress: Progress) -> list[NDArray[np.float32]]:
@@ -116,7 +119,8 @@ class Reader:
 
     @property
     def _framing(self) -> Framing:
-        return Framing(self.backbone.image.preprocess.with_resize(self.resize), self.frames, self.as_published)
+        preprocess = self.backbone.image.preprocess.with_resize(self.resize)
+        return Framing(preprocess, self.frames, self.as_published, self.pixel_range)
 
     def _encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
@@ -124,8 +128,13 @@ class Reader:
                 yield at, self.backbone.image.encode([*pool.map(framing.clip, views)], self.compute).cpu().numpy()
 
     def _key(self, view: View, recipe: str) -> bytes:
-        frames = [self.frames] if is_video(view.picture.example.name) else []
-        return hashlib.sha256(repr((view.picture.digest, view.augment, view.number, recipe, *frames)).encode()).digest()
+        picture = view.picture
+        parts: list[object] = [picture.digest, view.augment, view.number, recipe]
+        if is_video(picture.example.name):
+            parts.append(self.frames)
+        if picture.extent and self.pixel_range != EACH:
+            parts += map(float, picture.extent.range_under(self.pixel_range))
+        return hashlib.sha256(repr(tuple(parts)).encode()).digest()
 
 
 def _batches(groups: list[list[tuple[bytes, View]]], known: Iterable[bytes], size: int) -> Iterator[dict[bytes, View]]:

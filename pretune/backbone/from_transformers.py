@@ -1,10 +1,13 @@
 """CLIP and SigLIP checkpoints in transformers' format."""
 
+import html
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ftfy
 import torch
 import transformers
 from PIL import Image
@@ -56,12 +59,25 @@ def load_transformers(folder: Path) -> StockModel:
         return list(tokenizer(sentence, padding="max_length", max_length=positions).input_ids)
 
     bare = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
+    wrapped = Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id, _cleaning(model, tokenizer))
     return StockModel(
         model,
-        _text_tower(model, Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id)),
+        _text_tower(model, wrapped),
         _image_tower(model, _preprocess(processor, model)),
         lambda sentence: model.get_text_features(input_ids=torch.tensor([framed(sentence)])).pooler_output[0],
     )
+
+
+def _cleaning(model: Any, tokenizer: Any) -> Callable[[str], str]:
+    if model.config.model_type == "clip":
+        return _repaired
+    # SigLIP 2's checkpoints ask for lower case, but name Gemma's tokenizer, which has no such option.
+    return str.lower if tokenizer.init_kwargs.get("do_lower_case", True) else str
+
+
+def _repaired(text: str) -> str:
+    """CLIP never saw a curly apostrophe or `&amp;`: OpenAI's tokenizer mends them, and transformers' does not."""
+    return html.unescape(html.unescape(ftfy.fix_text(text)))
 
 
 class _Pooled(nn.Module):

@@ -4,8 +4,9 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import huggingface_hub
 import torch
@@ -25,6 +26,9 @@ class Backbone:
     identity: BackboneIdentity
     text: TextTower
     image: ImageTower
+
+    def with_text_as_typed(self) -> Self:
+        return replace(self, text=replace(self.text, tokenizer=self.text.tokenizer.as_typed()))
 
 
 def load_backbone(name: str) -> Backbone:

@@ -18,6 +18,10 @@ class Tokenizer:
     library_decode: Callable[[list[int]], str] | None = None
     unknown: int | None = None
     """What stands for text that the vocabulary cannot spell."""
+    clean: Callable[[str], str] = str
+    """What the model's makers do to a text, and the library's tokenizer leaves undone."""
+    cleans: bool = True
+    """Whether that is done. It is not for prompts and searches of format 1, which were trained without it."""
     encoded: dict[str, Ids] = field(default_factory=dict)
 
     @classmethod
@@ -27,11 +31,13 @@ class Tokenizer:
         encode_framed: Callable[[str], list[int]],
         decode: Callable[[list[int]], str],
         unknown: int | None,
+        clean: Callable[[str], str] = str,
     ) -> Self:
         """Learn the frame from what the library really feeds its model, since configurations misstate it."""
         bare, framed = list(encode("a")), encode_framed("a")
         first = framed.index(bare[0])
-        return cls(tuple(framed[:first]), framed[first + len(bare)], framed[-1], len(framed), encode, decode, unknown)
+        start, end, pad = tuple(framed[:first]), framed[first + len(bare)], framed[-1]
+        return cls(start, end, pad, len(framed), encode, decode, unknown, clean)
 
     @property
     def capacity(self) -> int:
@@ -41,7 +47,7 @@ class Tokenizer:
     def encode(self, text: str) -> Ids:
         """Return the ids of a text, never cut short, without the frame."""
         if self.library_encode and text not in self.encoded:
-            self.encoded[text] = tuple(self.library_encode(text))
+            self.encoded[text] = tuple(self.library_encode(self.clean(text) if self.cleans else text))
         return self.encoded[text]
 
     def encode_continuation(self, text: str) -> Ids:
@@ -52,6 +58,10 @@ class Tokenizer:
         assert self.library_decode
         return self.library_decode([token]).strip()
 
+    def as_typed(self) -> Self:
+        """Return one that does not clean."""
+        return replace(self, cleans=False, encoded={}) if self.cleans else self
+
     def portable(self) -> Self:
         """Return a copy that knows only the texts encoded so far, and so needs neither the library nor its files."""
-        return replace(self, library_encode=None, library_decode=None, encoded=dict(self.encoded))
+        return replace(self, library_encode=None, library_decode=None, clean=str, encoded=dict(self.encoded))

@@ -9,7 +9,6 @@ from pretune.cli import flags
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
-from pretune.search.file.spec import load_spec
 
 
 def check(
@@ -24,8 +23,11 @@ def check(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Validate a search and print it resolved, as a search file. Only its plugins run, and nothing is contacted."""
-    spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
-    flags.check_places(out or spec.default_folder(), address, tracking_uri)
+    from pretune.search.resuming import find_search
+
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, trials=trials)
+    spec, out = find_search(space, overrides, [out] if out else [], in_storage=False)
+    flags.check_places(out, address, tracking_uri)
     notes = list(spec.notes)
     for benchmark in filter(BENCHMARKS.__contains__, spec.settings.sources):
         try:
@@ -38,4 +40,4 @@ def check(
         print(yaml.safe_dump(spec.as_document(), sort_keys=False, default_flow_style=None, allow_unicode=True), end="")
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
-    print(f"Valid. The results would go to {out or spec.default_folder()}", file=sys.stderr)
+    print(f"Valid. The results would go to {out}", file=sys.stderr)

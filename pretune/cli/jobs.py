@@ -12,7 +12,7 @@ from typer import Argument, Option
 from pretune.cli import flags
 from pretune.jobs.client import Job, Jobs
 from pretune.jobs.parcel import Parcel
-from pretune.search.file.spec import load_spec
+from pretune.search.file.spec import earlier_specs, load_spec
 
 _Address = Annotated[
     str, Option("--address", metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="Ray's Jobs API: http://HOST:8265")
@@ -36,10 +36,12 @@ def submit(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Run a search on a Ray cluster. Paths to data, weights and results are the head's. The same command resumes."""
-    spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials), here=False)
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, trials=trials)
+    spec = load_spec(space, overrides, here=False)
     for note in spec.notes:
         print(f"Note: {note}", file=sys.stderr)
-    parcel, jobs = Parcel.of(spec, out, tracking_uri, variables or []), Jobs(address)
+    parcel = Parcel.of(spec, out, tracking_uri, variables or [], earlier_specs(space, overrides, here=False))
+    jobs = Jobs(address)
     job = jobs.submit(parcel)
     print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
     if not detach:

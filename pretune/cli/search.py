@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pretune.cli import flags
-from pretune.search.file.spec import Spec, load_spec
+from pretune.search.file.spec import Spec
 
 if TYPE_CHECKING:
     from pretune.search.results import SearchResult
@@ -27,10 +27,15 @@ def search(
     address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
+    # From `submit`, which cannot see whether the head has the default folder of an earlier edition.
+    earlier_outs: Annotated[list[Path] | None, typer.Option("--earlier-out", hidden=True)] = None,
 ) -> None:
     """Search for the best prompt. The same command again resumes the search."""
-    spec = load_spec(space, flags.overrides(assignments, data=data, backbone=backbone, trials=trials))
-    flags.check_places(out or spec.default_folder(), address, tracking_uri)
+    from pretune.search.resuming import find_search
+
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, trials=trials)
+    spec, out = find_search(space, overrides, [out, *(earlier_outs or [])] if out else [])
+    flags.check_places(out, address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.report.leaderboard import summary
     from pretune.search import driver
@@ -56,11 +61,12 @@ def search(
 def _next_steps(result: "SearchResult", spec: Spec, *, named_store: bool) -> Iterator[str]:
     folder = shlex.quote(_near(result.out))
     store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" * named_store
+    unconfirmed = result.verdict and (not result.verdict.confirmed or result.verdict.unconfirmed_leaders)
     if not result.finished and result.trials and all(trial.error for trial in result.trials):
         yield "The search stopped early, since every trial failed."
     elif not result.finished:
         yield "The time limit was reached. The same command goes on from here."
-    elif result.verdict and not result.verdict.confirmed and not spec.settings.confirm and not spec.settings.seeds:
+    elif unconfirmed and not spec.settings.confirm and not spec.settings.seeds:
         yield "To rerun the leaders on fresh seeds, add --set confirm=true to the same command."
     if (winner := result.winner) and winner.prompt:
         yield f"Best prompt: {_near(winner.prompt)}"

@@ -5,7 +5,10 @@ import struct
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image
+
+from pretune.data.pixel_range import Extent, PixelScale
 
 # Not every format that Pillow knows: for some it would run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -19,33 +22,44 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Cameras and microscopes often keep 12 bits in 16. On the full scale such an image would be black.
-_WHITES = (255, 4095, 65535)
 
 
-def decode(file: bytes, *, as_published: bool = False) -> Image.Image:
+def open_image(file: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(file), formats=_FORMATS)
+
+
+def decode(file: bytes, scale: PixelScale = None, *, as_published: bool = False) -> Image.Image:
     """The published code only converts to RGB, and so ignores rotation and transparency."""
-    image = Image.open(io.BytesIO(file), formats=_FORMATS)
-    return image.convert("RGB") if as_published else as_seen(image)
+    image = open_image(file)
+    return image.convert("RGB") if as_published else as_seen(image, scale)
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image, scale: PixelScale = None) -> Image.Image:
     """Return a copy that is upright, has 8 bits a channel, and lies on white where it was transparent."""
     image.load()
     # Pillow's `exif_transpose` also rewrites the other tags, and so fails on a sound photo with one odd tag.
     with suppress(KeyError, SyntaxError, ValueError, TypeError, OSError, struct.error):
         image = image.transpose(_UPRIGHTING[image.getexif()[ExifTags.Base.Orientation]])
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
+    if extent := extent_of(image):
+        image = _eight_bits(image, *extent.range_under(scale))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def extent_of(image: Image.Image) -> Extent | None:
+    """Return `None` for an image of 8 bits a channel."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    values = _values(image)
+    return Extent(float(values.min()), float(values.max()), is_real=image.mode == "F")
+
+
+def _eight_bits(image: Image.Image, black: float, white: float) -> Image.Image:
     """Pillow's own conversion would clip all above 255 to white."""
-    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-    low, high = values.min(), values.max()
-    if image.mode != "F" and low >= 0 and high <= _WHITES[-1]:
-        low, high = 0, next(white for white in _WHITES if high <= white)
-    return Image.fromarray(((values - low) * 255 / (high - low or 1)).round().astype(np.uint8))
+    greys = (_values(image) - black) * 255 / (white - black or 1)
+    return Image.fromarray(greys.round().clip(0, 255).astype(np.uint8))
+
+
+def _values(image: Image.Image) -> NDArray[np.float64]:
+    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)

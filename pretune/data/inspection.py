@@ -2,16 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import UnidentifiedImageError
+from pydantic import TypeAdapter
 
 from pretune.cache import open_cache
 from pretune.data.dataset import Example
-from pretune.data.decoding import decode
+from pretune.data.decoding import as_seen, extent_of, open_image
 from pretune.data.files import is_video
+from pretune.data.pixel_range import EACH, Extent, PixelScale
 from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
 
@@ -21,6 +23,8 @@ Progress = Callable[[int, int], None]
 DECODING_THREADS = min(16, os.cpu_count() or 1)
 _BATCH = 32
 _FRAMES_COMPARED = 4
+_HASH_BYTES = hashlib.sha256().digest_size
+_EXTENT = TypeAdapter[Extent | None](Extent | None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +34,28 @@ class Picture:
     """The hash of the file's bytes."""
     pixels: bytes = b""
     """The hash of what it shows, which is the same under another name, other metadata or a lossless format."""
+    extent: Extent | None = None
+    """Only an image of more than 8 bits has one. Its `pixels` are then those under a range of its own."""
     fault: str | None = None
+
+    def likeness(self, scale: PixelScale) -> Hashable:
+        """Return what its copies share. Under one range, the same pattern at another brightness is no copy."""
+        return self.pixels if scale == EACH else (self.pixels, self.extent)
 
 
 def inspect(examples: Sequence[Example], progress: Progress) -> list[Picture]:
     """Decode every image whole, since one that is cut short has a sound header. Sound ones are remembered."""
     pictures: list[Picture] = []
-    with open_cache("pictures-v1", "checks of image files") as cache, ThreadPoolExecutor(DECODING_THREADS) as pool:
+    with open_cache("pictures-v2", "checks of image files") as cache, ThreadPoolExecutor(DECODING_THREADS) as pool:
         for first in range(0, len(examples), _BATCH):
             progress(first, len(examples))
             read = list(pool.map(_read, examples[first : first + _BATCH]))
             known = [cache.get(picture.digest.encode()) for picture, _ in read]
             batch = list(pool.map(_look, read, known))
             cache.add(
-                (picture.digest.encode(), picture.pixels)
-                for picture, pixels in zip(batch, known, strict=True)
-                if picture.pixels and not pixels
+                (picture.digest.encode(), picture.pixels + _EXTENT.dump_json(picture.extent))
+                for picture, entry in zip(batch, known, strict=True)
+                if picture.pixels and not entry
             )
             pictures += batch
     progress(len(examples), len(examples))
@@ -64,18 +74,23 @@ def _read(example: Example) -> tuple[Picture, bytes]:
     return Picture(example, hashlib.sha256(file).hexdigest()), file
 
 
-def _look(read: tuple[Picture, bytes], pixels: bytes | None) -> Picture:
+def _look(read: tuple[Picture, bytes], entry: bytes | None) -> Picture:
     picture, file = read
     if picture.fault:
         return picture
+    if entry:
+        return replace(picture, pixels=entry[:_HASH_BYTES], extent=_EXTENT.validate_json(entry[_HASH_BYTES:]))
     try:
-        if pixels is None:
-            images = decode_video(file, _FRAMES_COMPARED) if is_video(picture.example.name) else [decode(file)]
-            pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()
+        if is_video(picture.example.name):
+            images, extent = decode_video(file, _FRAMES_COMPARED), None
+        else:
+            stored = open_image(file)
+            images, extent = [as_seen(stored, EACH)], extent_of(stored)
+        pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()
     except UnidentifiedImageError:
         return Picture(picture.example, fault="not an image" if file else "an empty file")
     except (MemoryError, InputError):
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file
         return Picture(picture.example, fault=getattr(error, "strerror", None) or cause_of(error))
-    return Picture(picture.example, picture.digest, pixels)
+    return replace(picture, pixels=pixels, extent=extent)

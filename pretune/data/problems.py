@@ -1,20 +1,26 @@
 """What is wrong with a selection of images, in words. Errors stop a run; warnings do not."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from pretune.data.classes import Classes
 from pretune.data.draw import Shots
 from pretune.data.inspection import Picture, faults
+from pretune.data.pixel_range import EACH, Extent, PixelScale, range_text
 from pretune.data.selection import Selection
 from pretune.errors import bullets, some
+
+_EACH_ITS_OWN = (
+    "Each image of more than 8 bits is scaled on its own, as in the release that began this, so equal values may look "
+    "different. A new search or training gives all the images one range."
+)
 
 
 def broken_errors(selection: Selection) -> Iterator[str]:
     broken = selection.broken
     if not broken:
         return
-    if all(each.fault for each in (*selection.train, *selection.val, *selection.test)):
+    if all(each.fault for each in selection.pictures):
         remedy = (
             "'pretune data NAME --download' fetches a benchmark's, or says where to get them."
             if selection.dataset.benchmark
@@ -36,13 +42,45 @@ def image_warnings(selection: Selection) -> Iterator[str]:
         pairs = some([f"{copy.example.name} = {twin.example.name}" for copy, twin in selection.copies], 3)
         fate = "kept as published" if selection.dataset.benchmark else "kept only in the later one"
         yield f"Pictures that are in two splits, and {fate}: {len(selection.copies)} ({pairs})."
-    by_pixels: dict[bytes, dict[int, Picture]] = defaultdict(dict)
-    for picture in (*selection.train, *selection.val, *selection.test, *(copy for copy, _ in selection.copies)):
+    yield from clipping_warnings([picture.extent for picture in selection.pictures], selection.pixel_range)
+    by_pixels: dict[Hashable, dict[int, Picture]] = defaultdict(dict)
+    for picture in (*selection.pictures, *(copy for copy, _ in selection.copies)):
         if not picture.fault:
-            by_pixels[picture.pixels][picture.example.label] = picture
+            by_pixels[picture.likeness(selection.pixel_range)][picture.example.label] = picture
     if disputed := [list(group.values())[:2] for group in by_pixels.values() if len(group) > 1]:
         pairs = some([f"{one.example.name} = {other.example.name}" for one, other in disputed], 3)
         yield f"Pictures that are in two classes: {len(disputed)} ({pairs})."
+
+
+def scale_notes(selection: Selection) -> Iterator[str]:
+    if not any(picture.extent for picture in selection.pictures):
+        return
+    if isinstance(scale := selection.pixel_range, tuple):
+        yield f"Images of more than 8 bits are read from {range_text(scale)}. pixel_range sets this."
+    else:
+        yield _EACH_ITS_OWN
+
+
+def clipping_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> Iterator[str]:
+    if clipped := [extent for extent in extents if extent and extent.is_clipped_by(scale)]:
+        low, high = min(each.low for each in clipped), max(each.high for each in clipped)
+        yield (
+            f"Images with pixels outside the range of {range_text(clipped[0].range_under(scale))}: {len(clipped)}. "
+            f"They span {low:g} to {high:g}, and are clipped. If that loses what matters, set a wider pixel_range."
+        )
+
+
+def unlabelled_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> Iterator[str]:
+    """Of images that a prompt is to classify. They have no say in the range, or each would sway the others' labels."""
+    deep = [extent for extent in extents if extent]
+    if deep and scale == EACH:
+        yield _EACH_ITS_OWN
+    if deep and scale is None:
+        yield (
+            f"The prompt knows only images of 8 bits, so deeper ones are read from "
+            f"{range_text(deep[0].range_under(None))}. For another range, train it with --set pixel_range=[LOW,HIGH]."
+        )
+    yield from clipping_warnings(deep, scale)
 
 
 def training_errors(selection: Selection, *, folds: bool) -> Iterator[str]:

@@ -17,6 +17,10 @@ class Provenance:
     protocol: str | None = None
     departures: list[str] = field(default_factory=list)
     """The settings that depart from that protocol."""
+    device: str | None = None
+    """`cpu` or `cuda`. Results of format 1 have neither this nor a precision."""
+    precision: str | None = None
+    """Of the frozen towers' products."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:

@@ -1,15 +1,16 @@
-"""The images that a run uses: drawn, opened, and with no picture in two splits. No other image is read."""
+"""The images that a run uses: drawn, opened, and with no picture in two splits."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pretune.data.classes import Classes
 from pretune.data.dataset import SPLITS, Dataset, Example
 from pretune.data.draw import by_label
 from pretune.data.inspection import Picture, Progress, inspect
+from pretune.data.pixel_range import PixelRange, PixelScale, range_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Selection:
     skipped: int
     copies: list[tuple[Picture, Picture]]
     """Pictures that a later split has too, each with its twin there. Only a benchmark keeps them."""
+    pixel_range: PixelScale = None
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [*self.train, *self.val, *self.test]
 
     @property
     def shots(self) -> list[Picture]:
@@ -44,7 +50,16 @@ class Selection:
     def fingerprint(self) -> str:
         """Return a hash of the class names and of every image's bytes, label and split, wherever they lie."""
         splits = [[(each.digest, each.example.label) for each in part] for part in (self.shots, self.val, self.test)]
-        return hashlib.sha256(json.dumps([self.classes.names, splits]).encode()).hexdigest()[:16]
+        # Images that are not drawn have a say in the range.
+        ranges = [[*map(float, self.pixel_range)]] if isinstance(self.pixel_range, tuple) else []
+        return hashlib.sha256(json.dumps([self.classes.names, splits, *ranges]).encode()).hexdigest()[:16]
+
+
+def differing_splits(draws: Sequence[Selection]) -> Iterator[str]:
+    """Yield those of `train` and `val` for which some draws use other images, rather than the same in another order."""
+    for split, drawn in (("train", [each.shots for each in draws]), ("val", [each.val for each in draws])):
+        if len({frozenset(picture.digest for picture in pictures) for pictures in drawn}) > 1:
+            yield split
 
 
 def select(
@@ -54,18 +69,19 @@ def select(
     *,
     skip_broken: bool,
     progress: Progress,
+    pixel_range: PixelScale = None,
     opened: dict[Example, Picture] | None = None,
 ) -> Selection:
     """Open the drawn images. Each that is left out is replaced by an undrawn one of its class, if there is one.
 
     A picture stays in the last split that has it, so that the test images never depend on the draw.
-    Several draws can share `opened`, so that no image is read twice.
+    Several draws can share `opened`, so that no image is read twice. Unless it is given, the `pixel_range` is measured.
     """
     places = {label: place for place, label in enumerate(classes.labels)}
     spares = _Spares(dataset, drawn)
     kept: dict[str, list[Picture]] = {split: [] for split in SPLITS}
     broken, copies, known = [], [], {} if opened is None else opened
-    later: dict[bytes, Picture] = {}
+    later: dict[Hashable, Picture] = {}
     total, done = sum(len(getattr(drawn, split)) for split in SPLITS), 0
 
     def report(count: int, _: int) -> None:
@@ -79,20 +95,31 @@ def select(
             pictures = inspect([replace(example, label=places[example.label]) for example in unread], report)
             known.update(zip(unread, pictures, strict=True))
             for picture in map(known.__getitem__, wanted):
+                twin = later.get(picture.likeness(pixel_range))
                 if picture.fault:
                     broken.append(picture)
-                elif twin := later.get(picture.pixels):
+                elif twin:
                     copies.append((picture, twin))
-                if skip_broken if picture.fault else picture.pixels in later and not dataset.benchmark:
+                if skip_broken if picture.fault else twin and not dataset.benchmark:
                     lost.append(classes.labels[picture.example.label])
                 else:
                     kept[split].append(picture)
             done += len(wanted)
             wanted = spares.take(split, lost)
-        later |= {picture.pixels: picture for picture in kept[split]}
+        later |= {picture.likeness(pixel_range): picture for picture in kept[split]}
     progress(total, total)
     skipped = len(broken) if skip_broken else 0
-    return Selection(dataset, classes, kept["train"], kept["val"], kept["test"], broken, skipped, copies)
+    selection = Selection(dataset, classes, kept["train"], kept["val"], kept["test"], broken, skipped, copies)
+    return replace(selection, pixel_range=pixel_range or _measured_range(selection, progress))
+
+
+def _measured_range(selection: Selection, progress: Progress) -> PixelRange | None:
+    """All the training images decide, drawn or not, so that neither the seed nor a test image has a say."""
+    drawn = [picture.extent for picture in selection.pictures if picture.extent]
+    if not drawn:
+        return None
+    training = [picture.extent for picture in inspect(selection.dataset.train, progress) if picture.extent]
+    return range_of(training or drawn)
 
 
 class _Spares:

@@ -42,6 +42,8 @@ def doubts(search: StoredSearch) -> Iterator[str]:
         # A grid over seeds takes no confirmation.
         advice = "" if settings.seeds else f" {remedy} to try it on fresh seeds."
         yield f"The winner is unconfirmed: it led on one seed, which is partly luck.{advice}"
+    elif search.verdict.unconfirmed_leaders and not settings.confirm:
+        yield "Later trials lead on one seed. Run the search again with --set confirm=true to let them compete."
 
 
 def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:

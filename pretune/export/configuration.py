@@ -42,6 +42,8 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
         if key.partition(".")[0] not in _SEARCH_ONLY
     }
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
+    if isinstance(prompt.pixel_range, tuple):
+        settings["pixel_range"] = list(prompt.pixel_range)
     if search.settings.gpu == 0:  # a GPU would change the precision
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.

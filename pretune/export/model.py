@@ -14,6 +14,7 @@ MODEL_FOLDER = "model"
 # All that `serving` imports, and what the backbones' tokenizers import in turn.
 _REQUIREMENTS = (
     "mlflow",
+    "ftfy",
     "huggingface-hub",
     "numpy",
     "open-clip-torch",

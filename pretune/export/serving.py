@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 
 from pretune.backbone.names import LOCAL
 from pretune.data.decoding import decode
+from pretune.data.pixel_range import PixelScale
 from pretune.errors import InputError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.prompts.saved import Prompt
@@ -28,7 +29,8 @@ class _Model:
         self._turn = threading.Lock()
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-        images = (_image(row, text) for row, text in enumerate(model_input["image"]))
+        scale = self._classifier.prompt.pixel_range
+        images = (_image(row, text, scale) for row, text in enumerate(model_input["image"]))
         try:
             names = candidate_names(self._classifier.prompt, (params or {}).get("classes"))
             with self._turn:
@@ -44,7 +46,7 @@ def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) 
     return _Model(Classifier(Prompt.load(prompt), backbone, Observer()))
 
 
-def _image(row: int, text: object) -> Image.Image:
+def _image(row: int, text: object, scale: PixelScale) -> Image.Image:
     def refusal(fault: str) -> InputError:
         return InputError(f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64.")
 
@@ -55,7 +57,7 @@ def _image(row: int, text: object) -> Image.Image:
     except ValueError:
         raise refusal("is not base64") from None
     try:
-        image = decode(file)
+        image = decode(file, scale)
     except UnidentifiedImageError:
         raise refusal("is not an image") from None
     except MemoryError:

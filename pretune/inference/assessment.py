@@ -65,7 +65,10 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     else:
         dataset = matched
     drawn = draw_shots(dataset, shots="all", val_shots="all", test_shots=settings.test_shots, seed=0)
-    selection = select(dataset, drawn, classes, skip_broken=settings.skip_broken, progress=observer.checking)
+    scale = settings.pixel_scale or prompt.pixel_range
+    selection = select(
+        dataset, drawn, classes, skip_broken=settings.skip_broken, pixel_range=scale, progress=observer.checking
+    )
     if others and not all_images and not dataset.benchmark:
         observer.stage(
             f"Scoring the {len(selection.test)} test images. If the prompt was not learned on this data, "
@@ -73,12 +76,14 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
         )
     errors = [*problems.broken_errors(selection)]
     warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
-    return Survey(selection, errors, warnings, []).accepted(observer)
+    return Survey(selection, errors, warnings, [*problems.scale_notes(selection)]).accepted(observer)
 
 
 def assess(classifier: Classifier, selection: Selection) -> Assessment:
     names, count = selection.classes.names, len(selection.classes.names)
-    logits = classifier.file_logits(selection.test, names, as_published=selection.dataset.benchmark)
+    logits = classifier.file_logits(
+        selection.test, names, selection.pixel_range, as_published=selection.dataset.benchmark
+    )
     labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
     base_count = selection.classes.base_count
     is_base = labels < base_count
@@ -86,6 +91,7 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
     hits, images = confusion.diagonal().tolist(), confusion.sum(dim=1).tolist()
     recalls = [100 * hit / total if total else None for hit, total in zip(hits, images, strict=True)]
     present = [recall for recall in recalls if recall is not None]
+    origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity))
     return Assessment(
         test=score(
             evaluate_half([logits[is_base, :base_count]], labels[is_base]),
@@ -98,5 +104,5 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
             for name, total, recall in zip(names, images, recalls, strict=True)
         ],
         confusion=confusion.tolist(),
-        provenance=replace(provenance(selection, classifier.backbone.identity), select_on=classifier.prompt.select_on),
+        provenance=replace(origin, select_on=classifier.prompt.select_on),
     )

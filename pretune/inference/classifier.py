@@ -10,12 +10,15 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.features import BATCH, Reader, View
+from pretune.backbone.image_tower import Clip
 from pretune.backbone.images import Images, read_images
 from pretune.backbone.loading import load_backbone
 from pretune.backbone.names import BACKBONE_NAME, LOCAL
 from pretune.data.classes import plain, tidy
-from pretune.data.decoding import as_seen
+from pretune.data.decoding import as_seen, extent_of
 from pretune.data.inspection import Picture
+from pretune.data.pixel_range import Extent, PixelScale
+from pretune.data.problems import unlabelled_warnings
 from pretune.errors import InputError
 from pretune.paths import user_path
 from pretune.prompts.requirements import forms_for
@@ -50,6 +53,8 @@ class Classifier:
                 f"{prompt.backbone.fingerprint}), and means nothing to {name} (weights "
                 f"{self.backbone.identity.fingerprint}). Give the first as the backbone, or learn a prompt on this one."
             )
+        if not prompt.clean_text:
+            self.backbone = self.backbone.with_text_as_typed()
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
         self._latest: tuple[list[str], Scorer] | None = None
@@ -58,10 +63,12 @@ class Classifier:
     def trained_on(self, name: str) -> bool | None:
         return plain(name) in self._trained if self.prompt.names else None
 
-    def file_logits(self, pictures: Sequence[Picture], names: list[str], *, as_published: bool = False) -> Tensor:
+    def file_logits(
+        self, pictures: Sequence[Picture], names: list[str], scale: PixelScale, *, as_published: bool = False
+    ) -> Tensor:
         """Return [pictures, names] on the CPU."""
         scorer = self._scorer(names)  # a name that is too long should not wait for the images
-        reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published)
+        reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published, scale)
         views = [*map(View, pictures)]
         if not scorer.works_on_each_image:
             [images] = read_images(reader, [views], self._forms, self.observer.images)
@@ -75,17 +82,29 @@ class Classifier:
         return torch.cat(batches).cpu()
 
     def predict_files(self, pictures: Sequence[Picture], names: list[str]) -> list[Prediction]:
-        return list(self._predictions(self.file_logits(pictures, names), names))
+        self._warn_of(picture.extent for picture in pictures)
+        return list(self._predictions(self.file_logits(pictures, names, self.prompt.pixel_range), names))
 
     def predict_images(self, images: Iterable[Image.Image], names: list[str]) -> list[Prediction]:
         preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
-        clips, predictions = (preprocess(as_seen(image))[None] for image in images), list[Prediction]()
+        extents: list[Extent | None] = []
+
+        def clip_of(image: Image.Image) -> Clip:
+            extents.append(extent_of(image))
+            return preprocess(as_seen(image, self.prompt.pixel_range))[None]
+
+        clips, predictions = map(clip_of, images), list[Prediction]()
         while batch := list(islice(clips, BATCH[self.compute.device])):
             for logits in self._scorer(names).logits(
                 Images.of_clips(batch, self._forms, self.backbone.image, self.compute)
             ):
                 predictions += self._predictions(logits, names)
+        self._warn_of(extents)
         return predictions
+
+    def _warn_of(self, extents: Iterable[Extent | None]) -> None:
+        for warning in unlabelled_warnings(extents, self.prompt.pixel_range):
+            self.observer.note(warning)
 
     def _scorer(self, names: list[str]) -> Scorer:
         if self._latest is None or self._latest[0] != names:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pretune.errors import InputError
 from pretune.search.file.spec import Spec, load_spec
 
-KEYS = ("base_classes", "class_names", "skip_broken", "test_shots")
+KEYS = ("base_classes", "class_names", "pixel_range", "skip_broken", "test_shots")
 
 
 def evaluation_spec(data: str | Path, overrides: Mapping[str, object]) -> Spec:

@@ -10,9 +10,11 @@ from typing import Any, Self
 
 import yaml
 
+from pretune.atomic import write_atomically
 from pretune.backbone.names import LOCAL
 from pretune.errors import InputError
 from pretune.paths import PACKAGE
+from pretune.search.file.editions import earlier_file
 from pretune.search.file.settings import S3
 from pretune.search.file.spec import Spec
 from pretune.search.tracking.store import TRACKING_VARIABLE, shown_uri
@@ -38,9 +40,14 @@ class Parcel:
     out: Path
     """On the head. Unless it is absolute, it lies in the home folder there."""
     variables: dict[str, str]
+    earlier: Sequence[Spec]
+    """The same command in earlier editions. Only the head can tell whether it has a search that began in one."""
+    earlier_outs: Sequence[Path]
 
     @classmethod
-    def of(cls, spec: Spec, out: Path | None, tracking_uri: str | None, more: Sequence[str]) -> Self:
+    def of(
+        cls, spec: Spec, out: Path | None, tracking_uri: str | None, more: Sequence[str], earlier: Sequence[Spec] = ()
+    ) -> Self:
         """`more` has variables as NAME=VALUE, or as NAME for its value here."""
         settings = spec.settings
         needed = [
@@ -52,28 +59,36 @@ class Parcel:
         if tracking_uri:
             shown_uri(tracking_uri)
             variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
-        return cls(spec, out or spec.default_folder(), variables | dict(map(_variable, more)))
+        variables |= dict(map(_variable, more))
+        earlier_outs = [] if out else [each.default_folder() for each in earlier]
+        return cls(spec, out or spec.default_folder(), variables, earlier, earlier_outs)
 
     @property
     def command(self) -> str:
         """A job starts in a folder that Ray deletes, so this leaves it."""
-        file, out = shlex.quote(self._file), shlex.quote(f"--out={self.out}")
+        file = shlex.quote(self._file)
+        out = shlex.join([f"--out={self.out}", *(f"--earlier-out={path}" for path in self.earlier_outs)])
         return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
 
     def runtime_env(self, folder: Path) -> dict[str, Any]:
         """Fill the folder with the files to send."""
-        document = self.spec.as_document()
-        if self.spec.plugins:
-            document["plugins"] = [f"plugins/{plugin.name}" for plugin in self.spec.plugins]
-            (folder / "plugins").mkdir()
         for plugin in self.spec.plugins:
-            (folder / "plugins" / plugin.name).write_bytes(plugin.source)
-        (folder / self._file).write_text(yaml.safe_dump(document, sort_keys=False))
+            write_atomically(folder / "plugins" / plugin.name, plugin.source)
+        write_atomically(folder / self._file, _search_file(self.spec))
+        for spec in self.earlier:
+            write_atomically(earlier_file(folder / self._file, spec.edition), _search_file(spec))
         return {"working_dir": str(folder), "py_modules": [str(PACKAGE)], "env_vars": _SECONDS_TO_STOP | self.variables}
 
     @property
     def _file(self) -> str:
         return f"{self.spec.name}.yaml"
+
+
+def _search_file(spec: Spec) -> bytes:
+    document = spec.as_document()
+    if spec.plugins:
+        document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.plugins]
+    return yaml.safe_dump(document, sort_keys=False).encode()
 
 
 def _variable(typed: str) -> tuple[str, str]:

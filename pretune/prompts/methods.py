@@ -34,8 +34,8 @@ PARAMETERS = {
         *encoders.PARAMETERS,
         *fusions.PARAMETERS,
         *depth.PARAMETERS,
-        *regularizers.PARAMETERS,
         *optimizer.PARAMETERS,
+        *regularizers.PARAMETERS,
     )
 }
 

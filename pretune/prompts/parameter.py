@@ -47,3 +47,12 @@ class Widths:
     features: int
     vision: int
     """Zero where the image tower is not at hand, or is no Vision Transformer."""
+
+
+def same_configuration(one: Params, other: Params) -> bool:
+    """Tell whether two runs of one search have the same configuration, whichever releases ran them.
+
+    Two that differ do so in a parameter that both have, if only in the one that makes another apply. A parameter that
+    just one has is therefore unknown to the other's release, and stands at the default that means what that did.
+    """
+    return all(one[name] == other[name] for name in one.keys() & other.keys())

@@ -1,6 +1,7 @@
 """Ways to keep a learned prompt near the frozen model, which acts as a teacher. `losses` computes them."""
 
 from pretune.options import Flag, OneOf, Real, Text
+from pretune.prompts.optimizer import PAST_WARM_UP
 from pretune.prompts.parameter import Condition, Parameter, Params, when
 
 _WEIGHTS = {"anchor": 8.0, "prograd": 1.0, "self": 1.0}
@@ -36,5 +37,11 @@ PARAMETERS = [
             lambda params: params.get("regularizer") != "none" and not params.get("ensemble"),
         ),
     ),
-    Parameter("average", Flag(), "End on a Gaussian average over the epochs. By default only for self.", _is_self),
+    Parameter(
+        "average",
+        Flag(),
+        "End on a Gaussian average over the epochs. By default only for self.",
+        _is_self,
+        PAST_WARM_UP,
+    ),
 ]

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import BackboneIdentity
 from pretune.backbone.text_tower import TextTower
+from pretune.data.pixel_range import EACH, PixelScale
 from pretune.errors import InputError, cause_of
 from pretune.prompts.model import Learned
 from pretune.prompts.parameter import Params
@@ -20,7 +22,8 @@ from pretune.prompts.requirements import widths_of
 from pretune.prompts.scorer import Scorer
 from pretune.prompts.sentences import prompt_sentences
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_PREPARATION_OF_FORMAT_1 = {"clean_text": False, "pixel_range": EACH}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Prompt:
     frames: int
     select_on: str = "none"
     """That of the search that it comes from."""
+    clean_text: bool = True
+    """Whether it was trained on text that was cleaned as the backbone's makers do."""
+    pixel_range: PixelScale = None
+    """That of its data's images of more than 8 bits, if there were any."""
 
     @property
     def names(self) -> list[str]:
@@ -49,9 +56,9 @@ class Prompt:
     def scorer(self, classes: Sequence[str], text: TextTower, image: ImageTower) -> Scorer:
         """Return the prompt on any class names."""
         learned = Learned.of_tensors(self.tensors, self.params, widths_of(text, image), text.compute.device)
-        return Scorer(
-            learned, self.params, text.prepare(prompt_sentences(self.params, classes, text.tokenizer)), text, image
-        )
+        tokenizer = text.tokenizer if self.clean_text else text.tokenizer.as_typed()
+        sentences = prompt_sentences(self.params, classes, tokenizer)
+        return Scorer(learned, self.params, text.prepare(sentences), text, image)
 
     def to_bytes(self) -> bytes:
         tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
@@ -61,7 +68,12 @@ class Prompt:
             "params": self.params,
             "classes": self.classes,
             "labels": self.labels,
-            "preprocess": {"resize": self.resize, "frames": self.frames},
+            "preprocess": {
+                "resize": self.resize,
+                "frames": self.frames,
+                "clean_text": self.clean_text,
+                "pixel_range": self.pixel_range,
+            },
             "select_on": self.select_on,
         }
         metadata["checksum"] = _checksum(tensors, metadata)
@@ -79,15 +91,18 @@ class Prompt:
                     tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
                     if metadata.pop("checksum", None) != _checksum(tensors, metadata):
                         raise ValueError("its checksum does not match")
+                    preparation = (_PREPARATION_OF_FORMAT_1 if version == 1 else {}) | metadata["preprocess"]
                     return cls(
                         tensors,
                         metadata["params"],
                         BackboneIdentity(**metadata["backbone"]),
                         metadata["classes"],
                         metadata["labels"],
-                        metadata["preprocess"]["resize"],
-                        metadata["preprocess"]["frames"],
+                        preparation["resize"],
+                        preparation["frames"],
                         metadata["select_on"],
+                        preparation["clean_text"],
+                        TypeAdapter(PixelScale).validate_python(preparation["pixel_range"]),
                     )
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(

@@ -59,7 +59,16 @@ def name_warnings(classes: Sequence[str], tokenizer: Tokenizer) -> list[str]:
             f"The backbone's vocabulary cannot spell all of {some(unread)}. "
             "Give English words, or use a multilingual backbone."
         )
+    if not tokenizer.cleans and (misread := [f"'{name}'" for name in classes if _needs_cleaning(name, tokenizer)]):
+        warnings.append(
+            f"This goes on reading names as typed, as the release that began it did, but the backbone was not trained "
+            f"on text such as {some(misread)}. A new search or training prepares names as its makers do."
+        )
     return warnings
+
+
+def _needs_cleaning(name: str, tokenizer: Tokenizer) -> bool:
+    return tokenizer.encode(tokenizer.clean(name)) != tokenizer.encode(name)
 
 
 def _phrase(init: str, tokenizer: Tokenizer) -> Ids:

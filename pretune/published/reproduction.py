@@ -7,7 +7,7 @@ from statistics import fmean
 
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
-from pretune.prompts.parameter import Params
+from pretune.prompts.parameter import Params, same_configuration
 from pretune.published.request import Request, benchmark_name
 from pretune.published.tables import AVERAGE
 from pretune.published.transfer import Transfer
@@ -118,7 +118,8 @@ def _target_rows(
     request: Request, result: SearchResult, standings: list[Standing], transfer: Transfer
 ) -> Iterator[Row]:
     def is_of(run: Trial, standing: Standing) -> bool:
-        return run.state == "complete" and run.params == standing.params and standing.shots in (None, run.shots)
+        same = same_configuration(run.params, standing.params) and standing.shots in (None, run.shots)
+        return same and run.state == "complete"
 
     runs = [run for run in (*result.baselines, *result.trials) if any(is_of(run, each) for each in standings)]
     scored = [*zip(runs, transfer.accuracies(runs), strict=True)]

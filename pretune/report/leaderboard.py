@@ -28,7 +28,7 @@ def summary(result: SearchResult, spec: Spec) -> Iterator[RenderableType]:
     if not verdict:
         return
     if result.confirmations and verdict.confirmed:
-        yield _paragraph(["On fresh seeds and shots:", ""])
+        yield _paragraph([f"On fresh seeds, {wording.seeds_text(verdict)}:", ""])
         yield terminal_table(standings_sheet(verdict, space))
     if verdict.best.datasets and not result.table:
         yield _paragraph(["On each data set's test images:", ""])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pretune.errors import some
 from pretune.report.sheets import cell_text
 from pretune.search.decision.verdict import Comparison, Verdict
 from pretune.search.file.settings import Settings
@@ -17,6 +18,16 @@ def selection(settings: Settings) -> str:
     if isinstance(settings.shots, list):
         return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
     return _SELECTION[settings.select_on]
+
+
+def seeds_text(verdict: Verdict) -> str:
+    """Say what a confirmed verdict's runs differ in."""
+    return "each with its own draw of shots" if "train" in verdict.redrawn else "all with the same shots"
+
+
+def unconfirmed_leaders(verdict: Verdict) -> Iterator[str]:
+    if trials := [f"trial {number}" for number in verdict.unconfirmed_leaders]:
+        yield f"Now leading on one seed, but not confirmed and so left out of this verdict: {some(trials)}."
 
 
 def metric_name(verdict: Verdict) -> str:
@@ -55,9 +66,14 @@ def caveats(verdict: Verdict) -> Iterator[str]:
         if each.kind != "trial" and each.val and best.val and each.val.mean > best.val.mean
     ]
     if ahead:
-        unpaired = verdict.confirmed and any(each.kind == "zeroshot" for each in ahead)
+        unpaired = "val" in verdict.redrawn and any(each.kind == "zeroshot" for each in ahead)
         remark = " Zero-shot was scored on one draw of those images." * unpaired
         yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}.{remark}"
+    yield from unconfirmed_leaders(verdict)
+    if verdict.confirmed and "train" not in verdict.redrawn:
+        yield "Every seed trained on the same images, so other training images could give another result."
+    if verdict.confirmed and "val" not in verdict.redrawn:
+        yield "Every seed was validated on the same images, so luck on those still flatters the validation scores."
     if verdict.compared_on == "val":
         yield "There are no test scores to compare, and validation scores flatter what was chosen on them."
     elif verdict.confirmed:

@@ -14,9 +14,9 @@ from pretune.search.ledger import Ledger
 from pretune.search.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.search.results import SearchResult
+from pretune.search.resuming import continuing, storage_of, stored_manifest
 from pretune.search.scheduling.joined_ray import check_address
 from pretune.search.stages import Stages
-from pretune.search.storage import Storage
 from pretune.search.stored import StoredSearch
 from pretune.search.tracking.courier import Courier
 from pretune.search.tracking.store import folder_uri
@@ -29,8 +29,10 @@ def search(
     deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
     folder = SearchFolder(user_path(out or spec.default_folder()))
     folder.check_unused()
-    storage = _storage_of(spec, folder)
-    folder.check_settings(spec.identity(), folder.manifest() or (storage.manifest() if storage else None))
+    storage = storage_of(spec, folder)
+    if earlier := stored_manifest(folder, storage):
+        folder.check_settings(spec.identity(), earlier)
+        spec = continuing(spec, earlier, folder.records())
     if address:
         check_address(address)
     courier = Courier(tracking_uri or folder_uri(folder.path), observer)
@@ -48,6 +50,7 @@ def search(
         manifest = folder.continued(inputs.manifest(), folder.manifest())
         inputs.rename(manifest.datasets)
         stages = Stages(inputs, folder, observer, address, ray_stack)
+        manifest = stages.settle_precision(manifest, has_runs=bool(folder.records()))
         stages.encode(spec.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
         folder.save_manifest(manifest, inputs.listings())
@@ -69,11 +72,6 @@ def search(
             stored = StoredSearch(folder, manifest, ledger.records)
             courier.close(stored, status)
     return SearchResult.of(stored, courier, exhausted=ledger.exhausted, finished=not ledger.remaining)
-
-
-def _storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:
-    place = spec.settings.storage
-    return Storage(place, folder) if place and Path(place) != folder.path.parent else None
 
 
 @contextmanager

@@ -138,7 +138,14 @@ class SearchFolder:
                 if not same[key]
             ]
         )
-        return replace(stored, draws=stored.draws | new.draws, latest=new.latest, planned=new.planned)
+        return replace(
+            stored,
+            draws=stored.draws | new.draws,
+            latest=new.latest,
+            planned=new.planned,
+            redrawn=stored.redrawn if new.redrawn is None else new.redrawn,
+            format_version=FORMAT_VERSION,
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

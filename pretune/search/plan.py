@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import count
 
-from pretune.prompts.parameter import Params
+from pretune.prompts.parameter import Params, same_configuration
+from pretune.search.decision.confirmation import confirmation_runs
 from pretune.search.file.settings import Draw
 from pretune.search.file.spec import Spec
 from pretune.search.records import PROBE, Record, Role, fitted, ranked
@@ -25,18 +26,24 @@ def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], store
 
 def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> list[Record]:
     """Return the refit and the confirmation runs that the trials, now all ended, call for."""
-    settings, leaders = spec.settings, ranked(stored)[: spec.settings.confirm_top]
+    settings, trials = spec.settings, ranked(stored)
     wanted = [
         replace(_run("refit", best.params, settings.draws[0], best.number), seed=best.seed)
-        for best in leaders[:1]
+        for best in trials[:1]
         if not fitted(best, stored)
     ]
-    for draw in settings.fresh_draws if leaders else ():
+    # A trial that was rerun once stays in the contest, and so gets any further seeds too.
+    entered = {run.source for run in confirmation_runs(stored)}
+    entrants = [
+        trial
+        for place, trial in enumerate(trials)
+        if place < settings.confirm_top or trial.number in entered
+        if not any(same_configuration(trial.params, params) for params in defaults)
+    ]
+    for draw in settings.fresh_draws if trials else ():
         wanted += [_run("confirmation", params, draw) for params in defaults]
-        wanted += [
-            _run("confirmation", each.params, draw, each.number) for each in leaders if each.params not in defaults
-        ]
-    return _outstanding(wanted, stored, lambda record: (record.source, spec.space.identity(record.params)))
+        wanted += [_run("confirmation", trial.params, draw, trial.number) for trial in entrants]
+    return _outstanding(wanted, stored, lambda run: (run.source, run.params["method"], spec.space.identity(run.params)))
 
 
 def probe_runs(draws: list[Draw], stored: list[Record]) -> list[Record]:

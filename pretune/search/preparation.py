@@ -15,7 +15,7 @@ from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.provenance import Provenance
-from pretune.data.selection import Selection
+from pretune.data.selection import Selection, differing_splits
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
 from pretune.prompts.requirements import DECIDING
@@ -73,6 +73,10 @@ class Inputs:
                 self._observer.note(warning)
             check_configurations(self.spec.space, self._unsearched, selection, self.backbone)
 
+    def fix_precision(self, precision: str) -> None:
+        """Make every machine compute in this one, whatever it would choose."""
+        self.spec = replace(self.spec, settings=replace(self.spec.settings, precision=precision))
+
     def rename(self, names: list[str]) -> None:
         """Data that has moved keeps the names that its results were stored under."""
         self._selections = dict(zip(names, self._selections.values(), strict=True))
@@ -95,6 +99,8 @@ class Inputs:
             draws=fingerprints,
             latest={key: getattr(settings, each.attribute) for key, each in SETTINGS.items()},
             planned=settings.trials if settings.sampler == "grid" else self.spec.space.count(settings.trials),
+            edition=self.spec.edition,
+            redrawn=self._redrawn,
         )
 
     def listings(self) -> dict[str, Listing]:
@@ -115,6 +121,8 @@ class Inputs:
         settings, selection = self.spec.settings, self._selections[name][draw]
         augment = settings.augment or selection.dataset.augment
         views = min(1 if augment == "none" else self._views, self._epochs)
+        if self.spec.searching and self.on_all_classes:
+            views = max(1, views)  # the linear probe trains even if no prompt does
         if augment == "reference" and views < self._epochs and not self._tasks and name == next(iter(self._selections)):
             self._observer.note(
                 f"Up to {self._epochs} epochs cycle through {views} views of each shot. "
@@ -122,11 +130,18 @@ class Inputs:
             )
         tasks = len(self._selections) * len(self._selections[name])
         which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
+        reader = Reader(
+            self.backbone,
+            self.compute,
+            settings.resize,
+            settings.frames,
+            selection.dataset.benchmark,
+            selection.pixel_range,
+            extractors,
+        )
         task = build_task(
             selection,
-            Reader(
-                self.backbone, self.compute, settings.resize, settings.frames, selection.dataset.benchmark, extractors
-            ),
+            reader,
             [*self._unsearched, *self.spec.space.corners(DECIDING)],
             augment=augment,
             views=views,
@@ -159,6 +174,15 @@ class Inputs:
         return {name: drawn[self.spec.settings.draws[0]] for name, drawn in self._selections.items()}
 
     @property
+    def _redrawn(self) -> list[str] | None:
+        settings = self.spec.settings
+        draws = [draw for draw in (*settings.draws, *settings.fresh_draws) if draw.shots == settings.draws[0].shots]
+        if len(draws) < 2:
+            return None
+        by_data = ([drawn[draw] for draw in draws] for drawn in self._selections.values())
+        return sorted({split for selections in by_data for split in differing_splits(selections)})
+
+    @property
     def _template(self) -> str | None:
         templates = {selection.dataset.template for selection in self._first.values()}
         return templates.pop() if len(templates) == 1 else None
@@ -180,7 +204,10 @@ class Inputs:
 def load_inputs(spec: Spec, observer: Observer) -> Inputs:
     selections = select_all(spec, observer)
     observer.stage(f"Loading {spec.settings.backbone}")
-    inputs = Inputs(spec, selections, load_backbone(spec.settings.backbone), observer)
+    backbone = load_backbone(spec.settings.backbone)
+    if spec.edition == 1:
+        backbone = backbone.with_text_as_typed()
+    inputs = Inputs(spec, selections, backbone, observer)
     inputs.check()
     return inputs
 

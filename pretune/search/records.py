@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pretune.data.draw import Shots
+from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.provenance import Provenance
-from pretune.prompts.parameter import Params
+from pretune.prompts.parameter import Params, same_configuration
 from pretune.training.history import Outcome, Point, Product, mean_outcome
 
 if TYPE_CHECKING:
     from pretune.data.selection import Selection
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 added fields, whose defaults are what format 1 meant."""
 
 PROBE: Params = {"method": "linear_probe"}
 
@@ -86,6 +88,10 @@ class Manifest:
     """Every setting as of the latest start, by key."""
     planned: int
     """The trials of the latest start: those asked for, or all that the space holds if that is fewer."""
+    edition: int = 1
+    """That in which the search began. `search.file.editions` says what follows from it."""
+    redrawn: list[str] | None = None
+    """Those of `train` and `val` whose images differ between seeds, once a start has had several."""
     format_version: int = FORMAT_VERSION
 
 
@@ -98,14 +104,14 @@ class Listing:
     images: list[str]
     """Paths from the data's image folder."""
     labels: list[int]
-    format_version: int = FORMAT_VERSION
+    pixel_range: PixelScale = EACH
+    format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     @classmethod
     def of(cls, selection: "Selection") -> Self:
         classes, examples = selection.classes, [picture.example for picture in selection.test]
-        return cls(
-            classes.names, classes.base_count, [each.name for each in examples], [each.label for each in examples]
-        )
+        images, labels = [each.name for each in examples], [each.label for each in examples]
+        return cls(classes.names, classes.base_count, images, labels, selection.pixel_range)
 
 
 def ended_trials(records: list[Record]) -> list[Record]:
@@ -128,4 +134,4 @@ def fitted(trial: Record, records: list[Record]) -> Record | None:
     if not trial.folds_only:
         return trial
     refits = (each for each in records if (each.role, each.source, each.state) == ("refit", trial.number, "complete"))
-    return next((refit for refit in refits if refit.params == trial.params), None)
+    return next((refit for refit in refits if same_configuration(refit.params, trial.params)), None)

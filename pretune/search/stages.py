@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from pretune.search.folder import SearchFolder
 from pretune.search.ledger import Ledger
 from pretune.search.observer import Observer
 from pretune.search.preparation import Inputs, Tasks
+from pretune.search.records import Manifest
 from pretune.search.scheduling.joined_ray import joined_ray
 from pretune.search.scheduling.local_ray import local_ray
 from pretune.training.history import Point, mean_outcome
@@ -28,6 +30,26 @@ class Stages:
         """Ray is started or joined when it is first needed, and left when the `stack` closes."""
         self._inputs, self._folder, self._observer = inputs, folder, observer
         self._address, self._stack, self._worked = address, stack, False
+
+    def settle_precision(self, manifest: Manifest, *, has_runs: bool) -> Manifest:
+        """Hold the whole search to the precision that it began in, since scores in another would not compare."""
+        inputs, earlier = self._inputs, manifest.provenance.precision
+        if earlier:
+            if earlier != inputs.compute.precision and not self._address:
+                self._observer.note(
+                    f"This search began in {earlier}, and goes on in it so that its runs compare. That may be slower "
+                    f"here than {inputs.compute.precision}, in which a search with another --out would run."
+                )
+            inputs.fix_precision(earlier)
+            return manifest
+        precision = (self._extractors if self._address else inputs).compute.precision
+        if has_runs and not inputs.spec.settings.precision:
+            self._observer.note(
+                f"This search's earlier runs do not name their precision, and any further ones are in {precision}. "
+                "If only some of them had a GPU, they do not compare exactly."
+            )
+        inputs.fix_precision(precision)
+        return replace(manifest, provenance=replace(manifest.provenance, precision=precision))
 
     def encode(self, draws: list[Draw]) -> Tasks:
         if not self._address:

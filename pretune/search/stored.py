@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pretune.errors import InputError
 from pretune.search.decision import contenders
+from pretune.search.decision.confirmation import is_among
 from pretune.search.decision.figures import Standing, standing_of
 from pretune.search.decision.verdict import Verdict, in_order, verdict_of
 from pretune.search.file.settings import SETTINGS, Settings
@@ -51,7 +52,9 @@ class StoredSearch:
 
     @cached_property
     def verdict(self) -> Verdict | None:
-        return verdict_of(self._contenders, self.folder, self.listings) if self._contenders else None
+        if not self._contenders:
+            return None
+        return verdict_of(self._contenders, self.folder, self.listings, self._redrawn, self._unconfirmed_leaders)
 
     @property
     def winner(self) -> Record | None:
@@ -82,8 +85,11 @@ class StoredSearch:
         ended = len(ended_trials(self.records))
         if ended < self.manifest.planned:
             return f"{ended:,} of its {self.manifest.planned:,} trials have ended"
-        if self.settings.confirm and self.verdict and not self.verdict.confirmed:
-            return "its leaders are not yet confirmed"
+        if self.settings.confirm and self.verdict:
+            if not self.verdict.confirmed or self.verdict.unconfirmed_leaders:
+                return "its leaders are not yet confirmed"
+            if (seeds := len(self._confirmed[0].ended)) < self.settings.confirm_seeds:
+                return f"its leaders are confirmed on {seeds} of {self.settings.confirm_seeds} seeds"
         if self.best and not self.winner:
             return "its best trial is not yet refitted"
         return "some of its runs have not ended" if any(each.state == "running" for each in self.records) else None
@@ -95,8 +101,9 @@ class StoredSearch:
     @cached_property
     def table(self) -> list[Standing]:
         """A grid's cells, each over its seeds. Other searches have none."""
-        is_grid = self.settings.sampler == "grid"
-        return [*map(standing_of, contenders.grid_cells(self.settings, self.records))] if is_grid else []
+        if self.settings.sampler != "grid":
+            return []
+        return [*map(standing_of, contenders.grid_cells(self.settings, self.space, self.records))]
 
     @cached_property
     def _contenders(self) -> list[contenders.Contender]:
@@ -104,6 +111,28 @@ class StoredSearch:
         if self.best is None:
             return []
         if len(settings.draws) > 1:
-            return in_order(contenders.grid_cells(settings, contenders.on_equal_seeds(records)))
-        fresh = in_order((settings.confirm and contenders.confirmed(settings, records)) or [])
-        return fresh if fresh and fresh[0].runs else in_order(contenders.unconfirmed(settings, records))
+            return in_order(contenders.grid_cells(settings, self.space, contenders.on_equal_seeds(records)))
+        return self._confirmed or in_order(contenders.unconfirmed(settings, records))
+
+    @cached_property
+    def _confirmed(self) -> list[contenders.Contender]:
+        fresh = in_order(contenders.confirmed(self.settings, self.records))
+        return fresh if fresh and fresh[0].runs else []
+
+    @property
+    def _unconfirmed_leaders(self) -> list[int]:
+        if not self._confirmed:
+            return []
+        runs = [each.ended[0] for each in self._confirmed]
+        leaders = ranked(self.records)[: self.settings.confirm_top if self.settings.confirm else 1]
+        return [trial.number for trial in leaders if not is_among(trial, runs)]
+
+    @property
+    def _redrawn(self) -> list[str]:
+        if self.manifest.redrawn is not None:
+            return self.manifest.redrawn
+        # Format 1 has only the settings, and one fingerprint over both splits of each draw.
+        if len({*self.manifest.draws.values()}) == 1:
+            return []
+        sizes = {"train": self.settings.shots, "val": self.settings.val_shots}
+        return [split for split, size in sizes.items() if size != "all"]

@@ -11,6 +11,7 @@ from pretune.data.classes import alike_warnings, arrange
 from pretune.data.dataset import Example
 from pretune.data.draw import draw_shots
 from pretune.data.inspection import Picture
+from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.selection import Selection, select
 from pretune.data.sources import DIGITS, load_dataset
 from pretune.errors import InputError
@@ -85,18 +86,28 @@ def _surveys(spec: Spec, source: str, draws: list[Draw], observer: Observer) -> 
         )
 
     opened: dict[Example, Picture] = {}
+    scale: PixelScale = EACH if spec.edition == 1 else settings.pixel_scale
     for shots, seed in draws:
         # CoOp validates on no more images than it trains on.
         val_shots = min(shots, PAPER_VAL_SHOTS) if settings.protocol and shots != "all" else settings.val_shots
         drawn = draw_shots(dataset, shots=shots, val_shots=val_shots, test_shots=settings.test_shots, seed=seed)
         progress = Observer().checking if opened else observer.checking
-        selection = select(dataset, drawn, classes, skip_broken=settings.skip_broken, progress=progress, opened=opened)
+        selection = select(
+            dataset,
+            drawn,
+            classes,
+            skip_broken=settings.skip_broken,
+            progress=progress,
+            pixel_range=scale,
+            opened=opened,
+        )
+        scale = selection.pixel_range  # measured once, for all the draws
         yield Survey(
             selection,
             [*problems.broken_errors(selection)]
             or [*problems.training_errors(selection, folds=settings.select_on == "base_folds")],
             [*problems.image_warnings(selection), *problems.training_warnings(selection, shots)],
-            notes,
+            [*notes, *problems.scale_notes(selection)],
         )
 
 

@@ -29,7 +29,8 @@ def fit_probe(task: Task, compute: Compute) -> Product:
     best, val, weight = max(fits, key=lambda fit: fit[0])
     test = _scored(weight, task.test, compute)
     balanced = Balanced(round(val.balanced, 2), round(test.balanced, 2) if test else None)
-    outcome = Outcome(score(val, None), score(test, None), best, weight.numel(), len(views), balanced, task.provenance)
+    provenance = compute.stamp(task.provenance)
+    outcome = Outcome(score(val, None), score(test, None), best, weight.numel(), len(views), balanced, provenance)
     return Product(outcome, None, test.predicted if test else [])
 
 

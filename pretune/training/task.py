@@ -15,6 +15,7 @@ from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.inspection import Picture
+from pretune.data.pixel_range import PixelScale
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
 from pretune.errors import InputError
@@ -54,6 +55,7 @@ class Task:
     """The shots without augmentation, if folds will validate on them."""
     paced_as: int | None = None
     """A fold's epoch has as many steps as one over so many shots: those of all the base classes."""
+    pixel_range: PixelScale = None
 
 
 def build_task(
@@ -88,6 +90,7 @@ def build_task(
         "val": Split([val], _labels(selection.val)),
         "provenance": provenance(selection, backbone.identity),
         "plain_shots": plain_shots if folds else None,
+        "pixel_range": reader.pixel_range,
     }
     if like:
         backbone.image.module.cpu()

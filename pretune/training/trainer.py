@@ -124,7 +124,7 @@ class Trainer:
             trainable_parameters=sum(weight.numel() for weight in self._weights),
             views=min(self.epoch, len(self.task.train.views)),
             balanced=None if self.task.classes.new else balanced,
-            provenance=self.task.provenance,
+            provenance=self.tower.compute.stamp(self.task.provenance),
             cost=self._cost,
         )
         first_new = self.task.classes.base_count
@@ -146,6 +146,8 @@ class Trainer:
             task.resize,
             task.frames,
             task.provenance.select_on,
+            self.tower.tokenizer.cleans,
+            task.pixel_range,
         )
 
     def save(self) -> dict[str, Any]:
@@ -161,7 +163,7 @@ class Trainer:
 
     def _train_epoch(self) -> float:
         self.epoch += 1
-        rate, self._scorers = learning_rate(self.params["lr"], self.epoch, self.epochs), None
+        rate, self._scorers = learning_rate(self.params.get("lr", 0), self.epoch, self.epochs), None
         # A graph reads the rate from the tensor that it was captured with.
         self.optimizer.param_groups[0]["lr"] = self._rate.fill_(rate) if self.tower.compute.graphs else rate
         view = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]

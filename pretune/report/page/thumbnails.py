@@ -83,7 +83,8 @@ def _by_turns(places: NDArray[np.intp], listing: Listing) -> list[int]:
 
 def _tile(example: Example, listing: Listing, truth: int, mistake: int) -> Tile | None:
     try:
-        image = decode_video(example.read(), 1)[0] if is_video(example.name) else decode(example.read())
+        content = example.read()
+        image = decode_video(content, 1)[0] if is_video(example.name) else decode(content, listing.pixel_range)
     except InputError:
         raise
     except Exception:  # decoders raise nearly every type on a damaged file

@@ -30,7 +30,7 @@ def verdict_section(search: StoredSearch) -> Section:
     else:
         blocks.append(Text("No rival has ended yet, so there is nothing to compare it with."))
     standings = standings_sheet(verdict, search.space)
-    caption = "Mean ± sd over seeds, each with its own draw of shots." if verdict.confirmed else "One run of each."
+    caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
     blocks.append(Table(standings, caption, strong=0, limit=15))
     return Section("Verdict", [*blocks, *closing], {"comparisons": _comparisons(verdict), "standings": standings})
 

@@ -1,14 +1,15 @@
 """Runs, grouped by the configuration that they are runs of."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
 from pretune.prompts.parameter import Params
+from pretune.search.decision.confirmation import finished_confirmation
 from pretune.search.file.settings import Settings
+from pretune.search.file.space import Space
 from pretune.search.naming import subject
 from pretune.search.records import Record, ended_trials, fitted, ranked
 
@@ -52,9 +53,14 @@ class Contender:
         return len(objectives), fmean(objectives or [0])
 
 
-def grid_cells(settings: Settings, records: list[Record]) -> list[Contender]:
+def grid_cells(settings: Settings, space: Space, records: list[Record]) -> list[Contender]:
     """Return each configuration at each number of shots, in the grid's order, and then what was not searched."""
-    cells = _grouped(record for record in records if record.role == "trial")
+
+    def cell(trial: Record) -> Hashable:
+        # The identity is the same in every release. It lacks a plugin's parameters, unless that plugin is loaded.
+        return trial.shots, space.identity(trial.params), *(trial.params.get(name) for name in space.searched)
+
+    cells = _grouped(ended_trials(records), cell)
     return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
 
 
@@ -66,39 +72,35 @@ def on_equal_seeds(records: list[Record]) -> list[Record]:
     return kept if ranked(kept) else records
 
 
-def confirmed(settings: Settings, records: list[Record]) -> list[Contender] | None:
-    """Return the current leaders and the defaults on fresh seeds, or `None` unless all those runs have ended."""
-    leaders, seeds = ranked(records)[: settings.confirm_top], {draw.seed for draw in settings.fresh_draws}
-    wanted = {leader.number: leader.params for leader in leaders}
-    runs = [
-        record
-        for record in records
-        if record.role == "confirmation" and record.draw in seeds
-        if record.source is None or wanted.get(record.source) == record.params
-    ]
-    groups = _grouped(runs)
-    whole = all(len(group.ended) == len(seeds) for group in groups) and all(run.state != "running" for run in runs)
-    if not (leaders and whole and all(any(group.params == params for group in groups) for params in wanted.values())):
-        return None
-    return [*groups, *_unsearched(records, seeds)]
+def confirmed(settings: Settings, records: list[Record]) -> list[Contender]:
+    """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
+    groups = finished_confirmation(records, settings.confirm_top)
+    if not groups:
+        return []
+    return [*map(Contender, groups), *_unsearched(records, {run.draw for run in groups[0]})]
 
 
 def unconfirmed(settings: Settings, records: list[Record]) -> list[Contender]:
     """Return the best trial and the baselines, each on the search's own seed."""
     best = [Contender([fitted(trial, records) or trial]) for trial in ranked(records)[:1]]
-    defaults = _grouped(each for each in records if each.role == "baseline" and each.params["method"] != "zeroshot")
+    defaults = [each for each in _baselines(records) if each.kind == "defaults"]
     return [*best, *defaults, *_unsearched(records, {settings.draws[0].seed})]
 
 
-def _unsearched(records: list[Record], seeds: set[int]) -> list[Contender]:
+def _unsearched(records: list[Record], seeds: Collection[int | None]) -> list[Contender]:
     """Zero-shot depends on no seed, and the test images on no draw, so its one run serves for all."""
-    zero_shot = (each for each in records if each.role == "baseline" and each.params["method"] == "zeroshot")
-    return [*_grouped(zero_shot), *_grouped(each for each in records if each.role == "probe" and each.draw in seeds)]
+    zero_shot = [each for each in _baselines(records) if each.kind == "zeroshot"]
+    probes = (each for each in records if each.role == "probe" and each.draw in seeds)
+    return [*zero_shot, *_grouped(probes, lambda probe: probe.shots)]
 
 
-def _grouped(records: Iterable[Record]) -> list[Contender]:
+def _baselines(records: list[Record]) -> list[Contender]:
+    return _grouped((each for each in records if each.role == "baseline"), lambda baseline: baseline.number)
+
+
+def _grouped(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list[Contender]:
     groups = defaultdict(list)
     for record in records:
         if record.state != "running":
-            groups[record.shots, json.dumps(record.params, sort_keys=True)].append(record)
+            groups[key(record)].append(record)
     return [*map(Contender, groups.values())]

@@ -37,6 +37,10 @@ class Verdict:
     best: Standing
     standings: list[Standing]
     comparisons: list[Comparison]
+    redrawn: list[str]
+    """Those of `train` and `val` whose images differ between its seeds."""
+    unconfirmed_leaders: list[int]
+    """Trials that have come to lead since the confirmation, and so have no part in it."""
 
 
 def in_order(contenders: list[Contender]) -> list[Contender]:
@@ -46,7 +50,13 @@ def in_order(contenders: list[Contender]) -> list[Contender]:
     return [*sorted(eligible, key=lambda each: each.rank, reverse=True), *(c for c in contenders if c not in eligible)]
 
 
-def verdict_of(contenders: list[Contender], folder: SearchFolder, listings: dict[str, Listing]) -> Verdict:
+def verdict_of(
+    contenders: list[Contender],
+    folder: SearchFolder,
+    listings: dict[str, Listing],
+    redrawn: list[str],
+    unconfirmed_leaders: list[int],
+) -> Verdict:
     """The contenders are `in_order`. The best meets the next trial, and everything that needed no search."""
     best, *others = contenders
     runner_up = next((each for each in others if each.kind == "trial"), None)
@@ -75,6 +85,8 @@ def verdict_of(contenders: list[Contender], folder: SearchFolder, listings: dict
         best=standings[0],
         standings=standings,
         comparisons=[comparison for rival in rivals if (comparison := compare(rival))],
+        redrawn=redrawn if len(best.ended) > 1 else [],
+        unconfirmed_leaders=unconfirmed_leaders,
     )
 
 

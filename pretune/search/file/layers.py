@@ -8,6 +8,7 @@ from pretune.errors import InputError, suggest
 from pretune.options import Text
 from pretune.paths import PACKAGE, user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
+from pretune.search.file.editions import EARLIER, definition_in
 from pretune.search.file.settings import SETTINGS
 from pretune.search.file.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
 
@@ -31,9 +32,15 @@ class Entry:
 Layer = list[Entry]
 
 
+def shipped_files() -> dict[str, Path]:
+    """Return them by name."""
+    files = (path for path in sorted(SHIPPED.rglob("*.yaml")) if path.parent.name != EARLIER)
+    return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in files}
+
+
 def find_search_file(space: str, beside: Path = Path()) -> Path:
     """Find a search file by its path, or a shipped one by its name."""
-    shipped = {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in sorted(SHIPPED.rglob("*.yaml"))}
+    shipped = shipped_files()
     path = user_path(space) if space.startswith("~") else beside / space
     if path.is_file():
         return path
@@ -44,10 +51,10 @@ def find_search_file(space: str, beside: Path = Path()) -> Path:
     )
 
 
-def file_layers(path: Path, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
+def file_layers(path: Path, edition: int, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
     """Read a file and all that it extends, the remotest first."""
     try:
-        with path.open("rb") as file:
+        with definition_in(edition, path).open("rb") as file:
             root = parse_yaml(file.read(MAX_BYTES + 1), str(path), problems).value
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
@@ -59,7 +66,7 @@ def file_layers(path: Path, problems: list[str], children: tuple[Path, ...] = ()
     if extends := root.pop("extends", None):
         chain = (*children, path)
         try:
-            parents = file_layers(_parent_of(chain, extends), problems, chain)
+            parents = file_layers(_parent_of(chain, extends), edition, problems, chain)
         except InputError as error:
             problems.append(f"{path}:{extends.line}: extends: {error}")
     return [*parents, list(_entries(root, str(path), path.parent, problems))]

@@ -71,6 +71,11 @@ class Reconciler:
         if values.get("trials", cells) != cells and self._origins["trials"][0] >= self._origins["sampler"][0]:
             self.notes.append(f"trials is ignored: a grid runs all its {cells} cells.")
         values |= {"trials": cells, "asha": False}
+        if "seeds" in values and isinstance(self._origins["seeds"][1].node.value, str):
+            self.notes.append(
+                f"seeds: {seeds[0]} is one seed, the one numbered {seeds[0]}, and not a count as confirm.seeds is. "
+                "For several, list them: seeds: [1, 2, 3]."
+            )
         if "seeds" in values and "seed" in values and self._origins["seed"][0] >= self._origins["seeds"][0]:
             self.notes.append("seed is ignored: seeds gives the draws.")
         if values.get("confirm") and (draws > 1 or "seeds" in values or values.get("select_on") == "none"):

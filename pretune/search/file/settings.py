@@ -8,6 +8,7 @@ from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
 from pretune.data.classes import BaseClasses
 from pretune.data.draw import Shots
 from pretune.data.files import DEFAULT_FRAMES
+from pretune.data.pixel_range import PixelRange
 from pretune.data.sources import DIGITS
 from pretune.options import (
     Duration,
@@ -20,6 +21,7 @@ from pretune.options import (
     OneOf,
     Real,
     Several,
+    Span,
     Text,
     Value,
 )
@@ -88,6 +90,9 @@ class Settings:
     resize: str = _setting(
         "backbone", OneOf(("backbone", "pad")), "Fit images the backbone's own way, or pad them and cut nothing off."
     )
+    pixel_range: list[float] | None = _setting(
+        None, Span(), "Black and white in images of more than 8 bits. Unset, the training images decide."
+    )
     frames: int = _setting(DEFAULT_FRAMES, Integer(1, 1024), "Frames of each video, evenly spaced.")
     precision: str | None = _setting(
         None,
@@ -111,7 +116,7 @@ class Settings:
     confirm: bool = _setting(
         False,
         Flag(),
-        "Rerun the leaders and the defaults on fresh seeds and shots. A map of the next two keys also turns it on.",
+        "Rerun the leaders and the defaults on fresh seeds. A map of the next two keys also turns it on.",
         shapes_results=False,
     )
     confirm_top: int = _setting(3, Integer(1, 100), "Leaders to rerun.", key="confirm.top", shapes_results=False)
@@ -154,6 +159,10 @@ class Settings:
     @property
     def sources(self) -> list[str]:
         return self.data if isinstance(self.data, list) else [self.data]
+
+    @property
+    def pixel_scale(self) -> PixelRange | None:
+        return (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None
 
     @property
     def chooses(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from pretune.errors import InputError, bullets
 from pretune.options import SettingValue
 from pretune.paths import user_path, with_slashes
 from pretune.prompts.methods import PARAMETERS
+from pretune.prompts.optimizer import PAST_WARM_UP, WARM_UP_RATE
 from pretune.prompts.plugins import Plugin, activate
+from pretune.search.file.editions import EDITION
 from pretune.search.file.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.search.file.reconciling import Reconciler
 from pretune.search.file.settings import DEFAULTS, S3, SETTINGS, Settings
@@ -36,6 +39,7 @@ class Spec:
     """The settings that were not left to their defaults."""
     plugins: list[Plugin]
     searching: bool
+    edition: int = EDITION
 
     def as_document(self) -> dict[str, Any]:
         return document_of(self.settings, self.space)
@@ -76,7 +80,12 @@ def document_of(settings: Settings, space: Space) -> dict[str, Any]:
 
 
 def load_spec(
-    space: str | Path | None, overrides: Mapping[str, object], *, searching: bool = True, here: bool = True
+    space: str | Path | None,
+    overrides: Mapping[str, object],
+    *,
+    searching: bool = True,
+    here: bool = True,
+    edition: int = EDITION,
 ) -> Spec:
     """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found.
 
@@ -86,8 +95,8 @@ def load_spec(
     notes: list[str] = []
     path = None if space is None else find_search_file(str(space))
     # Plugins declare parameters, so the files are read once to find them and again to be understood.
-    plugins = _activate_plugins(_layers(path, overrides, []))
-    layers = _layers(path, overrides, problems)
+    plugins = _activate_plugins(_layers(path, overrides, edition, []))
+    layers = _layers(path, overrides, edition, problems)
 
     # `stages[n]` holds the values in force once layer n is applied.
     stages: list[_Values] = []
@@ -98,9 +107,17 @@ def load_spec(
         origins |= {entry.key: (number, entry) for entry in layer}
     values = dict(stages[-1])
 
+    warms_up_only = {params.get("epochs") for params in _space_of(values).corners()} - {None} == {1}
+    if warms_up_only:
+        notes.append(f"With epochs: 1, all of training is the warm-up, at a rate of {WARM_UP_RATE:g}. Give 2 or more.")
     for name in _space_of(values).idle():
         number, entry = origins[name]
         needs = PARAMETERS[name].needs
+        if warms_up_only and needs is PAST_WARM_UP:
+            notes.append(f"{name} is dropped: it needs {needs.text}.")
+            if edition > 1:  # before, it was part of the search's identity
+                del values[name]
+            continue
         if searching and name == "template" and isinstance(values[name], str):
             if any(params.get("ensemble") for params in _space_of(values).corners()):
                 notes.append("template serves only the zero-shot baseline. For the teacher too, set ensemble: false.")
@@ -126,11 +143,21 @@ def load_spec(
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
-    return Spec(path.stem if path else "train", Settings(**given), _space_of(values), notes, chosen, plugins, searching)
+    name = path.stem if path else "train"
+    return Spec(name, Settings(**given), _space_of(values), notes, chosen, plugins, searching, edition)
 
 
-def _layers(path: Path | None, overrides: Mapping[str, object], problems: list[str]) -> list[Layer]:
-    return [*(file_layers(path, problems) if path else []), *override_layers(overrides, problems)]
+def earlier_specs(space: str | Path, overrides: Mapping[str, object], *, here: bool = True) -> list[Spec]:
+    """Return what the same command meant in each earlier edition in which it was valid, the latest first."""
+    specs = []
+    for edition in range(EDITION - 1, 0, -1):
+        with suppress(InputError):
+            specs.append(load_spec(space, overrides, here=here, edition=edition))
+    return specs
+
+
+def _layers(path: Path | None, overrides: Mapping[str, object], edition: int, problems: list[str]) -> list[Layer]:
+    return [*(file_layers(path, edition, problems) if path else []), *override_layers(overrides, problems)]
 
 
 def _activate_plugins(layers: list[Layer]) -> list[Plugin]:

@@ -1,8 +1,23 @@
 """What was typed for one key, read as a fixed value, a choice or a range."""
 
+import math
+
 from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
-from pretune.options import FileList, Flag, Integer, Kind, NameList, NameMap, Real, SettingValue, Several, Text, Value
+from pretune.options import (
+    FileList,
+    Flag,
+    Integer,
+    Kind,
+    NameList,
+    NameMap,
+    Real,
+    SettingValue,
+    Several,
+    Span,
+    Text,
+    Value,
+)
 from pretune.search.file.space import Choice, Dimension, Range
 from pretune.search.file.yaml_tree import Node
 
@@ -26,6 +41,8 @@ def read_setting(node: Node, kind: Kind) -> SettingValue:
         if not node.value:
             raise InputError("the list is empty. Give at least one class, or remove the key.")
         return sorted({_read_name(item, "each class") for item in node.value})
+    if isinstance(node.value, list) and isinstance(kind, Span):
+        return _read_span(node.value, kind)
     if isinstance(kind, FileList) and node.value != "":
         items = node.value if isinstance(node.value, list) else [node]
         return [str(path) for path in _read_all(items, Text("a Python file's path"))]
@@ -46,6 +63,13 @@ def _read_name(node: Node, what: str) -> str:
     if not isinstance(node.value, str) or not node.value:
         raise InputError(f"{what} must be text. Quote a name that holds a comma, a colon or braces, or is null.")
     return tidy(node.value)
+
+
+def _read_span(items: list[Node], kind: Span) -> list[float]:
+    ends = [float(end) for end in _read_all(items, Real(-math.inf))]
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise InputError(f"got [{', '.join(f'{end:g}' for end in ends)}], but it must be {kind}.")
+    return ends
 
 
 def _read_choice(items: list[Node], kind: Kind) -> Choice:

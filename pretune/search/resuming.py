@@ -1,0 +1,61 @@
+"""Which search a command means: one that a folder already holds goes on as it began, in whatever release."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pretune.errors import InputError
+from pretune.paths import user_path
+from pretune.search.decision.confirmation import seeds_begun
+from pretune.search.file.editions import EDITION
+from pretune.search.file.spec import Spec, earlier_specs, load_spec
+from pretune.search.folder import SearchFolder
+from pretune.search.records import Manifest, Record
+from pretune.search.storage import Storage
+
+
+def find_search(
+    space: str | Path, overrides: Mapping[str, object], outs: Sequence[Path], *, in_storage: bool = True
+) -> tuple[Spec, Path]:
+    """Return the search and its folder: the first of `outs` that holds one, or without any, of the default folders."""
+    earlier = earlier_specs(space, overrides)
+    try:
+        current = load_spec(space, overrides)
+    except InputError:  # a command that suits only an earlier definition still resumes its search
+        if begun := _begun(earlier, outs, in_storage):
+            return begun
+        raise
+    return _begun([current, *earlier], outs, in_storage) or (current, outs[0] if outs else current.default_folder())
+
+
+def continuing(spec: Spec, manifest: Manifest, records: list[Record]) -> Spec:
+    """Keep the folder's edition, and every seed that its confirmation has begun."""
+    seeds = max(spec.settings.confirm_seeds, seeds_begun(records))
+    return replace(spec, settings=replace(spec.settings, confirm_seeds=seeds), edition=manifest.edition)
+
+
+def storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:
+    place = spec.settings.storage
+    return Storage(place, folder) if place and Path(place) != folder.path.parent else None
+
+
+def stored_manifest(folder: SearchFolder, storage: Storage | None) -> Manifest | None:
+    return folder.manifest() or (storage.manifest() if storage else None)
+
+
+def _begun(specs: list[Spec], outs: Sequence[Path], in_storage: bool) -> tuple[Spec, Path] | None:
+    for spec in specs:
+        for path in outs or [spec.default_folder()]:
+            folder = SearchFolder(user_path(path))
+            manifest = stored_manifest(folder, storage_of(spec, folder) if in_storage else None)
+            if manifest and manifest.edition == spec.edition:
+                return (spec if spec.edition == EDITION else _announced(spec, path)), path
+    return None
+
+
+def _announced(spec: Spec, path: Path) -> Spec:
+    note = (
+        f"{path} was begun by an earlier release, and goes on with that release's definition of any shipped space, "
+        f"here on {spec.settings.backbone}. To start again with today's, give a new --out."
+    )
+    return replace(spec, notes=[note, *spec.notes])

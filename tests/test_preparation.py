@@ -1,0 +1,165 @@
+"""Text and pixels reach a model as they did in its training, and a prompt as they did in the prompt's."""
+
+import base64
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import tiny
+from PIL import Image
+
+import pretune
+from pretune.backbone.compute import CPU
+from pretune.backbone.features import Reader, View
+from pretune.backbone.loading import load_backbone
+from pretune.data.decoding import decode
+from pretune.data.pixel_range import EACH, Extent, range_of
+from pretune.errors import InputError
+from pretune.export import serving
+from pretune.prompts.saved import Prompt
+from pretune.search.file.spec import load_spec
+from pretune.search.observer import Observer
+from pretune.search.survey import survey_with_names
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def as_format_1(prompt, file):
+    file.write_bytes(replace(Prompt.load(Path(prompt)), clean_text=False, pixel_range=EACH).to_bytes())
+    return pretune.load_prompt(file)
+
+
+def chances(prompt, image, classes=None):
+    return [*prompt.predict([image], classes)[0].probabilities.values()]
+
+
+def test_siglip_2_reads_lower_case_unless_the_prompt_was_trained_on_text_as_typed(images, tmp_path):
+    name = tiny.write_transformers_siglip2(tmp_path / "model")
+    run = pretune.run_training(overrides={"data": images, "backbone": name, "epochs": 2, "views": 1}, out=tmp_path)
+    image, typed, lower = Image.open(images / "images/0/0.png"), ["River", "Sea or Lake"], ["river", "sea or lake"]
+    prompt = pretune.load_prompt(run.prompt)
+    assert chances(prompt, image, typed) == chances(prompt, image, lower)
+
+    earlier = as_format_1(run.prompt, tmp_path / "earlier.safetensors")
+    assert chances(earlier, image, lower) == chances(prompt, image, lower)
+    with pytest.warns(UserWarning, match="not trained on text such as 'River'"):
+        assert chances(earlier, image, typed) != pytest.approx(chances(prompt, image, lower), abs=1e-4)
+
+
+def test_clip_in_transformers_format_reads_text_as_openais_tokenizer_does(tmp_path):
+    backbone = load_backbone(tiny.write_transformers_clip(tmp_path))
+    texts = [
+        "Men\u2019s Shoes",
+        "rock &amp;amp; roll",
+        "caf\u00c3\u00a9",
+        "\uff21\uff22  c",
+        "\ufb01sh",
+        "Boeing 737-800",
+    ]
+    expected = [tuple(open_clip.SimpleTokenizer().encode(text)) for text in texts]
+    assert [*map(backbone.text.tokenizer.encode, texts)] == expected
+    assert backbone.with_text_as_typed().text.tokenizer.encode(texts[0]) != expected[0]
+
+
+def write_deep(path, level, *, hot=None, kind="uint16"):
+    pixels = level + np.random.default_rng(list(path.name.encode())).integers(0, 40, (16, 16))
+    pixels[0, 0], pixels[8, 8] = hot or level, level
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.astype(kind)).save(path)
+    return path
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """Twelve bits in sixteen."""
+    for split in ("train", "val", "test"):
+        for name, level in {"cat": 500, "dog": 1200, "owl": 2000, "river": 3000}.items():
+            for index in range(4):
+                write_deep(tmp_path / "scans" / split / name / f"{split}{index}.tif", level)
+    return tmp_path / "scans"
+
+
+@pytest.mark.parametrize(("split", "white", "grey"), [("train", 16383, 31), ("test", 4095, 125)])
+def test_one_bright_pixel_darkens_all_the_images_or_none_and_no_seed_or_test_image_decides(
+    scans, look, split, white, grey
+):
+    hot = write_deep(scans / split / "owl/hot.tif", 2000, hot=4096)
+    surveys = [look(scans, shots=1, seed=seed) for seed in range(4)]
+    assert {survey.selection.pixel_range for survey in surveys} == {(0, white)}
+    for file in (hot, scans / "val/owl/val0.tif"):
+        assert decode(file.read_bytes(), surveys[0].selection.pixel_range).getpixel((8, 8)) == (grey,) * 3
+    assert f"0 as black to {white} as white" in surveys[0].notes[-1]
+    assert any("are clipped" in warning for warning in surveys[0].warnings) == (split == "test")
+
+
+@pytest.mark.parametrize(
+    ("extents", "expected"),
+    [
+        ([(3, 200, False)], (0, 255)),
+        ([(3, 200, False), (0, 1024, False)], (0, 4095)),
+        ([(-1000, 0, False), (0, 3000, False)], (-1000, 3000)),
+        ([(0.25, 0.5, True), (0.5, 2.0, True)], (0.25, 2.0)),
+        ([(7.0, 7.0, True)], (7, 8)),
+    ],
+)
+def test_one_range_holds_every_image(extents, expected):
+    assert range_of([Extent(*each) for each in extents]) == expected
+
+
+def test_the_same_pattern_at_another_brightness_is_no_copy_except_in_a_search_of_the_first_edition(scans, look):
+    write_deep(scans / "train/cat/same.tif", 100, kind="float32")
+    write_deep(scans / "test/cat/same.tif", 900, kind="float32")
+    earlier = survey_with_names(load_spec(None, {"data": scans}, edition=1), Observer()).selection
+    assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixel_range) == (0, 1, EACH)
+
+
+def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, look, clip, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "cache"))
+    tiny.write_picture(scans / "test/cat/plain.png")
+    views, encoded = [*map(View, look(scans).selection.test)], []
+    for scale in (EACH, (0, 4095), (0.0, 4095.0), (0, 65535)):
+        totals = [0]
+        Reader(clip, CPU, "backbone", 1, False, scale).features([views], lambda done, _, to=totals: to.append(done))
+        encoded.append(totals[-1])
+    assert encoded == [17, 16, 0, 16]
+    fingerprints = [look(scans, pixel_range=given).selection.fingerprint() for given in (None, [0, 4095], [0, 9000])]
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_path):
+    given = {"data": scans, "backbone": clip_name, "epochs": 2, "views": 1, "pixel_range": "[400, 8000]"}
+    run = pretune.run_training(overrides=given, out=tmp_path / "run")
+    prompt, file = pretune.load_prompt(run.prompt), write_deep(tmp_path / "new.png", 2000)
+    seen = np.round((np.asarray(Image.open(file), float) - 400) * 255 / 7600).astype("uint8")
+    expected = chances(prompt, Image.fromarray(seen))
+    assert chances(prompt, Image.open(file)) == expected
+    assert prompt.evaluate(scans).test == run.test
+
+    [served] = serving._load_pyfunc(run.prompt, {"backbone": clip_name}).predict(
+        {"image": [base64.b64encode(file.read_bytes()).decode()]}
+    )
+    assert [*served["probabilities"].values()] == expected
+    with pytest.warns(UserWarning, match="outside the range of 400 as black to 8000 as white"):
+        chances(prompt, Image.open(write_deep(tmp_path / "bright.png", 9000)))
+
+    with pytest.warns(UserWarning, match="scaled on its own"):
+        earlier = chances(as_format_1(run.prompt, tmp_path / "earlier.safetensors"), Image.open(file))
+    assert earlier == chances(prompt, decode(file.read_bytes(), (0, 4095))) != expected
+
+
+def test_a_prompt_of_8_bit_images_reads_deeper_ones_alike_and_says_how(scans, folders, clip_name, tmp_path):
+    run = pretune.run_training(overrides={"data": folders, "backbone": clip_name, "method": "zeroshot"}, out=tmp_path)
+    prompt, file = pretune.load_prompt(run.prompt), shutil.copy(scans / "val/owl/val0.tif", tmp_path)
+    with pytest.warns(UserWarning, match="0 as black to 65535 as white"):
+        assert chances(prompt, Image.open(file)) == chances(prompt, decode(Path(file).read_bytes(), (0, 65535)))
+    with pytest.warns(UserWarning, match="0 as black to 5000 as white"):
+        prompt.evaluate(scans, overrides={"pixel_range": [0, 5000]})
+
+
+@pytest.mark.parametrize("typed", ["4095", "[4095]", "[9, 1]", "[5, 5]", "[0, 1, 2]", "0-4095", "{low: 0, high: 9}"])
+def test_a_range_is_two_rising_numbers(typed):
+    with pytest.raises(InputError, match=r"pixel_range: .*such as \[0, 4095\]"):
+        load_spec(None, {"pixel_range": typed})
