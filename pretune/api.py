@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretune.search.file.editions import EDITION
-from pretune.search.file.spec import load_spec
+from pretune.search.file.spec import Spec, load_spec
 from pretune.search.observer import Observer
 
 if TYPE_CHECKING:
@@ -26,8 +25,7 @@ def run_search(
     from pretune.search.resuming import find_search
 
     spec, folder = find_search(space, overrides or {}, [Path(out)] if out else [])
-    if spec.edition < EDITION:
-        warnings.warn(spec.notes[0], stacklevel=2)
+    _warn_of(spec)
     from pretune.search.driver import search
 
     return search(spec, folder, tracking_uri, Observer(), address)
@@ -42,6 +40,7 @@ def run_training(
 ) -> "Trial":
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
     spec = load_spec(config, overrides or {}, searching=False)
+    _warn_of(spec)
     from pretune.search.single import train
 
     return train(spec, Path(out) if out else None, tracking_uri, Observer())
@@ -52,3 +51,8 @@ def load_prompt(prompt: str | Path, *, backbone: str | None = None) -> "LoadedPr
     from pretune.inference.loaded import LoadedPrompt
 
     return LoadedPrompt(prompt, backbone)
+
+
+def _warn_of(spec: Spec) -> None:
+    for warning in spec.warnings:
+        warnings.warn(warning, stacklevel=3)

@@ -13,4 +13,4 @@ parameters:
   encoder: [none, bilstm, transformer, mlp]
   regularizer: [none, anchor]
   regularizer_weight: {low: 1, high: 16, log: true} # sampled only with the anchor
-  lr: {low: 1e-3, high: 1.5e-1, log: true}
+  lr: {low: 1e-3, high: 1e-1, log: true}

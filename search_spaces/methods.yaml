@@ -11,4 +11,4 @@ parameters:
   method: [coop, pre, kgcoop, prograd]
   epochs: 25 # the same for all, where the papers have 50 to 200
   batch_size: 32
-  lr: {low: 1e-3, high: 3e-1, log: true} # from CLIP's published 0.002 to what SigLIP needs
+  lr: {low: 2e-4, high: 2e-2, log: true} # a factor of ten each way from the published rate

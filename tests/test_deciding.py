@@ -202,7 +202,7 @@ def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_
         search(out=tmp_path, trials=1, epochs=2)
     result = search(spy := Spy(), tmp_path, trials=2, epochs=2)
     assert spy.started == ["trial 1"]
-    assert any("began in bfloat16" in note for note in spy.notes)
+    assert any("has runs in bfloat16" in note for note in spy.notes)
     runs = [*result.baselines, *result.trials]
     assert {(run.provenance.device, run.provenance.precision) for run in runs} == {("cpu", "bfloat16")}
     tags = [run.data.tags for run in children(result)]
@@ -223,5 +223,6 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
     assert {file: file.read_bytes() for file in before} == before
     assert (len(result.trials), result.verdict.confirmed) == (7, True)
     assert [run.provenance.precision for run in result.trials] == [None] * 6 + ["float32"]
+    assert result.provenance.precision is None
     prompt = Prompt.load(Path(result.winner.prompt))
     assert (prompt.clean_text, prompt.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)

@@ -9,7 +9,7 @@ import pytest
 
 from pretune.errors import InputError
 from pretune.jobs.parcel import Parcel
-from pretune.search.file.editions import EDITION
+from pretune.search.file.editions import EARLIER, EDITION, heading_for
 from pretune.search.file.layers import SHIPPED, shipped_files
 from pretune.search.file.spec import earlier_specs, load_spec
 from pretune.search.resuming import find_search
@@ -89,6 +89,20 @@ def test_the_same_command_finds_its_earlier_default_folder_and_says_so(space, na
     assert find_search(space, {}, [Path("elsewhere")]) == (today, Path("elsewhere"))
     begin(new, EDITION)
     assert find_search(space, {}, []) == (today, new)
+
+
+@pytest.mark.parametrize("file", sorted(SHIPPED.rglob(f"{EARLIER}/*.yaml")), ids=lambda file: file.stem)
+def test_an_earlier_definition_names_the_file_that_replaced_it(file):
+    today = file.parent.parent / f"{file.stem.rpartition('.')[0]}.yaml"
+    assert file.read_bytes().splitlines()[0] == heading_for(today.read_bytes())
+
+
+def test_a_shipped_file_that_the_user_has_edited_is_taken_as_it_stands():
+    begin(Path("runs/encoders-digits-siglip-base-patch16-224-2ce42e"))
+    file = shutil.copytree(SHIPPED, Path("clone")) / "encoders.yaml"
+    file.write_text(file.read_text().replace("shots: 16", "shots: 4"))
+    spec, _ = find_search(file, {}, [])
+    assert (spec.edition, spec.settings.shots) == (EDITION, 4)
 
 
 def test_a_named_folder_or_its_copy_in_a_storage_decides_the_edition(tmp_path):

@@ -19,6 +19,7 @@ from pretune.data.decoding import decode
 from pretune.data.pixel_range import EACH, Extent, range_of
 from pretune.errors import InputError
 from pretune.export import serving
+from pretune.export.bundle import bundle_backbone
 from pretune.prompts.saved import Prompt
 from pretune.search.file.spec import load_spec
 from pretune.search.observer import Observer
@@ -47,6 +48,9 @@ def test_siglip_2_reads_lower_case_unless_the_prompt_was_trained_on_text_as_type
     assert chances(earlier, image, lower) == chances(prompt, image, lower)
     with pytest.warns(UserWarning, match="not trained on text such as 'River'"):
         assert chances(earlier, image, typed) != pytest.approx(chances(prompt, image, lower), abs=1e-4)
+    bundle_backbone(load_backbone(name).with_text_as_typed(), typed, tmp_path / "bundle")
+    tokenizer = load_backbone(f"local-dir:{tmp_path / 'bundle'}").text.tokenizer
+    assert tokenizer.encode("River") == tokenizer.encode("river") != tokenizer.as_typed().encode("River")
 
 
 def test_clip_in_transformers_format_reads_text_as_openais_tokenizer_does(tmp_path):
@@ -129,7 +133,7 @@ def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, 
     assert fingerprints[0] == fingerprints[1] != fingerprints[2]
 
 
-def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_path):
+def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_path, caplog):
     given = {"data": scans, "backbone": clip_name, "epochs": 2, "views": 1, "pixel_range": "[400, 8000]"}
     run = pretune.run_training(overrides=given, out=tmp_path / "run")
     prompt, file = pretune.load_prompt(run.prompt), write_deep(tmp_path / "new.png", 2000)
@@ -138,12 +142,13 @@ def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_
     assert chances(prompt, Image.open(file)) == expected
     assert prompt.evaluate(scans).test == run.test
 
-    [served] = serving._load_pyfunc(run.prompt, {"backbone": clip_name}).predict(
-        {"image": [base64.b64encode(file.read_bytes()).decode()]}
-    )
-    assert [*served["probabilities"].values()] == expected
+    bright = write_deep(tmp_path / "bright.png", 9000)
+    request = {"image": [base64.b64encode(each.read_bytes()).decode() for each in (file, bright)]}
+    served, _ = serving._load_pyfunc(run.prompt, {"backbone": clip_name}).predict(request)
+    assert "are clipped" in caplog.text
+    assert [*served["probabilities"].values()] == pytest.approx(expected, abs=1e-5)
     with pytest.warns(UserWarning, match="outside the range of 400 as black to 8000 as white"):
-        chances(prompt, Image.open(write_deep(tmp_path / "bright.png", 9000)))
+        chances(prompt, Image.open(bright))
 
     with pytest.warns(UserWarning, match="scaled on its own"):
         earlier = chances(as_format_1(run.prompt, tmp_path / "earlier.safetensors"), Image.open(file))

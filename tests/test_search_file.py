@@ -6,6 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pretune
 from pretune.errors import InputError
 from pretune.prompts.methods import PARAMETERS
 from pretune.search.file.layers import shipped_files
@@ -255,5 +256,16 @@ def test_what_a_single_epoch_makes_idle_is_not_searched(load):
         0.2,
     ]
 
-    earlier = load_spec(None, {"epochs": 1, "lr": [0.1, 0.2]}, edition=1)
-    assert (earlier.identity()["lr"], earlier.space.count(9)) == ([0.1, 0.2], 1)
+    earlier = load_spec(None, {"epochs": 1, "lr": {"low": 0.1, "high": 0.2}}, edition=1)
+    assert (earlier.identity()["lr"]["high"], earlier.space.count(9)) == (0.2, 1)
+
+
+def test_python_programs_are_warned_of_what_does_not_mean_what_it_seems_to(tmp_path):
+    with (
+        pytest.warns(UserWarning, match="all of training is the warm-up"),
+        pytest.raises(InputError, match="no images"),
+    ):
+        pretune.run_training(overrides={"epochs": 1, "data": tmp_path}, out=tmp_path / "out")
+    grid = {"sampler": "grid", "seeds": 3, "data": tmp_path}
+    with pytest.warns(UserWarning, match="is one seed"), pytest.raises(InputError, match="no images"):
+        pretune.run_search("tables/init", overrides=grid, out=tmp_path / "out")

@@ -102,7 +102,11 @@ def test_a_rebuilt_study_proposes_what_an_uninterrupted_one_would():
 def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
     spec = load_spec("encoders", {})
     first, second, third = (record.params for record in optimise(spec, until=3))
-    records = [ended(0, first, 50.0), ended(1, second, 90.0, "pruned", 4), Record("trial", 2, third, 0, state="failed")]
+    records = [
+        ended(0, first, 50.0),
+        ended(1, second, 90.0, "pruned", 10),
+        Record("trial", 2, third, 0, state="failed"),
+    ]
     study = Study(spec.space, spec.settings, records).optuna
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.PRUNED]
     assert [trial.intermediate_values for trial in study.trials[1:]] == [{0: 90.0}, {}]

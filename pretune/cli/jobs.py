@@ -44,6 +44,8 @@ def submit(
     jobs = Jobs(address)
     job = jobs.submit(parcel)
     print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
+    for folder in dict.fromkeys(path for path in parcel.earlier_outs if path != parcel.out):
+        print(f"If an earlier release began this search, it goes on in {folder} instead.", file=sys.stderr)
     if not detach:
         _follow(jobs, job, as_json)
     print(_commands(jobs, job), file=sys.stderr)

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from pretune.cli import flags
-from pretune.published.request import Request
 from pretune.published.tables import TABLES
 
 
@@ -34,8 +33,10 @@ def reproduce(
         about = {name: f"{each.title} ({each.source})" for name, each in TABLES.items()}
         print(json.dumps(about) if as_json else "\n".join(f"{name:16}{text}" for name, text in about.items()))
         return
-    request = Request.of(table, flags.overrides(assignments, data=data, backbone=backbone), targets)
-    flags.check_places(out or request.spec.default_folder(), address, tracking_uri)
+    from pretune.published.request import Request
+
+    request = Request.of(table, flags.overrides(assignments, data=data, backbone=backbone), targets, out)
+    flags.check_places(request.folder, address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.published import reproduction
     from pretune.report.leaderboard import terminal_table
@@ -44,7 +45,7 @@ def reproduce(
 
     try:
         with display(request.spec.notes) as observer:
-            result = reproduction.reproduce(request, out, tracking_uri, observer, address)
+            result = reproduction.reproduce(request, request.folder, tracking_uri, observer, address)
     except KeyboardInterrupt:
         print("Interrupted. Finished runs are saved, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -53,11 +53,12 @@ def image_warnings(selection: Selection) -> Iterator[str]:
 
 
 def scale_notes(selection: Selection) -> Iterator[str]:
-    if not any(picture.extent for picture in selection.pictures):
-        return
-    if isinstance(scale := selection.pixel_range, tuple):
+    scale, any_deep = selection.pixel_range, any(picture.extent for picture in selection.pictures)
+    if isinstance(scale, tuple) and any_deep:
         yield f"Images of more than 8 bits are read from {range_text(scale)}. pixel_range sets this."
-    else:
+    elif isinstance(scale, tuple):
+        yield "The pixel range applies to none of these images: it is for greyscale ones of more than 8 bits."
+    elif any_deep:
         yield _EACH_ITS_OWN
 
 

@@ -21,7 +21,10 @@ def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> Non
     # safetensors lets only the owner read its files, and a server often runs as someone else.
     for file in folder.glob("*.safetensors"):
         file.chmod(folder.stat().st_mode & 0o666)
-    ours, theirs = (_traits(each, classes) for each in (load_backbone(f"{LOCAL}{folder}"), original))
+    copy = load_backbone(f"{LOCAL}{folder}")
+    if not original.text.tokenizer.cleans:
+        copy = copy.with_text_as_typed()
+    ours, theirs = _traits(copy, classes), _traits(original, classes)
     if changed := [trait for trait in ours if ours[trait] != theirs[trait]]:
         raise InputError(
             f"The backbone '{name}' cannot be bundled: a copy differs in its {' and '.join(changed)}. "

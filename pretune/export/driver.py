@@ -73,10 +73,10 @@ def export(
         note("--refit has nothing to do: the winner was trained on all the classes.")
         refit = False
     repeats = refit or record.seed == choice.draw.seed
-    if search.manifest.edition == 1 and not refit:
+    if search.manifest.edition == 1:
         note(
-            f"An earlier release began this search, and its prompt keeps that release's preparation. Training "
-            f"{CONFIG_FILE} uses today's, which differs for SigLIP 2's text and for images of more than 8 bits."
+            f"An earlier release began this search, and its prompts keep that release's preparation. A refit, or "
+            f"training {CONFIG_FILE}, uses today's: the same, except on SigLIP 2 and for images of more than 8 bits."
         )
 
     with replacing(out, (PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER)) as new:

@@ -1,6 +1,7 @@
 """What runs inside MLflow: the loader module of an exported model."""
 
 import base64
+import logging
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,8 +12,7 @@ from mlflow.exceptions import MlflowException
 from PIL import Image, UnidentifiedImageError
 
 from pretune.backbone.names import LOCAL
-from pretune.data.decoding import decode
-from pretune.data.pixel_range import PixelScale
+from pretune.data.decoding import open_image
 from pretune.errors import InputError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.prompts.saved import Prompt
@@ -22,6 +22,13 @@ BUNDLED = "backbone"
 """The folder beside the prompt that holds a bundled backbone."""
 
 
+class _Logger(Observer):
+    """Puts notes into the server's log, since a response has no place for them."""
+
+    def note(self, text: str) -> None:
+        logging.getLogger(__name__).warning(text)
+
+
 class _Model:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
@@ -29,8 +36,7 @@ class _Model:
         self._turn = threading.Lock()
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-        scale = self._classifier.prompt.pixel_range
-        images = (_image(row, text, scale) for row, text in enumerate(model_input["image"]))
+        images = (_image(row, text) for row, text in enumerate(model_input["image"]))
         try:
             names = candidate_names(self._classifier.prompt, (params or {}).get("classes"))
             with self._turn:
@@ -43,10 +49,10 @@ def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) 
     """MLflow calls this by its name."""
     prompt = Path(data_path)
     backbone = model_config["backbone"] if model_config else f"{LOCAL}{prompt.with_name(BUNDLED)}"
-    return _Model(Classifier(Prompt.load(prompt), backbone, Observer()))
+    return _Model(Classifier(Prompt.load(prompt), backbone, _Logger()))
 
 
-def _image(row: int, text: object, scale: PixelScale) -> Image.Image:
+def _image(row: int, text: object) -> Image.Image:
     def refusal(fault: str) -> InputError:
         return InputError(f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64.")
 
@@ -57,12 +63,12 @@ def _image(row: int, text: object, scale: PixelScale) -> Image.Image:
     except ValueError:
         raise refusal("is not base64") from None
     try:
-        image = decode(file, scale)
+        image = open_image(file)
+        image.load()
     except UnidentifiedImageError:
         raise refusal("is not an image") from None
     except MemoryError:
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file
         raise refusal(f"cannot be decoded ({cause_of(error)})") from None
-    image.info.clear()  # it is upright now, and its orientation tag would turn it again
     return image

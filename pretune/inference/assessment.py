@@ -76,6 +76,8 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
         )
     errors = [*problems.broken_errors(selection)]
     warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
+    if selection.pixel_range not in (None, prompt.pixel_range):
+        warnings.append("The prompt has another pixel range or none, so predict would read these images otherwise.")
     return Survey(selection, errors, warnings, [*problems.scale_notes(selection)]).accepted(observer)
 
 

@@ -64,9 +64,10 @@ class Classifier:
         return plain(name) in self._trained if self.prompt.names else None
 
     def file_logits(
-        self, pictures: Sequence[Picture], names: list[str], scale: PixelScale, *, as_published: bool = False
+        self, pictures: Sequence[Picture], names: list[str], scale: PixelScale = None, *, as_published: bool = False
     ) -> Tensor:
-        """Return [pictures, names] on the CPU."""
+        """Return [pictures, names] on the CPU. Without a `scale`, deep images are read by the prompt's own."""
+        scale = scale or self.prompt.pixel_range
         scorer = self._scorer(names)  # a name that is too long should not wait for the images
         reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published, scale)
         views = [*map(View, pictures)]
@@ -83,7 +84,7 @@ class Classifier:
 
     def predict_files(self, pictures: Sequence[Picture], names: list[str]) -> list[Prediction]:
         self._warn_of(picture.extent for picture in pictures)
-        return list(self._predictions(self.file_logits(pictures, names, self.prompt.pixel_range), names))
+        return list(self._predictions(self.file_logits(pictures, names), names))
 
     def predict_images(self, images: Iterable[Image.Image], names: list[str]) -> list[Prediction]:
         preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)

@@ -8,7 +8,9 @@ from pretune.prompts.parameter import Condition, Parameter
 MOMENTUM = 0.9
 WARM_UP_RATE = 1e-5
 
-PAST_WARM_UP = Condition("epochs above 1", ("epochs",), lambda params: params.get("epochs", 0) > 1)
+PAST_WARM_UP = Condition(
+    "a method other than zeroshot, and epochs above 1", ("epochs",), lambda params: params.get("epochs", 0) > 1
+)
 
 PARAMETERS = [
     Parameter("epochs", Integer(1, 10_000), "Passes over the shots.", 50),

@@ -11,6 +11,7 @@ from pretune.errors import InputError
 from pretune.options import spell
 from pretune.published.tables import PublishedTable, find_table
 from pretune.search.file.spec import Spec, load_spec
+from pretune.search.resuming import find_search
 
 # A result's provenance judges these by what they turn out to be.
 _JUDGED_LATER = ("data", "backbone", "views", "augment", "resize")
@@ -22,18 +23,19 @@ class Request:
     table: PublishedTable
     spec: Spec
     targets: list[str]
+    folder: Path
 
     @classmethod
-    def of(cls, name: str, overrides: Mapping[str, object], targets: list[str] | None) -> Self:
+    def of(cls, name: str, overrides: Mapping[str, object], targets: list[str] | None, out: Path | None = None) -> Self:
         table = find_table(name)
-        spec = load_spec(table.file, overrides)
+        spec, folder = find_search(table.file, overrides, [out] if out else [])
         if spec.settings.sampler != "grid":
             raise InputError(f"A table is a grid. To search its space, use: pretune search --space tables/{spec.name}")
         if targets and not table.targets:
             raise InputError(f"--target is for the tables that score prompts on other data, and {name} does not.")
         if table.targets and spec.settings.sources[1:]:
             raise InputError(f"{name} trains on one data set. Give one --data, and the others as --target.")
-        request = cls(table, spec, [*dict.fromkeys(targets or table.targets)])
+        request = cls(table, spec, [*dict.fromkeys(targets or table.targets)], folder)
         for source in (*spec.settings.sources, *request.targets):  # now, and not after hours of training
             find_source(source)
         return request

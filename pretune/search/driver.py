@@ -50,7 +50,7 @@ def search(
         manifest = folder.continued(inputs.manifest(), folder.manifest())
         inputs.rename(manifest.datasets)
         stages = Stages(inputs, folder, observer, address, ray_stack)
-        manifest = stages.settle_precision(manifest, has_runs=bool(folder.records()))
+        manifest = stages.settle_precision(manifest)
         stages.encode(spec.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
         folder.save_manifest(manifest, inputs.listings())

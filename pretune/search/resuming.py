@@ -29,9 +29,11 @@ def find_search(
 
 
 def continuing(spec: Spec, manifest: Manifest, records: list[Record]) -> Spec:
-    """Keep the folder's edition, and every seed that its confirmation has begun."""
-    seeds = max(spec.settings.confirm_seeds, seeds_begun(records))
-    return replace(spec, settings=replace(spec.settings, confirm_seeds=seeds), edition=manifest.edition)
+    """Keep the folder's edition, and the extent of any confirmation that it has begun."""
+    settings = replace(spec.settings, confirm_seeds=max(spec.settings.confirm_seeds, seeds_begun(records)))
+    if not settings.confirm:
+        settings = replace(settings, confirm_top=manifest.latest.get("confirm.top", settings.confirm_top))
+    return replace(spec, settings=settings, edition=manifest.edition)
 
 
 def storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:
@@ -58,4 +60,4 @@ def _announced(spec: Spec, path: Path) -> Spec:
         f"{path} was begun by an earlier release, and goes on with that release's definition of any shipped space, "
         f"here on {spec.settings.backbone}. To start again with today's, give a new --out."
     )
-    return replace(spec, notes=[note, *spec.notes])
+    return replace(spec, notes=[note, *spec.notes], warnings=[note, *spec.warnings])

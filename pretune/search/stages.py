@@ -31,25 +31,25 @@ class Stages:
         self._inputs, self._folder, self._observer = inputs, folder, observer
         self._address, self._stack, self._worked = address, stack, False
 
-    def settle_precision(self, manifest: Manifest, *, has_runs: bool) -> Manifest:
-        """Hold the whole search to the precision that it began in, since scores in another would not compare."""
-        inputs, earlier = self._inputs, manifest.provenance.precision
-        if earlier:
-            if earlier != inputs.compute.precision and not self._address:
-                self._observer.note(
-                    f"This search began in {earlier}, and goes on in it so that its runs compare. That may be slower "
-                    f"here than {inputs.compute.precision}, in which a search with another --out would run."
-                )
-            inputs.fix_precision(earlier)
-            return manifest
-        precision = (self._extractors if self._address else inputs).compute.precision
-        if has_runs and not inputs.spec.settings.precision:
+    def settle_precision(self, manifest: Manifest) -> Manifest:
+        """Hold the whole search to one precision, since scores in another would not compare."""
+        inputs, records = self._inputs, self._folder.records()
+        of_runs = (record.outcome.provenance.precision for record in records if record.outcome)
+        earlier = manifest.provenance.precision or next(filter(None, of_runs), None)
+        precision = earlier or (self._extractors if self._address else inputs).compute.precision
+        if precision != inputs.compute.precision and not self._address:
+            self._observer.note(
+                f"This search has runs in {precision}, and goes on in it so that they compare. That may be slower "
+                f"here than {inputs.compute.precision}, in which a search with another --out would run."
+            )
+        is_unknown = bool(records) and not earlier and not inputs.spec.settings.precision
+        inputs.fix_precision(precision)
+        if is_unknown:
             self._observer.note(
                 f"This search's earlier runs do not name their precision, and any further ones are in {precision}. "
                 "If only some of them had a GPU, they do not compare exactly."
             )
-        inputs.fix_precision(precision)
-        return replace(manifest, provenance=replace(manifest.provenance, precision=precision))
+        return manifest if records else replace(manifest, provenance=replace(manifest.provenance, precision=precision))
 
     def encode(self, draws: list[Draw]) -> Tasks:
         if not self._address:

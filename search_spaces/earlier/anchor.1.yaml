@@ -1,3 +1,4 @@
+# Replaced by 1ff03ca0ba81
 # PRE's encoders, with and without KgCoOp's anchor loss, to a confirmed verdict. docs/measurements.md has its result.
 #
 #   pretune search --space anchor --data path/to/images

@@ -1,3 +1,4 @@
+# Replaced by 1659432a7020
 # Prompts in several layers of both towers. Every step runs the image tower, so this wants a GPU.
 #
 #   pretune search --space deep --data path/to/images

@@ -1,3 +1,4 @@
+# Replaced by 52083ca6c111
 # QNet's fusion ablations, on our reconstruction of it. Each image has a text pass of its own, so this wants a GPU.
 #
 #   pretune search --space fusion --data path/to/images

@@ -4,6 +4,7 @@ Edition 2 changed the shipped spaces, cleans text as each backbone's makers do, 
 drops the parameters that a single epoch makes idle.
 """
 
+import hashlib
 from pathlib import Path
 
 EDITION = 2
@@ -13,11 +14,23 @@ EARLIER = "earlier"
 """Beside a search file, the folder of its earlier definitions. `NAME.N.yaml` was in force up to edition N."""
 
 
+_REPLACED_BY = b"# Replaced by "
+"""An earlier definition that begins so stands in only for the file with that digest, and not for one a user edited."""
+
+
 def earlier_file(file: Path, edition: int) -> Path:
     return file.parent / EARLIER / f"{file.stem}.{edition}.yaml"
 
 
-def definition_in(edition: int, file: Path) -> Path:
-    """Return the file that holds what a search file said in an edition."""
+def definition_in(edition: int, file: Path, content: bytes) -> bytes:
+    """Return what a search file, which has this content today, said in an edition."""
     kept = (earlier_file(file, last) for last in range(edition, EDITION))
-    return next((each for each in kept if each.is_file()), file)
+    earlier = next((each.read_bytes() for each in kept if each.is_file()), content)
+    is_edited = earlier.startswith(_REPLACED_BY) and not earlier.startswith(heading_for(content))
+    return content if is_edited else earlier
+
+
+def heading_for(content: bytes) -> bytes:
+    """Return the first line of this file's earlier definitions. Comment lines and line endings do not count."""
+    lines = [line for line in content.splitlines() if line and not line.lstrip().startswith(b"#")]
+    return _REPLACED_BY + hashlib.sha256(b"\n".join(lines)).hexdigest()[:12].encode()

@@ -54,8 +54,9 @@ def find_search_file(space: str, beside: Path = Path()) -> Path:
 def file_layers(path: Path, edition: int, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
     """Read a file and all that it extends, the remotest first."""
     try:
-        with definition_in(edition, path).open("rb") as file:
-            root = parse_yaml(file.read(MAX_BYTES + 1), str(path), problems).value
+        with path.open("rb") as file:
+            content = definition_in(edition, path, file.read(MAX_BYTES + 1))
+        root = parse_yaml(content, str(path), problems).value
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     if not root:

@@ -18,6 +18,7 @@ class Reconciler:
         self._values, self._origins, self._space = values, origins, space
         self.problems: list[str] = []
         self.notes: list[str] = []
+        self.warnings: list[str] = []
 
     def for_search(self) -> None:
         values = self._values
@@ -72,7 +73,7 @@ class Reconciler:
             self.notes.append(f"trials is ignored: a grid runs all its {cells} cells.")
         values |= {"trials": cells, "asha": False}
         if "seeds" in values and isinstance(self._origins["seeds"][1].node.value, str):
-            self.notes.append(
+            self.warnings.append(
                 f"seeds: {seeds[0]} is one seed, the one numbered {seeds[0]}, and not a count as confirm.seeds is. "
                 "For several, list them: seeds: [1, 2, 3]."
             )

@@ -71,7 +71,9 @@ class Space:
     @property
     def endless(self) -> list[str]:
         """The parameters that range over real numbers."""
-        return [name for name, each in self.searched.items() if isinstance(each, Range) and each.is_real]
+        real = [name for name, each in self.searched.items() if isinstance(each, Range) and each.is_real]
+        idle = self.idle() if real else []
+        return [name for name in real if name not in idle]
 
     def count(self, most: int) -> int:
         """Return how many configurations there are, or `most` if that is fewer."""

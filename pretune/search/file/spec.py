@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,8 @@ from pretune.search.file.values import read_parameter, read_setting
 
 RUNS = Path("runs")
 
+_ONLY_WARM_UP = f"With epochs: 1, all of training is the warm-up, at a rate of {WARM_UP_RATE:g}. Give 2 or more."
+
 _Values = dict[str, Any]
 
 
@@ -40,6 +42,8 @@ class Spec:
     plugins: list[Plugin]
     searching: bool
     edition: int = EDITION
+    warnings: Sequence[str] = ()
+    """Those of the notes that a Python program hears too: the search is not what it may seem to be."""
 
     def as_document(self) -> dict[str, Any]:
         return document_of(self.settings, self.space)
@@ -108,8 +112,7 @@ def load_spec(
     values = dict(stages[-1])
 
     warms_up_only = {params.get("epochs") for params in _space_of(values).corners()} - {None} == {1}
-    if warms_up_only:
-        notes.append(f"With epochs: 1, all of training is the warm-up, at a rate of {WARM_UP_RATE:g}. Give 2 or more.")
+    warnings = [_ONLY_WARM_UP] if warms_up_only else []
     for name in _space_of(values).idle():
         number, entry = origins[name]
         needs = PARAMETERS[name].needs
@@ -138,13 +141,15 @@ def load_spec(
         reconciler.for_search() if searching else reconciler.for_training()
         problems += reconciler.problems
         notes += reconciler.notes
+        warnings += reconciler.warnings
 
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
     name = path.stem if path else "train"
-    return Spec(name, Settings(**given), _space_of(values), notes, chosen, plugins, searching, edition)
+    notes = [*warnings, *notes]
+    return Spec(name, Settings(**given), _space_of(values), notes, chosen, plugins, searching, edition, warnings)
 
 
 def earlier_specs(space: str | Path, overrides: Mapping[str, object], *, here: bool = True) -> list[Spec]:
