@@ -24,4 +24,4 @@ parameters:
   batch_size: 256 # a step costs the same at any batch size, so a large one keeps a large folder quick
   encoder: [none, bilstm, mlp]
   regularizer: [none, anchor]
-  lr: {low: 1e-2, high: 2, log: true} # high, since there are few steps and SigLIP's embeddings are large
+  lr: {low: 2e-3, high: 2e-1, log: true} # from the published rate up, since there are few steps

@@ -7,6 +7,7 @@ extends: encoders
 data: [caltech101, oxford_pets, stanford_cars, oxford_flowers, food101, fgvc_aircraft, dtd, eurosat]
 backbone: ViT-B-16:openai
 protocol: paper
+val_shots: null # the protocol's
 trials: 64
 confirm: {top: 3, seeds: 3}
 

@@ -263,9 +263,9 @@ def test_what_a_single_epoch_makes_idle_is_not_searched(load):
 def test_python_programs_are_warned_of_what_does_not_mean_what_it_seems_to(tmp_path):
     with (
         pytest.warns(UserWarning, match="all of training is the warm-up"),
-        pytest.raises(InputError, match="no images"),
+        pytest.raises(InputError, match="no class folder"),
     ):
         pretune.run_training(overrides={"epochs": 1, "data": tmp_path}, out=tmp_path / "out")
     grid = {"sampler": "grid", "seeds": 3, "data": tmp_path}
-    with pytest.warns(UserWarning, match="is one seed"), pytest.raises(InputError, match="no images"):
+    with pytest.warns(UserWarning, match="is one seed"), pytest.raises(InputError, match="no class folder"):
         pretune.run_search("tables/init", overrides=grid, out=tmp_path / "out")

@@ -1,4 +1,4 @@
-# Replaced by 62c906da287b
+# Replaced by 74f9f336645f
 # A classifier for your own images: every class is trained on, with every training image.
 #
 #   pretune search --space classifier --data path/to/my_images --out my_classifier

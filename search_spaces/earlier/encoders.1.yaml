@@ -1,4 +1,4 @@
-# Replaced by 5d89c188f8d9
+# Replaced by c8bfdc0c880d
 # PRE's encoder ablations as one search. It needs no data of yours, and two cores will do.
 #
 #   pretune search --space search_spaces/encoders.yaml
