@@ -97,6 +97,16 @@ def test_a_version_1_grid_keeps_each_data_sets_results_and_its_probe():
     assert prompt.tensors["context"].sum().item() == pytest.approx(-0.5126, abs=1e-3)
 
 
+def test_a_version_2_search_keeps_its_preparation_its_precision_and_what_its_seeds_changed():
+    search = StoredSearch.open(STORED / "scans-v2")
+    assert (label(search.winner), search.unfinished, search.verdict.redrawn) == ("trial 0, seed 1001", None, ["train"])
+    assert (search.manifest.edition, search.listings["scans"].pixel_range) == (2, (0, 4095))
+    assert (search.winner.outcome.provenance.device, search.manifest.provenance.precision) == ("cpu", "float32")
+    prompt = Prompt.load(search.folder.prompt_path(search.winner))
+    assert (prompt.clean_text, prompt.pixel_range) == (True, (0, 4095))
+    assert prompt.tensors["context"].sum().item() == pytest.approx(0.4536, abs=1e-3)
+
+
 def test_a_newer_or_damaged_record_is_refused(folder):
     file = folder.path / "trials/0000/record.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
