@@ -75,6 +75,22 @@ def test_what_cannot_run_is_refused_before_any_training(name, overrides, targets
         Request.of(name, overrides, targets)
 
 
+@pytest.mark.parametrize(
+    ("table", "names", "compares"),
+    [
+        ("residual", ["eurosat"], True),
+        ("residual", ["eurosat", "dtd"], True),
+        ("residual", ["eurosat", "mine"], False),
+        ("residual", ["average"], False),
+        ("sharing", ["eurosat"], False),
+        ("fusion", ["caltech101"], True),
+    ],
+)
+def test_some_of_a_papers_data_sets_compare_where_it_gives_figures_for_each(table, names, compares, images, tmp_path):
+    data = [str(shutil.copytree(images, tmp_path / name)) for name in names]
+    assert Request.of(table, {"data": data}, None).has_the_papers_figures == compares
+
+
 def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compare(
     module_ray, clip_name, images, tracking_uri, tmp_path, capsys
 ):
@@ -87,7 +103,7 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
     assert (len(rows), result["comparable"]) == (5 * 3, False)
     assert rows["encoder=mlp residual=false", "eurosat"]["published"] == {"base": 82.33, "new": 60.2, "h": 69.55}
     assert {row["published"] is None for key, row in rows.items() if key[1] != "eurosat"} == {True}
-    for words in ("NOT COMPARABLE", "split or backbone", "views=1", "epochs=3", "82.3", "mean of Hs"):
+    for words in ("NOT COMPARABLE", "split or backbone", "views=1", "epochs=3", "82.3", "mean of Hs", "data is"):
         assert words in printed.err
 
     same = {"data": images, "backbone": clip_name, "protocol": "paper", "epochs": 3, "views": 1, "encoder": "mlp"}

@@ -87,7 +87,7 @@ def reproduce(
 def _doubts(request: Request, result: SearchResult) -> Iterator[str]:
     if changes := [*request.changes()]:
         yield f"These are not the paper's settings: {', '.join(changes)}."
-    if not request.on_the_papers_data:
+    if not request.has_the_papers_figures:
         yield f"The paper's data is {', '.join(request.as_published.settings.sources)}."
     if failed := [run for run in result.trials if run.error]:
         yield f"{len(failed)} of the {len(result.trials)} runs failed, and are left out. {failed[0].error}"

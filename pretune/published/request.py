@@ -9,7 +9,7 @@ from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
 from pretune.options import spell
-from pretune.published.tables import PublishedTable, find_table
+from pretune.published.tables import AVERAGE, PublishedTable, find_table
 from pretune.search.file.spec import Spec, load_spec
 from pretune.search.resuming import find_search
 
@@ -48,6 +48,12 @@ class Request:
     def on_the_papers_data(self) -> bool:
         """Whether an average over the data sets is over the same ones as the paper's."""
         return sorted(map(benchmark_name, self.spec.settings.sources)) == sorted(self.as_published.settings.sources)
+
+    @property
+    def has_the_papers_figures(self) -> bool:
+        """Whether the paper ran this very list of data sets, or gives figures for each of them apart."""
+        ours = set(map(benchmark_name, self.spec.settings.sources))
+        return self.on_the_papers_data or ours <= self.table.figures.keys() - {AVERAGE}
 
     def changes(self) -> Iterator[str]:
         theirs, ours = self.as_published.identity(), self.spec.identity()
