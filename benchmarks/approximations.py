@@ -10,10 +10,10 @@ from functools import cache
 from statistics import fmean, stdev
 
 from pretune.allocator import keep_freed_memory
+from pretune.config.spec import load_spec
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.training.trainer import Trainer
 

@@ -15,12 +15,12 @@ from workload import median_seconds, saved_model
 
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import best_compute
-from pretune.backbone.features import BATCH, Reader, View
 from pretune.backbone.linear import FrozenProducts
 from pretune.backbone.loading import load_backbone
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.survey import survey_with_names
+from pretune.config.spec import load_spec
+from pretune.features.reader import BATCH, Reader, View
+from pretune.runs.observer import Observer
+from pretune.search.selecting import check_data
 
 _COUNTS = (64, 640)
 
@@ -32,7 +32,7 @@ def main() -> None:
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["PRETUNE_CACHE"] = folder
-        shots = survey_with_names(spec, Observer()).accepted(Observer()).shots
+        shots = check_data(spec, Observer()).accepted(Observer().note).shots
         backbone, compute = load_backbone(saved_model(Path(folder, "model"))), best_compute()
         tower, size = backbone.image.module.to(compute.device), BATCH[compute.device]
         batch = partial(tower, torch.randn(size, 3, 224, 224, device=compute.device))

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 from workload import median_seconds, saved_model
 
+from pretune.config.spec import load_spec
+from pretune.runs.observer import Observer
+from pretune.runs.records import Record
 from pretune.search import driver
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.records import Record
 
 _TINY = {
     "embed_dim": 8,

@@ -12,10 +12,10 @@ from typing import Any
 
 from selection import read_log
 
-from pretune.search.file.settings import Settings
-from pretune.search.records import Record
-from pretune.search.rungs import rung_epochs
-from pretune.search.scheduling.asha import Asha
+from pretune.cluster.asha import Asha
+from pretune.config.settings import Settings
+from pretune.runs.records import Record
+from pretune.runs.rungs import rung_epochs
 
 # At 25 epochs, their rungs all lie on epochs that `selection.py` validates at.
 SCHEDULES = ((0.2, 2), (0.33, 3), (0.33, 2), (0.33, 1.5), (0.5, 2), (0.66, 2))

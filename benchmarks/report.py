@@ -7,18 +7,18 @@ import time
 from importlib import import_module
 from pathlib import Path
 
+from pretune.config.space import Choice, Dimension
+from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.data.sources import DIGITS, load_dataset
-from pretune.options import Value
+from pretune.kinds import Value
 from pretune.prompts.methods import configure
 from pretune.report.page.writing import write_report
-from pretune.search.file.space import Choice, Dimension
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.observer import Observer
-from pretune.search.records import Listing, Manifest, Record
-from pretune.search.rungs import rung_epochs
-from pretune.search.stored import StoredSearch
+from pretune.runs.folder import SearchFolder
+from pretune.runs.observer import Observer
+from pretune.runs.records import Listing, Manifest, Record
+from pretune.runs.rungs import rung_epochs
+from pretune.runs.stored import StoredSearch
 from pretune.training.history import Outcome, Point, Product
 from pretune.training.scores import Score, harmonic_mean
 

@@ -22,14 +22,14 @@ from workload import saved_model, trainer_for
 
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import best_compute
-from pretune.backbone.features import Framing, View
+from pretune.config.editions import earlier_file
+from pretune.config.layers import SHIPPED
+from pretune.config.spec import load_spec
 from pretune.data.inspection import Picture
+from pretune.features.reader import Framing, View
 from pretune.prompts.optimizer import learning_rate
-from pretune.search.file.editions import earlier_file
-from pretune.search.file.layers import SHIPPED
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.survey import survey_with_names
+from pretune.runs.observer import Observer
+from pretune.search.selecting import check_data
 
 TRIALS, EPOCHS, _BATCH, _TEST_BATCH = 64, 50, 32, 100
 # A fixed definition, so that a better shipped space does not change the work that is timed.
@@ -49,7 +49,7 @@ def search(data: str, backbone: str, folder: Path) -> float:
 
 def plain_run(data: str, backbone: str) -> float:
     """Train PRE on a fresh view every epoch, and test it on both halves. Loading the model is not counted."""
-    selection = survey_with_names(load_spec(None, {"data": data}), Observer()).accepted(Observer())
+    selection = check_data(load_spec(None, {"data": data}), Observer()).accepted(Observer().note)
     compute, classes = best_compute(), selection.classes
     model = open_clip.create_model(backbone, device=compute.device).eval().requires_grad_(False)
     trainer = trainer_for(model, classes.base_count, compute, method="pre")

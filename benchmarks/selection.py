@@ -17,12 +17,12 @@ import numpy as np
 from scipy import stats
 
 from pretune.allocator import keep_freed_memory
-from pretune.search.file.space import Choice
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
+from pretune.config.space import Choice
+from pretune.config.spec import load_spec
+from pretune.runs.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.seeds import derive_seed
-from pretune.training.panel import Panel
+from pretune.training.group import TrainerGroup
 
 CURVE_EPOCHS = (5, 9, 10, 13, 17, 19, 20)
 
@@ -47,8 +47,8 @@ def train(data: str, log: Path, space: str, count: int) -> None:
             next(each for each in every if all(each.get(name, value) == value for name, value in choices.items()))
         )
         whole, folds = (
-            Panel(params, tasks, tower, seed),
-            Panel(params, tasks, tower, seed, fold_seed=draw.seed, whole=False),
+            TrainerGroup(params, tasks, tower, seed),
+            TrainerGroup(params, tasks, tower, seed, fold_seed=draw.seed, whole=False),
         )
         curve = [whole.advance(CURVE_EPOCHS) for _ in range(params["epochs"])]
         *_, held_out = (folds.advance() for _ in range(params["epochs"]))

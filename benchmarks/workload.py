@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
-from pretune.backbone.images import Images
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.provenance import Provenance
+from pretune.features.images import Images
 from pretune.prompts.methods import configure
 from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer

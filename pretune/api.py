@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretune.search.file.spec import Spec, load_spec
-from pretune.search.observer import Observer
+from pretune.config.spec import Spec, load_spec
+from pretune.runs.observer import Observer
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt
-    from pretune.search.results import SearchResult, Trial
+    from pretune.search.results import SearchResult
 
 
 def run_search(
@@ -37,7 +37,7 @@ def run_training(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     tracking_uri: str | None = None,
-) -> "Trial":
+) -> "RunResult":
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
     spec = load_spec(config, overrides or {}, searching=False)
     _warn_of(spec)

@@ -14,16 +14,16 @@ import torch
 from hypothesis import settings
 
 from pretune.backbone.compute import CPU
-from pretune.backbone.features import Reader
 from pretune.backbone.loading import load_backbone
+from pretune.cluster.local_ray import local_ray
+from pretune.config.spec import load_spec
+from pretune.features.reader import Reader
 from pretune.prompts.methods import configure
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.sentences import fill_defaults
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.scheduling.local_ray import local_ray
-from pretune.search.survey import survey_with_names
-from pretune.search.tracking.store import MLFLOW_ENVIRONMENT
+from pretune.runs.observer import Observer
+from pretune.search.selecting import check_data
+from pretune.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
 
@@ -117,7 +117,7 @@ def folders(tmp_path):
 @pytest.fixture(scope="session")
 def look():
     """Return what `pretune data` finds."""
-    return lambda data, **settings: survey_with_names(load_spec(None, {"data": data, **settings}), Observer())
+    return lambda data, **settings: check_data(load_spec(None, {"data": data, **settings}), Observer())
 
 
 @pytest.fixture(scope="session")
@@ -137,7 +137,7 @@ def deep_siglip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_task(images, look):
     def make(backbone, folder=images, params=None, *, augment="light", views=2, resize="backbone", progress=None):
-        selection = look(folder).accepted(Observer())
+        selection = look(folder).accepted(Observer().note)
         reader = Reader(backbone, CPU, resize, 4, selection.dataset.benchmark)
         progress = progress or Observer().images
         return build_task(selection, reader, [params or {}], augment=augment, views=views, progress=progress)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from processes import Program, free_port, listens
 
-from pretune.search.scheduling.containment import RAY_ENVIRONMENT
-from pretune.search.scheduling.joined_ray import PACKAGE
+from pretune.cluster.joined_ray import PACKAGE
+from pretune.cluster.ray_patches import RAY_ENVIRONMENT
 
 BIN = Path(sys.executable).parent
 _STORE_BYTES = 200_000_000

@@ -18,7 +18,7 @@ import tiny
 from processes import PRETUNE, Program
 from watching import checksum
 
-from pretune.search.tracking.store import connect
+from pretune.tracking.store import connect
 
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 # What the search last printed, and the most seconds from there to the signal.

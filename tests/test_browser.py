@@ -17,7 +17,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 import pretune
-from pretune.search.tracking.ui import serve
+from pretune.tracking.ui import serve
 
 pytestmark = pytest.mark.browser
 

@@ -14,8 +14,8 @@ from processes import PRETUNE, Program, until
 from services import Cluster, MlflowServer, require_loopback_only, start_postgres, start_s3
 from soak import audit, essence, finished
 
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.store import connect
+from pretune.runs.stored import StoredSearch
+from pretune.tracking.store import connect
 
 pytestmark = pytest.mark.cluster
 

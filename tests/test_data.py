@@ -11,7 +11,7 @@ from pretune.data.dataset import Dataset, Example
 from pretune.data.draw import draw_shots
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 
 def examples(labels):
@@ -96,7 +96,7 @@ def test_an_accent_is_the_same_however_it_is_encoded(images_copy):
 def test_a_faulty_split_file_is_refused_with_the_cause(images_copy, look, change, message):
     edit_split(images_copy, change)
     with pytest.raises(InputError, match=message):
-        look(images_copy).accepted(Observer())
+        look(images_copy).accepted(Observer().note)
 
 
 def test_folders_that_are_not_data_are_refused_with_the_cause(images_copy, look):
@@ -108,4 +108,4 @@ def test_folders_that_are_not_data_are_refused_with_the_cause(images_copy, look)
     shutil.rmtree(images_copy / "images")
     shutil.rmtree(images_copy / "backup")
     with pytest.raises(InputError, match=r"None of the images can be read, starting with .*copy/0/14\.png"):
-        look(images_copy).accepted(Observer())
+        look(images_copy).accepted(Observer().note)

@@ -15,13 +15,13 @@ from watching import Spy, checksum, children, story
 
 import pretune
 from pretune.backbone.compute import best_compute
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.inference.locating import winning_prompt
 from pretune.prompts.saved import Prompt
+from pretune.runs.naming import label
+from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation
-from pretune.search.file.spec import load_spec
-from pretune.search.naming import label
-from pretune.search.stored import StoredSearch
 
 pytestmark = pytest.mark.usefixtures("module_ray")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from pretune.cluster.submission import JobSubmission
+from pretune.config.editions import EARLIER, EDITION, heading_for
+from pretune.config.layers import SHIPPED, shipped_files
+from pretune.config.spec import earlier_specs, load_spec
 from pretune.errors import InputError
-from pretune.jobs.parcel import Parcel
-from pretune.search.file.editions import EARLIER, EDITION, heading_for
-from pretune.search.file.layers import SHIPPED, shipped_files
-from pretune.search.file.spec import earlier_specs, load_spec
 from pretune.search.resuming import find_search
 
 STORED = Path(__file__).parent / "stored"
@@ -114,10 +114,10 @@ def test_a_named_folder_or_its_copy_in_a_storage_decides_the_edition(tmp_path):
 
 
 def test_a_submitted_search_finds_the_earlier_default_folder_on_the_head(tmp_path):
-    parcel = Parcel.of(load_spec("anchor", {}), None, None, [], earlier_specs("anchor", {}))
-    parcel.runtime_env(tmp_path / "sent")
-    outs = [Path(word.partition("=")[2]) for word in shlex.split(parcel.command) if "out=" in word]
-    assert find_search("sent/anchor.yaml", {}, outs)[1] == parcel.out
+    submission = JobSubmission.of(load_spec("anchor", {}), None, None, [], earlier_specs("anchor", {}))
+    submission.runtime_env(tmp_path / "sent")
+    outs = [Path(word.partition("=")[2]) for word in shlex.split(submission.command) if "out=" in word]
+    assert find_search("sent/anchor.yaml", {}, outs)[1] == submission.out
     old = begin(Path("runs/anchor-digits-siglip-base-patch16-224-b47d03"))
     spec, folder = find_search("sent/anchor.yaml", {}, outs)
     assert (folder, spec.identity()) == (old, load_spec("anchor", {}, edition=1).identity())

@@ -26,18 +26,18 @@ from typer.testing import CliRunner
 import pretune
 from pretune.backbone.loading import load_backbone
 from pretune.cli import app
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.export import bundle, driver
 from pretune.prompts.methods import configure
 from pretune.prompts.saved import Prompt
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.observer import Observer
+from pretune.runs.folder import SearchFolder
+from pretune.runs.observer import Observer
+from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
 from pretune.search.preparation import load_inputs
-from pretune.search.records import Record
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.store import MLFLOW_ENVIRONMENT
-from pretune.training.panel import Panel
+from pretune.tracking.store import MLFLOW_ENVIRONMENT
+from pretune.training.group import TrainerGroup
 
 SMALL = {"shots": 3, "val_shots": 2, "test_shots": 2, "views": 2, "epochs": 2, "lr": 0.02, "trials": 1}
 PLUGIN = """import pretune
@@ -57,10 +57,10 @@ def write_search(path, **overrides):
             sampled = role == "trial" and not grid
             record = Record(role, number, params, 77 if sampled else draw.seed, shots=draw.shots, draw=draw.seed)
             record = replace(record, proposer="random" if sampled else None, source=None if role == "trial" else 0)
-            panel = Panel(params, inputs.tasks([draw])[draw], inputs.backbone.text, record.seed)
-            while not (record.curve and panel.finished):
-                record.curve.append(panel.advance())
-            record.end("complete", products := panel.products())
+            group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text, record.seed)
+            while not (record.curve and group.finished):
+                record.curve.append(group.advance())
+            record.end("complete", products := group.products())
             folder.save(record, products)
     return path
 
@@ -248,7 +248,7 @@ def test_the_requirements_pin_all_that_serving_imports_and_never_name_pretune(sa
         "pretune", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     imported = graph.find_upstream_modules("pretune.export.serving") | graph.find_upstream_modules(
-        "pretune.search.file.spec"
+        "pretune.config.spec"
     )
     providers = metadata.packages_distributions()
     for module in imported - sys.stdlib_module_names - {"av"}:  # av is for videos

@@ -10,17 +10,17 @@ import pytest
 import yaml
 from watching import Spy, checksum, children, story, workers
 
+from pretune.cluster.submission import JobSubmission
+from pretune.cluster.worker import CHECKPOINT_SECONDS
+from pretune.config.layers import shipped_files
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.jobs.parcel import Parcel
+from pretune.runs.folder import SearchFolder
+from pretune.runs.naming import label
+from pretune.runs.observer import Observer
 from pretune.search import driver
-from pretune.search.file.layers import shipped_files
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.ledger import FAILURES_TO_GIVE_UP
-from pretune.search.naming import label
-from pretune.search.observer import Observer
-from pretune.search.scheduling.worker import CHECKPOINT_SECONDS
-from pretune.search.tracking.store import without_password
+from pretune.search.queue import FAILURES_TO_GIVE_UP
+from pretune.tracking.store import without_password
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("module_ray")]
 
@@ -150,7 +150,7 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
 @pytest.mark.parametrize("file", shipped_files().values(), ids=lambda file: file.stem)
 def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_path):
     spec = load_spec(file, {}, here=False)
-    Parcel.of(spec, None, None, []).runtime_env(tmp_path)
+    JobSubmission.of(spec, None, None, []).runtime_env(tmp_path)
     [sent] = tmp_path.iterdir()
     assert "extends" not in yaml.safe_load(sent.read_text())
     again = load_spec(sent, {}, here=False)
@@ -162,12 +162,12 @@ def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(m
         monkeypatch.setenv(name, "secret")
     local = load_spec("encoders", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
     assert (local.settings.backbone, local.settings.storage) == ("local-dir:~/weights", "~/kept")
-    assert Parcel.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
+    assert JobSubmission.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
     spec = load_spec("encoders", {"storage": "s3://bucket"})
-    parcel = Parcel.of(spec, None, "http://me:secret@host", [])
-    assert parcel.variables.keys() >= {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
-    assert "OTHER" not in parcel.variables
-    assert "secret" not in parcel.command
+    submission = JobSubmission.of(spec, None, "http://me:secret@host", [])
+    assert submission.variables.keys() >= {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
+    assert "OTHER" not in submission.variables
+    assert "secret" not in submission.command
 
 
 @pytest.mark.parametrize(

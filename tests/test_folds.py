@@ -6,14 +6,14 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from pretune.backbone.compute import CPU
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.prompts.methods import configure
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.training import probe
 from pretune.training.folds import folds_of
-from pretune.training.panel import Panel
+from pretune.training.group import TrainerGroup
 from pretune.training.trainer import Trainer
 
 
@@ -55,15 +55,15 @@ def test_folds_take_as_many_steps_as_the_refit(prepare, clip, monkeypatch, batch
 
     monkeypatch.setattr(Trainer, "step", counted)
     params = configure({"batch_size": batch_size, "epochs": 2})
-    panel = Panel(params, prepare(select_on="base_folds"), clip.text, 1, fold_seed=1)
-    while not panel.finished:
-        panel.advance()
+    group = TrainerGroup(params, prepare(select_on="base_folds"), clip.text, 1, fold_seed=1)
+    while not group.finished:
+        group.advance()
     assert [*steps.values()] == [2 * max(1, 40 // batch_size)] * 3
 
 
 def test_a_panel_validates_when_asked_at_the_end_and_otherwise_seldom(prepare, clip):
-    panel = Panel(configure({"epochs": 12, "batch_size": 20}), prepare(), clip.text, 1)
-    assert [point.epoch for point in (panel.advance([3]) for _ in range(12)) if point.val] == [3, 5, 10, 12]
+    group = TrainerGroup(configure({"epochs": 12, "batch_size": 20}), prepare(), clip.text, 1)
+    assert [point.epoch for point in (group.advance([3]) for _ in range(12)) if point.val] == [3, 5, 10, 12]
 
 
 def test_the_probe_is_scikit_learns_balanced_logistic_regression():

@@ -11,17 +11,17 @@ import torch
 from torch.nn import functional
 
 from pretune.backbone.compute import CPU
-from pretune.backbone.images import Images
 from pretune.backbone.loading import load_backbone
 from pretune.errors import InputError
+from pretune.features.images import Images
+from pretune.importing import conversion
+from pretune.importing.request import read_request
 from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
-from pretune.inference.importing import conversion
-from pretune.inference.importing.request import read_request
 from pretune.inference.settings import evaluation_spec
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.saved import Prompt
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 TEXT, VISION, FEATURES, POSITIONS = 32, 48, 64, 32
 TRAINED, UNSEEN = tiny.CLASSES[:3], ["river", "red_fox", "old oak tree"]

@@ -32,7 +32,7 @@ def test_signals_at_any_stage_change_nothing(tmp_path):
 SIGNALLED_START = """
 import os, pathlib, signal, sys
 from ray._private import worker
-from pretune.search.scheduling.local_ray import local_ray
+from pretune.cluster.local_ray import local_ray
 
 def connect(*args, real=worker.connect, **kwargs):
     sys.argv[1] == "before" and os.kill(os.getpid(), signal.SIGTERM)

@@ -15,11 +15,11 @@ from pretune.data.cut import cut_off
 from pretune.data.dataset import SPLITS, Example
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 
-def names(survey, split):
-    return [picture.example.name for picture in getattr(survey.selection, split)]
+def names(check, split):
+    return [picture.example.name for picture in getattr(check.selection, split)]
 
 
 def sizes(dataset):
@@ -177,7 +177,7 @@ def test_broken_images_are_all_named_or_left_out_replaced_and_counted(folders, l
     (folders / gone).unlink()
     (folders / gone).symlink_to("nowhere")
     with pytest.raises(InputError, match="skip_broken=true") as refusal:
-        look(folders, shots=3).accepted(Observer())
+        look(folders, shots=3).accepted(Observer().note)
     for name, cause in {cut: "trunc", text: "not an image", empty: "an empty file", gone: "No such file"}.items():
         assert any(f"{name}: " in line and cause in line for line in str(refusal.value).splitlines())
 

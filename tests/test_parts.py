@@ -16,6 +16,7 @@ import pretune
 from pretune.backbone import compute
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.inference.classifier import Classifier
 from pretune.prompts import losses
@@ -24,8 +25,7 @@ from pretune.prompts.fusions.quaternion import QuaternionLinear
 from pretune.prompts.methods import PARAMETERS, PRESETS
 from pretune.prompts.saved import Prompt
 from pretune.prompts.teacher import ensemble_templates
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 from pretune.training.cost import measure
 
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}

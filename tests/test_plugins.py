@@ -3,8 +3,8 @@
 import pytest
 
 import pretune
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.search.file.spec import load_spec
 
 HEAD = "import pretune\nfrom torch import nn\n"
 

@@ -13,17 +13,17 @@ from PIL import Image
 
 import pretune
 from pretune.backbone.compute import CPU
-from pretune.backbone.features import Reader, View
 from pretune.backbone.loading import load_backbone
+from pretune.config.spec import load_spec
 from pretune.data.decoding import decode
 from pretune.data.pixel_range import EACH, Extent, range_of
 from pretune.errors import InputError
 from pretune.export import serving
 from pretune.export.bundle import bundle_backbone
+from pretune.features.reader import Reader, View
 from pretune.prompts.saved import Prompt
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.survey import survey_with_names
+from pretune.runs.observer import Observer
+from pretune.search.selecting import check_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -92,7 +92,7 @@ def test_one_bright_pixel_darkens_all_the_images_or_none_and_no_seed_or_test_ima
 ):
     hot = write_deep(scans / split / "owl/hot.tif", 2000, hot=4096)
     surveys = [look(scans, shots=1, seed=seed) for seed in range(4)]
-    assert {survey.selection.pixel_range for survey in surveys} == {(0, white)}
+    assert {check.selection.pixel_range for check in surveys} == {(0, white)}
     for file in (hot, scans / "val/owl/val0.tif"):
         assert decode(file.read_bytes(), surveys[0].selection.pixel_range).getpixel((8, 8)) == (grey,) * 3
     assert f"0 as black to {white} as white" in surveys[0].notes[-1]
@@ -116,7 +116,7 @@ def test_one_range_holds_every_image(extents, expected):
 def test_the_same_pattern_at_another_brightness_is_no_copy_except_in_a_search_of_the_first_edition(scans, look):
     write_deep(scans / "train/cat/same.tif", 100, kind="float32")
     write_deep(scans / "test/cat/same.tif", 900, kind="float32")
-    earlier = survey_with_names(load_spec(None, {"data": scans}, edition=1), Observer()).selection
+    earlier = check_data(load_spec(None, {"data": scans}, edition=1), Observer()).selection
     assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixel_range) == (0, 1, EACH)
 
 

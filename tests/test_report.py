@@ -21,6 +21,8 @@ from PIL import Image
 from watching import Spy
 
 import pretune
+from pretune.config.space import Choice, Range
+from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
@@ -31,16 +33,14 @@ from pretune.report.page.importance import Model
 from pretune.report.page.tracking import log_report
 from pretune.report.page.writing import write_report
 from pretune.report.sheets import Number, Sheet, Spread, signed
-from pretune.search.file.space import Choice, Range
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
+from pretune.runs.folder import SearchFolder
+from pretune.runs.records import PROBE, Listing, Manifest, Record
+from pretune.runs.stored import StoredSearch
 from pretune.search.preparation import load_inputs
-from pretune.search.records import PROBE, Listing, Manifest, Record
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.store import connect, folder_uri
-from pretune.search.tracking.tracker import SearchTracker
+from pretune.tracking.store import connect, folder_uri
+from pretune.tracking.tracker import SearchTracker
+from pretune.training.group import TrainerGroup
 from pretune.training.history import Outcome, Point, Product
-from pretune.training.panel import Panel
 from pretune.training.scores import Balanced, Score, harmonic_mean
 
 AWKWARD = ["<script>alert(1)</script>", "=1+1", r"$\frac{a}$ & 50% _b_ #1", "[猫](http://x) | `c` *d* ~e^"]
@@ -116,10 +116,13 @@ def trained(tmp_path_factory):
     [tasks] = inputs.tasks(spec.settings.draws).values()
     trials = [("trial", at, inputs.fill(configure({"epochs": 3, "lr": lr}))) for at, lr in enumerate([0.05, 0.2])]
     for role, number, params in [("baseline", 0, inputs.baselines[0]), *trials]:
-        record, panel = Record(role, number, params, 1, shots=16, draw=1), Panel(params, tasks, inputs.text_tower(), 1)
-        while not (record.curve and panel.finished):
-            record.curve.append(panel.advance())
-        record.end("complete", products := panel.products())
+        record, group = (
+            Record(role, number, params, 1, shots=16, draw=1),
+            TrainerGroup(params, tasks, inputs.text_tower(), 1),
+        )
+        while not (record.curve and group.finished):
+            record.curve.append(group.advance())
+        record.end("complete", products := group.products())
         folder.save(replace(record, started=record.ended - 1), products)
     return SimpleNamespace(data=data, folder=folder, spec=spec, page=Page(folder.path))
 

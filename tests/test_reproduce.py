@@ -9,12 +9,12 @@ from mlflow import MlflowClient
 
 import pretune
 from pretune.cli.reproduce import reproduce as command
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.published.reproduction import reproduce
-from pretune.published.request import Request, benchmark_name
+from pretune.published.request import TableRequest, benchmark_name
 from pretune.published.tables import AVERAGE, TABLES
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 from pretune.training.scores import Score, harmonic_mean
 
 
@@ -72,7 +72,7 @@ def test_data_is_known_by_a_benchmarks_name_or_folder():
 )
 def test_what_cannot_run_is_refused_before_any_training(name, overrides, targets, message):
     with pytest.raises(InputError, match=message):
-        Request.of(name, overrides, targets)
+        TableRequest.of(name, overrides, targets)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_what_cannot_run_is_refused_before_any_training(name, overrides, targets
 )
 def test_some_of_a_papers_data_sets_compare_where_it_gives_figures_for_each(table, names, compares, images, tmp_path):
     data = [str(shutil.copytree(images, tmp_path / name)) for name in names]
-    assert Request.of(table, {"data": data}, None).has_the_papers_figures == compares
+    assert TableRequest.of(table, {"data": data}, None).has_the_papers_figures == compares
 
 
 def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compare(
@@ -117,7 +117,7 @@ def test_a_transfer_table_scores_every_prompt_on_every_target(
     module_ray, deep_clip, images, ten, folders, tracking_uri, tmp_path
 ):
     overrides = {"data": images, "backbone": deep_clip.identity.name, "seeds": [1, 2], "method": "maple"}
-    request = Request.of("cross-dataset", overrides, [str(ten), str(folders)])
+    request = TableRequest.of("cross-dataset", overrides, [str(ten), str(folders)])
     result = reproduce(request, tmp_path / "out", tracking_uri, Observer())
     rows = {row.data: row for row in result.rows if row.name == "method=maple"}
     prompts = [pretune.load_prompt(folder) for folder in sorted((tmp_path / "out/trials").iterdir())]

@@ -16,14 +16,14 @@ from mlflow import MlflowClient
 from watching import Spy, children, story, workers
 
 import pretune
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.prompts.methods import PRESETS
 from pretune.prompts.saved import Prompt
+from pretune.runs.folder import SearchFolder
+from pretune.runs.naming import label
+from pretune.runs.observer import Observer
 from pretune.search import driver
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.naming import label
-from pretune.search.observer import Observer
 
 pytestmark = pytest.mark.usefixtures("module_ray")
 

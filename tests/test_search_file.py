@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pretune
+from pretune.config.layers import shipped_files
+from pretune.config.settings import SETTINGS
+from pretune.config.space import Choice, Range
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.prompts.methods import PARAMETERS
-from pretune.search.file.layers import shipped_files
-from pretune.search.file.settings import SETTINGS
-from pretune.search.file.space import Choice, Range
-from pretune.search.file.spec import load_spec
 
 CLEAN = """\
 trials: 10

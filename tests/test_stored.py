@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.prompts.saved import Prompt
+from pretune.runs.folder import SearchFolder
+from pretune.runs.naming import label
+from pretune.runs.records import fitted, ranked
+from pretune.runs.stored import StoredSearch
 from pretune.search import plan
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.naming import label
-from pretune.search.records import fitted, ranked
-from pretune.search.stored import StoredSearch
 from pretune.search.study import Study
-from pretune.search.tracking.store import connect, folder_uri
-from pretune.search.tracking.tracker import SearchTracker
+from pretune.tracking.store import connect, folder_uri
+from pretune.tracking.tracker import SearchTracker
 from pretune.training.scores import Score
 
 STORED = Path(__file__).parent / "stored"

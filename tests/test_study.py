@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 from optuna.trial import TrialState
 
+from pretune.cluster.asha import Asha
+from pretune.cluster.resources import allocate, most_at_once
+from pretune.config.settings import Settings
+from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
-from pretune.search.file.settings import Settings
-from pretune.search.file.spec import load_spec
-from pretune.search.records import Record, ranked
-from pretune.search.rungs import rung_epochs
-from pretune.search.scheduling.asha import Asha
-from pretune.search.scheduling.resources import allocate, most_at_once
+from pretune.runs.records import Record, ranked
+from pretune.runs.rungs import rung_epochs
 from pretune.search.study import Study
 from pretune.training.history import Outcome, Point
 from pretune.training.scores import Score

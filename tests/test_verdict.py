@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.errors import InputError
 from pretune.report import wording
+from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.runs.folder import SearchFolder
+from pretune.runs.records import Listing, Manifest, Record
+from pretune.runs.stored import StoredSearch
 from pretune.search import plan
-from pretune.search.decision.intervals import contributions, half_width, variance_of_sum
-from pretune.search.file.spec import load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.records import Listing, Manifest, Record
 from pretune.search.resuming import continuing
-from pretune.search.stored import StoredSearch
 from pretune.training.history import Outcome, Product
 from pretune.training.scores import Score, harmonic_mean
 

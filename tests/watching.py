@@ -4,8 +4,8 @@ import psutil
 from mlflow import MlflowClient
 from safetensors import safe_open
 
-from pretune.search.naming import label
-from pretune.search.observer import Observer
+from pretune.runs.naming import label
+from pretune.runs.observer import Observer
 
 
 class Spy(Observer):

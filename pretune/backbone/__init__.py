@@ -1,1 +1,1 @@
-"""Frozen vision-language models: loading, their two towers, and the cache of image features."""
+"""Frozen vision-language models: loading them, and their two towers."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from pretune.options import Text
+from pretune.kinds import Text
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 HUB, LOCAL = "hf-hub:", "local-dir:"

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pretune.cli import flags
+from pretune.config.spec import load_spec
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.errors import InputError, suggest
-from pretune.search.file.spec import load_spec
 
 
 def data(
@@ -26,7 +26,7 @@ def data(
     spec = load_spec(space, flags.overrides(assignments, data=source, backbone=backbone))
     from pretune.cli.display import display, plain_console, transfers
     from pretune.report.overview import overview, overview_document
-    from pretune.search.survey import survey_with_names
+    from pretune.search.selecting import check_data
 
     if download:
         from pretune.data.benchmarks.download import download_benchmark
@@ -34,8 +34,8 @@ def data(
         with transfers() as progress:
             download_benchmark(BENCHMARKS[source], progress)
     with display(spec.notes) as observer:
-        survey = survey_with_names(spec, observer)
+        check = check_data(spec, observer)
     if as_json:
-        print(json.dumps(overview_document(survey), indent=2))
+        print(json.dumps(overview_document(check), indent=2))
     else:
-        plain_console(sys.stdout).print(*overview(survey), sep="")
+        plain_console(sys.stdout).print(*overview(check), sep="")

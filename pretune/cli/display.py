@@ -16,9 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.report.cells import duration, percent
-from pretune.search.naming import label, settings_text
-from pretune.search.observer import Observer
-from pretune.search.records import Record
+from pretune.runs.naming import label, settings_text
+from pretune.runs.observer import Observer
+from pretune.runs.records import Record
 
 _SECONDS_BETWEEN_LINES = 15
 _STYLES = {"running": "cyan", "complete": "green", "pruned": "dim", "failed": "red"}

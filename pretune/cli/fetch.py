@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
-from pretune.search.file.spec import load_spec
+from pretune.config.spec import load_spec
 
 
 def fetch(

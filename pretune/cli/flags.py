@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME
+from pretune.cluster.joined_ray import host_and_port
+from pretune.config.settings import DATA
 from pretune.errors import InputError
 from pretune.paths import user_path
-from pretune.search.file.settings import DATA
-from pretune.search.scheduling.joined_ray import host_and_port
-from pretune.search.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
+from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
 
 DATA_HELP = f"The images: {DATA}."
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from pretune.backbone.names import DEFAULT_BACKBONE
 from pretune.cli import flags
-from pretune.inference.importing.request import KEYS, METHODS, read_request
+from pretune.importing.request import KEYS, METHODS, read_request
 from pretune.training.history import PROMPT_FILE
 
 
@@ -36,8 +36,8 @@ def import_checkpoint(
     names = flags.class_list(classes)
     request = read_request(flags.overrides(assignments), backbone=backbone, method=method, data=data, names=names)
     from pretune.cli.display import display
-    from pretune.inference.importing.conversion import import_prompt
-    from pretune.search.naming import settings_text
+    from pretune.importing.conversion import import_prompt
+    from pretune.runs.naming import settings_text
 
     with display([]) as observer:
         result = import_prompt(checkpoint, out, request, observer)

@@ -10,9 +10,9 @@ import typer
 from typer import Argument, Option
 
 from pretune.cli import flags
-from pretune.jobs.client import Job, Jobs
-from pretune.jobs.parcel import Parcel
-from pretune.search.file.spec import earlier_specs, load_spec
+from pretune.cluster.jobs import Job, Jobs
+from pretune.cluster.submission import JobSubmission
+from pretune.config.spec import earlier_specs, load_spec
 
 _Address = Annotated[
     str, Option("--address", metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="Ray's Jobs API: http://HOST:8265")
@@ -40,11 +40,11 @@ def submit(
     spec = load_spec(space, overrides, here=False)
     for note in spec.notes:
         print(f"Note: {note}", file=sys.stderr)
-    parcel = Parcel.of(spec, out, tracking_uri, variables or [], earlier_specs(space, overrides, here=False))
+    submission = JobSubmission.of(spec, out, tracking_uri, variables or [], earlier_specs(space, overrides, here=False))
     jobs = Jobs(address)
-    job = jobs.submit(parcel)
+    job = jobs.submit(submission)
     print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
-    for folder in dict.fromkeys(path for path in parcel.earlier_outs if path != parcel.out):
+    for folder in dict.fromkeys(path for path in submission.earlier_outs if path != submission.out):
         print(f"If an earlier release began this search, it goes on in {folder} instead.", file=sys.stderr)
     if not detach:
         _follow(jobs, job, as_json)

@@ -19,7 +19,7 @@ def report(
     backbone: flags.MovedBackboneFlag = None,
 ) -> None:
     """Write a search's results as one HTML page, with its tables as CSV, Markdown and LaTeX, and log them to MLflow."""
-    from pretune.search.stored import StoredSearch
+    from pretune.runs.stored import StoredSearch
 
     search = StoredSearch.open(user_path(folder))
     from pretune.cli.display import display

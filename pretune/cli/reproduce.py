@@ -33,9 +33,9 @@ def reproduce(
         about = {name: f"{each.title} ({each.source})" for name, each in TABLES.items()}
         print(json.dumps(about) if as_json else "\n".join(f"{name:16}{text}" for name, text in about.items()))
         return
-    from pretune.published.request import Request
+    from pretune.published.request import TableRequest
 
-    request = Request.of(table, flags.overrides(assignments, data=data, backbone=backbone), targets, out)
+    request = TableRequest.of(table, flags.overrides(assignments, data=data, backbone=backbone), targets, out)
     flags.check_places(request.folder, address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.published import reproduction

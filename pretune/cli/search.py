@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pretune.cli import flags
-from pretune.search.file.spec import Spec
+from pretune.config.spec import Spec
 
 if TYPE_CHECKING:
     from pretune.search.results import SearchResult

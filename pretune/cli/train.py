@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from pretune.cli import flags
+from pretune.config.spec import load_spec
 from pretune.prompts.methods import PRESETS
 from pretune.report.cells import all_class_text, score_text
-from pretune.search.file.spec import load_spec
-from pretune.search.naming import settings_text
+from pretune.runs.naming import settings_text
 
 
 def train(

@@ -15,7 +15,7 @@ def ui(
     tracking_uri: flags.TrackingFlag = None,
 ) -> None:
     """Serve MLflow's web interface on a search's results, to this machine only, until Ctrl-C."""
-    from pretune.search.tracking.ui import serve
+    from pretune.tracking.ui import serve
 
     print("Opening MLflow, which takes a few seconds", file=sys.stderr)
     serve(folder, tracking_uri, port, lambda page: print(f"Open {page}", flush=True))

@@ -3,12 +3,19 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pretune.data.cut import cut_off
 from pretune.data.dataset import Dataset, Example
 
 Shots = int | Literal["all"]
+
+
+class Draw(NamedTuple):
+    """Which training and validation images are taken."""
+
+    shots: Shots
+    seed: int
 
 
 def draw_shots(dataset: Dataset, *, shots: Shots, val_shots: Shots, test_shots: Shots = "all", seed: int) -> Dataset:

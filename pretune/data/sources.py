@@ -1,7 +1,9 @@
 """From what the user typed as `data` to a listing of the images."""
 
+import re
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
@@ -27,6 +29,16 @@ def load_dataset(data: str) -> Dataset:
 def is_path(data: str) -> bool:
     """A data set's name wins over a folder of that name, unless that folder holds a split file."""
     return data not in (DIGITS, *BENCHMARKS) or any(Path(data).glob(_SPLIT_PATTERN))
+
+
+def dataset_names(sources: list[str]) -> list[str]:
+    """Return a short name for each that is safe as a folder's, and differs from the others' in any letter case."""
+    names: list[str] = []
+    for source in sources:
+        stem = re.sub(r"[^\w-]+", "-", Path(source).stem).strip("-")[:60] or "data"
+        candidates = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+        names.append(next(name for name in candidates if name.casefold() not in map(str.casefold, names)))
+    return names
 
 
 def find_source(data: str) -> Callable[[], Dataset]:

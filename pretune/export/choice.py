@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretune.data.sources import is_path
+from pretune.data.draw import Draw
+from pretune.data.sources import dataset_names, is_path
 from pretune.errors import InputError, some
 from pretune.paths import user_path
-from pretune.search.file.settings import Draw
-from pretune.search.records import Record
-from pretune.search.stored import StoredSearch
-from pretune.search.survey import dataset_names
+from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
 
 
 @dataclass(frozen=True)

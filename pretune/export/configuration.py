@@ -7,14 +7,14 @@ from typing import Any
 
 import yaml
 
+from pretune.config.settings import SETTINGS
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.prompts.encoders import ENCODERS
 from pretune.prompts.plugins import Plugin, activate
 from pretune.prompts.saved import Prompt
-from pretune.search.file.settings import SETTINGS
-from pretune.search.naming import label
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import label
+from pretune.runs.stored import StoredSearch
 
 CONFIG_FILE = "config.yaml"
 _PLUGINS = "plugins"

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, bullets, cause_of
-from pretune.search.folder import SearchFolder
+from pretune.runs.folder import SearchFolder
 
 _RECEIPT_FILE = ".pretune-export.json"
 

@@ -15,9 +15,9 @@ from pretune.inference.classifier import Classifier, candidate_names
 from pretune.paths import user_path
 from pretune.prompts.parameter import Params
 from pretune.prompts.saved import Prompt
-from pretune.search.naming import label
-from pretune.search.observer import Observer
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import label
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
 from pretune.training.history import PROMPT_FILE
 from pretune.training.scores import Balanced, Score
 

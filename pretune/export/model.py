@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from pretune.paths import PACKAGE
-from pretune.search.tracking.store import quieten_mlflow
+from pretune.tracking.store import quieten_mlflow
 
 MODEL_FOLDER = "model"
 

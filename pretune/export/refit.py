@@ -4,16 +4,16 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.prompts.saved import Prompt
+from pretune.runs.observer import Observer
+from pretune.runs.records import Listing
+from pretune.runs.stored import StoredSearch
 from pretune.search import single
-from pretune.search.file.spec import load_spec
-from pretune.search.observer import Observer
-from pretune.search.records import Listing
-from pretune.search.results import Trial
-from pretune.search.stored import StoredSearch
-from pretune.search.survey import select_all
+from pretune.search.results import RunResult
+from pretune.search.selecting import select_all
 
 
 def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None:
@@ -36,7 +36,7 @@ def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None
         )
 
 
-def refit(config: Path, select_on: str, observer: Observer) -> tuple[Prompt, Trial]:
+def refit(config: Path, select_on: str, observer: Observer) -> tuple[Prompt, RunResult]:
     """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
     with tempfile.TemporaryDirectory() as folder:
         trial = single.train(load_spec(config, {}, searching=False), Path(folder), None, observer)

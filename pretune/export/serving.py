@@ -16,7 +16,7 @@ from pretune.data.decoding import open_image
 from pretune.errors import InputError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.prompts.saved import Prompt
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 BUNDLED = "backbone"
 """The folder beside the prompt that holds a bundled backbone."""

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from pretune.config.spec import Spec
 from pretune.data import problems
+from pretune.data.check import DataCheck
 from pretune.data.classes import arrange
 from pretune.data.draw import draw_shots
 from pretune.data.provenance import Provenance
@@ -14,9 +16,7 @@ from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
 from pretune.prompts.saved import Prompt
-from pretune.search.file.spec import Spec
-from pretune.search.observer import Observer
-from pretune.search.survey import Survey
+from pretune.runs.observer import Observer
 from pretune.training.evaluation import evaluate_half
 from pretune.training.scores import Score, score
 from pretune.training.task import provenance
@@ -78,7 +78,7 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
     if selection.pixel_range not in (None, prompt.pixel_range):
         warnings.append("The prompt has another pixel range or none, so predict would read these images otherwise.")
-    return Survey(selection, errors, warnings, [*problems.scale_notes(selection)]).accepted(observer)
+    return DataCheck(selection, errors, warnings, [*problems.scale_notes(selection)]).accepted(observer.note)
 
 
 def assess(classifier: Classifier, selection: Selection) -> Assessment:

@@ -9,9 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.backbone.features import BATCH, Reader, View
 from pretune.backbone.image_tower import Clip
-from pretune.backbone.images import Images, read_images
 from pretune.backbone.loading import load_backbone
 from pretune.backbone.names import BACKBONE_NAME, LOCAL
 from pretune.data.classes import plain, tidy
@@ -20,12 +18,14 @@ from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelScale
 from pretune.data.problems import unlabelled_warnings
 from pretune.errors import InputError
+from pretune.features.images import Images, read_images
+from pretune.features.reader import BATCH, Reader, View
 from pretune.paths import user_path
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.saved import Prompt
 from pretune.prompts.scorer import Scorer
 from pretune.prompts.sentences import name_warnings
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 _IN_MEMORY = 128
 

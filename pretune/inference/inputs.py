@@ -8,7 +8,7 @@ from pretune.data.dataset import Example
 from pretune.data.files import Walker
 from pretune.data.inspection import Picture, faults, inspect
 from pretune.errors import InputError, bullets
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 
 def find_pictures(typed: Sequence[str], observer: Observer, *, skip_broken: bool) -> list[Picture]:

@@ -12,7 +12,7 @@ from pretune.inference.classifier import Classifier, Prediction, candidate_names
 from pretune.inference.locating import load_saved
 from pretune.inference.nearest import Word, nearest_words
 from pretune.inference.settings import evaluation_spec
-from pretune.search.observer import Observer
+from pretune.runs.observer import Observer
 
 
 class LoadedPrompt:

@@ -5,8 +5,8 @@ from pathlib import Path
 from pretune.errors import InputError, bullets
 from pretune.paths import user_path
 from pretune.prompts.saved import Prompt
-from pretune.search.folder import MANIFEST_FILE
-from pretune.search.stored import StoredSearch
+from pretune.runs.folder import MANIFEST_FILE
+from pretune.runs.stored import StoredSearch
 from pretune.training.history import PROMPT_FILE
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from pretune.config.spec import Spec, load_spec
 from pretune.errors import InputError
-from pretune.search.file.spec import Spec, load_spec
 
 KEYS = ("base_classes", "class_names", "pixel_range", "skip_broken", "test_shots")
 

@@ -1,6 +1,6 @@
 """The learned context of CoOp (Zhou et al., 2022): its length, its start, and where the class name stands."""
 
-from pretune.options import Integer, OneOf, Text
+from pretune.kinds import Integer, OneOf, Text
 from pretune.prompts.parameter import Parameter
 
 PHRASE = "a photo of a"

@@ -1,6 +1,6 @@
 """Prompts in deeper layers and in the image tower: IVLP (Rasheed et al., 2023) and MaPLe (Khattak et al., 2023)."""
 
-from pretune.options import Integer, OneOf
+from pretune.kinds import Integer, OneOf
 from pretune.prompts.parameter import Parameter
 
 PARAMETERS = [

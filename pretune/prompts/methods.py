@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pretune.options import OneOf, Value
+from pretune.kinds import OneOf, Value
 from pretune.prompts import context, depth, encoders, fusions, optimizer, regularizers
 from pretune.prompts.parameter import ALWAYS, Parameter, Params
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pretune.options import Flag, Integer, Real
+from pretune.kinds import Flag, Integer, Real
 from pretune.prompts.parameter import Condition, Parameter
 
 MOMENTUM = 0.9

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pretune.options import Kind, Value
+from pretune.kinds import Kind, Value
 
 Params = dict[str, Any]
 """One configuration: a value for every parameter that applies, and for no other."""

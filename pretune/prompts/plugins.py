@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from pretune.errors import InputError, cause_of
-from pretune.options import Flag, Integer, Kind, OneOf, Real, Text, Value
+from pretune.kinds import Flag, Integer, Kind, OneOf, Real, Text, Value
 from pretune.prompts.encoders import ENCODERS, Encoder
 from pretune.prompts.methods import PARAMETERS
 from pretune.prompts.parameter import Parameter, Params, when

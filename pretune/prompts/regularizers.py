@@ -1,6 +1,6 @@
 """Ways to keep a learned prompt near the frozen model, which acts as a teacher. `losses` computes them."""
 
-from pretune.options import Flag, OneOf, Real, Text
+from pretune.kinds import Flag, OneOf, Real, Text
 from pretune.prompts.optimizer import PAST_WARM_UP
 from pretune.prompts.parameter import Condition, Parameter, Params, when
 

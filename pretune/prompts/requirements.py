@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from pretune.backbone.image_tower import ImageTower
-from pretune.backbone.images import Forms
 from pretune.backbone.loading import Backbone
 from pretune.backbone.text_tower import TextTower
 from pretune.errors import InputError, bullets
+from pretune.features.images import Forms
 from pretune.prompts.fusions import OVER_PATCHES
 from pretune.prompts.methods import PRESETS
 from pretune.prompts.parameter import Params, Widths

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pretune.backbone.image_tower import ImageTower
-from pretune.backbone.images import Images
 from pretune.backbone.text_tower import Chunk, TextTower
+from pretune.features.images import Images
 from pretune.prompts.fusions import OVER_PATCHES
 from pretune.prompts.model import Learned
 from pretune.prompts.parameter import Params

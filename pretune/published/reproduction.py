@@ -7,16 +7,16 @@ from statistics import fmean
 
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
+from pretune.data.sources import dataset_names
 from pretune.prompts.parameter import Params, same_configuration
-from pretune.published.request import Request, benchmark_name
+from pretune.published.request import TableRequest, benchmark_name
 from pretune.published.tables import AVERAGE
 from pretune.published.transfer import Transfer
+from pretune.runs.decision.figures import Spread, Standing, spread
+from pretune.runs.naming import settings_text
+from pretune.runs.observer import Observer
 from pretune.search import driver
-from pretune.search.decision.figures import Spread, Standing, spread
-from pretune.search.naming import settings_text
-from pretune.search.observer import Observer
-from pretune.search.results import SearchResult, Trial
-from pretune.search.survey import dataset_names
+from pretune.search.results import RunResult, SearchResult
 from pretune.training.scores import Score
 
 
@@ -57,7 +57,7 @@ class Reproduction:
 
 
 def reproduce(
-    request: Request, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
+    request: TableRequest, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
 ) -> Reproduction:
     result, table = driver.search(request.spec, out, tracking_uri, observer, address), request.table
     # Of the zero-shot baselines, papers give the first: that with the data's own template.
@@ -84,7 +84,7 @@ def reproduce(
     )
 
 
-def _doubts(request: Request, result: SearchResult) -> Iterator[str]:
+def _doubts(request: TableRequest, result: SearchResult) -> Iterator[str]:
     if changes := [*request.changes()]:
         yield f"These are not the paper's settings: {', '.join(changes)}."
     if not request.has_the_papers_figures:
@@ -95,12 +95,12 @@ def _doubts(request: Request, result: SearchResult) -> Iterator[str]:
         yield "The search stopped early, so runs are missing. The same command goes on from here."
 
 
-def _name(request: Request, standing: Standing) -> str:
+def _name(request: TableRequest, standing: Standing) -> str:
     is_cell = standing.kind == "trial"
     return settings_text(standing.params, request.spec.space.searched or ["method"]) if is_cell else "zero-shot"
 
 
-def _rows(request: Request, standing: Standing) -> Iterator[Row]:
+def _rows(request: TableRequest, standing: Standing) -> Iterator[Row]:
     sources = request.spec.settings.sources
     parts = standing.datasets or {dataset_names(sources)[0]: standing.test}
     scored = [(name, benchmark_name(source), parts[name], None) for name, source in zip(parts, sources, strict=False)]
@@ -115,9 +115,9 @@ def _rows(request: Request, standing: Standing) -> Iterator[Row]:
 
 
 def _target_rows(
-    request: Request, result: SearchResult, standings: list[Standing], transfer: Transfer
+    request: TableRequest, result: SearchResult, standings: list[Standing], transfer: Transfer
 ) -> Iterator[Row]:
-    def is_of(run: Trial, standing: Standing) -> bool:
+    def is_of(run: RunResult, standing: Standing) -> bool:
         same = same_configuration(run.params, standing.params) and standing.shots in (None, run.shots)
         return same and run.state == "complete"
 

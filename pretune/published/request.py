@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pretune.config.spec import Spec, load_spec
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
-from pretune.options import spell
+from pretune.kinds import spell
 from pretune.published.tables import AVERAGE, PublishedTable, find_table
-from pretune.search.file.spec import Spec, load_spec
 from pretune.search.resuming import find_search
 
 # A result's provenance judges these by what they turn out to be.
@@ -19,7 +19,7 @@ _BY_FOLDER = {each.folder: each.name for each in BENCHMARKS.values()}
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
     table: PublishedTable
     spec: Spec
     targets: list[str]

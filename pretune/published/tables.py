@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pretune.config.layers import SHIPPED
 from pretune.errors import InputError, suggest
-from pretune.search.file.layers import SHIPPED
 from pretune.training.scores import Score
 
 AVERAGE = "average"

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from pretune.backbone.compute import best_compute
+from pretune.config.spec import Spec
 from pretune.data.provenance import Provenance
+from pretune.data.sources import dataset_names
 from pretune.errors import cause_of
 from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
 from pretune.inference.locating import load_saved
 from pretune.inference.settings import evaluation_spec
-from pretune.search.file.spec import Spec
-from pretune.search.observer import Observer
-from pretune.search.results import Trial
-from pretune.search.survey import dataset_names
-from pretune.search.tracking.store import connect, without_password
+from pretune.runs.observer import Observer
+from pretune.search.results import RunResult
+from pretune.tracking.store import connect, without_password
 
 
 class Transfer:
@@ -22,7 +22,7 @@ class Transfer:
         self._settings, self._uri, self._observer = spec.settings, tracking_uri, observer
         self.provenances: dict[str, Provenance] = {}
 
-    def accuracies(self, runs: list[Trial]) -> Iterator[dict[str, float]]:
+    def accuracies(self, runs: list[RunResult]) -> Iterator[dict[str, float]]:
         """Yield each run's accuracy on each target, among all that target's classes, and add it to its MLflow run."""
         kept = {"test_shots": self._settings.test_shots, "skip_broken": self._settings.skip_broken}
         compute = best_compute(self._settings.precision, gpu=self._settings.gpu != 0)
@@ -39,7 +39,7 @@ class Transfer:
             self.provenances = {name: each.provenance for name, each in found.items()}
             yield self._logged(run, {name: each.accuracy for name, each in found.items()})
 
-    def _logged(self, run: Trial, accuracies: dict[str, float]) -> dict[str, float]:
+    def _logged(self, run: RunResult, accuracies: dict[str, float]) -> dict[str, float]:
         try:
             for name, accuracy in accuracies.items() if run.run_id else ():
                 connect(self._uri).client.log_metric(run.run_id or "", f"target/{name}", accuracy)

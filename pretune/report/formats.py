@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pretune.report.sheets import Cell, Number, Sheet, cell_text
 from pretune.report.tables import printable, spreadsheet_text
-from pretune.search.decision.figures import Spread
+from pretune.runs.decision.figures import Spread
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
 _LATEX = str.maketrans(

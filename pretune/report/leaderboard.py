@@ -7,14 +7,14 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from pretune.config.space import Space
+from pretune.config.spec import Spec
 from pretune.report import wording
 from pretune.report.cells import percent
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
 from pretune.report.tables import printable, table
-from pretune.search.file.space import Space
-from pretune.search.file.spec import Spec
-from pretune.search.naming import brief, settings_text
-from pretune.search.results import SearchResult, Trial
+from pretune.runs.naming import brief, settings_text
+from pretune.search.results import RunResult, SearchResult
 
 _LEADERS = 5
 _HALVES = (">Val\nH", ">Test\nBase", ">Test\nNew", ">Test\nH")
@@ -64,11 +64,11 @@ def _leaders(result: SearchResult, space: Space) -> Table:
     return grid
 
 
-def _objective(trial: Trial) -> float:
+def _objective(trial: RunResult) -> float:
     return trial.balanced.val if trial.balanced else trial.val.h or 0
 
 
-def _scores(trial: Trial, balanced: bool) -> tuple[float | None, ...]:
+def _scores(trial: RunResult, balanced: bool) -> tuple[float | None, ...]:
     if not balanced:
         return trial.val.h, trial.test.base, trial.test.new, trial.test.h
     return (trial.balanced.val, trial.balanced.test, trial.test.base) if trial.balanced else (None,) * 3
@@ -86,7 +86,7 @@ def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
         yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
-def _label(trial: Trial) -> str:
+def _label(trial: RunResult) -> str:
     if trial.role == "baseline":
         return "zero-shot" if trial.params["method"] == "zeroshot" else f"{trial.params['method']} defaults"
     return "linear probe" if trial.role == "probe" else f"{trial.role} {trial.number}"

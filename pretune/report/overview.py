@@ -7,26 +7,26 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from pretune.data.check import DataCheck
 from pretune.data.dataset import SPLITS
 from pretune.report.tables import table
-from pretune.search.survey import Survey
 
 
-def overview_document(survey: Survey) -> dict[str, Any]:
-    selection = survey.selection
+def overview_document(check: DataCheck) -> dict[str, Any]:
+    selection = check.selection
     return {
         "base": selection.classes.base,
         "new": selection.classes.new,
-        "root": _root(survey),
+        "root": _root(check),
         **{split: [picture.example.name for picture in getattr(selection, split)] for split in SPLITS},
         "template": selection.dataset.template,
         "published_split": selection.published,
-        "problems": [*survey.errors, *survey.warnings],
+        "problems": [*check.errors, *check.warnings],
     }
 
 
-def overview(survey: Survey) -> Iterator[RenderableType]:
-    selection, classes, dataset = survey.selection, survey.selection.classes, survey.selection.dataset
+def overview(check: DataCheck) -> Iterator[RenderableType]:
+    selection, classes, dataset = check.selection, check.selection.classes, check.selection.dataset
     used = {split: selection.counts(split) for split in SPLITS}
     listed = {split: Counter(example.label for example in getattr(dataset, split)) for split in SPLITS}
 
@@ -51,11 +51,11 @@ def overview(survey: Survey) -> Iterator[RenderableType]:
         lines.append(f"The data has no {' or '.join(dataset.cut)} split, so pretune cut that from the training images.")
     if any(used[split].total() < listed[split].total() for split in SPLITS) and not dataset.val_from_train:
         lines.append("Only the drawn images were opened. --set shots=all --set val_shots=all opens the others too.")
-    problems = [*(f"Error: {text}" for text in survey.errors), *(f"Warning: {text}" for text in survey.warnings)]
-    yield Text("\n" + "\n".join([*lines, *(f"Note: {text}" for text in survey.notes), *(problems or ["No problems."])]))
+    problems = [*(f"Error: {text}" for text in check.errors), *(f"Warning: {text}" for text in check.warnings)]
+    yield Text("\n" + "\n".join([*lines, *(f"Note: {text}" for text in check.notes), *(problems or ["No problems."])]))
 
 
-def _root(survey: Survey) -> str | None:
-    dataset = survey.selection.dataset
+def _root(check: DataCheck) -> str | None:
+    dataset = check.selection.dataset
     source = next((example.source for split in SPLITS for example in getattr(dataset, split)), b"")
     return None if isinstance(source, bytes) else str(source)

@@ -5,10 +5,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from pretune.options import Value, spell
+from pretune.config.settings import SETTINGS
+from pretune.kinds import Value, spell
 from pretune.prompts.methods import PARAMETERS, PRESETS, configure
 from pretune.prompts.parameter import TRAINED
-from pretune.search.file.settings import SETTINGS
 
 _PRESET_COLUMNS = (
     "context_length",

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pretune.search.decision.figures import Figures, Spread, Standing
-from pretune.search.decision.verdict import Verdict
-from pretune.search.file.space import Space
-from pretune.search.naming import settings_text
+from pretune.config.space import Space
+from pretune.runs.decision.figures import Figures, Spread, Standing
+from pretune.runs.decision.verdict import Verdict
+from pretune.runs.naming import settings_text
 
 
 @dataclass(frozen=True)

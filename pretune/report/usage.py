@@ -12,7 +12,7 @@ from rich.text import Text
 from pretune.inference.assessment import Assessment
 from pretune.inference.classifier import Prediction
 from pretune.inference.nearest import Word
-from pretune.options import spell
+from pretune.kinds import spell
 from pretune.report.cells import all_class_text, percent, score_text
 from pretune.report.tables import printable, spreadsheet_text, table
 

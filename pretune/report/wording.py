@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from pretune.config.settings import Settings
 from pretune.errors import some
 from pretune.report.sheets import cell_text
-from pretune.search.decision.verdict import Comparison, Verdict
-from pretune.search.file.settings import Settings
+from pretune.runs.decision.verdict import Comparison, Verdict
 
 _SELECTION = {
     "val": "Chosen on validation images of all the classes (select_on: val).",

@@ -1,1 +1,1 @@
-"""The search: its driver, the Optuna study, and the folder of records. Subpackages hold its file, Ray and MLflow."""
+"""A search: preparing its inputs, proposing and pruning its trials, and driving them to a result."""

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from pretune.cluster.joined_ray import check_address
+from pretune.config.spec import Spec
 from pretune.paths import user_path
-from pretune.search.file.spec import Spec
-from pretune.search.folder import SearchFolder
-from pretune.search.ledger import Ledger
-from pretune.search.observer import Observer
+from pretune.runs.folder import SearchFolder
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
 from pretune.search.preparation import load_inputs
+from pretune.search.queue import SearchQueue
 from pretune.search.results import SearchResult
 from pretune.search.resuming import continuing, storage_of, stored_manifest
-from pretune.search.scheduling.joined_ray import check_address
 from pretune.search.stages import Stages
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.courier import Courier
-from pretune.search.tracking.store import folder_uri
+from pretune.tracking.buffered import BufferedTracker
+from pretune.tracking.store import folder_uri
 
 
 def search(
@@ -35,9 +35,9 @@ def search(
         spec = continuing(spec, earlier, folder.records())
     if address:
         check_address(address)
-    courier = Courier(tracking_uri or folder_uri(folder.path), observer)
+    tracker = BufferedTracker(tracking_uri or folder_uri(folder.path), observer)
     if tracking_uri:
-        courier.connect()
+        tracker.connect()
     inputs = load_inputs(spec, observer)
 
     with _naming_a_full_disk(folder), folder.locked(), ExitStack() as ray_stack:
@@ -56,22 +56,22 @@ def search(
         folder.save_manifest(manifest, inputs.listings())
         if storage:
             storage.send_manifest()
-        keepers = [storage.send, courier.log] if storage else [courier.log]
-        ledger = Ledger(spec, folder, inputs.fill, keepers, observer, deadline)
+        keepers = [storage.send, tracker.log] if storage else [tracker.log]
+        queue = SearchQueue(spec, folder, inputs.fill, keepers, observer, deadline)
         observer.stage("Opening MLflow")
         status = "FAILED"
         try:
-            courier.open(StoredSearch(folder, manifest, ledger.records))
-            stages.run(ledger)
-            if any((run.role, run.state) == ("trial", "complete") for run in ledger.records):
+            tracker.open(StoredSearch(folder, manifest, queue.records))
+            stages.run(queue)
+            if any((run.role, run.state) == ("trial", "complete") for run in queue.records):
                 status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
             raise
         finally:
-            stored = StoredSearch(folder, manifest, ledger.records)
-            courier.close(stored, status)
-    return SearchResult.of(stored, courier, exhausted=ledger.exhausted, finished=not ledger.remaining)
+            stored = StoredSearch(folder, manifest, queue.records)
+            tracker.close(stored, status)
+    return SearchResult.of(stored, tracker, exhausted=queue.exhausted, finished=not queue.remaining)
 
 
 @contextmanager

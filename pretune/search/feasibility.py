@@ -1,13 +1,13 @@
 """Whether a backbone can run all of a space on some classes."""
 
 from pretune.backbone.loading import Backbone
+from pretune.config.space import Space
 from pretune.data.selection import Selection
 from pretune.prompts.parameter import Params
 from pretune.prompts.plugins import check_plugin_encoders, plugin_parameters
 from pretune.prompts.requirements import DECIDING, check_backbone
 from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens, template_sentences
 from pretune.prompts.teacher import ensemble_templates
-from pretune.search.file.space import Space
 
 _WORDING = ("context_length", "init", "class_position", "template")
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import count
 
+from pretune.config.spec import Spec
+from pretune.data.draw import Draw
 from pretune.prompts.parameter import Params, same_configuration
-from pretune.search.decision.confirmation import confirmation_runs
-from pretune.search.file.settings import Draw
-from pretune.search.file.spec import Spec
-from pretune.search.records import PROBE, Record, Role, fitted, ranked
+from pretune.runs.decision.confirmation import confirmation_runs
+from pretune.runs.records import PROBE, Record, Role, fitted, ranked
 
 
 def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], stored: list[Record]) -> list[Record]:

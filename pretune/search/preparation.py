@@ -10,22 +10,23 @@ from importlib import metadata
 import torch
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.backbone.features import Extractors, Reader
 from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.text_tower import TextTower
+from pretune.config.settings import SETTINGS
+from pretune.config.spec import Spec
 from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.data.draw import Draw
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, differing_splits
+from pretune.features.reader import Extractors, Reader
 from pretune.prompts.methods import configure
 from pretune.prompts.parameter import Params
 from pretune.prompts.requirements import DECIDING
 from pretune.prompts.sentences import fill_defaults, name_warnings
+from pretune.runs.observer import Observer
+from pretune.runs.records import Listing, Manifest
 from pretune.search.feasibility import check_configurations
-from pretune.search.file.settings import SETTINGS, Draw
-from pretune.search.file.spec import Spec
-from pretune.search.observer import Observer
-from pretune.search.records import Listing, Manifest
-from pretune.search.survey import select_all
+from pretune.search.selecting import select_all
 from pretune.training.task import Task, build_task, provenance
 from pretune.version import __version__
 

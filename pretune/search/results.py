@@ -8,18 +8,18 @@ from typing import Self
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.prompts.parameter import Params
-from pretune.search.decision.figures import Standing
-from pretune.search.decision.verdict import Verdict
-from pretune.search.folder import SearchFolder
-from pretune.search.records import Record, fitted
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.courier import Courier
+from pretune.runs.decision.figures import Standing
+from pretune.runs.decision.verdict import Verdict
+from pretune.runs.folder import SearchFolder
+from pretune.runs.records import Record, fitted
+from pretune.runs.stored import StoredSearch
+from pretune.tracking.buffered import BufferedTracker
 from pretune.training.history import Cost
 from pretune.training.scores import Balanced, Score
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetResult:
     """A run on one of several data sets."""
 
     val: Score
@@ -30,7 +30,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunResult:
     """One ended run, of any role. Its fields are those of `--json`."""
 
     role: str
@@ -44,7 +44,7 @@ class Trial:
     val: Score
     test: Score
     balanced: Balanced | None
-    datasets: dict[str, Part]
+    datasets: dict[str, DatasetResult]
     provenance: Provenance | None
     trainable_parameters: int | None
     cost: Cost | None
@@ -57,7 +57,7 @@ class Trial:
     def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
         outcome = record.outcome
         parts = {
-            name: Part(
+            name: DatasetResult(
                 each.val, each.test, each.balanced, _text(folder.prompt_path(record, name)), run_id(record, name)
             )
             for name, each in record.datasets.items()
@@ -95,15 +95,15 @@ class SearchResult:
     """There is none if MLflow never answered."""
     select_on: str
     verdict: Verdict | None
-    winner: Trial | None
+    winner: RunResult | None
     """The run with the best prompt."""
-    best: Trial | None
+    best: RunResult | None
     """The complete trial with the best validation score. If it ran on folds, it has its refit's test and prompt."""
-    baselines: list[Trial]
-    trials: list[Trial]
-    confirmations: list[Trial]
-    refits: list[Trial]
-    probes: list[Trial]
+    baselines: list[RunResult]
+    trials: list[RunResult]
+    confirmations: list[RunResult]
+    refits: list[RunResult]
+    probes: list[RunResult]
     table: list[Standing]
     """A grid's cells, each over its seeds."""
     provenance: Provenance
@@ -113,11 +113,11 @@ class SearchResult:
     """It is not, if the time limit, or trials that only failed, left something to do."""
 
     @classmethod
-    def of(cls, search: StoredSearch, courier: Courier, *, exhausted: bool, finished: bool) -> Self:
-        def trial(record: Record) -> Trial:
-            return Trial.of(record, search.folder, courier.run_id_of)
+    def of(cls, search: StoredSearch, tracker: BufferedTracker, *, exhausted: bool, finished: bool) -> Self:
+        def trial(record: Record) -> RunResult:
+            return RunResult.of(record, search.folder, tracker.run_id_of)
 
-        def ended(role: str) -> list[Trial]:
+        def ended(role: str) -> list[RunResult]:
             return [trial(record) for record in search.records if record.role == role and record.state != "running"]
 
         best = None
@@ -126,8 +126,8 @@ class SearchResult:
             best = replace(trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets)
         return cls(
             str(search.folder.path),
-            courier.uri,
-            courier.run_id,
+            tracker.uri,
+            tracker.run_id,
             search.settings.select_on,
             search.verdict,
             trial(search.winner) if search.winner else None,

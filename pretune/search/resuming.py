@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.config.editions import EDITION
+from pretune.config.spec import Spec, earlier_specs, load_spec
 from pretune.errors import InputError
 from pretune.paths import user_path
-from pretune.search.decision.confirmation import seeds_begun
-from pretune.search.file.editions import EDITION
-from pretune.search.file.spec import Spec, earlier_specs, load_spec
-from pretune.search.folder import SearchFolder
-from pretune.search.records import Manifest, Record
-from pretune.search.storage import Storage
+from pretune.runs.decision.confirmation import seeds_begun
+from pretune.runs.folder import SearchFolder
+from pretune.runs.records import Manifest, Record
+from pretune.runs.storage import Storage
 
 
 def find_search(

@@ -4,25 +4,25 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.config.settings import SETTINGS
+from pretune.config.spec import Spec
 from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
 from pretune.prompts.methods import configure
-from pretune.search.file.settings import SETTINGS
-from pretune.search.file.spec import Spec
-from pretune.search.folder import SearchFolder
-from pretune.search.naming import subject
-from pretune.search.observer import Observer
+from pretune.runs.folder import SearchFolder
+from pretune.runs.naming import subject
+from pretune.runs.observer import Observer
+from pretune.runs.records import Record
 from pretune.search.preparation import load_inputs
-from pretune.search.records import Record
-from pretune.search.results import Trial
-from pretune.search.tracking.runs import create_run, describe, log_record
-from pretune.search.tracking.store import connect, without_password
-from pretune.training.panel import Panel
+from pretune.search.results import RunResult
+from pretune.tracking.runs import create_run, describe, log_record
+from pretune.tracking.store import connect, without_password
+from pretune.training.group import TrainerGroup
 
 _UNLOGGED = ("sampler", "asha", "seeds")
 
 
-def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> Trial:
+def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> RunResult:
     params = configure(spec.space.fixed)
     folder = SearchFolder(user_path(out or replace(spec, name=params["method"]).default_folder()))
     if folder.manifest():
@@ -32,13 +32,13 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     params, [draw] = inputs.fill(params), spec.settings.draws
 
     with folder.locked():
-        panel = Panel(params, inputs.tasks([draw])[draw], inputs.backbone.text.to(inputs.compute), draw.seed)
+        group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text.to(inputs.compute), draw.seed)
         record = Record("train", 0, params, draw.seed, started=time.time(), shots=draw.shots, draw=draw.seed)
         observer.plan([], 1, [])
-        while not (record.curve and panel.finished):
+        while not (record.curve and group.finished):
             observer.update(record)
-            record.curve.append(panel.advance())
-        record.end("complete", products := panel.products())
+            record.curve.append(group.advance())
+        record.end("complete", products := group.products())
         folder.save(record, products)
         observer.update(record)
 
@@ -53,4 +53,4 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
             log_record(store, run_id, record, folder.prompt_path(record))
         except Exception as error:  # whatever MLflow raises, the result must still reach the user
             observer.note(f"MLflow failed ({without_password(cause_of(error))}). The result is safe in {folder.path}.")
-    return Trial.of(record, folder, lambda *_: run_id)
+    return RunResult.of(record, folder, lambda *_: run_id)

@@ -6,21 +6,21 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from pretune.cluster.joined_ray import joined_ray
+from pretune.cluster.local_ray import local_ray
+from pretune.data.draw import Draw
+from pretune.runs.folder import SearchFolder
+from pretune.runs.observer import Observer
+from pretune.runs.records import Manifest
 from pretune.search import plan
-from pretune.search.file.settings import Draw
-from pretune.search.folder import SearchFolder
-from pretune.search.ledger import Ledger
-from pretune.search.observer import Observer
 from pretune.search.preparation import Inputs, Tasks
-from pretune.search.records import Manifest
-from pretune.search.scheduling.joined_ray import joined_ray
-from pretune.search.scheduling.local_ray import local_ray
+from pretune.search.queue import SearchQueue
 from pretune.training.history import Point, mean_outcome
 from pretune.training.probe import fit_probe
 
 if TYPE_CHECKING:
-    from pretune.search.scheduling.capacity import Capacity
-    from pretune.search.scheduling.extraction import ClusterExtractors
+    from pretune.cluster.capacity import Capacity
+    from pretune.cluster.extraction import ClusterExtractors
 
 
 class Stages:
@@ -58,53 +58,53 @@ class Stages:
         self._extractors.release()
         return tasks
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, queue: SearchQueue) -> None:
         inputs, spec = self._inputs, self._inputs.spec
         settings = spec.settings
         cells = [*map(inputs.fill, spec.space.cells())] if settings.sampler == "grid" else []
-        ledger.enqueue(plan.opening_runs(spec, [*map(inputs.fill, inputs.baselines)], cells, ledger.records))
-        self._work(ledger, settings.draws, sampling=True)
-        if ledger.remaining:
+        queue.enqueue(plan.opening_runs(spec, [*map(inputs.fill, inputs.baselines)], cells, queue.records))
+        self._work(queue, settings.draws, sampling=True)
+        if queue.remaining:
             return
-        ledger.enqueue(plan.closing_runs(spec, [*map(inputs.fill, spec.space.baselines())], ledger.records))
-        if ledger.remaining and ledger.has_time:
+        queue.enqueue(plan.closing_runs(spec, [*map(inputs.fill, spec.space.baselines())], queue.records))
+        if queue.remaining and queue.has_time:
             self._observer.stage("Confirming the leaders" if settings.confirm else "Refitting the best trial")
-            self._work(ledger, [settings.draws[0], *settings.fresh_draws], sampling=False)
-        if not self._worked and not ledger.remaining:
+            self._work(queue, [settings.draws[0], *settings.fresh_draws], sampling=False)
+        if not self._worked and not queue.remaining:
             more = "" if settings.sampler == "grid" else " A larger --trials extends the search."
             self._observer.note(f"{self._folder.path} already holds every trial asked for.{more}")
 
-    def _work(self, ledger: Ledger, draws: list[Draw], *, sampling: bool) -> None:
+    def _work(self, queue: SearchQueue, draws: list[Draw], *, sampling: bool) -> None:
         inputs, tasks = self._inputs, self.encode(draws)
-        probes = plan.probe_runs(draws, ledger.records) if inputs.on_all_classes else []
-        if not (probes or ledger.remaining):
+        probes = plan.probe_runs(draws, queue.records) if inputs.on_all_classes else []
+        if not (probes or queue.remaining):
             return
-        finished = ledger.finished
-        self._observer.plan(finished, len(finished) + len(probes) + ledger.remaining, [*inputs.spec.space.searched])
+        finished = queue.finished
+        self._observer.plan(finished, len(finished) + len(probes) + queue.remaining, [*inputs.spec.space.searched])
         for record in probes:
             record.started, of_draw = time.time(), tasks[inputs.spec.settings.draw_of(record.shots, record.draw)]
             products = {name: fit_probe(task, inputs.compute) for name, task in of_draw.items()}
             mean = mean_outcome([product.outcome for product in products.values()])
             record.curve = [Point(0, None, mean.val, mean.objective)]
-            ledger.finish(record, "complete", products)
-        if ledger.remaining:
+            queue.finish(record, "complete", products)
+        if queue.remaining:
             capacity, self._worked = self._capacity, True
-            from pretune.search.scheduling.tuning import run_trials
+            from pretune.cluster.tuning import run_trials
 
-            run_trials(ledger, tasks, inputs.text_tower(), inputs.spec, capacity, sampling=sampling)
+            run_trials(queue, tasks, inputs.text_tower(), inputs.spec, capacity, sampling=sampling)
 
     @cached_property
     def _capacity(self) -> "Capacity":
         log_file, address = self._folder.path / "ray.log", self._address
         self._observer.stage(f"Joining the Ray at {address}" if address else "Starting Ray")
         self._stack.enter_context(joined_ray(address, log_file) if address else local_ray(log_file))
-        from pretune.search.scheduling.capacity import Capacity
+        from pretune.cluster.capacity import Capacity
 
         return Capacity(self._observer, elastic=bool(address))
 
     @cached_property
     def _extractors(self) -> "ClusterExtractors":
         capacity = self._capacity
-        from pretune.search.scheduling.extraction import ClusterExtractors
+        from pretune.cluster.extraction import ClusterExtractors
 
         return ClusterExtractors(self._inputs.backbone.image, self._inputs.spec.settings, capacity)

@@ -13,12 +13,12 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from pretune.options import Value
+from pretune.config.settings import Settings
+from pretune.config.space import Choice, Dimension, Space
+from pretune.kinds import Value
 from pretune.prompts.parameter import Params
-from pretune.search.file.settings import Settings
-from pretune.search.file.space import Choice, Dimension, Space
-from pretune.search.records import Record
-from pretune.search.rungs import rung_objectives
+from pretune.runs.records import Record
+from pretune.runs.rungs import rung_objectives
 from pretune.seeds import derive_seed
 
 _ATTEMPTS = 12

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pretune.backbone.images import Images
+from pretune.features.images import Images
 
 # The optimiser's state and the libraries' workspaces must exist before the capture.
 _STEPS_BEFORE_CAPTURE = 3

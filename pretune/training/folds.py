@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.backbone.images import Images
 from pretune.data.classes import Classes
+from pretune.features.images import Images
 from pretune.seeds import derive_seed
 from pretune.training.task import Split, Task
 

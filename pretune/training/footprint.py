@@ -7,8 +7,8 @@ import torch
 
 from pretune.backbone.text_tower import TextTower
 from pretune.prompts.parameter import Params
+from pretune.training.group import TrainerGroup
 from pretune.training.history import DivergedError
-from pretune.training.panel import Panel
 from pretune.training.task import Task
 
 _USABLE = 0.8
@@ -22,7 +22,7 @@ def trials_a_gpu(configurations: Iterable[Params], tasks: Mapping[str, Task], to
     for params in configurations:
         torch.cuda.empty_cache()
         with suppress(DivergedError):
-            Panel(params, tasks, tower, 0, fold_seed=0 if folds else None).advance([1])
+            TrainerGroup(params, tasks, tower, 0, fold_seed=0 if folds else None).advance([1])
         free, total = torch.cuda.mem_get_info()
         peak = max(peak, total - free)
     return min(max(1, int(_USABLE * total / peak)), _MOST)

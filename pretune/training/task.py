@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.backbone.features import Reader, View
 from pretune.backbone.image_tower import ImageTower
-from pretune.backbone.images import Forms, Images, bytes_needed, read_images
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
 from pretune.data.dataset import PLAIN_TEMPLATE
@@ -19,6 +17,8 @@ from pretune.data.pixel_range import PixelScale
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
 from pretune.errors import InputError
+from pretune.features.images import Forms, Images, bytes_needed, read_images
+from pretune.features.reader import Reader, View
 from pretune.prompts.parameter import Params
 from pretune.prompts.requirements import forms_for
 from pretune.prompts.teacher import ensemble_templates, template_features

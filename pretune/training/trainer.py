@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pretune.backbone.images import Images
 from pretune.backbone.text_tower import Chunk, TextTower
+from pretune.features.images import Images
 from pretune.prompts import losses
 from pretune.prompts.model import Learned, PromptModel
 from pretune.prompts.optimizer import MOMENTUM, learning_rate

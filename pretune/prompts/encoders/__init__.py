@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pretune.options import Flag, Integer, OneOf, Real, Value
+from pretune.kinds import Flag, Integer, OneOf, Real, Value
 from pretune.prompts.parameter import Condition, Parameter, Params, when
 
 

@@ -1,6 +1,6 @@
 """Ways to fuse the image into the context: CoCoOp's (Zhou et al., 2022), and QNet's (Shi et al.) with its ablations."""
 
-from pretune.options import Flag, OneOf
+from pretune.kinds import Flag, OneOf
 from pretune.prompts.parameter import Parameter, when
 
 FUSIONS = {

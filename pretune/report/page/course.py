@@ -13,9 +13,9 @@ from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Section, Table
 from pretune.report.page.runs import baselines, metric, objective
 from pretune.report.sheets import Cell, Sheet
-from pretune.search.records import Record, ended_trials
-from pretune.search.rungs import rung_epochs, rung_objectives
-from pretune.search.stored import StoredSearch
+from pretune.runs.records import Record, ended_trials
+from pretune.runs.rungs import rung_epochs, rung_objectives
+from pretune.runs.stored import StoredSearch
 
 _CURVES = 120
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text
 from pretune.report.page.runs import baselines, objective
 from pretune.report.sheets import Cell, Sheet, signed
-from pretune.search.naming import label, subject
-from pretune.search.records import Listing
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import label, subject
+from pretune.runs.records import Listing
+from pretune.runs.stored import StoredSearch
 
 _TITLE = "Gains by class"
 _CLASSES = 24

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc
 
-from pretune.options import Value
-from pretune.search.file.space import Choice, Dimension
+from pretune.config.space import Choice, Dimension
+from pretune.kinds import Value
 
 Floats = NDArray[np.float64]
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from pretune.backbone.names import LOCAL
+from pretune.config.space import Choice, Range
 from pretune.errors import some
-from pretune.options import spell
+from pretune.kinds import spell
 from pretune.report.page.blocks import Section, Table, Text
 from pretune.report.sheets import Cell, Sheet
 from pretune.report.wording import selection
-from pretune.search.file.space import Choice, Range
-from pretune.search.naming import label
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import label
+from pretune.runs.stored import StoredSearch
 
 
 def facts(search: StoredSearch) -> dict[str, str]:

@@ -8,15 +8,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pretune.options import Value
+from pretune.config.space import Choice, Dimension, Range
+from pretune.kinds import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
 from pretune.report.page.importance import Model
 from pretune.report.page.runs import merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
-from pretune.search.file.space import Choice, Dimension, Range
-from pretune.search.records import Record, ended_trials
-from pretune.search.stored import StoredSearch
+from pretune.runs.records import Record, ended_trials
+from pretune.runs.stored import StoredSearch
 
 _TITLE = "Parameters"
 _TONES: dict[str, Tone] = {"pruned": "muted", "complete": "accent"}

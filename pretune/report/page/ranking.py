@@ -6,9 +6,9 @@ from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Section, Table
 from pretune.report.page.runs import baselines, merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
-from pretune.search.naming import settings_text, subject
-from pretune.search.records import Record, ended_trials, fitted, ranked
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import settings_text, subject
+from pretune.runs.records import Record, ended_trials, fitted, ranked
+from pretune.runs.stored import StoredSearch
 
 _LEADERS = 10
 

@@ -1,12 +1,12 @@
 """What several sections ask of a search's records."""
 
-from pretune.options import Value, spell
+from pretune.config.settings import Settings
+from pretune.kinds import Value, spell
 from pretune.report.sheets import Cell, Number
-from pretune.search.file.settings import Settings
-from pretune.search.naming import brief
-from pretune.search.records import Record
-from pretune.search.rungs import rung_objectives
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import brief
+from pretune.runs.records import Record
+from pretune.runs.rungs import rung_objectives
+from pretune.runs.stored import StoredSearch
 
 
 def baselines(search: StoredSearch, *, zero_shot: bool) -> list[Record]:

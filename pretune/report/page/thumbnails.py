@@ -16,8 +16,8 @@ from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
 from pretune.report.page.blocks import Block, Gallery, Section, Text, Tile
 from pretune.report.page.gains import Answers, Duel
-from pretune.search.observer import Observer
-from pretune.search.records import Listing
+from pretune.runs.observer import Observer
+from pretune.runs.records import Listing
 
 _TITLE = "Mended and broken"
 _TILES = 16

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from pretune.errors import InputError, cause_of
-from pretune.search.observer import Observer
-from pretune.search.stored import StoredSearch
-from pretune.search.tracking.store import connect, database_file, folder_uri, without_password
-from pretune.search.tracking.tracker import parent_run_id
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
+from pretune.tracking.store import connect, database_file, folder_uri, without_password
+from pretune.tracking.tracker import parent_run_id
 
 
 def log_report(search: StoredSearch, files: list[Path], tracking_uri: str | None, observer: Observer) -> str | None:

@@ -6,9 +6,9 @@ from pretune.report import wording
 from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text, Tone
 from pretune.report.page.overview import failures, stamp, unfinished
 from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
-from pretune.search.decision.verdict import Comparison, Verdict
-from pretune.search.naming import label, settings_text
-from pretune.search.stored import StoredSearch
+from pretune.runs.decision.verdict import Comparison, Verdict
+from pretune.runs.naming import label, settings_text
+from pretune.runs.stored import StoredSearch
 
 _PAPER_ROWS = 150
 

@@ -3,9 +3,9 @@
 from pretune.errors import InputError
 from pretune.report.page.blocks import Section, Table
 from pretune.report.sheets import Cell, Number, Sheet
-from pretune.search.naming import label
-from pretune.search.observer import Observer
-from pretune.search.stored import StoredSearch
+from pretune.runs.naming import label
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
 
 _TITLE = "Nearest words"
 _WORDS = 5

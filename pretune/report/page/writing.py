@@ -22,8 +22,8 @@ from pretune.report.page.verdict import paper_sections, verdict_section
 from pretune.report.page.words import words_section
 from pretune.report.sheets import Sheet, cell_text
 from pretune.report.tables import printable
-from pretune.search.observer import Observer
-from pretune.search.stored import StoredSearch
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
 from pretune.version import __version__
 
 PAGE_FILE = "report.html"

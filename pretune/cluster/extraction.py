@@ -1,0 +1,113 @@
+"""Encoding images on a cluster's workers. They get the tower and the files' bytes from the driver, and read no disk."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from numpy.typing import NDArray
+from ray.exceptions import RayError, RayTaskError
+
+from pretune.allocator import keep_freed_memory
+from pretune.backbone.compute import Compute, best_compute
+from pretune.backbone.image_tower import ImageTower
+from pretune.cluster.capacity import Capacity
+from pretune.cluster.failures import ATTEMPTS, RunFailure
+from pretune.cluster.resources import Share
+from pretune.config.settings import Settings
+from pretune.errors import InputError
+from pretune.features.reader import Framing, View
+
+
+class Extractor:
+    def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        self._tower, self._compute = tower, compute
+
+    def encode(self, framing: Framing, views: list[View]) -> NDArray[np.float32]:
+        return self._tower.encode([*map(framing.clip, views)], self._compute).cpu().numpy()
+
+    def ready(self) -> None:
+        pass
+
+
+class ClusterExtractors:
+    """Workers join as the cluster grows. One takes a batch only once it is up, so no batch waits for a node."""
+
+    def __init__(self, tower: ImageTower, settings: Settings, capacity: Capacity) -> None:
+        self._tower, self._settings, self._capacity = tower, settings, capacity
+        self._idle: list[Any] = []
+        self._busy: dict[Any, tuple[Any, int | None]] = {}
+        """By the awaited call: the worker, and its batch unless it is starting."""
+
+    @cached_property
+    def compute(self) -> Compute:
+        if not self._share.gpu:
+            return best_compute(self._settings.precision, gpu=False)
+        ask: Any = ray.remote(best_compute).options(num_cpus=self._share.cpu, num_gpus=self._share.gpu)
+        probe = ask.remote(self._settings.precision)
+        while not ray.wait([probe], timeout=1)[0]:
+            self._capacity.slots(self._share)
+        compute: Compute = ray.get(probe)
+        return compute
+
+    def encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        waiting, failures = deque(range(len(batches))), Counter[int | None]()
+        while left := len(waiting) + sum(at is not None for _, at in self._busy.values()):
+            for _ in range(min(left, self._capacity.openings(self._share)) - len(self._idle) - len(self._busy)):
+                self._start_worker()
+            while self._idle and waiting:
+                worker, at = self._idle.pop(), waiting.popleft()
+                self._busy[worker.encode.remote(framing, [*map(_with_content, batches[at])])] = worker, at
+            for call in ray.wait([*self._busy], timeout=1)[0]:
+                worker, place = self._busy.pop(call)
+                try:
+                    features = ray.get(call)
+                except RayError as error:
+                    ray.kill(worker)
+                    failures[place] += 1
+                    _allow_retry(error, failures[place] < ATTEMPTS * (1 if place is not None else 1 + len(self._busy)))
+                    waiting += [] if place is None else [place]
+                    continue
+                self._idle.append(worker)
+                if place is not None:
+                    yield place, features
+
+    def release(self) -> None:
+        """Give the workers' resources back, for trials."""
+        for worker in (*self._idle, *(worker for worker, _ in self._busy.values())):
+            ray.kill(worker)
+        self._idle, self._busy = [], {}
+
+    @cached_property
+    def _share(self) -> Share:
+        return self._capacity.share(self._settings)
+
+    @cached_property
+    def _stored_tower(self) -> Any:
+        self._tower.module.cpu()
+        return ray.put(self._tower)
+
+    def _start_worker(self) -> None:
+        share = self._share
+        kind = ray.remote(Extractor).options(num_cpus=share.cpu, num_gpus=share.gpu)
+        worker: Any = kind.remote(self._stored_tower, self.compute, max(1, int(share.cpu)))
+        self._busy[worker.ready.remote()] = worker, None
+
+
+def _with_content(view: View) -> View:
+    example = view.picture.example
+    return replace(view, picture=replace(view.picture, example=replace(example, source=example.read())))
+
+
+def _allow_retry(error: RayError, attempts_left: bool) -> None:
+    if isinstance(error, RayTaskError) and isinstance(error.cause, InputError):
+        raise error.cause
+    failure = RunFailure.of(error)
+    if not (failure.may_pass and attempts_left):
+        raise ChildProcessError(f"The workers cannot encode the images. {failure.text}") from error

@@ -1,0 +1,58 @@
+"""How much of the cluster each trial gets, and how many run at once."""
+
+from dataclasses import dataclass
+
+from pretune.config.settings import Settings
+from pretune.errors import InputError
+
+Nodes = list[dict[str, float]]
+"""Each one's resources, by Ray's names."""
+
+_GPU_SHARE = 0.25
+_CORES = 2
+_MOST_CORES = 8
+
+
+@dataclass(frozen=True)
+class Share:
+    cpu: float
+    gpu: float
+
+    def slots(self, nodes: Nodes) -> int:
+        """Return how many such shares the nodes hold. None spans two GPUs."""
+        by_cores = [int(cores / self.cpu + 1e-6) for cores, _ in _sizes(nodes)]
+        by_gpus = [int(gpus) * int(1 / self.gpu) for _, gpus in _sizes(nodes)] if self.gpu else by_cores
+        return sum(map(min, by_cores, by_gpus))
+
+    def unmet(self, nodes: Nodes) -> InputError:
+        cores, gpus = max(_sizes(nodes), key=lambda size: size[::-1] if self.gpu else size, default=(0, 0))
+        remedy = "Lower resources, or leave it unset" if cores else "Start a worker"
+        return InputError(
+            f"A trial asks for {self.cpu:g} cores and {self.gpu:g} GPUs, but the largest node has {cores:g} cores and "
+            f"{gpus:g} GPUs. {remedy}."
+        )
+
+
+def most_at_once(settings: Settings) -> int:
+    """TPE learns only from trials that have ended, so with everything running at once it would propose nothing."""
+    return settings.concurrency or (max(1, settings.trials // 4) if settings.sampler == "tpe" else settings.trials)
+
+
+def allocate(settings: Settings, nodes: Nodes) -> Share:
+    """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
+    sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
+    gpu = settings.gpu if settings.gpu is not None else _GPU_SHARE * any(gpus for _, gpus in sizes)
+    usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
+    cpu = settings.cpu
+    if cpu is None and gpu:
+        cpu = min([_CORES, *(cores / (gpus * int(1 / gpu)) for cores, gpus in usable)])
+        cpu = min(cpu, max(1, int(cpu)))  # whole cores, or a part of one
+    elif cpu is None:
+        spare = sum(cores for cores, _ in usable) // most_at_once(settings)
+        fewest = 1 if settings.concurrency else _CORES
+        cpu = min(max(fewest, spare), _MOST_CORES, max((cores for cores, _ in usable), default=1))
+    return Share(cpu, gpu)
+
+
+def _sizes(nodes: Nodes) -> list[tuple[float, float]]:
+    return [(node.get("CPU", 0.0), node.get("GPU", 0.0)) for node in nodes]

@@ -1,0 +1,100 @@
+"""What goes to the cluster: this pretune, the search as one file, its plugins, and the variables that it needs."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from pretune.atomic import write_atomically
+from pretune.backbone.names import LOCAL
+from pretune.config.editions import earlier_file
+from pretune.config.settings import S3
+from pretune.config.spec import Spec
+from pretune.errors import InputError
+from pretune.paths import PACKAGE
+from pretune.tracking.store import TRACKING_VARIABLE, shown_uri
+
+_FOR_THE_HUB = ("HF_TOKEN",)
+_FOR_MLFLOW = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+_FOR_S3 = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
+# Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
+_SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
+
+
+@dataclass(frozen=True)
+class JobSubmission:
+    spec: Spec
+    out: Path
+    """On the head. Unless it is absolute, it lies in the home folder there."""
+    variables: dict[str, str]
+    earlier: Sequence[Spec]
+    """The same command in earlier editions. Only the head can tell whether it has a search that began in one."""
+    earlier_outs: Sequence[Path]
+
+    @classmethod
+    def of(
+        cls, spec: Spec, out: Path | None, tracking_uri: str | None, more: Sequence[str], earlier: Sequence[Spec] = ()
+    ) -> Self:
+        """`more` has variables as NAME=VALUE, or as NAME for its value here."""
+        settings = spec.settings
+        needed = [
+            *_FOR_THE_HUB * (not settings.backbone.startswith(LOCAL)),
+            *_FOR_MLFLOW * bool(tracking_uri),
+            *_FOR_S3 * (settings.storage or "").startswith(S3),
+        ]
+        variables = {name: os.environ[name] for name in needed if name in os.environ}
+        if tracking_uri:
+            shown_uri(tracking_uri)
+            variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
+        variables |= dict(map(_variable, more))
+        earlier_outs = [] if out else [each.default_folder() for each in earlier]
+        return cls(spec, out or spec.default_folder(), variables, earlier, earlier_outs)
+
+    @property
+    def command(self) -> str:
+        """A job starts in a folder that Ray deletes, so this leaves it."""
+        file = shlex.quote(self._file)
+        out = shlex.join([f"--out={self.out}", *(f"--earlier-out={path}" for path in self.earlier_outs)])
+        return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
+
+    def runtime_env(self, folder: Path) -> dict[str, Any]:
+        """Fill the folder with the files to send."""
+        for plugin in self.spec.plugins:
+            write_atomically(folder / "plugins" / plugin.name, plugin.source)
+        write_atomically(folder / self._file, _search_file(self.spec))
+        for spec in self.earlier:
+            write_atomically(earlier_file(folder / self._file, spec.edition), _search_file(spec))
+        return {"working_dir": str(folder), "py_modules": [str(PACKAGE)], "env_vars": _SECONDS_TO_STOP | self.variables}
+
+    @property
+    def _file(self) -> str:
+        return f"{self.spec.name}.yaml"
+
+
+def _search_file(spec: Spec) -> bytes:
+    document = spec.as_document()
+    if spec.plugins:
+        document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.plugins]
+    return yaml.safe_dump(document, sort_keys=False).encode()
+
+
+def _variable(typed: str) -> tuple[str, str]:
+    name, equals, value = typed.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise InputError(f"--env needs NAME=VALUE, or the NAME of a variable that is set here, but got '{name}'.")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env {name}: no such variable is set here. Set it, or give {name}=VALUE.")
+    return name, value if equals else os.environ[name]

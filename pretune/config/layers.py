@@ -1,0 +1,147 @@
+"""Where a search's values come from: its file, the files that it extends, and the command line, in rising rank."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pretune.config.editions import EARLIER, definition_in
+from pretune.config.settings import SETTINGS
+from pretune.config.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
+from pretune.errors import InputError, suggest
+from pretune.kinds import Text
+from pretune.paths import PACKAGE, user_path, with_slashes
+from pretune.prompts.methods import PARAMETERS
+
+# A wheel holds the shipped files inside the package, and a checkout beside it.
+SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"
+
+_GROUPS = {key.split(".")[0] for key in SETTINGS if "." in key}
+_COMMAND_LINE = "command line"
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    """A key of `SETTINGS` or of `PARAMETERS`."""
+    node: Node
+    where: str
+    folder: Path | None
+    """Of the file that it stands in."""
+
+
+Layer = list[Entry]
+
+
+def shipped_files() -> dict[str, Path]:
+    """Return them by name."""
+    files = (path for path in sorted(SHIPPED.rglob("*.yaml")) if path.parent.name != EARLIER)
+    return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in files}
+
+
+def find_search_file(space: str, beside: Path = Path()) -> Path:
+    """Find a search file by its path, or a shipped one by its name."""
+    shipped = shipped_files()
+    path = user_path(space) if space.startswith("~") else beside / space
+    if path.is_file():
+        return path
+    if found := shipped.get(space.removesuffix(".yaml")):
+        return found
+    raise InputError(
+        f"There is no search file '{path}'. Give a file's path or a shipped file's name. {suggest(path.stem, shipped)}"
+    )
+
+
+def file_layers(path: Path, edition: int, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
+    """Read a file and all that it extends, the remotest first."""
+    try:
+        with path.open("rb") as file:
+            content = definition_in(edition, path, file.read(MAX_BYTES + 1))
+        root = parse_yaml(content, str(path), problems).value
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    if not root:
+        raise InputError(f"{path} is empty. Start it with a line such as 'extends: encoders'.")
+    if not isinstance(root, dict):
+        raise InputError(f"{path} must be a map of settings, with lines such as 'trials: 12'.")
+    parents: list[Layer] = []
+    if extends := root.pop("extends", None):
+        chain = (*children, path)
+        try:
+            parents = file_layers(_parent_of(chain, extends), edition, problems, chain)
+        except InputError as error:
+            problems.append(f"{path}:{extends.line}: extends: {error}")
+    return [*parents, list(_entries(root, str(path), path.parent, problems))]
+
+
+def override_layers(overrides: Mapping[str, object], problems: list[str]) -> list[Layer]:
+    """Read the values of `--set` and its kin. `method` ranks last, so that one set of flags suits every method."""
+    entries: Layer = []
+    for typed, value in overrides.items():
+        key, node = typed.removeprefix("parameters."), to_node(value)
+        if isinstance(value, str) and _is_yaml(key, value.strip()):
+            try:
+                node = parse_yaml(value, f"{_COMMAND_LINE}: {key}", problems)
+            except InputError as error:
+                problems.append(str(error))
+                continue
+        outer, _, inner = f"parameters.{key}".partition(".") if key in PARAMETERS else key.partition(".")
+        root = {outer: Node({inner: node})} if outer in ("parameters", *_GROUPS) and inner else {key: node}
+        entries += _entries(root, _COMMAND_LINE, None, problems)
+    return [
+        [entry for entry in entries if entry.key != "method"],
+        [entry for entry in entries if entry.key == "method"],
+    ]
+
+
+def _is_yaml(key: str, text: str) -> bool:
+    """Lists, maps, quotes and `null` are YAML. Anything else is taken as typed, a template's leading `{}` too."""
+    is_text = key in PARAMETERS and isinstance(PARAMETERS[key].kind, Text)
+    return text == "null" or text.startswith(("[", '"', "'")) or (text.startswith("{") and not is_text)
+
+
+def _parent_of(chain: tuple[Path, ...], extends: Node) -> Path:
+    if not isinstance(extends.value, str) or not extends.value:
+        raise InputError("it must name one file to start from.")
+    parent = find_search_file(with_slashes(extends.value, chain[-1].parent), chain[-1].parent)
+    if any(parent.samefile(path) for path in chain):
+        raise InputError(f"a cycle, {' -> '.join(path.name for path in (*chain, parent))}. Remove one of these links.")
+    return parent
+
+
+def _entries(root: dict[str, Node], source: str, folder: Path | None, problems: list[str]) -> Iterator[Entry]:
+    def where(node: Node) -> str:
+        return f"{source}:{node.line}" if folder else source
+
+    for key, node in root.items():
+        inner = node.value if isinstance(node.value, dict) else None
+        if key == "parameters" and (inner is not None or not node.value):
+            for name, item in (inner or {}).items():
+                if name in PARAMETERS:
+                    yield Entry(name, item, where(item), folder)
+                elif name in SETTINGS or name in _GROUPS:
+                    problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")
+                else:
+                    problems.append(f"{where(item)}: {name}: unknown parameter. {suggest(name, PARAMETERS)}")
+        elif key in _GROUPS and node.value is None:
+            yield from (Entry(name, node, where(node), folder) for name in SETTINGS if name.split(".")[0] == key)
+        elif key in _GROUPS and inner is not None:
+            if key in SETTINGS:
+                yield Entry(key, Node("true"), where(node), folder)
+            for name, item in ((f"{key}.{name}", item) for name, item in inner.items()):
+                if name in SETTINGS:
+                    yield Entry(name, item, where(item), folder)
+                else:
+                    members = [member for member in SETTINGS if member.startswith(f"{key}.")]
+                    problems.append(f"{where(item)}: {name}: unknown key. {suggest(name, members)}")
+        elif key in SETTINGS and "." in key:
+            problems.append(f"{where(node)}: {key}: write this as a map, '{key.replace('.', ': {')}: ...}}'.")
+        elif key in SETTINGS:
+            yield Entry(key, node, where(node), folder)
+        elif key in ("parameters", "resources"):
+            example = "{cpu: 2, gpu: 0.25}" if key == "resources" else "{lr: [0.002, 0.02]}"
+            problems.append(f"{where(node)}: {key}: it must be a map, such as {example}.")
+        elif key in PARAMETERS:
+            problems.append(f"{where(node)}: {key}: this is a parameter. Indent it under 'parameters:'.")
+        else:
+            known = [*SETTINGS, "resources", *(["extends", "parameters"] if folder else []), *PARAMETERS]
+            problems.append(f"{where(node)}: {key}: unknown key. {suggest(key, known)}")

@@ -1,0 +1,87 @@
+"""Settings that bear on each other: what a protocol supplies, what a grid overrules, and what cannot go together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pretune.config.layers import Entry
+from pretune.config.settings import PAPER_VAL_SHOTS
+from pretune.config.space import Space
+from pretune.kinds import spell
+
+MOST_CELLS = 100_000
+
+
+class Reconciler:
+    """Changes `values` in place. `origins` has the layer that each was given in, and its entry there."""
+
+    def __init__(self, values: dict[str, Any], origins: Mapping[str, tuple[int, Entry]], space: Space) -> None:
+        self._values, self._origins, self._space = values, origins, space
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+
+    def for_search(self) -> None:
+        values = self._values
+        self._protocol(chooses=True)
+        if values.get("sampler") == "grid":
+            self._grid()
+        else:
+            if "seeds" in values:
+                self._refuse(
+                    "seeds", "it needs sampler: grid. To rerun a search's leaders on fresh seeds, use confirm."
+                )
+            if isinstance(values.get("shots"), list):
+                self._refuse("shots", "a list needs sampler: grid. Set that, or give one number.")
+            if values.get("select_on") == "none":
+                self._refuse("select_on", "none needs sampler: grid, since other samplers and ASHA choose as they go.")
+        if values.get("select_on") == "base_folds" and values.get("base_classes") == "all":
+            self._refuse("select_on", "with base_classes: all there are no new classes to stand in for. Use val.")
+
+    def for_training(self) -> None:
+        self._protocol(chooses=False)
+        for key, remedy in (("data", "data=D"), ("shots", "shots=N"), ("seeds", "seeds=null --set seed=N")):
+            if isinstance(self._values.get(key), list):
+                self._refuse(key, f"only a search takes a list. Give one, as in --set {remedy}.")
+        self._values |= {"select_on": "none", "confirm": False}
+
+    def _protocol(self, *, chooses: bool) -> None:
+        values = self._values
+        if values.get("protocol") != "paper":
+            return
+        supplied: dict[str, Any] = {"val_shots": PAPER_VAL_SHOTS, "views": "all"}
+        if chooses and values.get("base_classes") != "all" and values.get("select_on") != "none":
+            supplied["select_on"] = "base_folds"
+        for key, value in supplied.items():
+            if values.setdefault(key, value) == value:
+                continue
+            if self._origins[key][0] < self._origins["protocol"][0]:
+                self.notes.append(f"{key} is {value}, not {spell(values[key])}: protocol: paper sets it.")
+                values[key] = value
+            elif key != "views":  # fewer are allowed, and marked on the results
+                self._refuse(key, f"protocol: paper fixes it at {value}. Remove it, or set protocol to null.")
+
+    def _grid(self) -> None:
+        values, endless = self._values, self._space.endless
+        for name in endless:
+            self._refuse(name, "a grid cannot cover a range of real numbers. List the values, as in [0.002, 0.02].")
+        shots, seeds = values.get("shots"), values.get("seeds", [0])
+        draws = len(seeds) * (len(shots) if isinstance(shots, list) else 1)
+        cells = 0 if endless else draws * self._space.count(MOST_CELLS + 1)
+        if cells > MOST_CELLS:
+            self._refuse("sampler", f"this grid has over {MOST_CELLS:,} runs. Shorten its lists, or use tpe.")
+        if values.get("trials", cells) != cells and self._origins["trials"][0] >= self._origins["sampler"][0]:
+            self.notes.append(f"trials is ignored: a grid runs all its {cells} cells.")
+        values |= {"trials": cells, "asha": False}
+        if "seeds" in values and isinstance(self._origins["seeds"][1].node.value, str):
+            self.warnings.append(
+                f"seeds: {seeds[0]} is one seed, the one numbered {seeds[0]}, and not a count as confirm.seeds is. "
+                "For several, list them: seeds: [1, 2, 3]."
+            )
+        if "seeds" in values and "seed" in values and self._origins["seed"][0] >= self._origins["seeds"][0]:
+            self.notes.append("seed is ignored: seeds gives the draws.")
+        if values.get("confirm") and (draws > 1 or "seeds" in values or values.get("select_on") == "none"):
+            self.notes.append("confirm is off: it does not go with seeds, a list of shots, or select_on: none.")
+            values["confirm"] = False
+
+    def _refuse(self, key: str, problem: str) -> None:
+        self.problems.append(f"{self._origins[key][1].where}: {key}: {problem}")

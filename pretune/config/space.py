@@ -1,0 +1,143 @@
+"""A conditional space of configurations."""
+
+import math
+import random
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any, Self
+
+from pretune.kinds import Value
+from pretune.prompts.methods import PARAMETERS, PRESETS, configure, default_for
+from pretune.prompts.parameter import Params
+
+_CONTROLLING = {name for parameter in PARAMETERS.values() for name in parameter.needs.reads}
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are included. Whole-number ends make a range of whole numbers."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    @property
+    def is_real(self) -> bool:
+        return not isinstance(self.low, int)
+
+
+Dimension = Choice | Range
+
+
+@dataclass(frozen=True)
+class Space:
+    fixed: dict[str, Value]
+    searched: dict[str, Dimension]
+
+    @classmethod
+    def of_document(cls, document: dict[str, Any]) -> Self:
+        """Undo `as_document`."""
+        searched: dict[str, Dimension] = {
+            name: Range(**value) if isinstance(value, dict) else Choice(tuple(value))
+            for name, value in document.items()
+            if isinstance(value, dict | list)
+        }
+        return cls({name: value for name, value in document.items() if name not in searched}, searched)
+
+    def sample(self, pick: Callable[[str, Dimension], Value]) -> Params:
+        """Return one configuration. `pick` is asked only about parameters that apply to it."""
+        return next(self._walk(lambda name, dimension: [pick(name, dimension)]))
+
+    def configurations(self, generator: random.Random) -> Iterator[Params]:
+        """Yield every configuration, lazily. A real range, which has no end, gives one random value each time."""
+
+        def values(name: str, dimension: Dimension) -> Iterable[Value]:
+            if isinstance(dimension, Choice):
+                return dimension.values
+            if isinstance(dimension.low, int):
+                return range(dimension.low, int(dimension.high) + 1)
+            if dimension.log:
+                return [math.exp(generator.uniform(math.log(dimension.low), math.log(dimension.high)))]
+            return [generator.uniform(dimension.low, dimension.high)]
+
+        return self._walk(values)
+
+    @property
+    def endless(self) -> list[str]:
+        """The parameters that range over real numbers."""
+        real = [name for name, each in self.searched.items() if isinstance(each, Range) and each.is_real]
+        idle = self.idle() if real else []
+        return [name for name in real if name not in idle]
+
+    def count(self, most: int) -> int:
+        """Return how many configurations there are, or `most` if that is fewer."""
+        return most if self.endless else sum(1 for _ in islice(self.cells(), most))
+
+    def cells(self) -> Iterator[Params]:
+        """Yield each configuration of a space without real ranges once."""
+        seen = set()
+        for params in self.configurations(random.Random(0)):
+            if (identity := self.identity(params)) not in seen:
+                seen.add(identity)
+                yield params
+
+    def corners(self, varied: Iterable[str] = ()) -> Iterator[Params]:
+        """Yield enough configurations to meet every branch, and every choice and end of the varied parameters."""
+        opened = _CONTROLLING.union(varied)
+
+        def values(name: str, dimension: Dimension) -> Iterable[Value]:
+            ends = dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high)
+            return ends if name in opened else ends[:1]
+
+        return self._walk(values)
+
+    def idle(self) -> list[str]:
+        """Return the given parameters that apply to no configuration."""
+        used = {name for params in self.corners() for name in params}
+        return [name for name in (*self.fixed, *self.searched) if name not in used]
+
+    def baselines(self) -> list[Params]:
+        """Return each trained method's preset, with the fixed values over it."""
+        methods = dict.fromkeys(params["method"] for params in self.corners())
+        return [configure({**self.fixed, "method": method}) for method in methods if method != "zeroshot"]
+
+    def identity(self, params: Params) -> Hashable:
+        """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
+        # Completed, since a record may be older than some parameters.
+        values = configure(params)
+        # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
+        decided = {*self.searched, *self.fixed, *PRESETS[values.pop("method")]}
+        return frozenset(
+            (name, value) for name, value in values.items() if name in decided or PARAMETERS[name].default is not None
+        )
+
+    def as_document(self) -> dict[str, Any]:
+        """Return the `parameters` of a search file that gives this space."""
+        searched = {
+            name: list(dimension.values) if isinstance(dimension, Choice) else asdict(dimension)
+            for name, dimension in self.searched.items()
+        }
+        given = {**self.fixed, **searched}
+        return {name: given[name] for name in PARAMETERS if name in given}
+
+    def _walk(self, values: Callable[[str, Dimension], Iterable[Value]]) -> Iterator[Params]:
+        def extend(params: Params, remaining: list[str]) -> Iterator[Params]:
+            if not remaining:
+                yield params
+                return
+            name, *rest = remaining
+            if not PARAMETERS[name].needs.holds(params):
+                yield from extend(params, rest)
+            elif name in self.searched:
+                for value in values(name, self.searched[name]):
+                    yield from extend({**params, name: value}, rest)
+            else:
+                yield from extend({**params, name: self.fixed.get(name, default_for(PARAMETERS[name], params))}, rest)
+
+        return extend({}, list(PARAMETERS))

@@ -1,0 +1,247 @@
+"""A search as the user specified it, validated whole before anything starts."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretune.backbone.names import LOCAL
+from pretune.config.editions import EDITION
+from pretune.config.layers import Entry, Layer, file_layers, find_search_file, override_layers
+from pretune.config.reconciling import Reconciler
+from pretune.config.settings import DEFAULTS, S3, SETTINGS, Settings
+from pretune.config.space import Choice, Dimension, Range, Space
+from pretune.config.values import read_parameter, read_setting
+from pretune.data.sources import find_source, is_path
+from pretune.errors import InputError, bullets
+from pretune.kinds import SettingValue
+from pretune.paths import user_path, with_slashes
+from pretune.prompts.methods import PARAMETERS
+from pretune.prompts.optimizer import PAST_WARM_UP, WARM_UP_RATE
+from pretune.prompts.plugins import Plugin, activate
+
+RUNS = Path("runs")
+
+_ONLY_WARM_UP = f"With epochs: 1, all of training is the warm-up, at a rate of {WARM_UP_RATE:g}. Give 2 or more."
+
+_Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    settings: Settings
+    space: Space
+    notes: list[str]
+    given: frozenset[str]
+    """The settings that were not left to their defaults."""
+    plugins: list[Plugin]
+    searching: bool
+    edition: int = EDITION
+    warnings: Sequence[str] = ()
+    """Those of the notes that a Python program hears too: the search is not what it may seem to be."""
+
+    def as_document(self) -> dict[str, Any]:
+        return document_of(self.settings, self.space)
+
+    def identity(self) -> dict[str, Any]:
+        """Return, by key, all that shapes the results."""
+        shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
+        shaping["plugins"] = {plugin.name: plugin.digest for plugin in self.plugins} or None
+        return {**shaping, **self.space.as_document()}
+
+    def default_folder(self) -> Path:
+        """Return a folder that is the same for the same search, however many trials are asked for."""
+        # Without the defaults, so that a release that adds a setting still finds the folder.
+        chosen = {key: value for key, value in self.identity().items() if value != DEFAULTS.get(key)}
+        if self.plugins:  # by name alone, so that a changed file meets its folder and is refused
+            chosen["plugins"] = list(chosen["plugins"])
+        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
+        parts = (
+            self.name,
+            "+".join(Path(data).stem for data in self.settings.sources),
+            Path(self.settings.backbone).name,
+            digest,
+        )
+        return RUNS / "-".join(re.sub(r"[^\w.]+", "-", part)[:40] for part in parts)
+
+
+def document_of(settings: Settings, space: Space) -> dict[str, Any]:
+    """Return a search file that gives the same search, with every setting spelled out."""
+    document: dict[str, Any] = {}
+    for key, setting in SETTINGS.items():
+        group, _, inner = key.partition(".")
+        if (value := getattr(settings, setting.attribute)) is None or document.get(group) is False:
+            continue
+        if inner and not isinstance(document.get(group), dict):
+            document[group] = {}
+        document[group] = {**document[group], inner: value} if inner else value
+    return {**document, "parameters": space.as_document()}
+
+
+def load_spec(
+    space: str | Path | None,
+    overrides: Mapping[str, object],
+    *,
+    searching: bool = True,
+    here: bool = True,
+    edition: int = EDITION,
+) -> Spec:
+    """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found.
+
+    Unless the search is to run `here`, its data and its backbone need not exist on this machine.
+    """
+    problems: list[str] = []
+    notes: list[str] = []
+    path = None if space is None else find_search_file(str(space))
+    # Plugins declare parameters, so the files are read once to find them and again to be understood.
+    plugins = _activate_plugins(_layers(path, overrides, edition, []))
+    layers = _layers(path, overrides, edition, problems)
+
+    # `stages[n]` holds the values in force once layer n is applied.
+    stages: list[_Values] = []
+    origins: dict[str, tuple[int, Entry]] = {}
+    misread: set[str] = set()
+    for number, layer in enumerate(layers):
+        stages.append(_apply(layer, stages[-1] if stages else {}, problems, misread, here))
+        origins |= {entry.key: (number, entry) for entry in layer}
+    values = dict(stages[-1])
+
+    warms_up_only = {params.get("epochs") for params in _space_of(values).corners()} - {None} == {1}
+    warnings = [_ONLY_WARM_UP] if warms_up_only else []
+    for name in _space_of(values).idle():
+        number, entry = origins[name]
+        needs = PARAMETERS[name].needs
+        if warms_up_only and needs is PAST_WARM_UP:
+            notes.append(f"{name} is dropped: it needs {needs.text}.")
+            if edition > 1:  # before, it was part of the search's identity
+                del values[name]
+            continue
+        if searching and name == "template" and isinstance(values[name], str):
+            if any(params.get("ensemble") for params in _space_of(values).corners()):
+                notes.append("template serves only the zero-shot baseline. For the teacher too, set ensemble: false.")
+            continue  # the zero-shot baseline uses it
+        if name not in _space_of(stages[number]).idle():
+            notes.append(f"{name} is dropped: it needs {needs.text}.")
+        elif not misread & {"method", *needs.reads}:
+            problems.append(
+                f"{entry.where}: {name}: it can never apply, since it needs {needs.text}. Set that, or remove it."
+            )
+        del values[name]
+    for key, value in values.items():
+        if (here or key not in ("data", "backbone")) and (problem := _value_problem(key, value, searching)):
+            problems.append(f"{origins[key][1].where}: {key}: {problem}")
+    chosen = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
+    if not misread:
+        reconciler = Reconciler(values, origins, _space_of(values))
+        reconciler.for_search() if searching else reconciler.for_training()
+        problems += reconciler.problems
+        notes += reconciler.notes
+        warnings += reconciler.warnings
+
+    if problems:
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise InputError(f"{count} with the settings:{bullets(problems)}")
+    given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
+    name = path.stem if path else "train"
+    notes = [*warnings, *notes]
+    return Spec(name, Settings(**given), _space_of(values), notes, chosen, plugins, searching, edition, warnings)
+
+
+def earlier_specs(space: str | Path, overrides: Mapping[str, object], *, here: bool = True) -> list[Spec]:
+    """Return what the same command meant in each earlier edition in which it was valid, the latest first."""
+    specs = []
+    for edition in range(EDITION - 1, 0, -1):
+        with suppress(InputError):
+            specs.append(load_spec(space, overrides, here=here, edition=edition))
+    return specs
+
+
+def _layers(path: Path | None, overrides: Mapping[str, object], edition: int, problems: list[str]) -> list[Layer]:
+    return [*(file_layers(path, edition, problems) if path else []), *override_layers(overrides, problems)]
+
+
+def _activate_plugins(layers: list[Layer]) -> list[Plugin]:
+    entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
+    paths = dict.fromkeys(_apply(entries, {}, [], set(), here=True).get("plugins", []))
+    try:
+        plugins = [Plugin.read(Path(path)) for path in paths]
+        activate(plugins, {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"})
+    except InputError as error:
+        raise InputError(f"{entries[0].where}: plugins: {error}") from error
+    return plugins
+
+
+def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str], here: bool) -> _Values:
+    values = dict(before)
+    for entry in layer:
+        values.pop(entry.key, None)
+        if entry.node.value is None:
+            continue
+        try:
+            if entry.key in PARAMETERS:
+                values[entry.key] = read_parameter(entry.node, PARAMETERS[entry.key].kind)
+            else:
+                values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind), here)
+        except InputError as error:
+            problems.append(f"{entry.where}: {entry.key}: {error}")
+            misread.add(entry.key)
+    return values
+
+
+def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
+    """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
+    if entry.key == "plugins" and isinstance(value, list):
+        return [_absolute(typed, entry.folder) for typed in value]
+    if entry.key == "data" and isinstance(value, list):
+        sources = [*dict.fromkeys(str(_anchored(entry, typed, here)) for typed in value)]
+        return sources if sources[1:] else sources[0]
+    if not here and str(value).removeprefix(LOCAL).startswith("~"):
+        return value
+    if entry.key == "storage" and not str(value).startswith(S3):
+        return _absolute(str(value), entry.folder)
+    prefix = LOCAL if entry.key == "backbone" else ""
+    if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
+        return value
+    return prefix + _absolute(str(value).removeprefix(prefix), entry.folder)
+
+
+def _absolute(written: str, folder: Path | None) -> str:
+    typed = with_slashes(written, folder)
+    if re.search(r"[\x00-\x1f]", typed):
+        raise InputError(f"got {typed!r}: in double quotes a backslash starts an escape. Use / or single quotes.")
+    return str(user_path(folder / typed if folder and (folder / typed).exists() else typed))
+
+
+def _is_data_path(key: str, value: SettingValue) -> bool:
+    return key == "data" and is_path(str(value))
+
+
+def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -> str | None:
+    if isinstance(value, Choice | Range):
+        return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
+    if key == "data" and isinstance(value, list):
+        return " Also: ".join(filter(None, (_value_problem(key, each, searching) for each in value))) or None
+    if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
+        return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
+    if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():
+        return f"there is no folder {str(value).removeprefix(LOCAL)}. Give the checkpoint's folder."
+    # A benchmark's name is valid even on a machine that does not hold its images.
+    if _is_data_path(key, value):
+        try:
+            find_source(str(value))
+        except InputError as error:
+            return str(error)
+    return None
+
+
+def _space_of(values: _Values) -> Space:
+    given = {name: values[name] for name in PARAMETERS if name in values}
+    return Space(
+        {name: value for name, value in given.items() if not isinstance(value, Choice | Range)},
+        {name: value for name, value in given.items() if isinstance(value, Choice | Range)},
+    )

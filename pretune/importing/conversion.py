@@ -1,0 +1,132 @@
+"""From a checkpoint and what the user says about it to a prompt file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pretune.atomic import write_atomically
+from pretune.backbone.loading import load_backbone
+from pretune.backbone.tokenizer import Ids, Tokenizer
+from pretune.data.classes import Classes
+from pretune.data.files import DEFAULT_FRAMES
+from pretune.errors import InputError, some
+from pretune.importing.checkpoint import read_checkpoint
+from pretune.importing.endings import read_endings
+from pretune.importing.layouts import Layout, recognise
+from pretune.importing.phrase import frozen_words, name_ending, settle_init, spelled
+from pretune.importing.request import ImportRequest
+from pretune.importing.weights import check_keys, folded
+from pretune.paths import user_path
+from pretune.prompts.methods import configure
+from pretune.prompts.parameter import Params
+from pretune.prompts.requirements import check_backbone
+from pretune.prompts.saved import Prompt
+from pretune.prompts.sentences import prompt_sentences
+from pretune.runs.observer import Observer
+
+# The other parameters bear only on training, and a preset's values need not be the ones that were used.
+_RECORDED = (
+    *("method", "context_length", "init", "class_position"),
+    *("encoder", "shared", "residual", "bottleneck", "layers", "fusion", "depth", "vision"),
+)
+_NAME_MAY_MOVE = ("coop", "prograd", "kgcoop", "pre")
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Its fields are those of `import --json`."""
+
+    prompt: str
+    checkpoint: str
+    epoch: int | None
+    backbone: str
+    params: Params
+    classes: dict[str, list[str]]
+    notes: list[str]
+
+
+def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, observer: Observer) -> Imported:
+    target = user_path(out)
+    _check_free(target)
+    checkpoint = read_checkpoint(typed)
+    layout = recognise(checkpoint.tensors, request.given.get("method"))
+    check_keys(checkpoint.tensors, layout)
+    params = configure(request.given | layout.params)
+    _check_given(request.given, params)
+
+    observer.stage(f"Loading {request.backbone}")
+    backbone = load_backbone(request.backbone)
+    tokenizer, classes, length = backbone.text.tokenizer, request.classes, params["context_length"]
+    endings = read_endings(checkpoint.tensors, layout, backbone)
+    check_backbone([params], backbone)
+    params["init"] = settle_init(request.given.get("init"), length, endings, classes.names, tokenizer)
+    frozen = frozen_words(params["init"], length, tokenizer)
+    if frozen and params["class_position"] != "end":
+        raise InputError(
+            f"class_position: the frozen text '{spelled(frozen, tokenizer)}' follows this context, and the published "
+            "code would take it for the class name anywhere but at the end. Only class_position=end can be imported."
+        )
+    prompt_sentences(params, classes.names, tokenizer)  # refuses a name that does not fit
+
+    prompt = Prompt(
+        folded(checkpoint.tensors, layout, params, backbone),
+        {name: value for name, value in params.items() if name in _RECORDED},
+        backbone.identity,
+        {"base": classes.base, "new": classes.new},
+        classes.own,
+        "backbone",
+        DEFAULT_FRAMES,
+    )
+    notes = _assumptions(layout, request.given)
+    if frozen:
+        notes.append(f"The frozen text '{spelled(frozen, tokenizer)}' follows the context, as in the checkpoint.")
+    notes += _class_notes(classes, [ending[len(frozen) :] for ending in endings], tokenizer)
+    for note in notes:
+        observer.note(note)
+    _check_free(target)  # again, since a backbone's download may have taken minutes
+    write_atomically(target, prompt.to_bytes())
+    return Imported(
+        str(target),
+        str(checkpoint.path),
+        checkpoint.epoch,
+        backbone.identity.name,
+        prompt.params,
+        prompt.classes,
+        notes,
+    )
+
+
+def _check_free(target: Path) -> None:
+    if target.exists():
+        raise InputError(f"{target} exists, and import overwrites nothing. Name a new file with --out.")
+
+
+def _check_given(given: Params, params: Params) -> None:
+    method = params["method"]
+    if "residual" in given and method != "pre":
+        raise InputError(f"residual: only PRE has an encoder to skip, and this is {method}. Remove it.")
+    if params["class_position"] != "end" and method not in _NAME_MAY_MOVE:
+        raise InputError(f"class_position: {method} always has the class name at the end. Remove it.")
+
+
+def _assumptions(layout: Layout, given: Params) -> list[str]:
+    method, notes = layout.params["method"], list(layout.notes)
+    if method in _NAME_MAY_MOVE and "class_position" not in given:
+        notes.append("Assumed that the class name stood at the end. If not, use --set class_position=middle or front.")
+    if method == "pre" and "residual" not in given:
+        notes.append("Assumed that the context was added to the encoder's output. If not, use --set residual=false.")
+    return notes
+
+
+def _class_notes(classes: Classes, trained: list[Ids], tokenizer: Tokenizer) -> list[str]:
+    listed = some([spelled(ending, tokenizer).rstrip(" .") for ending in trained])
+    if not classes.names:
+        return [
+            f"No class names are stored, so predict needs --classes, and every class counts as new. The checkpoint "
+            f"was trained on {len(trained)}: {listed}. --data or --classes stores them."
+        ]
+    if {name_ending(name, tokenizer) for name in classes.base} != set(trained):
+        return [
+            f"The {len(classes.base)} base classes will be marked as trained on, but they are not the checkpoint's "
+            f"{len(trained)}: {listed}. Unless they are only worded otherwise, correct --classes or base_classes."
+        ]
+    return []

@@ -1,1 +1,0 @@
-"""Searches as jobs on a Ray cluster, through its Jobs API."""

@@ -1,0 +1,82 @@
+"""Means and spreads over seeds, as a paper's table has them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from pretune.data.draw import Shots
+from pretune.prompts.parameter import Params
+from pretune.runs.decision.groups import Kind, RunGroup
+from pretune.training.history import Outcome
+from pretune.training.scores import harmonic_mean, mean_accuracy
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    sd: float | None
+    """The sample's, which one seed does not have."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of test images. Without new classes, `base` is the accuracy on all."""
+
+    base: Spread | None
+    new: Spread | None
+    h: Spread | None
+    """Of each seed's own H."""
+    h_of_means: float | None
+    """The H of the mean Base and the mean New, which is what papers print for a data set."""
+    balanced: Spread | None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A configuration over its seeds."""
+
+    name: str
+    kind: Kind
+    trial: int | None
+    params: Params
+    shots: Shots | None
+    runs: int
+    failed: int
+    val: Spread | None
+    """Of the objective."""
+    test: Figures
+    """With several data sets, of each seed's mean over them."""
+    datasets: dict[str, Figures]
+    """Empty if there is only one."""
+    mean_of_hs: float | None
+    """The mean of the data sets' `h_of_means`. Some papers average so, and others as `test.h_of_means` does."""
+
+
+def standing_of(group: RunGroup) -> Standing:
+    runs = group.runs
+    outcomes = [run.outcome for run in runs if run.outcome]
+    datasets = {name: figures_of([run.datasets[name] for run in runs]) for first in runs[:1] for name in first.datasets}
+    return Standing(
+        group.name,
+        group.kind,
+        group.trial,
+        group.params,
+        None if group.kind == "zeroshot" else group.ended[0].shots,
+        len(runs),
+        len(group.ended) - len(runs),
+        spread([round(outcome.objective, 2) for outcome in outcomes]),
+        figures_of(outcomes),
+        datasets,
+        mean_accuracy([each.h_of_means for each in datasets.values()]),
+    )
+
+
+def figures_of(outcomes: Sequence[Outcome]) -> Figures:
+    base, new, h = (spread([getattr(outcome.test, part) for outcome in outcomes]) for part in ("base", "new", "h"))
+    balanced = spread([outcome.balanced.test for outcome in outcomes if outcome.balanced])
+    return Figures(base, new, h, round(harmonic_mean(base.mean, new.mean), 2) if base and new else None, balanced)
+
+
+def spread(values: Sequence[float | None]) -> Spread | None:
+    present = [value for value in values if value is not None]
+    return Spread(round(fmean(present), 2), round(stdev(present), 2) if present[1:] else None) if present else None

@@ -1,0 +1,106 @@
+"""Runs, grouped by the configuration that they are runs of."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from pretune.config.settings import Settings
+from pretune.config.space import Space
+from pretune.prompts.parameter import Params
+from pretune.runs.decision.confirmation import finished_confirmation
+from pretune.runs.naming import subject
+from pretune.runs.records import Record, ended_trials, fitted, ranked
+
+Kind = Literal["trial", "defaults", "zeroshot", "probe"]
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    ended: list[Record]
+    """One for each seed, the failed ones included."""
+
+    @property
+    def runs(self) -> list[Record]:
+        return [record for record in self.ended if record.state == "complete"]
+
+    @property
+    def params(self) -> Params:
+        return self.ended[0].params
+
+    @property
+    def name(self) -> str:
+        return subject(self.ended[0])
+
+    @property
+    def trial(self) -> int | None:
+        first = self.ended[0]
+        return first.number if first.role == "trial" else first.source
+
+    @property
+    def kind(self) -> Kind:
+        if self.trial is not None:
+            return "trial"
+        if self.ended[0].role == "probe":
+            return "probe"
+        return "zeroshot" if self.params["method"] == "zeroshot" else "defaults"
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """The highest is best. Diverging on some seed is worse than any score."""
+        objectives = [run.outcome.objective for run in self.runs if run.outcome]
+        return len(objectives), fmean(objectives or [0])
+
+
+def grid_cells(settings: Settings, space: Space, records: list[Record]) -> list[RunGroup]:
+    """Return each configuration at each number of shots, in the grid's order, and then what was not searched."""
+
+    def cell(trial: Record) -> Hashable:
+        # The identity is the same in every release. It lacks a plugin's parameters, unless that plugin is loaded.
+        return trial.shots, space.identity(trial.params), *(trial.params.get(name) for name in space.searched)
+
+    cells = _grouped(ended_trials(records), cell)
+    return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
+
+
+def on_equal_seeds(records: list[Record]) -> list[Record]:
+    """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
+    ended = Counter(record.draw for record in ended_trials(records))
+    most = max(ended.values(), default=0)
+    kept = [record for record in records if record.role != "trial" or ended[record.draw] == most]
+    return kept if ranked(kept) else records
+
+
+def confirmed(settings: Settings, records: list[Record]) -> list[RunGroup]:
+    """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
+    groups = finished_confirmation(records, settings.confirm_top)
+    if not groups:
+        return []
+    return [*map(RunGroup, groups), *_unsearched(records, {run.draw for run in groups[0]})]
+
+
+def unconfirmed(settings: Settings, records: list[Record]) -> list[RunGroup]:
+    """Return the best trial and the baselines, each on the search's own seed."""
+    best = [RunGroup([fitted(trial, records) or trial]) for trial in ranked(records)[:1]]
+    defaults = [each for each in _baselines(records) if each.kind == "defaults"]
+    return [*best, *defaults, *_unsearched(records, {settings.draws[0].seed})]
+
+
+def _unsearched(records: list[Record], seeds: Collection[int | None]) -> list[RunGroup]:
+    """Zero-shot depends on no seed, and the test images on no draw, so its one run serves for all."""
+    zero_shot = [each for each in _baselines(records) if each.kind == "zeroshot"]
+    probes = (each for each in records if each.role == "probe" and each.draw in seeds)
+    return [*zero_shot, *_grouped(probes, lambda probe: probe.shots)]
+
+
+def _baselines(records: list[Record]) -> list[RunGroup]:
+    return _grouped((each for each in records if each.role == "baseline"), lambda baseline: baseline.number)
+
+
+def _grouped(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list[RunGroup]:
+    groups = defaultdict(list)
+    for record in records:
+        if record.state != "running":
+            groups[key(record)].append(record)
+    return [*map(RunGroup, groups.values())]

@@ -1,0 +1,115 @@
+"""The choice, made on validation images, and then how it compares on test images that had no say in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from pretune.runs.decision.figures import Standing, standing_of
+from pretune.runs.decision.groups import Kind, RunGroup
+from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.runs.folder import SearchFolder
+from pretune.runs.records import Listing, Record
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The best configuration less a rival, in points, paired by seed and by image."""
+
+    rival: str
+    kind: Kind
+    difference: float
+    low: float | None
+    high: float | None
+    """The ends of a 95% interval, if there is enough to estimate one."""
+    within_noise: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    confirmed: bool
+    """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
+    metric: Literal["h", "balanced"]
+    compared_on: Literal["test", "val"]
+    """Validation images stand in where there are no test scores, and flatter whatever was chosen on them."""
+    best: Standing
+    standings: list[Standing]
+    comparisons: list[Comparison]
+    redrawn: list[str]
+    """Those of `train` and `val` whose images differ between its seeds."""
+    unconfirmed_leaders: list[int]
+    """Trials that have come to lead since the confirmation, and so have no part in it."""
+
+
+def in_order(groups: list[RunGroup]) -> list[RunGroup]:
+    """Put first, from the best down, those that can be chosen. The defaults can, unless one seed is all there is."""
+    confirmed = any(len(each.ended) > 1 for each in groups)
+    eligible = [each for each in groups if each.kind == "trial" or (confirmed and each.kind == "defaults")]
+    return [*sorted(eligible, key=lambda each: each.rank, reverse=True), *(c for c in groups if c not in eligible)]
+
+
+def verdict_of(
+    groups: list[RunGroup],
+    folder: SearchFolder,
+    listings: dict[str, Listing],
+    redrawn: list[str],
+    unconfirmed_leaders: list[int],
+) -> Verdict:
+    """The groups are `in_order`. The best meets the next trial, and everything that needed no search."""
+    best, *others = groups
+    runner_up = next((each for each in others if each.kind == "trial"), None)
+    rivals = [each for each in others if each.runs and (each.kind != "trial" or each is runner_up)]
+    tested = _tested(best.runs[0]) is not None
+
+    def compare(rival: RunGroup) -> Comparison | None:
+        by_draw = {run.draw: run for run in rival.runs}
+        only = rival.runs[0] if len(rival.ended) == 1 else None
+        pairs = [(run, other) for run in best.runs if (other := by_draw.get(run.draw, only))]
+        if not pairs:
+            return None
+        figure: Callable[[Record], float | None] = _tested if tested else _validated
+        differences = [(figure(run) or 0) - (figure(other) or 0) for run, other in pairs]
+        mean, variance = fmean(differences), _image_variance(pairs, folder, listings) if tested else 0.0
+        if variance is None or (len(pairs) < 2 and (len(best.ended) > 1 or not tested)):
+            return Comparison(rival.name, rival.kind, round(mean, 2), None, None, True)
+        low, high = (round(mean + sign * half_width(differences, variance), 2) for sign in (-1, 1))
+        return Comparison(rival.name, rival.kind, round(mean, 2), low, high, low <= 0 <= high)
+
+    standings = [*map(standing_of, groups)]
+    return Verdict(
+        confirmed=len(best.ended) > 1,
+        metric="balanced" if any(run.outcome and run.outcome.balanced for run in best.runs) else "h",
+        compared_on="test" if tested else "val",
+        best=standings[0],
+        standings=standings,
+        comparisons=[comparison for rival in rivals if (comparison := compare(rival))],
+        redrawn=redrawn if len(best.ended) > 1 else [],
+        unconfirmed_leaders=unconfirmed_leaders,
+    )
+
+
+def _tested(record: Record) -> float | None:
+    assert record.outcome
+    return record.outcome.balanced.test if record.outcome.balanced else record.outcome.test.h
+
+
+def _validated(record: Record) -> float:
+    assert record.outcome
+    return round(record.outcome.objective, 2)
+
+
+def _image_variance(
+    pairs: list[tuple[Record, Record]], folder: SearchFolder, listings: dict[str, Listing]
+) -> float | None:
+    variances = []
+    for name, listing in listings.items():
+        differences = []
+        for run, other in pairs:
+            ours, theirs = folder.predictions(run, name), folder.predictions(other, name)
+            if ours is None or theirs is None:
+                return None
+            differences.append(contributions(ours, listing) - contributions(theirs, listing))
+        variances.append(variance_of_sum(np.mean(differences, axis=0), listing))
+    return sum(variances) / len(variances) ** 2 if variances else None

@@ -1,0 +1,213 @@
+"""The search folder, which is the truth about a search. No record in it holds a path, so it can be moved."""
+
+import io
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from pretune.atomic import write_atomically
+from pretune.config.settings import DEFAULTS
+from pretune.errors import InputError, bullets, cause_of
+from pretune.runs.records import FORMAT_VERSION, Listing, Manifest, Record
+from pretune.training.history import PROMPT_FILE, Product
+
+MANIFEST_FILE = "search.json"
+RECORD_FILE = "record.json"
+_PREDICTIONS_FILE = "predictions.npy"
+KEPT_FILES = (RECORD_FILE, PROMPT_FILE, _PREDICTIONS_FILE)
+"""Those of a run that has ended."""
+_CHECKPOINT = "checkpoint-{}.pt"
+_RUN_FOLDERS = ("baselines", "trials", "confirmations", "refits", "probes")
+_RECORD, _MANIFEST, _LISTING = TypeAdapter(Record), TypeAdapter(Manifest), TypeAdapter(Listing)
+
+_Stored = TypeVar("_Stored", Record, Manifest, Listing)
+
+
+@dataclass(frozen=True)
+class SearchFolder:
+    path: Path
+
+    def manifest(self) -> Manifest | None:
+        file = self.path / MANIFEST_FILE
+        return _read(file, _MANIFEST) if file.exists() else None
+
+    def records(self) -> list[Record]:
+        files = [file for kind in _RUN_FOLDERS for file in self.path.glob(f"{kind}/*/{RECORD_FILE}")]
+        return sorted((_read(file, _RECORD) for file in files), key=lambda record: (record.role, record.number))
+
+    def listing(self, dataset: str) -> Listing | None:
+        file = self._listing_path(dataset)
+        return _read(file, _LISTING) if file.exists() else None
+
+    def prompt_path(self, record: Record, dataset: str | None = None) -> Path | None:
+        """A run on several data sets has a prompt for each, and none of its own."""
+        if not record.outcome or record.role == "probe" or (record.datasets and dataset is None):
+            return None
+        return self.folder_of(record, dataset) / PROMPT_FILE
+
+    def predictions(self, record: Record, dataset: str) -> NDArray[np.int64] | None:
+        """Return the class that a run gave each image of the listing, if it was tested."""
+        file = self.folder_of(record, dataset) / _PREDICTIONS_FILE
+        try:
+            return np.load(file).astype(np.int64) if file.exists() else None
+        except (OSError, ValueError, EOFError) as error:
+            raise _damaged(str(file), error) from error
+
+    def save(self, record: Record, products: Mapping[str, Product] | None = None) -> None:
+        """Write the record last, so that a finished one has all its files."""
+        for dataset, product in (products or {}).items():
+            if product.prompt:
+                write_atomically(self.folder_of(record, dataset) / PROMPT_FILE, product.prompt)
+            if product.predicted and record.role != "train":
+                np.save(file := io.BytesIO(), np.array(product.predicted, np.min_scalar_type(max(product.predicted))))
+                write_atomically(self.folder_of(record, dataset) / _PREDICTIONS_FILE, file.getvalue())
+        write_atomically(self.folder_of(record) / RECORD_FILE, _RECORD.dump_json(record, indent=1))
+        if record.state != "running":
+            self._drop_checkpoints(record)
+
+    def checkpoints(self, record: Record) -> dict[int, Path]:
+        """Return a run's, by epoch. There are two only after a kill at the wrong moment."""
+        files = self.folder_of(record).glob(_CHECKPOINT.format("[0-9]*"))
+        return {int(epoch): file for file in files if (epoch := file.stem.partition("-")[2]).isdecimal()}
+
+    def save_checkpoint(self, record: Record, checkpoint: bytes) -> None:
+        """Write the record first, so that its curve always reaches its checkpoint."""
+        self.save(record)
+        write_atomically(self.folder_of(record) / _CHECKPOINT.format(record.epochs), checkpoint)
+        self._drop_checkpoints(record, but=record.epochs)
+
+    def tidy(self) -> None:
+        """Remove what a killed driver left half done. Only whoever holds the lock may."""
+        for pattern in (".mlflow.*", ".search.*", "data/.*", *(f"{kind}/**/.*" for kind in _RUN_FOLDERS)):
+            for path in self.path.glob(f"{pattern}.partial"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for record in self.records():
+            if record.state != "running":
+                self._drop_checkpoints(record)
+
+    def check_unused(self) -> None:
+        if (self.path / ".lock").exists():
+            with self.locked():
+                pass
+
+    def check_settings(self, identity: dict[str, Any], manifest: Manifest | None) -> None:
+        """Refuse to go on with other settings. Data and backbone may have moved, and are judged by content."""
+        if manifest is None:
+            return
+        # A setting that is newer than the folder stood at its default.
+        stored = {key: DEFAULTS[key] for key in identity if key in DEFAULTS} | manifest.identity
+        self._refuse(
+            [
+                f"{key}: was {json.dumps(stored.get(key))}, is now {json.dumps(identity.get(key))}"
+                for key in {**stored, **identity}
+                if key not in ("data", "backbone") and stored.get(key) != identity.get(key)
+            ]
+        )
+
+    def save_manifest(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
+        for dataset, listing in listings.items():
+            # Not through pydantic, which refuses the file names that are not UTF-8.
+            write_atomically(self._listing_path(dataset), json.dumps(asdict(listing)).encode())
+        write_atomically(self.path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
+
+    def continued(self, new: Manifest, stored: Manifest | None) -> Manifest:
+        """Return the manifest to go on with. Refuse a folder that holds another search."""
+        if stored is None:
+            if self.records() and not self.manifest():
+                raise InputError(f"{self.path} has trials but no {MANIFEST_FILE}. Restore it, or use another --out.")
+            return new
+        self.check_settings(new.identity, stored)
+        same = {
+            "data": stored.data_fingerprint == new.data_fingerprint
+            and all(new.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in stored.draws.items()),
+            "backbone": stored.backbone_fingerprint == new.backbone_fingerprint,
+        }
+        self._refuse(
+            [
+                f"{key}: the content of {new.identity[key]} is not what it was in {stored.identity[key]}"
+                for key in same
+                if not same[key]
+            ]
+        )
+        return replace(
+            stored,
+            draws=stored.draws | new.draws,
+            latest=new.latest,
+            planned=new.planned,
+            redrawn=stored.redrawn if new.redrawn is None else new.redrawn,
+            format_version=FORMAT_VERSION,
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another pretune is using {self.path}. Wait for it, or use another --out.") from None
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write to the folder {self.path}: {error.strerror}. Use another --out."
+                ) from None
+            yield
+
+    def folder_of(self, record: Record, dataset: str | None = None) -> Path:
+        folder = self.path if record.role == "train" else self.path / f"{record.role}s" / f"{record.number:04}"
+        return folder / dataset if dataset and record.datasets else folder
+
+    def _drop_checkpoints(self, record: Record, but: int | None = None) -> None:
+        for epoch, file in self.checkpoints(record).items():
+            if epoch != but:
+                file.unlink()
+
+    def _listing_path(self, dataset: str) -> Path:
+        return self.path / "data" / f"{dataset}.json"
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            raise InputError(
+                f"{self.path} holds a different search, whose results would not compare with this one's. "
+                f"Use another --out, or undo these changes:{bullets(differences)}"
+            )
+
+
+def parse_manifest(content: bytes, where: str) -> Manifest:
+    return _parse(content, where, _MANIFEST)
+
+
+def parse_record(content: bytes, where: str) -> Record:
+    return _parse(content, where, _RECORD)
+
+
+def _read(file: Path, adapter: TypeAdapter[_Stored]) -> _Stored:
+    try:
+        return _parse(file.read_bytes(), str(file), adapter)
+    except OSError as error:
+        raise _damaged(str(file), error) from error
+
+
+def _parse(content: bytes, file: str, adapter: TypeAdapter[_Stored]) -> _Stored:
+    try:
+        document = json.loads(content)
+        if document["format_version"] <= FORMAT_VERSION:
+            return adapter.validate_python(document)
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(file, error) from error
+    raise InputError(f"{file} has format {document['format_version']}, from a newer pretune. Upgrade to read it.")
+
+
+def _damaged(file: str, error: Exception) -> InputError:
+    remedy = "use another --out" if file.endswith(MANIFEST_FILE) else "run the search again, which rewrites it"
+    if file.endswith((RECORD_FILE, _PREDICTIONS_FILE)):
+        remedy = "delete its run's folder to run it again"
+    return InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")

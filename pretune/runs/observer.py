@@ -1,0 +1,25 @@
+"""How a search tells whoever watches what it is doing."""
+
+from pretune.runs.records import Record
+
+
+class Observer:
+    """Ignores everything. The terminal's displays override these."""
+
+    def note(self, text: str) -> None:
+        """The user should know this."""
+
+    def stage(self, text: str) -> None:
+        """A slow step of the set-up begins."""
+
+    def images(self, doing: str, done: int, total: int) -> None:
+        """So many images have been through a slow step."""
+
+    def checking(self, done: int, total: int) -> None:
+        self.images("Checking images", done, total)
+
+    def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
+        """Training begins, towards so many runs in all, the finished ones included."""
+
+    def update(self, record: Record) -> None:
+        """A run has started, trained another epoch, or ended."""

@@ -1,0 +1,137 @@
+"""What a search stores. The study, ASHA's rungs and the MLflow runs can all be rebuilt from these."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pretune.data.draw import Shots
+from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.provenance import Provenance
+from pretune.prompts.parameter import Params, same_configuration
+from pretune.training.history import Outcome, Point, Product, mean_outcome
+
+if TYPE_CHECKING:
+    from pretune.data.selection import Selection
+
+FORMAT_VERSION = 2
+"""Format 2 added fields, whose defaults are what format 1 meant."""
+
+PROBE: Params = {"method": "linear_probe"}
+
+Role = Literal["trial", "baseline", "confirmation", "refit", "probe", "train"]
+State = Literal["running", "complete", "pruned", "failed"]
+
+
+@dataclass
+class Record:
+    """One run. A record that is still `running` when a search starts was interrupted, and goes on."""
+
+    role: Role
+    number: int
+    params: Params
+    seed: int
+    proposer: Literal["random", "tpe"] | None = None
+    state: State = "running"
+    started: float = 0.0
+    ended: float = 0.0
+    curve: list[Point] = field(default_factory=list)
+    outcome: Outcome | None = None
+    error: str | None = None
+    shots: Shots | None = None
+    draw: int | None = None
+    """The seed of the draw of shots. Without these two, the run had the search's own."""
+    source: int | None = None
+    """The trial that this run confirms or refits."""
+    datasets: dict[str, Outcome] = field(default_factory=dict)
+    """If there are several, of which `outcome` is the mean."""
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def epochs(self) -> int:
+        return self.curve[-1].epoch if self.curve else 0
+
+    @property
+    def folds_only(self) -> bool:
+        """Whether it trained only on folds of the base classes, and so has no test scores. A grid's cells have both."""
+        return (
+            self.proposer is not None and self.outcome is not None and self.outcome.provenance.select_on == "base_folds"
+        )
+
+    def add(self, point: Point) -> None:
+        """A worker that cannot read its checkpoint starts over, and its points replace the earlier ones."""
+        self.curve = [*(each for each in self.curve if each.epoch < point.epoch), point]
+
+    def end(self, state: State, products: Mapping[str, Product]) -> None:
+        outcomes = {name: product.outcome for name, product in products.items()}
+        self.state, self.ended = state, time.time()
+        self.outcome = mean_outcome([*outcomes.values()]) if outcomes else None
+        self.datasets = outcomes if len(outcomes) > 1 else {}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a folder's records are results of."""
+
+    search_id: str
+    identity: dict[str, Any]
+    """Every setting and parameter that shapes the results, by key."""
+    data_fingerprint: str
+    backbone_fingerprint: str
+    versions: dict[str, str]
+    provenance: Provenance
+    datasets: list[str]
+    """The names that the data sets' results are stored under."""
+    draws: dict[str, str]
+    """The data's fingerprint for each draw that was ever planned, by `shots/seed`."""
+    latest: dict[str, Any]
+    """Every setting as of the latest start, by key."""
+    planned: int
+    """The trials of the latest start: those asked for, or all that the space holds if that is fewer."""
+    edition: int = 1
+    """That in which the search began. `config.editions` says what follows from it."""
+    redrawn: list[str] | None = None
+    """Those of `train` and `val` whose images differ between seeds, once a start has had several."""
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A data set's classes and test images, in the order of the runs' predictions."""
+
+    classes: list[str]
+    base_count: int
+    images: list[str]
+    """Paths from the data's image folder."""
+    labels: list[int]
+    pixel_range: PixelScale = EACH
+    format_version: int = field(default=FORMAT_VERSION, compare=False)
+
+    @classmethod
+    def of(cls, selection: "Selection") -> Self:
+        classes, examples = selection.classes, [picture.example for picture in selection.test]
+        images, labels = [each.name for each in examples], [each.label for each in examples]
+        return cls(classes.names, classes.base_count, images, labels, selection.pixel_range)
+
+
+def ended_trials(records: list[Record]) -> list[Record]:
+    return [record for record in records if record.role == "trial" and record.state != "running"]
+
+
+def ranked(records: list[Record]) -> list[Record]:
+    """Return the complete trials, the best on validation images first. A pruned trial is never among them."""
+    objectives = {
+        record.number: record.outcome.objective
+        for record in records
+        if record.role == "trial" and record.state == "complete" and record.outcome
+    }
+    complete = [record for record in records if record.role == "trial" and record.number in objectives]
+    return sorted(complete, key=lambda record: (-objectives[record.number], record.number))
+
+
+def fitted(trial: Record, records: list[Record]) -> Record | None:
+    """Return the run that trained a trial's configuration on all the base classes: itself, or any refit of it."""
+    if not trial.folds_only:
+        return trial
+    refits = (each for each in records if (each.role, each.source, each.state) == ("refit", trial.number, "complete"))
+    return next((refit for refit in refits if same_configuration(refit.params, trial.params)), None)

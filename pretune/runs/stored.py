@@ -1,0 +1,138 @@
+"""A search as its folder tells it, finished or not. Reading one needs neither its data, nor its model, nor MLflow."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pretune.config.settings import SETTINGS, Settings
+from pretune.config.space import Space
+from pretune.errors import InputError
+from pretune.runs.decision import groups
+from pretune.runs.decision.confirmation import is_among
+from pretune.runs.decision.figures import Standing, standing_of
+from pretune.runs.decision.verdict import Verdict, in_order, verdict_of
+from pretune.runs.folder import MANIFEST_FILE, SearchFolder
+from pretune.runs.records import Listing, Manifest, Record, ended_trials, fitted, ranked
+
+
+@dataclass(frozen=True)
+class StoredSearch:
+    folder: SearchFolder
+    manifest: Manifest
+    records: list[Record]
+    """By role and number, the running ones included."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        folder = SearchFolder(path)
+        if not (manifest := folder.manifest()):
+            raise InputError(f"{path} holds no search: it has no {MANIFEST_FILE}. Give the output folder of a search.")
+        return cls(folder, manifest, folder.records())
+
+    @cached_property
+    def settings(self) -> Settings:
+        """As of the latest start."""
+        values: dict[str, Any] = self.manifest.identity | {"plugins": None} | self.manifest.latest
+        return Settings(**{each.attribute: values[key] for key, each in SETTINGS.items() if key in values})
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of_document({key: value for key, value in self.manifest.identity.items() if key not in SETTINGS})
+
+    @cached_property
+    def listings(self) -> dict[str, Listing]:
+        """By data set, in the order of `settings.sources`."""
+        return {name: listing for name in self.manifest.datasets if (listing := self.folder.listing(name))}
+
+    @property
+    def best(self) -> Record | None:
+        """The complete trial with the best validation score, unless nothing is to be chosen."""
+        return next(iter(ranked(self.records)), None) if self.settings.chooses else None
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        if not self._groups:
+            return None
+        return verdict_of(self._groups, self.folder, self.listings, self._redrawn, self._unconfirmed_leaders)
+
+    @property
+    def winner(self) -> Record | None:
+        """The run with the best prompt: the best configuration's best on validation images."""
+        if self._groups and (len(self._groups[0].ended) > 1 or len(self.settings.draws) > 1):
+            return max(self._groups[0].runs, key=lambda run: run.outcome.objective if run.outcome else 0)
+        return fitted(self.best, self.records) if self.best else None
+
+    def required_winner(self) -> Record:
+        if winner := self.winner:
+            return winner
+        raise InputError(self.why_no_winner(str(self.folder.path)))
+
+    def why_no_winner(self, name: str = "This search") -> str:
+        if not self.settings.chooses:
+            kind = "select_on: none" if self.settings.select_on == "none" else "a list of shots"
+            return f"{name} is a grid with {kind}, and has no winner. Each cell's prompt is under trials."
+        if self.best and any(
+            (each.role, each.source) == ("refit", self.best.number) and each.error for each in self.records
+        ):
+            return f"{name} has no winner: its best trial failed in its refit. Run it again with confirm: true."
+        lack = "refit of its best trial" if self.best else "complete trial"
+        return f"{name} has no {lack} yet, and so no winner. Run it again to finish it."
+
+    @property
+    def unfinished(self) -> str | None:
+        """What the search still lacks, if anything."""
+        ended = len(ended_trials(self.records))
+        if ended < self.manifest.planned:
+            return f"{ended:,} of its {self.manifest.planned:,} trials have ended"
+        if self.settings.confirm and self.verdict:
+            if not self.verdict.confirmed or self.verdict.unconfirmed_leaders:
+                return "its leaders are not yet confirmed"
+            if (seeds := len(self._confirmed[0].ended)) < self.settings.confirm_seeds:
+                return f"its leaders are confirmed on {seeds} of {self.settings.confirm_seeds} seeds"
+        if self.best and not self.winner:
+            return "its best trial is not yet refitted"
+        return "some of its runs have not ended" if any(each.state == "running" for each in self.records) else None
+
+    @property
+    def on_all_classes(self) -> bool:
+        return all(listing.base_count == len(listing.classes) for listing in self.listings.values())
+
+    @cached_property
+    def table(self) -> list[Standing]:
+        """A grid's cells, each over its seeds. Other searches have none."""
+        if self.settings.sampler != "grid":
+            return []
+        return [*map(standing_of, groups.grid_cells(self.settings, self.space, self.records))]
+
+    @cached_property
+    def _groups(self) -> list[groups.RunGroup]:
+        settings, records = self.settings, self.records
+        if self.best is None:
+            return []
+        if len(settings.draws) > 1:
+            return in_order(groups.grid_cells(settings, self.space, groups.on_equal_seeds(records)))
+        return self._confirmed or in_order(groups.unconfirmed(settings, records))
+
+    @cached_property
+    def _confirmed(self) -> list[groups.RunGroup]:
+        fresh = in_order(groups.confirmed(self.settings, self.records))
+        return fresh if fresh and fresh[0].runs else []
+
+    @property
+    def _unconfirmed_leaders(self) -> list[int]:
+        if not self._confirmed:
+            return []
+        runs = [each.ended[0] for each in self._confirmed]
+        leaders = ranked(self.records)[: self.settings.confirm_top if self.settings.confirm else 1]
+        return [trial.number for trial in leaders if not is_among(trial, runs)]
+
+    @property
+    def _redrawn(self) -> list[str]:
+        if self.manifest.redrawn is not None:
+            return self.manifest.redrawn
+        # Format 1 has only the settings, and one fingerprint over both splits of each draw.
+        if len({*self.manifest.draws.values()}) == 1:
+            return []
+        sizes = {"train": self.settings.shots, "val": self.settings.val_shots}
+        return [split for split, size in sizes.items() if size != "all"]

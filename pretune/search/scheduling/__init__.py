@@ -1,1 +1,0 @@
-"""Ray: starting or joining it, sharing out its nodes, and running trials and extraction on them."""

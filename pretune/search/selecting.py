@@ -1,0 +1,105 @@
+"""The images that some settings select, and all that is wrong with them. Importing this imports no torch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pretune.config.settings import PAPER_VAL_SHOTS
+from pretune.config.spec import Spec
+from pretune.data import problems
+from pretune.data.check import DataCheck
+from pretune.data.classes import alike_warnings, arrange
+from pretune.data.dataset import Example
+from pretune.data.draw import Draw, draw_shots
+from pretune.data.inspection import Picture
+from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.selection import Selection, select
+from pretune.data.sources import DIGITS, dataset_names, load_dataset
+from pretune.errors import InputError
+from pretune.runs.observer import Observer
+
+
+def select_all(spec: Spec, observer: Observer) -> dict[str, dict[Draw, Selection]]:
+    """Return every draw that may be needed of every data set, by name, or refuse them all."""
+    settings = spec.settings
+    draws, selections = [*settings.draws, *settings.fresh_draws], {}
+    for name, source in zip(dataset_names(settings.sources), settings.sources, strict=True):
+        prefix = f"{name}: " if settings.sources[1:] else ""
+        try:
+            found = dict(zip(draws, _checked_draws(spec, source, draws, observer), strict=True))
+            # Other seeds' draws would repeat these warnings, with other counts.
+            first = [each for draw, each in found.items() if draw.seed == draws[0].seed]
+            for text in dict.fromkeys(text for each in first for text in (*each.notes, *each.warnings)):
+                observer.note(prefix + text)
+            if errors := dict.fromkeys(error for each in found.values() for error in each.errors):
+                raise InputError("\n".join(errors))
+        except InputError as error:
+            raise InputError(f"{prefix}{error}") from error
+        selections[name] = {draw: each.selection for draw, each in found.items()}
+    if len({bool(drawn[draws[0]].classes.new) for drawn in selections.values()}) > 1:
+        raise InputError("Some of these data sets have new classes and some have none. Use base_classes: half, or all.")
+    return selections
+
+
+def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observer) -> Iterator[DataCheck]:
+    settings = spec.settings
+    observer.stage(f"Reading {source}")
+    dataset = load_dataset(source)
+    classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes)
+
+    notes = []
+    if source == DIGITS and Path(DIGITS).is_dir():
+        notes.append(f"These are scikit-learn's digits. For the folder of that name, give ./{DIGITS} as the data.")
+    if source != DIGITS and all(re.fullmatch(r"n?\d+", name) for name in classes.names):
+        notes.append("The model reads the class names, and these are numbers. class_names can give it words.")
+    if "base_classes" not in spec.given and source != DIGITS and not dataset.benchmark and not settings.protocol:
+        notes.append(
+            f"Only {classes.base_count} of the {len(classes.names)} classes are trained on, to see how the prompt does "
+            "on new ones. For a classifier of them all, use --space classifier or --set base_classes=all."
+        )
+
+    opened: dict[Example, Picture] = {}
+    scale: PixelScale = EACH if spec.edition == 1 else settings.pixel_scale
+    for shots, seed in draws:
+        # CoOp validates on no more images than it trains on.
+        val_shots = min(shots, PAPER_VAL_SHOTS) if settings.protocol and shots != "all" else settings.val_shots
+        drawn = draw_shots(dataset, shots=shots, val_shots=val_shots, test_shots=settings.test_shots, seed=seed)
+        progress = Observer().checking if opened else observer.checking
+        selection = select(
+            dataset,
+            drawn,
+            classes,
+            skip_broken=settings.skip_broken,
+            progress=progress,
+            pixel_range=scale,
+            opened=opened,
+        )
+        scale = selection.pixel_range  # measured once, for all the draws
+        yield DataCheck(
+            selection,
+            [*problems.broken_errors(selection)]
+            or [*problems.training_errors(selection, folds=settings.select_on == "base_folds")],
+            [*problems.image_warnings(selection), *problems.training_warnings(selection, shots)],
+            [*notes, *problems.scale_notes(selection)],
+        )
+
+
+def check_data(spec: Spec, observer: Observer) -> DataCheck:
+    """Judge the class names too: by the backbone's tokenizer if one was named, and else by their spelling."""
+    [found] = _checked_draws(spec, spec.settings.sources[0], spec.settings.draws[:1], observer)
+    names, errors = found.selection.classes.names, list(found.errors)
+    warnings = alike_warnings(names)
+    if "backbone" in spec.given:
+        from pretune.backbone.loading import load_backbone
+        from pretune.prompts.sentences import name_warnings
+        from pretune.search.feasibility import check_configurations
+
+        observer.stage(f"Loading {spec.settings.backbone}")
+        try:
+            backbone = load_backbone(spec.settings.backbone)
+            warnings = name_warnings(names, backbone.text.tokenizer)
+            check_configurations(spec.space, [], found.selection, backbone)
+        except InputError as error:
+            errors.append(str(error))
+    return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

@@ -1,0 +1,116 @@
+"""The MLflow store: where it is, and connecting to it without MLflow calling anywhere else."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pretune.errors import InputError, cause_of
+from pretune.tracking import database
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+EXPERIMENT = "pretune"
+DATABASE_FILE = "mlflow.db"
+TRACKING_VARIABLE = "PRETUNE_TRACKING_URI"
+_SQLITE = "sqlite:///"
+
+MLFLOW_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # By default one call to a server that is down takes four minutes to fail.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+
+
+class OutageError(InputError):
+    """A tracking server does not answer, or fails by its own fault. It may come back."""
+
+
+@dataclass(frozen=True)
+class Store:
+    client: "MlflowClient"
+    uri: str
+    """Without any password, so it may be shown."""
+    experiment_id: str
+
+
+def folder_uri(folder: Path) -> str:
+    if found := re.search(r"\?|%[0-9a-fA-F]{2}", str(folder)):
+        raise InputError(
+            f"MLflow would misread the '{found[0]}' in {folder}, and put its database elsewhere. Use a path without it."
+        )
+    return f"{_SQLITE}{folder / DATABASE_FILE}"
+
+
+def database_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
+
+
+def shown_uri(uri: str) -> str:
+    if "://" not in uri or uri.startswith("file:"):
+        raise InputError(
+            "--tracking-uri is no address. Give a server as http://HOST:PORT, or a file as sqlite:///PATH."
+        )
+    return f"{_SQLITE}{file}" if (file := database_file(uri)) else without_password(uri)
+
+
+def without_password(text: str) -> str:
+    text = re.sub(r"(://[^/:@\s]*):\S*@", r"\1@", text)
+    return re.sub(r"(?i)([?&]\w*(?:password|passwd|pwd|token)=)[^&\s]*", r"\1", text)
+
+
+@contextmanager
+def usable(uri: str) -> Iterator[None]:
+    """Turn a failure in the first calls to a store into a message. MLflow passes on whatever its drivers raise."""
+    try:
+        yield
+    except Exception as error:
+        remedy = "Check the address and that the server is running, or leave --tracking-uri out"
+        if uri.startswith(_SQLITE):
+            remedy = (
+                "Check that its folder is writable. If the file is damaged, delete it: a search logs its runs again"
+            )
+        refused = getattr(error, "get_http_status_code", lambda: None)() in (401, 403)
+        if refused:
+            remedy = "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, and the server's --allowed-hosts"
+        kind = OutageError if uri.startswith(("http://", "https://")) and not refused else InputError
+        raise kind(without_password(f"MLflow at {uri} cannot be used: {cause_of(error)}. {remedy}.")) from error
+
+
+def quieten_mlflow() -> None:
+    """MLflow reads some of these when it is imported."""
+    for name, value in MLFLOW_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def connect(uri: str) -> Store:
+    shown = shown_uri(uri)
+    quieten_mlflow()
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # it logs, with a traceback, what it then raises
+    artifacts = None
+    with usable(uri):
+        if file := database_file(uri):
+            uri, artifacts = shown, database.artifact_root(file)
+            database.relocate(file, EXPERIMENT) if file.exists() else database.create(file)
+        client = MlflowClient(uri, registry_uri=uri)
+        experiment = client.get_experiment_by_name(EXPERIMENT)
+        if experiment is None:
+            # Without this tag the UI opens on its pages for language-model traces.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+    if experiment.lifecycle_stage != "active":
+        raise InputError(
+            f"The experiment '{EXPERIMENT}' at {shown} was deleted, which blocks its name. "
+            f"Bring it back with: mlflow experiments restore --experiment-id {experiment.experiment_id}"
+        )
+    return Store(client, shown, experiment.experiment_id)

@@ -1,0 +1,100 @@
+"""One configuration on several data sets and folds at once, an epoch at a time. Its score is their mean."""
+
+import io
+from collections.abc import Collection, Mapping
+from statistics import fmean
+
+import torch
+
+from pretune.backbone.text_tower import TextTower
+from pretune.prompts.parameter import Params
+from pretune.prompts.sentences import fill_defaults
+from pretune.training.folds import folds_of
+from pretune.training.history import Point, Product
+from pretune.training.scores import mean_score
+from pretune.training.task import Task
+from pretune.training.trainer import Trainer
+
+
+class TrainerGroup:
+    def __init__(
+        self,
+        params: Params,
+        tasks: Mapping[str, Task],
+        tower: TextTower,
+        seed: int,
+        *,
+        fold_seed: int | None = None,
+        whole: bool = True,
+    ) -> None:
+        """With a `fold_seed`, folds of the base classes give the validation scores.
+
+        Test scores and the prompt then come from one more training on all the base classes, if `whole`.
+        If not, there are no test scores, and the prompt is the first fold's.
+        """
+        self._judges: dict[str, list[Trainer]] = {}
+        self._makers: dict[str, Trainer] = {}
+        for name, task in tasks.items():
+            filled = fill_defaults(params, tower.tokenizer, task.template)
+            parts = [task] if fold_seed is None else folds_of(task, fold_seed)
+            judges = self._judges[name] = [Trainer(filled, part, tower, seed) for part in parts]
+            self._makers[name] = Trainer(filled, task, tower, seed) if whole and fold_seed is not None else judges[0]
+        self._lead = next(iter(self._judges.values()))[0]
+        self._latest: dict[str, Point] = {}
+
+    @property
+    def epoch(self) -> int:
+        return self._lead.epoch
+
+    @property
+    def finished(self) -> bool:
+        return self._lead.finished
+
+    @property
+    def works_on_each_image(self) -> bool:
+        return self._lead.scorers()[0].works_on_each_image
+
+    def advance(self, validate_at: Collection[int] = ()) -> Point:
+        """Train an epoch, unless there are none to train. Validate at the given epochs, the last, and a few more."""
+        epoch = self.epoch + 1
+        due = epoch >= self._lead.epochs or epoch in validate_at or epoch % self._lead.epochs_between_points == 0
+        for name, judges in self._judges.items():
+            self._latest[name] = _mean([judge.advance(validate=due) for judge in judges])
+            if self._makers[name] not in judges:
+                self._makers[name].advance(validate=False)
+        return _mean([*self._latest.values()])
+
+    def products(self) -> dict[str, Product]:
+        """Return what each data set's training has come to. The latest epoch must have been validated."""
+        return {name: maker.product(self._latest[name]) for name, maker in self._makers.items()}
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """About: the weights, and as much again for their momentum."""
+        return 2 * sum(weight.nbytes for trainer in self._trainers for weight in trainer.model.parameters())
+
+    def checkpoint(self) -> bytes:
+        torch.save([trainer.save() for trainer in self._trainers], file := io.BytesIO())
+        return file.getvalue()
+
+    def restore(self, checkpoint: bytes) -> None:
+        states = torch.load(io.BytesIO(checkpoint), self._lead.tower.compute.device, weights_only=True)
+        for trainer, state in zip(self._trainers, states, strict=True):
+            trainer.restore(state)
+
+    @property
+    def _trainers(self) -> list[Trainer]:
+        judges = (judge for each in self._judges.values() for judge in each)
+        return [*dict.fromkeys([*judges, *self._makers.values()])]
+
+
+def _mean(points: list[Point]) -> Point:
+    losses = [point.loss for point in points if point.loss is not None]
+    scores = [point.val for point in points if point.val]
+    objectives = [point.objective for point in points if point.objective is not None]
+    return Point(
+        points[0].epoch,
+        fmean(losses) if losses else None,
+        mean_score(scores) if scores else None,
+        fmean(objectives) if objectives else None,
+    )
