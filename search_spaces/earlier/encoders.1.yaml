@@ -1,4 +1,4 @@
-# Replaced by c8bfdc0c880d
+# Replaced by 14626eb97e7e
 # PRE's encoder ablations as one search. It needs no data of yours, and two cores will do.
 #
 #   pretune search --space search_spaces/encoders.yaml
