@@ -11,8 +11,8 @@ from statistics import fmean, stdev
 
 from pretune.allocator import keep_freed_memory
 from pretune.config.spec import load_spec
-from pretune.prompts.methods import configure
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.training.trainer import Trainer
@@ -40,7 +40,7 @@ def main() -> None:
         for seed in range(arguments.seeds):
             taken = random.Random(seed).sample(task.train.views, EXACT[0])[:views]  # so that seeds differ in these too
             fewer = replace(task, train=replace(task.train, views=taken))
-            trainer = Trainer(inputs.fill(configure(PARAMS)), fewer, tower, seed)
+            trainer = Trainer(inputs.fill(BUILT_IN.configure(PARAMS)), fewer, tower, seed)
             while trainer.epoch < trainer.epochs - 1:
                 trainer.advance(validate=False)
             scores.append(trainer.product(trainer.advance()).outcome.test.h or 0)

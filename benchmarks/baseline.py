@@ -8,19 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from pretune.backbone.compute import Compute
-from pretune.prompts.model import Learned, PromptModel
+from pretune.features.images import Images
+from pretune.parts.core.arguments import Batch, Vectors
+from pretune.parts.core.part import Part
+from pretune.training.trainer import Trainer
 
 
 class PlainLoop:
-    """It has pretune's prompt model, which is a small part of the cost, so that their gradients can be compared."""
+    """It trains a trainer's model, which is a small part of the cost, so that their gradients can be compared."""
 
-    def __init__(self, model: Any, prompt: PromptModel, names: list[str], compute: Compute) -> None:
-        self.model, self.prompt, self._text = model, prompt, getattr(model, "text", model)
+    def __init__(self, model: Any, trainer: Trainer, names: list[str], compute: Compute) -> None:
+        self.model, self._text = model, getattr(model, "text", model)
+        self.prompt, self._fusions = trainer.model, trainer.parts.having(Part.fuse)
         self._autocast = torch.autocast(compute.device, compute.dtype, enabled=compute.dtype != torch.float32)
         sentences = [f"a photo of a {name}." for name in names]
         self._ids = open_clip.tokenize(sentences, model.context_length).to(compute.device)
         self._words = self._text.token_embedding(self._ids)
-        self.optimizer = torch.optim.SGD(prompt.parameters(), 0.002, momentum=0.9, weight_decay=5e-4)
+        self.optimizer = torch.optim.SGD(self.prompt.parameters(), 0.002, momentum=0.9, weight_decay=5e-4)
 
     def step(self, pixels: Tensor, labels: Tensor, cached: Tensor | None = None) -> None:
         self.optimizer.zero_grad()
@@ -28,14 +32,15 @@ class PlainLoop:
         self.optimizer.step()
 
     def logits(self, pixels: Tensor, cached: Tensor | None = None) -> Tensor:
-        learned = self.prompt()
+        vectors = self.prompt()
         with self._autocast:
-            images = self._images(pixels, learned.vision) if cached is None else cached
-            if learned.fusion is None:
-                cosines = images @ self._classes(learned.context, learned).T
+            images = self._images(pixels, vectors.vision) if cached is None else cached
+            if not self._fusions:
+                cosines = images @ self._classes(vectors.context, vectors).T
             else:
-                pairs = zip(learned.fusion(learned.context, images), images, strict=True)
-                cosines = torch.stack([self._classes(context, learned) @ image for context, image in pairs])
+                contexts = self._fusions[0].fuse(vectors.context, Batch(Images(placed=images), images.device.type))
+                pairs = zip(contexts, images, strict=True)
+                cosines = torch.stack([self._classes(context, vectors) @ image for context, image in pairs])
         logits: Tensor = self.model.logit_scale.exp() * cosines.float()
         return logits
 
@@ -52,7 +57,7 @@ class PlainLoop:
             x = block(x)
         return functional.normalize((visual.ln_post(x[:, 0]) @ visual.proj).float(), dim=-1)
 
-    def _classes(self, context: Tensor, learned: Learned) -> Tensor:
+    def _classes(self, context: Tensor, vectors: Vectors) -> Tensor:
         text = self._text
 
         def placed(x: Tensor, vectors: Tensor) -> Tensor:
@@ -60,8 +65,8 @@ class PlainLoop:
 
         x = placed(self._words, context) + text.positional_embedding
         for layer, block in enumerate(text.transformer.resblocks):
-            if learned.deep is not None and 1 <= layer <= len(learned.deep):
-                x = placed(x, learned.deep[layer - 1])
+            if vectors.deep is not None and 1 <= layer <= len(vectors.deep):
+                x = placed(x, vectors.deep[layer - 1])
             x = block(x, attn_mask=text.attn_mask)
         x = text.ln_final(x)
         if text.attn_mask is None:  # SigLIP

@@ -6,7 +6,6 @@ Without a GPU it runs on the CPU, where graphs do nothing.
 """
 
 import argparse
-import copy
 from typing import Any
 
 import torch
@@ -33,8 +32,7 @@ def row(model: Any, classes: int, epochs: int) -> str:
         return median_seconds(train, len(trainers))
 
     compute, steps = best_compute(), epochs * (classes * _SHOTS // _BATCH)
-    prompt = copy.deepcopy(trainer_for(model, classes, compute, method="pre").model)
-    plain = PlainLoop(model, prompt, class_names(classes), compute)
+    plain = PlainLoop(model, trainer_for(model, classes, compute, method="pre"), class_names(classes), compute)
     pixels = torch.randn(_BATCH, 3, 224, 224, device=compute.device)
     labels = torch.arange(_BATCH, device=compute.device) % classes
     baseline = steps * median_seconds(lambda: plain.step(pixels, labels), 21 if pixels.is_cuda else 1)

@@ -7,15 +7,14 @@ import argparse
 import random
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 from selection import read_log
 
-from pretune.cluster.asha import Asha
 from pretune.config.settings import Settings
 from pretune.runs.records import Record
 from pretune.runs.rungs import rung_epochs
+from pretune.search.pruning import Asha
 
 # At 25 epochs, their rungs all lie on epochs that `selection.py` validates at.
 SCHEDULES = ((0.2, 2), (0.33, 3), (0.33, 2), (0.33, 1.5), (0.5, 2), (0.66, 2))
@@ -27,9 +26,8 @@ def replay(runs: list[dict[str, Any]], settings: Settings) -> tuple[int, dict[st
     asha, epochs, complete = Asha(settings, []), 0, []
     for number, run in enumerate(runs):
         rungs = rung_epochs(Record("trial", number, run["params"], 0), settings)
-        trial: Any = SimpleNamespace(config={"number": number, "rungs": rungs})
-        reports = ({"epoch": epoch, "objective": run["curve"][str(epoch)]} for epoch in rungs)
-        stop = next((each["epoch"] for each in reports if asha.on_trial_result(trial, trial, each) == asha.STOP), None)
+        objectives = {rungs.index(epoch): run["curve"][str(epoch)] for epoch in rungs}
+        stop = next((rungs[rung] for rung, each in objectives.items() if not asha.passes(number, rung, each)), None)
         epochs += stop or run["params"]["epochs"]
         complete += [] if stop else [run]
     return epochs, max(complete, key=lambda run: run["curve"][str(run["params"]["epochs"])])

@@ -12,7 +12,7 @@ from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.data.sources import DIGITS, load_dataset
 from pretune.kinds import Value
-from pretune.prompts.methods import configure
+from pretune.parts.core.registry import BUILT_IN
 from pretune.report.page.writing import write_report
 from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
@@ -57,7 +57,7 @@ def make_search(path: Path, trials: int) -> None:
         record.started, record.ended = 60.0 * record.number, 60.0 * record.number + record.epochs
         folder.save(record, products)
 
-    save(Record("baseline", 0, configure({"method": "zeroshot", "template": digits.template}), 1), 0)
+    save(Record("baseline", 0, BUILT_IN.configure({"method": "zeroshot", "template": digits.template}), 1), 0)
     for number in range(trials):
         params = spec.space.sample(pick)
         gain = 18 + 5 * params["residual"] - 8 * math.log10(params["lr"] / 0.02) ** 2 + chance.gauss(0, 2)

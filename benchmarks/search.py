@@ -27,7 +27,7 @@ from pretune.config.layers import SHIPPED
 from pretune.config.spec import load_spec
 from pretune.data.inspection import Picture
 from pretune.features.reader import Framing, View
-from pretune.prompts.optimizer import learning_rate
+from pretune.parts.schedule import Schedule
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 
@@ -60,16 +60,17 @@ def plain_run(data: str, backbone: str) -> float:
         clips = np.concatenate([framing.clip(View(picture, augment, view)) for picture in pictures])
         return framing.preprocess.normalise(torch.tensor(clips, device=compute.device))
 
-    start, loop = time.perf_counter(), PlainLoop(model, trainer.model, classes.base, compute)
+    start, loop = time.perf_counter(), PlainLoop(model, trainer, classes.base, compute)
     for epoch in range(1, EPOCHS + 1):
-        loop.optimizer.param_groups[0]["lr"] = learning_rate(0.002, epoch, EPOCHS)
+        loop.optimizer.param_groups[0]["lr"] = Schedule({"lr": 0.002, "epochs": EPOCHS}).learning_rate(epoch)
         for rows in torch.randperm(len(selection.shots)).split(_BATCH)[: max(1, len(selection.shots) // _BATCH)]:
             batch = [selection.shots[row] for row in rows]
             labels = torch.tensor([each.example.label for each in batch], device=compute.device)
             loop.step(pixels(batch, "reference", epoch), labels)
     for new, names in enumerate((classes.base, classes.new)):
         half = [each for each in selection.test if (each.example.label >= classes.base_count) == new]
-        loop = PlainLoop(model, trainer.model.eval(), names, compute)
+        trainer.model.eval()
+        loop = PlainLoop(model, trainer, names, compute)
         for first in range(0, len(half), _TEST_BATCH):
             with torch.no_grad():
                 loop.logits(pixels(half[first : first + _TEST_BATCH])).argmax(dim=1).cpu()

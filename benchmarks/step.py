@@ -1,6 +1,5 @@
 """Time training steps on the CPU beside the plain loop of `baseline.py`."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ _SHARING = 4
 
 def compare(model: Any, method: str, classes: int) -> str:
     trainer = trainer_for(model, classes, CPU, method=method)
-    plain = PlainLoop(model, copy.deepcopy(trainer.model), class_names(classes), CPU)
+    plain = PlainLoop(model, trainer_for(model, classes, CPU, method=method), class_names(classes), CPU)
     [images], tower = trainer.task.train.views, trainer.task.image_tower
     assert tower
     clips = np.concatenate(images.pixels) if images.pixels else np.zeros((len(images), 3, 224, 224), np.uint8)
@@ -31,7 +30,7 @@ def compare(model: Any, method: str, classes: int) -> str:
     # The first step warms both up, and shows that they do the same work.
     (step := step_of(trainer))()
     plain.step(pixels, labels, cached)
-    ours, theirs = trainer.model.context.grad, plain.prompt.context.grad
+    ours, theirs = (each.get_parameter("context").grad for each in (trainer.model, plain.prompt))
     assert ours is not None
     assert theirs is not None
     error = ((ours - theirs).norm() / theirs.norm()).item()
@@ -54,7 +53,7 @@ def product_rate(model: Any) -> str:
     layer, trainer = FrozenLinear(weight), trainer_for(model, 500, CPU, method="pre")
     (step := step_of(trainer))()
     scorer = trainer.scorers()[0]
-    flops = 2 * measure(lambda: scorer.text_tower.encode(scorer.classes, scorer.learned.context)).flops
+    flops = 2 * measure(lambda: trainer.tower.encode(scorer.candidates.chunks, scorer.vectors.context)).flops
     timed = ((step, 1), (lambda: layer(x), 5), (lambda: x @ weight, 3))  # in turns, since a machine's speed drifts
     seconds, *products = np.median([[median_seconds(*each) for each in timed] for _ in range(11)], axis=0)
     own, stock = (2 * 2048**3 / each for each in products)
@@ -68,7 +67,7 @@ def product_rate(model: Any) -> str:
 def shared_step(model: Any) -> float:
     """Return a trial's share of a step in which several pass through the tower together. A search does not do this."""
     trainers = [trainer_for(model, 5, CPU, method="pre") for _ in range(_SHARING)]
-    tower, train, classes = trainers[0].tower, trainers[0].task.train, trainers[0].scorers()[0].classes
+    tower, train, classes = trainers[0].tower, trainers[0].task.train, trainers[0].scorers()[0].candidates.chunks
     images, labels = torch.tensor(train.views[0].features), torch.tensor(train.labels)
 
     def step() -> None:

@@ -19,7 +19,7 @@ from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.provenance import Provenance
 from pretune.features.images import Images
-from pretune.prompts.methods import configure
+from pretune.parts.core.registry import BUILT_IN
 from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer
 
@@ -53,7 +53,7 @@ def saved_model(folder: Path, config: dict[str, Any] | None = None) -> str:
 def trainer_for(model: Any, classes: int, compute: Compute, shots: int = 0, **given: Any) -> Trainer:
     """Return a method at its published settings, on random images: so many a class, or else one batch."""
     stock = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length))
-    params = configure({"context_length": 2 if given["method"] == "maple" else 4} | given)
+    params = BUILT_IN.configure({"context_length": 2 if given["method"] == "maple" else 4} | given)
     count, generator = classes * shots or params["batch_size"], np.random.default_rng(0)
     features = generator.standard_normal((count, stock.text.feature_width), np.float32)
     pixels = [*generator.integers(0, 256, (count, 1, 3, 224, 224), np.uint8)] if given["method"] == "maple" else None

@@ -5,7 +5,10 @@ The names below are the public interface. Every module is private.
 
 from pretune.api import load_prompt, run_search, run_training
 from pretune.errors import InputError
-from pretune.prompts.plugins import register_encoder
+from pretune.features.needs import Needs
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.part import Part
+from pretune.parts.encoders.registered import register_encoder
 from pretune.version import __version__ as __version__
 
-__all__ = ["InputError", "load_prompt", "register_encoder", "run_search", "run_training"]
+__all__ = ["InputError", "Needs", "Parameter", "Part", "load_prompt", "register_encoder", "run_search", "run_training"]

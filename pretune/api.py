@@ -1,16 +1,20 @@
-"""The verbs, for Python programs. They print nothing, and raise `InputError` on bad input."""
+"""The verbs, for Python programs. They print nothing, and raise `InputError` on bad input.
+
+Each takes `parts`: subclasses of `Part` that the program adds to pretune's own, as a plugin would.
+"""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.config.spec import Spec, load_spec
+from pretune.parts.core.part import Part
 from pretune.runs.observer import Observer
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt
-    from pretune.search.results import SearchResult
+    from pretune.search.results import RunResult, SearchResult
 
 
 def run_search(
@@ -20,11 +24,12 @@ def run_search(
     out: str | Path | None = None,
     tracking_uri: str | None = None,
     address: str | None = None,
+    parts: Sequence[type[Part]] = (),
 ) -> "SearchResult":
     """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
     from pretune.search.resuming import find_search
 
-    spec, folder = find_search(space, overrides or {}, [Path(out)] if out else [])
+    spec, folder = find_search(space, overrides or {}, [Path(out)] if out else [], parts=parts)
     _warn_of(spec)
     from pretune.search.driver import search
 
@@ -37,20 +42,21 @@ def run_training(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     tracking_uri: str | None = None,
+    parts: Sequence[type[Part]] = (),
 ) -> "RunResult":
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
-    spec = load_spec(config, overrides or {}, searching=False)
+    spec = load_spec(config, overrides or {}, searching=False, parts=parts)
     _warn_of(spec)
     from pretune.search.single import train
 
     return train(spec, Path(out) if out else None, tracking_uri, Observer())
 
 
-def load_prompt(prompt: str | Path, *, backbone: str | None = None) -> "LoadedPrompt":
+def load_prompt(prompt: str | Path, *, backbone: str | None = None, parts: Sequence[type[Part]] = ()) -> "LoadedPrompt":
     """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best prompt."""
     from pretune.inference.loaded import LoadedPrompt
 
-    return LoadedPrompt(prompt, backbone)
+    return LoadedPrompt(prompt, backbone, parts)
 
 
 def _warn_of(spec: Spec) -> None:

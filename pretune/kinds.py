@@ -75,6 +75,7 @@ class Real:
         return start + (f" and below {self.below:g}" if self.below < math.inf else "")
 
 
+@dataclass(frozen=True)
 class Flag:
     def parse(self, text: str) -> Value:
         if text.lower() in ("true", "yes", "on"):

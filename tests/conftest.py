@@ -17,10 +17,9 @@ from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.cluster.local_ray import local_ray
 from pretune.config.spec import load_spec
+from pretune.features.needs import Needs
 from pretune.features.reader import Reader
-from pretune.prompts.methods import configure
-from pretune.prompts.requirements import forms_for
-from pretune.prompts.sentences import fill_defaults
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
@@ -136,11 +135,13 @@ def deep_siglip(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_task(images, look):
-    def make(backbone, folder=images, params=None, *, augment="light", views=2, resize="backbone", progress=None):
+    def make(backbone, folder=images, needs=None, *, augment="light", views=2, resize="backbone", progress=None):
         selection = look(folder).accepted(Observer().note)
         reader = Reader(backbone, CPU, resize, 4, selection.dataset.benchmark)
         progress = progress or Observer().images
-        return build_task(selection, reader, [params or {}], augment=augment, views=views, progress=progress)
+        return build_task(
+            selection, reader, needs or [Needs(features=True)], augment=augment, views=views, progress=progress
+        )
 
     return make
 
@@ -149,13 +150,14 @@ def make_task(images, look):
 def make_trainer(clip, make_task, images):
     tasks = {}
 
-    def make(backbone=clip, *, seed=1, compute=CPU, data=images, **given):
-        params = configure({"epochs": 3, "lr": 0.02, "batch_size": 8, **given})
-        params = fill_defaults(params, backbone.text.tokenizer, "a picture of {}.")
-        key = (backbone.identity, data, forms_for([params], training=True), params.get("ensemble"))
+    def make(backbone=clip, *, seed=1, compute=CPU, data=images, registry=BUILT_IN, **given):
+        params = registry.configure({"epochs": 3, "lr": 0.02, "batch_size": 8, **given})
+        params = registry.fill(params, backbone.text.tokenizer, "a picture of {}.")
+        needs = frozenset(registry.parts_of(params).needs())
+        key = (backbone.identity, data, Needs.of_all(needs), frozenset(each.templates for each in needs))
         if key not in tasks:
-            tasks[key] = make_task(backbone, data, params)
-        return Trainer(params, tasks[key], backbone.text.to(compute), seed)
+            tasks[key] = make_task(backbone, data, needs)
+        return Trainer(params, tasks[key], backbone.text.to(compute), seed, registry)
 
     return make
 

@@ -5,7 +5,9 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from pretune.prompts.sentences import prompt_sentences
+from pretune.features.images import Images
+from pretune.parts.core.arguments import Batch
+from pretune.parts.core.part import Part
 
 
 class OpenClip:
@@ -79,17 +81,18 @@ def text_feature(stock, frame, sentence, context=None, deep=None):
     return stock.read_text(x, end)
 
 
-def forward(stock, backbone, params, learned, names, clips):
+def forward(stock, backbone, parts, vectors, names, clips):
     """Return unit image features, unit text features for each image, and logits."""
     frame, images, texts = backbone.text.tokenizer, [], []
     for clip in clips:
-        frames, context = backbone.image.preprocess.normalise(torch.tensor(clip)), learned.context
-        if params["fusion"] == "cross_attention":
-            context = learned.fusion(context, image_tokens(stock, frames[0], None).half().float()[None])[0]
-        elif learned.fusion:
-            context = learned.fusion(context, image_feature(stock, frames)[None])[0]
-        sentences = prompt_sentences(params, names, frame)
-        images.append(image_feature(stock, frames, learned.vision))
-        texts.append(torch.stack([text_feature(stock, frame, each, context, learned.deep) for each in sentences]))
+        frames, context = backbone.image.preprocess.normalise(torch.tensor(clip)), vectors.context
+        for fusion in parts.having(Part.fuse):
+            feature, tokens = image_feature(stock, frames), image_tokens(stock, frames[0], None)
+            context = fusion.fuse(context, Batch(Images(feature[None].numpy(), None, [tokens.half().numpy()]), "cpu"))[
+                0
+            ]
+        sentences = parts.sentences(names, frame)
+        images.append(image_feature(stock, frames, vectors.vision))
+        texts.append(torch.stack([text_feature(stock, frame, each, context, vectors.deep) for each in sentences]))
     image, text = torch.stack(images), normalize(torch.stack(texts), dim=-1)
     return image, text, stock.model.logit_scale.exp() * (image[:, None] * text).sum(dim=-1)

@@ -18,7 +18,7 @@ from pretune.backbone.compute import best_compute
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.inference.locating import winning_prompt
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation

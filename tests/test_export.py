@@ -29,8 +29,8 @@ from pretune.cli import app
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.export import bundle, driver
-from pretune.prompts.methods import configure
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
 from pretune.runs.records import Record
@@ -50,7 +50,7 @@ def write_search(path, **overrides):
     """One trial, or a grid's cells, and any confirmation of it."""
     spec, folder = load_spec(None, SMALL | overrides), SearchFolder(path)
     inputs, settings = load_inputs(spec, Observer()), spec.settings
-    params, grid = inputs.fill(configure(spec.space.fixed)), settings.sampler == "grid"
+    params, grid = inputs.fill(BUILT_IN.configure(spec.space.fixed)), settings.sampler == "grid"
     folder.save_manifest(inputs.manifest(), inputs.listings())
     for role, draws in (("trial", settings.draws), ("confirmation", settings.fresh_draws)):
         for number, draw in enumerate(draws):
@@ -121,7 +121,7 @@ def test_a_sampled_trial_says_that_it_trains_again_on_another_seed(sampled, tmp_
         "The winner is unconfirmed: it led on one seed, which is partly luck"
     ], "its one configuration has run, so the search is finished"
     spec = load_spec(result.config, {}, searching=False)
-    assert (configure(spec.space.fixed), spec.settings.draws, spec.notes) == (result.params, [(3, 1)], [])
+    assert (BUILT_IN.configure(spec.space.fixed), spec.settings.draws, spec.notes) == (result.params, [(3, 1)], [])
 
 
 def test_a_search_with_trials_to_come_exports_with_a_note_and_one_without_a_winner_is_refused(sampled, tmp_path):

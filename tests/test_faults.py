@@ -11,7 +11,6 @@ import yaml
 from watching import Spy, checksum, children, story, workers
 
 from pretune.cluster.submission import JobSubmission
-from pretune.cluster.worker import CHECKPOINT_SECONDS
 from pretune.config.layers import shipped_files
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
@@ -21,6 +20,7 @@ from pretune.runs.observer import Observer
 from pretune.search import driver
 from pretune.search.queue import FAILURES_TO_GIVE_UP
 from pretune.tracking.store import without_password
+from pretune.training.runner import CHECKPOINT_SECONDS
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("module_ray")]
 
@@ -96,7 +96,8 @@ def test_a_damaged_checkpoint_only_costs_time(run, undisturbed, tmp_path):
     record = folder.records()[-1]
     record.state, record.outcome, record.curve = "running", None, record.curve[:5]
     folder.save_checkpoint(record, b"not a checkpoint")
-    assert story(run(folder.path)) == story(undisturbed)
+    assert story(run(folder.path, spy := Spy())) == story(undisturbed)
+    assert any("checkpoint cannot be loaded" in note for note in spy.notes)
     assert folder.records()[-1].curve == SearchFolder(Path(undisturbed.out)).records()[-1].curve
 
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from pretune.backbone.compute import CPU
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.prompts.methods import configure
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.preparation import load_inputs
 from pretune.training import probe
@@ -54,7 +54,7 @@ def test_folds_take_as_many_steps_as_the_refit(prepare, clip, monkeypatch, batch
         return step(trainer, *batch)
 
     monkeypatch.setattr(Trainer, "step", counted)
-    params = configure({"batch_size": batch_size, "epochs": 2})
+    params = BUILT_IN.configure({"batch_size": batch_size, "epochs": 2})
     group = TrainerGroup(params, prepare(select_on="base_folds"), clip.text, 1, fold_seed=1)
     while not group.finished:
         group.advance()
@@ -62,7 +62,7 @@ def test_folds_take_as_many_steps_as_the_refit(prepare, clip, monkeypatch, batch
 
 
 def test_a_panel_validates_when_asked_at_the_end_and_otherwise_seldom(prepare, clip):
-    group = TrainerGroup(configure({"epochs": 12, "batch_size": 20}), prepare(), clip.text, 1)
+    group = TrainerGroup(BUILT_IN.configure({"epochs": 12, "batch_size": 20}), prepare(), clip.text, 1)
     assert [point.epoch for point in (group.advance([3]) for _ in range(12)) if point.val] == [3, 5, 10, 12]
 
 

@@ -19,8 +19,8 @@ from pretune.importing.request import read_request
 from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
 from pretune.inference.settings import evaluation_spec
-from pretune.prompts.requirements import forms_for
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
+from pretune.parts.core.arguments import Towers
 from pretune.runs.observer import Observer
 
 TEXT, VISION, FEATURES, POSITIONS = 32, 48, 64, 32
@@ -222,8 +222,8 @@ def test_logits_equal_a_plain_forward_pass(convert, stock, backbone, family, met
     prompt, _ = convert({f"module.{key}": value for key, value in state.items()}, given)
     assert prompt.params["method"] == method
     assert not prompt.params.keys() & {"lr", "epochs", "batch_size", "weight_decay", "dropout", "regularizer_weight"}
-    images = Images.of_clips(CLIPS, forms_for([prompt.params], training=False), backbone.image, CPU)
-    [logits] = prompt.scorer(UNSEEN, backbone.text, backbone.image).logits(images)
+    scorer = prompt.scorer(UNSEEN, Towers(backbone.text, backbone.image))
+    [logits] = scorer.logits(Images.of_clips(CLIPS, scorer.needs, backbone.image, CPU))
     pixels = backbone.image.preprocess.normalise(torch.from_numpy(np.concatenate(CLIPS)))
     torch.testing.assert_close(logits, plain_logits(stock, pixels, family, state, phrase, **given), atol=2e-4, rtol=0)
 

@@ -3,12 +3,14 @@
 import copy
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import plain
 import pytest
 import tiny
 import torch
+from examples import switched_on
 from PIL import Image
 from torch.nn import functional
 
@@ -18,23 +20,26 @@ from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
+from pretune.features.needs import Needs
 from pretune.inference.classifier import Classifier
-from pretune.prompts import losses
-from pretune.prompts.fusions import FUSIONS
-from pretune.prompts.fusions.quaternion import QuaternionLinear
-from pretune.prompts.methods import PARAMETERS, PRESETS
-from pretune.prompts.saved import Prompt
-from pretune.prompts.teacher import ensemble_templates
+from pretune.model.saved import Prompt
+from pretune.parts.average import gaussian_weights
+from pretune.parts.core.arguments import Batch
+from pretune.parts.core.part import Part
+from pretune.parts.core.registry import BUILT_IN
+from pretune.parts.fusions._quaternion_layer import QuaternionLinear
+from pretune.parts.presets import PRESETS
+from pretune.parts.regularizers import ensemble_templates
+from pretune.parts.regularizers.prograd import without_conflict
 from pretune.runs.observer import Observer
 from pretune.training.cost import measure
 
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}
 PARTS = [
     *(
-        {"method": "coop", key: name}
-        for key in ("encoder", "fusion", "vision", "regularizer")
-        for name in PARAMETERS[key].kind.names
-        if name != "none"
+        {"method": "coop"} | switched_on(part)
+        for part in BUILT_IN.parts
+        if part.family != "method" and switched_on(part)
     ),
     *(
         {"method": name} | ({"depth": 2} if "depth" in preset else {})
@@ -46,7 +51,7 @@ PARTS = [
 
 
 def label(given):
-    return " ".join(map(str, given.values()))
+    return " ".join(f"{name}={value}" for name, value in given.items())
 
 
 @pytest.fixture(params=["deep_clip", "deep_siglip"], scope="module")
@@ -61,7 +66,7 @@ def stock(backbone):
 
 @pytest.fixture(scope="module")
 def clips(backbone, make_task):
-    return make_task(backbone, params={"vision": "independent"}).train.views[0].pixels
+    return make_task(backbone, needs=[Needs(pixels=True)]).train.views[0].pixels
 
 
 def frozen_weights(backbone):
@@ -83,7 +88,7 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
     )
 
     def error():
-        return functional.cross_entropy(trainer.scorers()[0](shots).logits, torch.tensor(labels)).item()
+        return functional.cross_entropy(next(trainer.scorers()[0].logits(shots)), torch.tensor(labels)).item()
 
     first = error()
     while not trainer.finished:
@@ -95,7 +100,7 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
     )
 
     (tmp_path / "prompt").write_bytes(trainer.prompt().to_bytes())
-    monkeypatch.setattr("pretune.inference.classifier.load_backbone", lambda name: backbone)
+    monkeypatch.setattr("pretune.inference.backbone.load_backbone", lambda name: backbone)
     classifier, test = Classifier(Prompt.load(tmp_path / "prompt"), None, Observer()), look(images).selection.test
     expected = torch.cat([next(half.logits(trainer.task.test.views[0])) for half in trainer.scorers()], dim=1)
     torch.testing.assert_close(classifier.file_logits(test, tiny.CLASSES), expected, atol=1e-3, rtol=0)
@@ -128,9 +133,13 @@ def test_the_fast_path_equals_the_plain_one(backbone, stock, clips, make_trainer
     monkeypatch.setattr(compute, "_CHUNK_BYTES", max(chunk_bytes, 56 * 32 * 3))
     trainer, rows = make_trainer(backbone, **given), [0, 1, 9, 17, 23]
     trainer.advance()
-    labels, learned = torch.tensor(trainer.task.train.labels[rows]), trainer.model.eval()()
-    fast = replace(trainer.scorers()[0], learned=learned)(trainer.task.train.views[0].take(rows)).logits
-    slow = plain.forward(stock, backbone, trainer.params, learned, tiny.CLASSES[:3], [clips[row] for row in rows])[2]
+    labels, vectors = torch.tensor(trainer.task.train.labels[rows]), trainer.model.eval()()
+    fast = (
+        replace(trainer.scorers()[0], vectors=vectors)
+        .score(Batch(trainer.task.train.views[0].take(rows), "cpu"))
+        .logits
+    )
+    slow = plain.forward(stock, backbone, trainer.parts, vectors, tiny.CLASSES[:3], [clips[row] for row in rows])[2]
     torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
     assert_near(
         *(gradients(functional.cross_entropy(each, labels), trainer, retain_graph=True) for each in (fast, slow))
@@ -155,7 +164,7 @@ def test_a_regularised_step_has_the_published_gradient(backbone, stock, clips, m
     trainer.advance()
     for rows in ([0, 9], [1, 2], [17, 23], [8, 10]):
         labels, batch = torch.tensor(trainer.task.train.labels[rows]), [clips[row] for row in rows]
-        image, text, logits = plain.forward(stock, backbone, trainer.params, trainer.model(), tiny.CLASSES[:3], batch)
+        image, text, logits = plain.forward(stock, backbone, trainer.parts, trainer.model(), tiny.CLASSES[:3], batch)
         templates = ensemble_templates() if method == "promptsrc" else ["a picture of {}."]
         frozen_image, frozen_text, frozen_logits = plain_teacher(stock, backbone, batch, templates)
         loss, teacher = functional.cross_entropy(logits, labels), frozen_logits.softmax(dim=1)
@@ -178,16 +187,16 @@ def test_a_regularised_step_has_the_published_gradient(backbone, stock, clips, m
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-7])
 def test_prograd_ignores_a_teacher_without_a_gradient(size):
     task = torch.tensor([1.0, 2.0])
-    assert torch.equal(losses.without_conflict(task, torch.tensor([-size, 0.0]), 1), task)
-    assert losses.without_conflict(task, torch.tensor([-0.01, 0.0]), 1).tolist() == pytest.approx([0, 2], abs=1e-6)
+    assert torch.equal(without_conflict(task, torch.tensor([-size, 0.0]), 1), task)
+    assert without_conflict(task, torch.tensor([-0.01, 0.0]), 1).tolist() == pytest.approx([0, 2], abs=1e-6)
 
 
 def test_promptsrc_ends_on_the_published_average_of_its_epochs(make_trainer):
-    assert losses.gaussian_weights(20)[12:17] == pytest.approx([0.054, 0.242, 0.399, 0.242, 0.054], abs=5e-4)
+    assert gaussian_weights(20)[12:17] == pytest.approx([0.054, 0.242, 0.399, 0.242, 0.054], abs=5e-4)
     assert (len(set(ensemble_templates())), ensemble_templates()[-1]) == (60, "itap of the {}.")
     averaged, single = (make_trainer(method="coop", epochs=20, batch_size=32, average=each) for each in (True, False))
     expected = 0
-    for share in losses.gaussian_weights(20):
+    for share in gaussian_weights(20):
         assert torch.equal(averaged.model.context, single.model.context)
         averaged.advance()
         single.advance()
@@ -219,11 +228,11 @@ def test_quaternion_weights_start_as_the_supplement_says(scale, sigma):
     assert chi.square().mean().item() == pytest.approx(4 * sigma**2, rel=0.03)
 
 
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize("name", [part.name for part in BUILT_IN.parts if part.family == "fusion"])
 def test_each_fusion_is_the_documented_formula(deep_clip, make_trainer, name):
     torch.manual_seed(0)
-    fusion = make_trainer(deep_clip, fusion=name).model.fusion
-    w = {key: weight.normal_(0, 0.3) for key, weight in fusion.state_dict().items()}
+    [fusion] = make_trainer(deep_clip, fusion=name).parts.having(Part.fuse)
+    w = {key: weight.normal_(0, 0.3) for key, weight in fusion.weights.state_dict().items()}
     c, feature, patches = torch.randn(4, 32), torch.randn(64), torch.randn(5, 48)
 
     def linear(key, x):
@@ -252,14 +261,17 @@ def test_each_fusion_is_the_documented_formula(deep_clip, make_trainer, name):
         "cross_attention": attention,
     }[name]()
     torch.testing.assert_close(
-        fusion(c, (feature if m is not None else patches)[None])[0], expected, atol=1e-4, rtol=1e-4
+        fusion.fuse(c, SimpleNamespace(features=feature[None], patches=patches[None]))[0],
+        expected,
+        atol=1e-4,
+        rtol=1e-4,
     )
 
 
 def test_maples_vision_prompts_are_maps_of_its_text_prompts(deep_clip, make_trainer):
     model = make_trainer(deep_clip, method="maple", depth=3).model
-    assert torch.equal(model.couplings[1].weight, model.couplings[2].weight)
-    for couple, text, vision in zip(model.couplings, [model.context, *model.deep], model().vision, strict=True):
+    assert torch.equal(model.vision[1].weight, model.vision[2].weight)
+    for couple, text, vision in zip(model.vision, [model.context, *model.deep], model().vision, strict=True):
         torch.testing.assert_close(text @ couple.weight.T + couple.bias, vision)
 
 

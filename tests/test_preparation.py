@@ -21,7 +21,7 @@ from pretune.errors import InputError
 from pretune.export import serving
 from pretune.export.bundle import bundle_backbone
 from pretune.features.reader import Reader, View
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 

@@ -1,22 +1,23 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pretune.backbone.text_tower import slot
+from pretune.backbone.tokenizer import slot
 from pretune.errors import InputError
-from pretune.prompts.methods import configure
-from pretune.prompts.model import PromptModel
-from pretune.prompts.parameter import Widths
-from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens
+from pretune.model.model import Model
+from pretune.parts.context import Context
+from pretune.parts.core.registry import BUILT_IN
 
 
 def model_of(params, tower):
-    return PromptModel(params, tower, Widths(tower.width, 512, 768))
+    towers = SimpleNamespace(text=tower, text_width=tower.width, feature_width=512, vision_width=768)
+    return Model(BUILT_IN.parts_of(params), towers, [])
 
 
 def filled(backbone, **given):
-    return fill_defaults(configure(given), backbone.text.tokenizer, "a photo of a {}.")
+    return BUILT_IN.fill(BUILT_IN.configure(given), backbone.text.tokenizer, "a photo of a {}.")
 
 
 @pytest.mark.parametrize(
@@ -78,8 +79,8 @@ def test_presets_hold_the_published_values(clip, method, published):
 def test_the_context_counts_tokens_and_is_laid_out_as_published(clip, given, start, sentence):
     tokenizer, params = clip.text.tokenizer, filled(clip, **given)
     pieces = [(slot(piece),) if isinstance(piece, int) else tokenizer.encode(piece) for piece in sentence]
-    assert starting_tokens(params, tokenizer) == tokenizer.encode(start)
-    assert prompt_sentences(params, ["cat"], tokenizer) == [sum(pieces, ())]
+    assert Context(params).starting_tokens(tokenizer) == tokenizer.encode(start)
+    assert BUILT_IN.parts_of(params).sentences(["cat"], tokenizer) == [sum(pieces, ())]
 
 
 @pytest.mark.parametrize(("embeddings", "expected"), [(0.01, 0.02), (0.18, 0.18)])
@@ -90,8 +91,11 @@ def test_a_random_start_is_scaled_to_the_backbone(clip, embeddings, expected):
 
 
 def test_the_skip_carries_the_context_alone_without_positions(clip):
-    model = model_of(filled(clip, encoder="transformer"), clip.text).eval()
-    torch.testing.assert_close(model().context - model.encoders[0](model.context), model.context)
+    skipping, plain = (
+        model_of(filled(clip, encoder="transformer", residual=each), clip.text) for each in (True, False)
+    )
+    plain.load_state_dict(skipping.state_dict())
+    torch.testing.assert_close(skipping.fold().context - plain.fold().context, plain.context)
 
 
 @pytest.mark.parametrize("encoder", ["bilstm", "transformer"])
@@ -105,6 +109,6 @@ def test_tokens_meet_only_in_a_shared_encoder(clip, encoder, shared):
 @pytest.mark.parametrize("method", ["pre", "zeroshot"])
 def test_a_sentence_that_is_too_long_is_refused_and_not_cut(clip, method):
     fits = "dog " * (clip.text.tokenizer.capacity - 5)
-    assert prompt_sentences(filled(clip, method=method), [fits], clip.text.tokenizer)
+    assert BUILT_IN.parts_of(filled(clip, method=method)).sentences([fits], clip.text.tokenizer)
     with pytest.raises(InputError, match=r"(?s)at most 30 tokens.*dog cat: 31 tokens"):
-        prompt_sentences(filled(clip, method=method), ["owl", fits + "cat"], clip.text.tokenizer)
+        BUILT_IN.parts_of(filled(clip, method=method)).sentences(["owl", fits + "cat"], clip.text.tokenizer)

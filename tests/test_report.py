@@ -26,7 +26,7 @@ from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.prompts.methods import configure
+from pretune.parts.core.registry import BUILT_IN
 from pretune.report.formats import as_csv, as_latex, as_markdown
 from pretune.report.page.course import working_times
 from pretune.report.page.importance import Model
@@ -88,7 +88,7 @@ def by_hand(path, listings=None, **settings):
         return Score(base and float(base), new and float(new), new and round(harmonic_mean(base, new), 2))
 
     def add(role, number, val, test=(), *, params=None, state="complete", epochs=6, given=None, **more):
-        params = params or configure({"method": "pre", "epochs": 6, "lr": 0.01})
+        params = params or BUILT_IN.configure({"method": "pre", "epochs": 6, "lr": 0.01})
         record = Record(role, number, params, more.get("draw", 1), **{"shots": 16, "draw": 1} | more)
         products = {}
         if val:
@@ -114,11 +114,13 @@ def trained(tmp_path_factory):
     inputs = load_inputs(spec, Spy())
     folder.save_manifest(inputs.manifest(), inputs.listings())
     [tasks] = inputs.tasks(spec.settings.draws).values()
-    trials = [("trial", at, inputs.fill(configure({"epochs": 3, "lr": lr}))) for at, lr in enumerate([0.05, 0.2])]
+    trials = [
+        ("trial", at, inputs.fill(BUILT_IN.configure({"epochs": 3, "lr": lr}))) for at, lr in enumerate([0.05, 0.2])
+    ]
     for role, number, params in [("baseline", 0, inputs.baselines[0]), *trials]:
         record, group = (
             Record(role, number, params, 1, shots=16, draw=1),
-            TrainerGroup(params, tasks, inputs.text_tower(), 1),
+            TrainerGroup(params, tasks, inputs.backbone.text, 1),
         )
         while not (record.curve and group.finished):
             record.curve.append(group.advance())

@@ -18,8 +18,8 @@ from watching import Spy, children, story, workers
 import pretune
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.prompts.methods import PRESETS
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
+from pretune.parts.presets import PRESETS
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer

@@ -12,7 +12,7 @@ from pretune.config.settings import SETTINGS
 from pretune.config.space import Choice, Range
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.prompts.methods import PARAMETERS
+from pretune.parts.core.registry import BUILT_IN
 
 CLEAN = """\
 trials: 10
@@ -215,7 +215,9 @@ JUNK = st.recursive(
 )
 
 
-@given(st.dictionaries(st.sampled_from([*SETTINGS, *PARAMETERS, "resources", "parameters"]), JUNK, max_size=12))
+@given(
+    st.dictionaries(st.sampled_from([*SETTINGS, *BUILT_IN.parameters, "resources", "parameters"]), JUNK, max_size=12)
+)
 def test_any_value_is_accepted_or_refused_by_its_key(overrides):
     try:
         load_spec("encoders", overrides)

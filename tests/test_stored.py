@@ -1,23 +1,32 @@
 """What earlier releases stored. The folders under `stored/` are never rewritten."""
 
+import base64
 import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from mlflow import pyfunc
 
+import pretune
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.prompts.saved import Prompt
+from pretune.export.driver import export
+from pretune.model.saved import Prompt
+from pretune.parts.core.arguments import Towers
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import label
+from pretune.runs.observer import Observer
 from pretune.runs.records import fitted, ranked
 from pretune.runs.stored import StoredSearch
-from pretune.search import plan
+from pretune.search import driver, plan
+from pretune.search.resuming import find_search
+from pretune.search.selecting import check_data
 from pretune.search.study import Study
 from pretune.tracking.store import connect, folder_uri
 from pretune.tracking.tracker import SearchTracker
+from pretune.training.in_process import InProcessExecutor
 from pretune.training.scores import Score
 
 STORED = Path(__file__).parent / "stored"
@@ -52,7 +61,7 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
     assert (prompt.clean_text, prompt.pixel_range) == (False, "each")
     assert prompt.backbone.fingerprint == folder.manifest().backbone_fingerprint
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.1776, abs=1e-3)
-    assert prompt.scorer(["cat", "dog"], clip.text, clip.image).shared_text.shape == (2, 24)
+    assert prompt.scorer(["cat", "dog"], Towers(clip.text, clip.image)).shared_text.shape == (2, 24)
 
     assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
     store = connect(folder_uri(folder.path))
@@ -105,6 +114,41 @@ def test_a_version_2_search_keeps_its_preparation_its_precision_and_what_its_see
     prompt = Prompt.load(search.folder.prompt_path(search.winner))
     assert (prompt.clean_text, prompt.pixel_range) == (True, (0, 4095))
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.4536, abs=1e-3)
+
+
+BUNDLED = f"local-dir:{STORED}/export-v1/model/data/backbone"
+
+
+def test_a_version_1_export_serves_what_it_served_and_its_configuration_trains(images, tmp_path):
+    """The model's copy of pretune is left out, since a process that has imported pretune uses that one."""
+    folder = shutil.copytree(STORED / "export-v1", tmp_path / "export")
+    (folder / "model/code").mkdir()
+    image = base64.b64encode((images / "images/0/0.png").read_bytes()).decode()
+    [served] = pyfunc.load_model(str(folder / "model")).predict({"image": [image]})
+    assert (served["label"], served["trained"]) == ("golden_retriever", True)
+    assert [*served["probabilities"].values()] == pytest.approx([0.266, 0.461, 0.013, 0.112, 0.015, 0.133], abs=1e-3)
+
+    run = pretune.run_training(
+        folder / "config.yaml", overrides={"data": images, "backbone": BUNDLED}, out=tmp_path / "t"
+    )
+    assert run.params.items() >= Prompt.load(folder / "prompt.safetensors").params.items()
+
+
+def test_a_version_1_search_with_a_plugin_extends_and_exports(images, tracking_uri, tmp_path):
+    out = shutil.copytree(STORED / "plugin-v1", tmp_path / "out")
+    spec, _ = find_search(out / "space.yaml", {"data": images, "backbone": BUNDLED, "trials": 4}, [out])
+    # The images are written anew, and another zlib may pack the same pixels into other bytes.
+    manifest, fingerprint = out / "search.json", check_data(spec, Observer()).selection.fingerprint()
+    manifest.write_text(manifest.read_text().replace("4a6e19f7bdbe7602", fingerprint))
+    before = SearchFolder(out).records()
+
+    result = driver.search(spec, out, tracking_uri, Observer(), executor=InProcessExecutor(gpu=False))
+    assert SearchFolder(out).records()[:-1] == before
+    assert (result.trials[3].error, result.trials[3].params["encoder"]) == (None, "my_gru")
+    assert (result.trials[1].params["hidden"], result.trials[1].test.h) == (8, 47.06)
+    assert pretune.load_prompt(result.trials[1].prompt, backbone=BUNDLED).evaluate(images).test == result.trials[1].test
+    export(out, Observer())
+    assert (out / "export/plugins/my_encoder.py").read_bytes() == (out / "my_encoder.py").read_bytes()
 
 
 def test_a_newer_or_damaged_record_is_refused(folder):

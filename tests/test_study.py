@@ -1,19 +1,20 @@
 """Sampling, rungs and resources, on a made-up objective and without a cluster."""
 
 import math
+import random
 from statistics import median
 from types import SimpleNamespace
 
 import pytest
 from optuna.trial import TrialState
 
-from pretune.cluster.asha import Asha
-from pretune.cluster.resources import allocate, most_at_once
+from pretune.cluster.resources import allocate
 from pretune.config.settings import Settings
 from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.runs.records import Record, ranked
 from pretune.runs.rungs import rung_epochs
+from pretune.search.pruning import Asha
 from pretune.search.study import Study
 from pretune.training.history import Outcome, Point
 from pretune.training.scores import Score
@@ -133,18 +134,30 @@ def test_rungs_lie_after_the_warm_up_and_before_the_end(epochs, settings, expect
 
 def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
     asha = Asha(Settings(), [ended(0, {"epochs": 12}, 60.0, "pruned", epoch=4)])
+    assert not asha.passes(1, 0, 59.0)
+    assert asha.passes(2, 0, 61.0)
+    assert asha.passes(2, 1, 10.0)
+    assert not asha.passes(3, 1, 9.0)
+    assert [asha.passes(trial, 0, 90.0) for trial in (4, 5, 6)] == [True] * 3
+    assert asha.passes(2, 0, 61.0)  # again, as after its worker's death
 
-    def decide(name, epoch, objective):
-        trial = SimpleNamespace(trial_id=name, config={"number": name, "rungs": [17, 33]})
-        return asha.on_trial_result(None, trial, {"epoch": epoch, "objective": objective})
 
-    assert decide("between rungs", 4, 10.0) == "CONTINUE"
-    assert decide("weak", 17, 59.0) == "STOP"
-    assert decide("strong", 17, 61.0) == "CONTINUE"
-    assert decide("strong", 33, 10.0) == "CONTINUE"
-    assert decide("weaker", 33, 9.0) == "STOP"
-    assert [decide(name, 17, 90.0) for name in "abc"] == ["CONTINUE"] * 3
-    assert decide("strong", 17, 61.0) == "CONTINUE"  # again, as after its worker's death
+@pytest.mark.parametrize("reduction", [2, 3])
+def test_asha_decides_as_rays_own_scheduler_does(reduction):
+    from ray.tune.schedulers import ASHAScheduler
+
+    ours, generator, decisions = Asha(Settings(reduction=reduction), []), random.Random(0), []
+    theirs = ASHAScheduler("epoch", "objective", "max", max_t=reduction**3, reduction_factor=reduction)
+    for number in range(100):
+        theirs.on_trial_add(None, trial := SimpleNamespace(trial_id=number))
+        for rung in range(3):
+            objective = generator.randrange(20)
+            decision = theirs.on_trial_result(None, trial, {"epoch": reduction**rung, "objective": objective})
+            decisions.append(ours.passes(number, rung, objective))
+            assert decisions[-1] == (decision == "CONTINUE")
+            if not decisions[-1]:
+                break
+    assert set(decisions) == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -164,7 +177,7 @@ def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
 )
 def test_resources_come_from_the_cluster(settings, nodes, expected):
     share = allocate(settings, nodes)
-    assert (share.cpu, share.gpu, min(share.slots(nodes), most_at_once(settings))) == expected
+    assert (share.cpu, share.gpu, min(share.slots(nodes), settings.trials_at_once)) == expected
 
 
 @pytest.mark.parametrize("settings", [Settings(cpu=64), Settings(gpu=0.5)])

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretune.backbone.loading import load_backbone
-from pretune.backbone.text_tower import slot
-from pretune.prompts.methods import configure
-from pretune.prompts.sentences import fill_defaults, prompt_sentences, starting_tokens
+from pretune.backbone.tokenizer import slot
+from pretune.parts.context import Context
+from pretune.parts.core.registry import BUILT_IN
 
 SIGLIP_TEXT = {"no_causal_mask": True, "pool_type": "last", "proj_bias": True, "act_kwargs": {"approximate": "tanh"}}
 WRITERS = {
@@ -46,10 +46,10 @@ def stock_transformers(name):
 
 
 def assert_equals_stock(tower, embedding, encode, position="end", max_tokens=None):
-    params = configure({"method": "coop", "init": "a photo of a", "class_position": position})
-    params = fill_defaults(params, tower.tokenizer, "")
-    sentences = prompt_sentences(params, tiny.CLASSES, tower.tokenizer)
-    context = tower.embed(starting_tokens(params, tower.tokenizer)).requires_grad_()
+    params = BUILT_IN.configure({"method": "coop", "init": "a photo of a", "class_position": position})
+    params = BUILT_IN.fill(params, tower.tokenizer, "")
+    sentences = BUILT_IN.parts_of(params).sentences(tiny.CLASSES, tower.tokenizer)
+    context = tower.embed(Context(params).starting_tokens(tower.tokenizer)).requires_grad_()
     features = tower.encode(tower.prepare(sentences, max_tokens), context)
     direction = torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
     (features * direction).sum().backward()
@@ -108,8 +108,10 @@ def test_packing_and_chunks_equal_each_sentence_alone(clip, prefix, tails, max_t
 
 
 def test_a_causal_tower_computes_the_prefix_once_and_nothing_after_the_end(clip):
-    params = configure({"method": "coop", "context_length": 4})
-    [chunk] = clip.text.prepare(prompt_sentences(params, ["cat", "dog", "golden retriever"], clip.text.tokenizer))
+    params = BUILT_IN.configure({"method": "coop", "context_length": 4})
+    [chunk] = clip.text.prepare(
+        BUILT_IN.parts_of(params).sentences(["cat", "dog", "golden retriever"], clip.text.tokenizer)
+    )
     assert len(chunk.frozen) == (1 + 4) + 3 + 3 + 4
 
 

@@ -1,6 +1,8 @@
 import copy
-from functools import partial
+import io
+from itertools import combinations
 
+import examples
 import numpy as np
 import open_clip
 import pytest
@@ -9,48 +11,16 @@ import torch
 from torch.nn import functional
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.prompts.encoders import ENCODERS
-from pretune.prompts.fusions import FUSIONS
-from pretune.prompts.methods import PARAMETERS
-from pretune.prompts.saved import Prompt
-from pretune.prompts.sentences import prompt_sentences
+from pretune.model.saved import Prompt
+from pretune.parts.core.arguments import Towers
+from pretune.parts.core.registry import BUILT_IN
 from pretune.training.evaluation import evaluate_half
 from pretune.training.history import DivergedError
 from pretune.training.scores import HalfResult, Score, objective, score
 
+FAMILIES = {part.family for part in BUILT_IN.parts} - {None, "method"}
+ENCODERS = [part.name for part in BUILT_IN.parts if part.family == "encoder"]
 EVERY_ENCODER = [{"encoder": encoder, "shared": shared} for encoder in ENCODERS for shared in (True, False)]
-
-# For each parameter: a configuration in which it applies, and another value for it.
-CHANGES = {
-    "method": [({}, "coop"), ({"method": "coop"}, "kgcoop")],
-    "context_length": [({}, 8), ({}, 2)],
-    "init": [({}, "random"), ({}, "an image of the")],
-    "class_position": [({}, "middle"), ({}, "front"), ({"class_position": "middle"}, "front")],
-    "encoder": [({}, "none"), ({}, "mlp"), ({}, "transformer")],
-    "shared": [({"encoder": encoder}, False) for encoder in ENCODERS],
-    "residual": [({"encoder": encoder}, False) for encoder in ENCODERS],
-    "bottleneck": [({"encoder": "mlp"}, 8)],
-    "layers": [({"encoder": encoder}, 3) for encoder in ENCODERS],
-    "dropout": [({"encoder": encoder, "layers": 2}, 0.3) for encoder in ENCODERS],
-    "positions": [({"encoder": "transformer"}, False)],
-    "fusion": [({}, "add"), *(({"fusion": "add"}, name) for name in FUSIONS if name != "add")],
-    "fusion_skip": [({"fusion": name}, True) for name in ("quaternion", "quaternion_separate", "concat", "mlp")],
-    "zero_real_axis": [({"fusion": name}, False) for name in ("quaternion", "quaternion_separate")],
-    "quaternion_init": [({"fusion": "quaternion"}, "he")],
-    "quaternion_modulus": [({"fusion": "quaternion"}, "chi")],
-    "depth": [({}, 2)],
-    "vision": [({}, "independent"), ({"vision": "independent"}, "coupled")],
-    "regularizer": [({"average": False}, name) for name in ("anchor", "prograd", "self")],
-    "regularizer_weight": [({"regularizer": name}, 0.3) for name in ("anchor", "prograd", "self")],
-    "ensemble": [({"regularizer": "anchor"}, True), ({"regularizer": "self"}, False)],
-    "average": [({}, True)],
-    "template": [({"regularizer": "anchor"}, "{} texture."), ({"method": "zeroshot"}, "{} texture.")],
-    "lr": [({}, 0.002)],
-    "epochs": [({}, 4)],
-    "batch_size": [({}, 4)],
-    "weight_decay": [({}, 0.1)],
-    "balance": [({}, True)],
-}
 
 
 def run(trainer):
@@ -76,13 +46,29 @@ def uneven(tmp_path_factory):
     return tiny.write_folders(tmp_path_factory.mktemp("uneven"), {"cat": 32, "dog": 4, "fox": 12, "owl": 4, "yak": 4})
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
-def test_every_parameter_changes_the_result(make_trainer, uneven, name):
-    make_trainer = partial(make_trainer, data=uneven)
-    for given, value in CHANGES[name]:
-        before = trained(make_trainer(**given))
-        assert torch.equal(before, trained(make_trainer(**given)))
-        assert (before - trained(make_trainer(**given | {name: value}))).abs().max() > 1e-4
+@pytest.mark.parametrize(
+    ("given", "change"),
+    [
+        *examples.changes(),
+        ({}, {"method": "coop"}),
+        ({"method": "coop"}, {"method": "kgcoop"}),
+        ({"class_position": "middle"}, {"class_position": "front"}),
+    ],
+    ids=str,
+)
+def test_every_parameter_changes_the_result(make_trainer, deep_clip, uneven, given, change):
+    before, again, after = (
+        trained(make_trainer(deep_clip, data=uneven, **each)) for each in (given, given, given | change)
+    )
+    assert torch.equal(before, again)
+    assert (before - after).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES))
+def test_no_two_parts_of_a_family_give_the_same_result(make_trainer, uneven, family):
+    names = BUILT_IN.parameters[family].kind.names
+    results = [trained(make_trainer(data=uneven, average=False, **{family: name})) for name in names]
+    assert all((one - other).abs().max() > 1e-4 for one, other in combinations(results, 2))
 
 
 def test_the_seed_changes_the_result_and_the_callers_random_numbers_are_left_alone(make_trainer):
@@ -106,12 +92,16 @@ def test_every_encoder_weight_is_trained_and_saved(make_trainer, given):
     torch.testing.assert_close(other.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
 
 
-def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer):
-    first, second = (make_trainer(encoder="transformer", epochs=5, average=True) for _ in range(2))
+@pytest.mark.parametrize(
+    "given", [examples.switched_on(part) for part in BUILT_IN.parts if part.family != "method"], ids=str
+)
+def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer, given):
+    first, second = (make_trainer(epochs=5, **given) for _ in range(2))
     for _ in range(4):
         first.advance()
-    second.restore(first.save())
-    assert torch.equal(trained(second), trained(make_trainer(encoder="transformer", epochs=5, average=True)))
+    torch.save(first.save(), file := io.BytesIO())
+    second.restore(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert torch.equal(trained(second), trained(first))
 
 
 @pytest.mark.parametrize(
@@ -174,11 +164,11 @@ def test_the_folded_prompt_gives_the_trained_models_logits(request, make_trainer
     run(trainer)
     (tmp_path / "prompt").write_bytes(trainer.prompt().to_bytes())
     prompt, names = Prompt.load(tmp_path / "prompt"), [*tiny.CLASSES, "fox"]
-    sentences = prompt_sentences(trainer.params, names, tower.tokenizer)
+    sentences = BUILT_IN.parts_of(trainer.params).sentences(names, tower.tokenizer)
     unfolded = functional.normalize(tower.encode(tower.prepare(sentences), trainer.model.eval()().context))
     images = trainer.task.test.views[0]
     expected = tower.logit_scale * torch.tensor(images.features) @ unfolded.T
-    torch.testing.assert_close(prompt.scorer(names, tower, backbone.image)(images).logits, expected)
+    torch.testing.assert_close(next(prompt.scorer(names, Towers(tower, backbone.image)).logits(images)), expected)
     assert prompt.backbone == backbone.identity
     assert prompt.classes == {"base": tiny.CLASSES[:3], "new": tiny.CLASSES[3:]}
     assert (tmp_path / "prompt").stat().st_size < 2000
@@ -215,7 +205,7 @@ def test_with_balance_a_class_gains_nothing_from_its_size(make_trainer, uneven):
         alike = trainer.task.train.views[0].take([0] * len(labels))
         for _ in range(150):
             trainer.step(alike, labels)
-        return trainer.scorers()[0](alike).logits[0].softmax(dim=0).tolist()
+        return next(trainer.scorers()[0].logits(alike))[0].softmax(dim=0).tolist()
 
     assert favour(False) == pytest.approx([16 / 24, 2 / 24, 6 / 24], abs=0.02)
     assert favour(True) == pytest.approx([1 / 3] * 3, abs=0.02)

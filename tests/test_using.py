@@ -21,9 +21,9 @@ from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.provenance import Provenance
 from pretune.errors import InputError
 from pretune.inference.assessment import Assessment, ClassResult
-from pretune.prompts import saved
-from pretune.prompts.saved import Prompt
-from pretune.prompts.sentences import prompt_sentences
+from pretune.model import saved
+from pretune.model.saved import Prompt
+from pretune.parts.core.registry import BUILT_IN
 from pretune.report.usage import assessment_summary
 from pretune.training.scores import Score
 
@@ -177,7 +177,7 @@ def test_no_name_becomes_a_special_token(request, run, source, tmp_path, siglip_
             else load_backbone(tiny.write_transformers_clip(tmp_path))
         )
     frame = backbone.text.tokenizer
-    sentences = prompt_sentences(run.params | {"init": "random"}, AWKWARD, frame)
+    sentences = BUILT_IN.parts_of(run.params | {"init": "random"}).sentences(AWKWARD, frame)
     assert not {*frame.start, frame.end} & {token for sentence in sentences for token in sentence}
     assert frame.spell(frame.encode("a")[0]) == "a"
 

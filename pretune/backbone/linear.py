@@ -4,9 +4,10 @@ On x86, torch sends float32 products to MKL, which runs at about half of oneDNN'
 Nearly all of pretune's time goes into these products, so they are sent to oneDNN, which torch also ships.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _TYPICAL_ROWS = 256
 
 
@@ -51,13 +51,33 @@ class FrozenProducts(TorchFunctionMode):
 
 
 def _unpacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.requires_grad or (bias is not None and bias.requires_grad):
+        return functional.linear(input, weight, bias)
     return FrozenLinear(weight, bias, packs=False)(input)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    halved = usable and weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return usable and weight.is_cpu and (weight.dtype == torch.float32 or halved)
+    is_wanted = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    return is_wanted and weight.is_cpu and onednn_works(weight.dtype)
+
+
+@cache
+def onednn_works(dtype: torch.dtype) -> bool:
+    """The calls are private to torch, and so are tried once on a product that is known."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)):
+        return False
+    try:
+        if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return False
+        weight, bias = torch.arange(6, dtype=dtype).view(2, 3), torch.ones(2, dtype=dtype)
+        products = [_product(weight, each, bias).tolist() for each in (weight, _packed(weight))]
+        if products != [[[6, 15], [15, 51]]] * 2:
+            raise ArithmeticError("a product is wrong")
+    except Exception as error:
+        warnings.warn(f"This torch's oneDNN calls fail ({error}), so slower ones are used.", stacklevel=1)
+        return False
+    return True
 
 
 def _packed(weight: Tensor) -> Tensor:
@@ -69,6 +89,8 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _OneDnnLinear(torch.autograd.Function):
+    """oneDNN's product has no derivative of its own."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, layer: FrozenLinear) -> Tensor:
         ctx.layer = layer

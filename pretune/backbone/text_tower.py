@@ -31,11 +31,6 @@ def folded(weights: dict[str, Tensor], activation: str) -> dict[str, Tensor]:
     return weights | {name: weights[name] * scales[name.partition(".")[2]] for name in scaled}
 
 
-def slot(index: int) -> int:
-    """Return the id that stands for a context vector in a sentence. No token has a negative id."""
-    return -1 - index
-
-
 @dataclass(frozen=True)
 class Chunk:
     """Sentences that pass through the tower together."""

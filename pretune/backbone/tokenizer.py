@@ -7,6 +7,11 @@ from typing import Self
 Ids = tuple[int, ...]
 
 
+def slot(index: int) -> int:
+    """Return the id that stands for a context vector in a sentence. No token has a negative id."""
+    return -1 - index
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     start: Ids

@@ -16,6 +16,7 @@ def evaluate(
     data: Annotated[str, Option(metavar="D", help=flags.DATA_HELP)],
     all_images: Annotated[bool, Option("--all-images", help="Score every image, not the test split alone.")] = False,
     backbone: flags.MovedBackboneFlag = None,
+    plugins: flags.PluginFlag = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help=f"One of {', '.join(KEYS)}. Repeat for more.")
     ] = None,
@@ -29,10 +30,10 @@ def evaluate(
     from pretune.inference.locating import load_saved
     from pretune.report.usage import assessment_summary
 
-    saved = load_saved(prompt)
+    saved, registry = load_saved(prompt), flags.registry_with(plugins)
     with display([]) as observer:
         selection = select_test_images(saved, spec, observer, all_images=all_images)
-        result = assess(Classifier(saved, backbone, observer), selection)
+        result = assess(Classifier(saved, backbone, observer, registry=registry), selection)
     if as_json:
         print(json.dumps(asdict(result)))
     else:

@@ -18,14 +18,14 @@ def explain(
 ) -> None:
     """Print the words nearest to each of a prompt's context vectors."""
     from pretune.cli.display import display, plain_console
-    from pretune.inference.classifier import Classifier
+    from pretune.inference.backbone import matching_backbone
     from pretune.inference.locating import load_saved
     from pretune.inference.nearest import nearest_words
     from pretune.report.usage import word_table
 
     saved = load_saved(prompt)
     with display([]) as observer:
-        vectors = nearest_words(saved.tensors["context"], Classifier(saved, backbone, observer).backbone.text, top)
+        vectors = nearest_words(saved.tensors["context"], matching_backbone(saved, backbone, observer).text, top)
     if as_json:
         print(json.dumps([[asdict(word) for word in words] for words in vectors], indent=2))
     elif vectors:

@@ -10,6 +10,8 @@ from pretune.backbone.names import BACKBONE_NAME
 from pretune.cluster.joined_ray import host_and_port
 from pretune.config.settings import DATA
 from pretune.errors import InputError
+from pretune.parts.core.plugins import Plugin
+from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
 from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
 
@@ -45,6 +47,10 @@ AddressFlag = Annotated[
     str | None,
     Option("--address", metavar="RAY", help="Join a running cluster from one of its nodes: HOST:PORT, or auto."),
 ]
+PluginFlag = Annotated[
+    list[str] | None,
+    Option("--plugin", metavar="FILE", help="Run this file for a fusion or head of the prompt's. Repeat for more."),
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 
 
@@ -64,6 +70,10 @@ def check_places(out: Path, address: str | None, tracking_uri: str | None) -> No
     shown_uri(tracking_uri or folder_uri(user_path(out)))
     if address:
         host_and_port(address)
+
+
+def registry_with(plugins: list[str] | None) -> Registry:
+    return Registry([Plugin.read(user_path(path)) for path in dict.fromkeys(plugins or [])])
 
 
 def class_list(typed: list[str] | None) -> list[str] | None:

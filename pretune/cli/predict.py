@@ -19,6 +19,7 @@ def predict(
         Option(metavar="A,B,C", help='Any names, by default its own. Quote commas: "a, b",c'),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
+    plugins: flags.PluginFlag = None,
     skip_broken: Annotated[bool, Option("--skip-broken", help="Leave out images that cannot be read.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     as_json: flags.JsonFlag = False,
@@ -32,11 +33,11 @@ def predict(
     from pretune.inference.locating import load_saved
     from pretune.report.usage import prediction_table, write_prediction_csv
 
-    saved = load_saved(prompt)
+    saved, registry = load_saved(prompt), flags.registry_with(plugins)
     names = candidate_names(saved, flags.class_list(classes))
     with display([]) as observer:
         pictures = find_pictures(images, observer, skip_broken=skip_broken)
-        classifier = Classifier(saved, backbone, observer)
+        classifier = Classifier(saved, backbone, observer, registry=registry)
         if untrained := [name for name in names if classifier.trained_on(name) is False]:
             observer.note(f"The prompt was never trained on {some(untrained, 10)}.")
         predictions = classifier.predict_files(pictures, names)

@@ -8,7 +8,7 @@ from typer import Option
 
 from pretune.cli import flags
 from pretune.config.spec import load_spec
-from pretune.prompts.methods import PRESETS
+from pretune.parts.presets import PRESETS
 from pretune.report.cells import all_class_text, score_text
 from pretune.runs.naming import settings_text
 

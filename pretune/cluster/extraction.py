@@ -16,11 +16,12 @@ from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.capacity import Capacity
-from pretune.cluster.failures import ATTEMPTS, RunFailure
+from pretune.cluster.failures import failure_of
 from pretune.cluster.resources import Share
 from pretune.config.settings import Settings
 from pretune.errors import InputError
 from pretune.features.reader import Framing, View
+from pretune.training.failure import ATTEMPTS
 
 
 class Extractor:
@@ -108,6 +109,6 @@ def _with_content(view: View) -> View:
 def _allow_retry(error: RayError, attempts_left: bool) -> None:
     if isinstance(error, RayTaskError) and isinstance(error.cause, InputError):
         raise error.cause
-    failure = RunFailure.of(error)
+    failure = failure_of(error)
     if not (failure.may_pass and attempts_left):
         raise ChildProcessError(f"The workers cannot encode the images. {failure.text}") from error

@@ -33,11 +33,6 @@ class Share:
         )
 
 
-def most_at_once(settings: Settings) -> int:
-    """TPE learns only from trials that have ended, so with everything running at once it would propose nothing."""
-    return settings.concurrency or (max(1, settings.trials // 4) if settings.sampler == "tpe" else settings.trials)
-
-
 def allocate(settings: Settings, nodes: Nodes) -> Share:
     """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
     sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
@@ -48,7 +43,7 @@ def allocate(settings: Settings, nodes: Nodes) -> Share:
         cpu = min([_CORES, *(cores / (gpus * int(1 / gpu)) for cores, gpus in usable)])
         cpu = min(cpu, max(1, int(cpu)))  # whole cores, or a part of one
     elif cpu is None:
-        spare = sum(cores for cores, _ in usable) // most_at_once(settings)
+        spare = sum(cores for cores, _ in usable) // settings.trials_at_once
         fewest = 1 if settings.concurrency else _CORES
         cpu = min(max(fewest, spare), _MOST_CORES, max((cores for cores, _ in usable), default=1))
     return Share(cpu, gpu)

@@ -72,7 +72,7 @@ class JobSubmission:
 
     def runtime_env(self, folder: Path) -> dict[str, Any]:
         """Fill the folder with the files to send."""
-        for plugin in self.spec.plugins:
+        for plugin in self.spec.registry.plugins:
             write_atomically(folder / "plugins" / plugin.name, plugin.source)
         write_atomically(folder / self._file, _search_file(self.spec))
         for spec in self.earlier:
@@ -86,8 +86,8 @@ class JobSubmission:
 
 def _search_file(spec: Spec) -> bytes:
     document = spec.as_document()
-    if spec.plugins:
-        document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.plugins]
+    if spec.registry.plugins:
+        document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.registry.plugins]
     return yaml.safe_dump(document, sort_keys=False).encode()
 
 

@@ -1,4 +1,4 @@
-"""Ray Tune, wired to the queue. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend.
+"""Ray Tune, wired to a queue. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend.
 
 Tune's checkpoints need a disk that all nodes share. Ours travel in the workers' reports, and the driver keeps them.
 """
@@ -6,7 +6,6 @@ Tune's checkpoints need a disk that all nodes share. Ours travel in the workers'
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,40 +13,23 @@ from typing import Any
 from ray import cloudpickle, tune
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import RayActorError, RayTaskError
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from pretune.backbone.text_tower import TextTower
-from pretune.cluster.asha import Asha
 from pretune.cluster.capacity import Capacity
-from pretune.cluster.failures import RunFailure
-from pretune.cluster.gpu_share import measured_gpu_share
+from pretune.cluster.failures import failure_of
 from pretune.cluster.ray_patches import replaced
-from pretune.cluster.resources import most_at_once
-from pretune.cluster.worker import Report, Worker
-from pretune.config.settings import Settings
-from pretune.config.spec import Spec
+from pretune.cluster.resources import Share
+from pretune.cluster.worker import Worker
 from pretune.errors import InputError
 from pretune.interrupts import deferred_interrupts
-from pretune.runs.records import Record
-from pretune.runs.rungs import rung_epochs
-from pretune.search.preparation import Tasks
-from pretune.search.queue import SearchQueue
+from pretune.training.execution import Assignment, EpochReport, RunQueue, Workload
 
 
-def run_trials(
-    queue: SearchQueue, tasks: Tasks, tower: TextTower, spec: Spec, capacity: Capacity, *, sampling: bool
-) -> None:
+def run_on_tune(queue: RunQueue, workload: Workload, capacity: Capacity, share: Share) -> None:
     """Run all that the queue has left on the Ray that is connected."""
-    settings = spec.settings
-    # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
-    share = capacity.share(settings)
-    if settings.pack and share.gpu:
-        share = capacity.share(replace(settings, gpu=measured_gpu_share(spec, tasks, tower) or share.gpu))
-    workload = settings if sampling else replace(settings, sampler="grid", trials=queue.remaining)
-    worker = tune.with_parameters(
-        Worker, tasks=tasks, tower=tower, plugins=spec.plugins, threads=max(1, int(share.cpu)), settings=settings
-    )
-    running: dict[str, Record] = {}
+    worker = tune.with_parameters(Worker, workload=workload, threads=max(1, int(share.cpu)))
+    running: dict[str, Assignment] = {}
     with (
         tempfile.TemporaryDirectory(prefix="pretune-") as scratch,
         deferred_interrupts() as safe_point,
@@ -56,10 +38,10 @@ def run_trials(
         tune.Tuner(
             tune.with_resources(worker, {"cpu": share.cpu, "gpu": share.gpu}),
             tune_config=tune.TuneConfig(
-                search_alg=_Proposals(queue, running, settings, partial(capacity.openings, share)),
-                scheduler=Asha(settings, queue.records),
+                search_alg=_Proposals(queue, running, partial(capacity.openings, share)),
+                scheduler=_Pruning(queue),
                 num_samples=-1,
-                max_concurrent_trials=most_at_once(workload),
+                max_concurrent_trials=queue.most_at_once,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
@@ -92,31 +74,25 @@ def _plain_errors() -> Iterator[None]:
 
 
 class _Unpickled:
-    """Tune pickles its searcher and callbacks for a restore that never comes. These hold the live queue."""
+    """Tune pickles its searcher, scheduler and callbacks for a restore that never comes. These hold the live queue."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
 class _Proposals(_Unpickled, Searcher):
-    def __init__(
-        self, queue: SearchQueue, running: dict[str, Record], settings: Settings, openings: Callable[[], int]
-    ) -> None:
-        super().__init__(metric="objective", mode="max")
-        self._queue, self._running, self._settings, self._openings = queue, running, settings, openings
+    """Gives Tune the queue's next run whenever there is room for it."""
+
+    def __init__(self, queue: RunQueue, running: dict[str, Assignment], openings: Callable[[], int]) -> None:
+        super().__init__(metric="done", mode="max")  # Tune insists on a metric, and only the queue compares runs
+        self._queue, self._running, self._openings = queue, running, openings
 
     def suggest(self, trial_id: str) -> Any:
-        if len(self._running) >= self._openings() or not (record := self._queue.start_next()):
+        run = self._queue.start_next() if len(self._running) < self._openings() else None
+        if run is None:
             return None if self._running else Searcher.FINISHED  # one that is running may yet need another start
-        self._running[trial_id] = record
-        draw = self._settings.draw_of(record.shots, record.draw)
-        group = {
-            "params": record.params,
-            "seed": record.seed,
-            "fold_seed": draw.seed if self._settings.select_on == "base_folds" else None,
-            "whole": record.proposer is None,  # a sampled trial is refitted only if it wins
-        }
-        return {"number": record.number, "draw": [*draw], "rungs": rung_epochs(record, self._settings), "group": group}
+        self._running[trial_id] = run
+        return {"run": run}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """`_Reports` tells the queue."""
@@ -128,8 +104,33 @@ class _Proposals(_Unpickled, Searcher):
         """The records are the state."""
 
 
+class _Pruning(_Unpickled, FIFOScheduler):
+    """Asks the queue after each epoch whether the run goes on."""
+
+    def __init__(self, queue: RunQueue) -> None:
+        super().__init__()
+        self._queue = queue
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        report: EpochReport = result["report"]
+        if report.point and not self._queue.goes_on(trial.config["run"], report.point):
+            # An actor takes calls in order, so the step that Tune asks for next only scores the run and ends it.
+            trial.temporary_state.ray_actor.prune.remote()
+        return self.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """Give a free worker the newest trial, which has none yet.
+
+        Ray would give it the oldest, and discard the worker that is starting for that one. When trials are shorter
+        than a worker's start, no second worker would ever get to run.
+        """
+        return next((trial for trial in reversed(tune_controller.get_trials()) if trial.status == trial.PENDING), None)
+
+
 class _Reports(_Unpickled, tune.Callback):
-    def __init__(self, queue: SearchQueue, running: dict[str, Record], checks: list[Callable[[], object]]) -> None:
+    """Passes the workers' news and deaths to the queue."""
+
+    def __init__(self, queue: RunQueue, running: dict[str, Assignment], checks: list[Callable[[], object]]) -> None:
         """The `checks` run between Tune's steps, and end the search by raising."""
         self._queue, self._running, self._checks = queue, running, checks
 
@@ -144,22 +145,14 @@ class _Reports(_Unpickled, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        report: Report = result.pop("report")  # or Tune would keep every prompt in memory
-        record = self._running[trial.trial_id]
-        if report.point:
-            self._queue.progress(record, report.point, report.checkpoint)
-        if not result["done"]:
-            return
-        del self._running[trial.trial_id]
-        if report.error:
-            self._queue.finish(replace(record, error=report.error), "failed", {})
-        else:
-            # Tune marks a report as done both when the worker says so and when ASHA stops the trial.
-            stopped_early = record.epochs < record.params.get("epochs", 0)
-            self._queue.finish(record, "pruned" if stopped_early else "complete", report.products)
+        report: EpochReport = result.pop("report")  # or Tune would keep every prompt in memory
+        self._queue.report(self._running[trial.trial_id], report)
+        if report.is_last:
+            del self._running[trial.trial_id]
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        if record := self._running.pop(trial.trial_id, None):
+        if run := self._running.pop(trial.trial_id, None):
             # Tune's own `get_pickled_error` looks in its storage, where the file has not been copied yet.
             file = trial.pickled_error_file
-            self._queue.lose(record, RunFailure.of(cloudpickle.loads(Path(file).read_bytes()) if file else None))
+            error = cloudpickle.loads(Path(file).read_bytes()) if file else None
+            self._queue.lose(run, failure_of(error))

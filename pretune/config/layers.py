@@ -9,8 +9,8 @@ from pretune.config.settings import SETTINGS
 from pretune.config.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
 from pretune.kinds import Text
+from pretune.parts.core.registry import Registry
 from pretune.paths import PACKAGE, user_path, with_slashes
-from pretune.prompts.methods import PARAMETERS
 
 # A wheel holds the shipped files inside the package, and a checkout beside it.
 SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"
@@ -21,8 +21,10 @@ _COMMAND_LINE = "command line"
 
 @dataclass(frozen=True)
 class Entry:
+    """One value as it was typed, and where."""
+
     key: str
-    """A key of `SETTINGS` or of `PARAMETERS`."""
+    """A setting's key or a parameter's name."""
     node: Node
     where: str
     folder: Path | None
@@ -51,7 +53,9 @@ def find_search_file(space: str, beside: Path = Path()) -> Path:
     )
 
 
-def file_layers(path: Path, edition: int, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
+def file_layers(
+    path: Path, edition: int, registry: Registry, problems: list[str], children: tuple[Path, ...] = ()
+) -> list[Layer]:
     """Read a file and all that it extends, the remotest first."""
     try:
         with path.open("rb") as file:
@@ -67,35 +71,35 @@ def file_layers(path: Path, edition: int, problems: list[str], children: tuple[P
     if extends := root.pop("extends", None):
         chain = (*children, path)
         try:
-            parents = file_layers(_parent_of(chain, extends), edition, problems, chain)
+            parents = file_layers(_parent_of(chain, extends), edition, registry, problems, chain)
         except InputError as error:
             problems.append(f"{path}:{extends.line}: extends: {error}")
-    return [*parents, list(_entries(root, str(path), path.parent, problems))]
+    return [*parents, list(_entries(root, str(path), path.parent, registry, problems))]
 
 
-def override_layers(overrides: Mapping[str, object], problems: list[str]) -> list[Layer]:
+def override_layers(overrides: Mapping[str, object], registry: Registry, problems: list[str]) -> list[Layer]:
     """Read the values of `--set` and its kin. `method` ranks last, so that one set of flags suits every method."""
     entries: Layer = []
     for typed, value in overrides.items():
         key, node = typed.removeprefix("parameters."), to_node(value)
-        if isinstance(value, str) and _is_yaml(key, value.strip()):
+        if isinstance(value, str) and _is_yaml(key, value.strip(), registry):
             try:
                 node = parse_yaml(value, f"{_COMMAND_LINE}: {key}", problems)
             except InputError as error:
                 problems.append(str(error))
                 continue
-        outer, _, inner = f"parameters.{key}".partition(".") if key in PARAMETERS else key.partition(".")
+        outer, _, inner = f"parameters.{key}".partition(".") if key in registry.parameters else key.partition(".")
         root = {outer: Node({inner: node})} if outer in ("parameters", *_GROUPS) and inner else {key: node}
-        entries += _entries(root, _COMMAND_LINE, None, problems)
+        entries += _entries(root, _COMMAND_LINE, None, registry, problems)
     return [
         [entry for entry in entries if entry.key != "method"],
         [entry for entry in entries if entry.key == "method"],
     ]
 
 
-def _is_yaml(key: str, text: str) -> bool:
+def _is_yaml(key: str, text: str, registry: Registry) -> bool:
     """Lists, maps, quotes and `null` are YAML. Anything else is taken as typed, a template's leading `{}` too."""
-    is_text = key in PARAMETERS and isinstance(PARAMETERS[key].kind, Text)
+    is_text = key in registry.parameters and isinstance(registry.parameters[key].kind, Text)
     return text == "null" or text.startswith(("[", '"', "'")) or (text.startswith("{") and not is_text)
 
 
@@ -108,7 +112,9 @@ def _parent_of(chain: tuple[Path, ...], extends: Node) -> Path:
     return parent
 
 
-def _entries(root: dict[str, Node], source: str, folder: Path | None, problems: list[str]) -> Iterator[Entry]:
+def _entries(
+    root: dict[str, Node], source: str, folder: Path | None, registry: Registry, problems: list[str]
+) -> Iterator[Entry]:
     def where(node: Node) -> str:
         return f"{source}:{node.line}" if folder else source
 
@@ -116,12 +122,12 @@ def _entries(root: dict[str, Node], source: str, folder: Path | None, problems: 
         inner = node.value if isinstance(node.value, dict) else None
         if key == "parameters" and (inner is not None or not node.value):
             for name, item in (inner or {}).items():
-                if name in PARAMETERS:
+                if name in registry.parameters:
                     yield Entry(name, item, where(item), folder)
                 elif name in SETTINGS or name in _GROUPS:
                     problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")
                 else:
-                    problems.append(f"{where(item)}: {name}: unknown parameter. {suggest(name, PARAMETERS)}")
+                    problems.append(f"{where(item)}: {name}: unknown parameter. {suggest(name, registry.parameters)}")
         elif key in _GROUPS and node.value is None:
             yield from (Entry(name, node, where(node), folder) for name in SETTINGS if name.split(".")[0] == key)
         elif key in _GROUPS and inner is not None:
@@ -140,8 +146,8 @@ def _entries(root: dict[str, Node], source: str, folder: Path | None, problems: 
         elif key in ("parameters", "resources"):
             example = "{cpu: 2, gpu: 0.25}" if key == "resources" else "{lr: [0.002, 0.02]}"
             problems.append(f"{where(node)}: {key}: it must be a map, such as {example}.")
-        elif key in PARAMETERS:
+        elif key in registry.parameters:
             problems.append(f"{where(node)}: {key}: this is a parameter. Indent it under 'parameters:'.")
         else:
-            known = [*SETTINGS, "resources", *(["extends", "parameters"] if folder else []), *PARAMETERS]
+            known = [*SETTINGS, "resources", *(["extends", "parameters"] if folder else []), *registry.parameters]
             problems.append(f"{where(node)}: {key}: unknown key. {suggest(key, known)}")

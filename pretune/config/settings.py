@@ -95,7 +95,7 @@ class Settings:
     cuda_graphs: bool = _setting(
         False, Flag(), "Replay text-only steps as CUDA graphs. Untested.", shapes_results=False
     )
-    plugins: list[str] | None = _setting(None, FileList(), "Files that register encoders of your own. They are run.")
+    plugins: list[str] | None = _setting(None, FileList(), "Files with parts of your own. They are run.")
     trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
     sampler: str = _setting(
         "tpe", OneOf(("tpe", "random", "grid")), "How trials are proposed. A grid runs every configuration, unpruned."
@@ -161,6 +161,11 @@ class Settings:
     def chooses(self) -> bool:
         """Among several numbers of shots, the most would win, which says nothing."""
         return self.select_on != "none" and not isinstance(self.shots, list)
+
+    @property
+    def trials_at_once(self) -> int:
+        """TPE learns only from trials that have ended, so with everything running at once it would propose nothing."""
+        return self.concurrency or (max(1, self.trials // 4) if self.sampler == "tpe" else self.trials)
 
     @property
     def draws(self) -> list[Draw]:

@@ -3,19 +3,20 @@
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
 
 from pretune.kinds import Value
-from pretune.prompts.methods import PARAMETERS, PRESETS, configure, default_for
-from pretune.prompts.parameter import Params
-
-_CONTROLLING = {name for parameter in PARAMETERS.values() for name in parameter.needs.reads}
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.parts.presets import PRESETS
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Values of which a trial takes one."""
+
     values: tuple[Value, ...]
 
 
@@ -37,8 +38,12 @@ Dimension = Choice | Range
 
 @dataclass(frozen=True)
 class Space:
+    """The parameters that a search fixes and those that it varies. All others follow the method's preset."""
+
     fixed: dict[str, Value]
     searched: dict[str, Dimension]
+    registry: Registry = field(default=BUILT_IN, compare=False)
+    """A space that is read back from a folder lacks its plugins, which only a search file may run."""
 
     @classmethod
     def of_document(cls, document: dict[str, Any]) -> Self:
@@ -89,13 +94,20 @@ class Space:
 
     def corners(self, varied: Iterable[str] = ()) -> Iterator[Params]:
         """Yield enough configurations to meet every branch, and every choice and end of the varied parameters."""
-        opened = _CONTROLLING.union(varied)
+        controlling = {name for parameter in self.registry.parameters.values() for name in parameter.when.reads}
+        opened = controlling.union(varied)
 
         def values(name: str, dimension: Dimension) -> Iterable[Value]:
             ends = dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high)
             return ends if name in opened else ends[:1]
 
         return self._walk(values)
+
+    def extremes(self) -> Iterator[Params]:
+        """Yield enough configurations to show each part with every choice and end of its own parameters."""
+        groups = (tuple(name for name in part.parameters if name in self.searched) for part in self.registry.parts)
+        for varied in dict.fromkeys(groups):
+            yield from self.corners(varied)
 
     def idle(self) -> list[str]:
         """Return the given parameters that apply to no configuration."""
@@ -105,17 +117,18 @@ class Space:
     def baselines(self) -> list[Params]:
         """Return each trained method's preset, with the fixed values over it."""
         methods = dict.fromkeys(params["method"] for params in self.corners())
-        return [configure({**self.fixed, "method": method}) for method in methods if method != "zeroshot"]
+        return [self.registry.configure({**self.fixed, "method": method}) for method in methods if method != "zeroshot"]
 
     def identity(self, params: Params) -> Hashable:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
         # Completed, since a record may be older than some parameters.
-        values = configure(params)
+        values = self.registry.configure(params)
+        if not self.registry.knows(params):
+            values |= params
         # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
         decided = {*self.searched, *self.fixed, *PRESETS[values.pop("method")]}
-        return frozenset(
-            (name, value) for name, value in values.items() if name in decided or PARAMETERS[name].default is not None
-        )
+        filled = {name for name, parameter in self.registry.parameters.items() if parameter.fill} - decided
+        return frozenset((name, value) for name, value in values.items() if name not in filled)
 
     def as_document(self) -> dict[str, Any]:
         """Return the `parameters` of a search file that gives this space."""
@@ -124,7 +137,7 @@ class Space:
             for name, dimension in self.searched.items()
         }
         given = {**self.fixed, **searched}
-        return {name: given[name] for name in PARAMETERS if name in given}
+        return {name: given[name] for name in [*self.registry.parameters, *given] if name in given}
 
     def _walk(self, values: Callable[[str, Dimension], Iterable[Value]]) -> Iterator[Params]:
         def extend(params: Params, remaining: list[str]) -> Iterator[Params]:
@@ -132,12 +145,13 @@ class Space:
                 yield params
                 return
             name, *rest = remaining
-            if not PARAMETERS[name].needs.holds(params):
+            if not self.registry.parameters[name].when.holds(params):
                 yield from extend(params, rest)
             elif name in self.searched:
                 for value in values(name, self.searched[name]):
                     yield from extend({**params, name: value}, rest)
             else:
-                yield from extend({**params, name: self.fixed.get(name, default_for(PARAMETERS[name], params))}, rest)
+                default = self.registry.default_for(name, params)
+                yield from extend({**params, name: self.fixed.get(name, default)}, rest)
 
-        return extend({}, list(PARAMETERS))
+        return extend({}, list(self.registry.parameters))

@@ -19,10 +19,12 @@ from pretune.config.values import read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
 from pretune.kinds import SettingValue
+from pretune.parts.core.admission import check_name
+from pretune.parts.core.part import Part
+from pretune.parts.core.plugins import Plugin
+from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.parts.schedule import WARM_UP_RATE
 from pretune.paths import user_path, with_slashes
-from pretune.prompts.methods import PARAMETERS
-from pretune.prompts.optimizer import PAST_WARM_UP, WARM_UP_RATE
-from pretune.prompts.plugins import Plugin, activate
 
 RUNS = Path("runs")
 
@@ -33,17 +35,22 @@ _Values = dict[str, Any]
 
 @dataclass(frozen=True)
 class Spec:
+    """A search's settings and its space."""
+
     name: str
     settings: Settings
     space: Space
     notes: list[str]
     given: frozenset[str]
     """The settings that were not left to their defaults."""
-    plugins: list[Plugin]
     searching: bool
     edition: int = EDITION
     warnings: Sequence[str] = ()
     """Those of the notes that a Python program hears too: the search is not what it may seem to be."""
+
+    @property
+    def registry(self) -> Registry:
+        return self.space.registry
 
     def as_document(self) -> dict[str, Any]:
         return document_of(self.settings, self.space)
@@ -51,14 +58,14 @@ class Spec:
     def identity(self) -> dict[str, Any]:
         """Return, by key, all that shapes the results."""
         shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
-        shaping["plugins"] = {plugin.name: plugin.digest for plugin in self.plugins} or None
+        shaping["plugins"] = self.registry.digests() or None
         return {**shaping, **self.space.as_document()}
 
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
         # Without the defaults, so that a release that adds a setting still finds the folder.
         chosen = {key: value for key, value in self.identity().items() if value != DEFAULTS.get(key)}
-        if self.plugins:  # by name alone, so that a changed file meets its folder and is refused
+        if "plugins" in chosen:  # by name alone, so that a changed file meets its folder and is refused
             chosen["plugins"] = list(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
         parts = (
@@ -90,6 +97,7 @@ def load_spec(
     searching: bool = True,
     here: bool = True,
     edition: int = EDITION,
+    parts: Sequence[type[Part]] = (),
 ) -> Spec:
     """Read a search file, if any, with overrides on top. Raise `InputError` with every problem found.
 
@@ -99,33 +107,33 @@ def load_spec(
     notes: list[str] = []
     path = None if space is None else find_search_file(str(space))
     # Plugins declare parameters, so the files are read once to find them and again to be understood.
-    plugins = _activate_plugins(_layers(path, overrides, edition, []))
-    layers = _layers(path, overrides, edition, problems)
+    registry = _registry_for(_layers(path, overrides, edition, BUILT_IN, []), parts)
+    layers = _layers(path, overrides, edition, registry, problems)
 
     # `stages[n]` holds the values in force once layer n is applied.
     stages: list[_Values] = []
     origins: dict[str, tuple[int, Entry]] = {}
     misread: set[str] = set()
     for number, layer in enumerate(layers):
-        stages.append(_apply(layer, stages[-1] if stages else {}, problems, misread, here))
+        stages.append(_apply(layer, stages[-1] if stages else {}, registry, problems, misread, here))
         origins |= {entry.key: (number, entry) for entry in layer}
     values = dict(stages[-1])
 
-    warms_up_only = {params.get("epochs") for params in _space_of(values).corners()} - {None} == {1}
+    warms_up_only = {params.get("epochs") for params in _space_of(values, registry).corners()} - {None} == {1}
     warnings = [_ONLY_WARM_UP] if warms_up_only else []
-    for name in _space_of(values).idle():
+    for name in _space_of(values, registry).idle():
         number, entry = origins[name]
-        needs = PARAMETERS[name].needs
-        if warms_up_only and needs is PAST_WARM_UP:
+        needs = registry.parameters[name].when
+        if warms_up_only and "epochs" in needs.reads:
             notes.append(f"{name} is dropped: it needs {needs.text}.")
             if edition > 1:  # before, it was part of the search's identity
                 del values[name]
             continue
         if searching and name == "template" and isinstance(values[name], str):
-            if any(params.get("ensemble") for params in _space_of(values).corners()):
+            if any(params.get("ensemble") for params in _space_of(values, registry).corners()):
                 notes.append("template serves only the zero-shot baseline. For the teacher too, set ensemble: false.")
             continue  # the zero-shot baseline uses it
-        if name not in _space_of(stages[number]).idle():
+        if name not in _space_of(stages[number], registry).idle():
             notes.append(f"{name} is dropped: it needs {needs.text}.")
         elif not misread & {"method", *needs.reads}:
             problems.append(
@@ -137,7 +145,7 @@ def load_spec(
             problems.append(f"{origins[key][1].where}: {key}: {problem}")
     chosen = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
     if not misread:
-        reconciler = Reconciler(values, origins, _space_of(values))
+        reconciler = Reconciler(values, origins, _space_of(values, registry))
         reconciler.for_search() if searching else reconciler.for_training()
         problems += reconciler.problems
         notes += reconciler.notes
@@ -149,42 +157,53 @@ def load_spec(
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
     name = path.stem if path else "train"
     notes = [*warnings, *notes]
-    return Spec(name, Settings(**given), _space_of(values), notes, chosen, plugins, searching, edition, warnings)
+    return Spec(name, Settings(**given), _space_of(values, registry), notes, chosen, searching, edition, warnings)
 
 
-def earlier_specs(space: str | Path, overrides: Mapping[str, object], *, here: bool = True) -> list[Spec]:
+def earlier_specs(
+    space: str | Path, overrides: Mapping[str, object], *, here: bool = True, parts: Sequence[type[Part]] = ()
+) -> list[Spec]:
     """Return what the same command meant in each earlier edition in which it was valid, the latest first."""
     specs = []
     for edition in range(EDITION - 1, 0, -1):
         with suppress(InputError):
-            specs.append(load_spec(space, overrides, here=here, edition=edition))
+            specs.append(load_spec(space, overrides, here=here, edition=edition, parts=parts))
     return specs
 
 
-def _layers(path: Path | None, overrides: Mapping[str, object], edition: int, problems: list[str]) -> list[Layer]:
-    return [*(file_layers(path, edition, problems) if path else []), *override_layers(overrides, problems)]
+def _layers(
+    path: Path | None, overrides: Mapping[str, object], edition: int, registry: Registry, problems: list[str]
+) -> list[Layer]:
+    of_files = file_layers(path, edition, registry, problems) if path else []
+    return [*of_files, *override_layers(overrides, registry, problems)]
 
 
-def _activate_plugins(layers: list[Layer]) -> list[Plugin]:
+def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
     entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
-    paths = dict.fromkeys(_apply(entries, {}, [], set(), here=True).get("plugins", []))
+    paths = dict.fromkeys(_apply(entries, {}, BUILT_IN, [], set(), here=True).get("plugins", []))
+    reserved = {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"}
     try:
-        plugins = [Plugin.read(Path(path)) for path in paths]
-        activate(plugins, {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"})
+        registry = Registry([Plugin.read(Path(path)) for path in paths], parts)
+        for name in registry.parameters:
+            check_name(name, is_taken=name in reserved)
     except InputError as error:
-        raise InputError(f"{entries[0].where}: plugins: {error}") from error
-    return plugins
+        sources = [f"{entries[0].where}: plugins"] if paths else []
+        sources += ["parts"] if parts else []
+        raise InputError(f"{' or '.join(sources)}: {error}") from error
+    return registry
 
 
-def _apply(layer: Layer, before: _Values, problems: list[str], misread: set[str], here: bool) -> _Values:
+def _apply(
+    layer: Layer, before: _Values, registry: Registry, problems: list[str], misread: set[str], here: bool
+) -> _Values:
     values = dict(before)
     for entry in layer:
         values.pop(entry.key, None)
         if entry.node.value is None:
             continue
         try:
-            if entry.key in PARAMETERS:
-                values[entry.key] = read_parameter(entry.node, PARAMETERS[entry.key].kind)
+            if entry.key in registry.parameters:
+                values[entry.key] = read_parameter(entry.node, registry.parameters[entry.key].kind)
             else:
                 values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind), here)
         except InputError as error:
@@ -239,9 +258,10 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
     return None
 
 
-def _space_of(values: _Values) -> Space:
-    given = {name: values[name] for name in PARAMETERS if name in values}
+def _space_of(values: _Values, registry: Registry) -> Space:
+    given = {name: values[name] for name in registry.parameters if name in values}
     return Space(
         {name: value for name, value in given.items() if not isinstance(value, Choice | Range)},
         {name: value for name, value in given.items() if isinstance(value, Choice | Range)},
+        registry,
     )

@@ -1,23 +1,18 @@
 """The winner's configuration, as a file for `pretune train --config`."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pretune.config.settings import SETTINGS
-from pretune.errors import InputError
 from pretune.export.choice import Chosen
-from pretune.prompts.encoders import ENCODERS
-from pretune.prompts.plugins import Plugin, activate
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 
 CONFIG_FILE = "config.yaml"
-_PLUGINS = "plugins"
 # All other settings are kept, so that one which is added later is not lost.
 _SEARCH_ONLY = {
     "seeds",
@@ -64,27 +59,6 @@ def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitt
         ]
     body = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
     file.write_text("".join(f"# {remark}\n" for remark in remarks) + body, encoding="utf-8")
-
-
-def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
-    """Copy the search's plugins if the winner's encoder is theirs, and return their paths from the folder."""
-    activate([])
-    if prompt.params.get("encoder", "none") in ("none", *ENCODERS):
-        return []
-    places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
-    digests = search.manifest.identity["plugins"]
-    for name, digest in digests.items():
-        place = places.get(name, Path(name))
-        try:
-            plugin = Plugin.read(place)
-        except InputError:
-            plugin = None
-        if plugin and plugin.digest == digest:
-            (folder / _PLUGINS).mkdir(exist_ok=True)
-            (folder / _PLUGINS / name).write_bytes(plugin.source)
-        else:
-            lacking(f"The plugin {place} is gone or has changed since the search. Restore it, and export again.")
-    return [f"{_PLUGINS}/{name}" for name in digests]
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,15 @@ from pretune.errors import InputError
 from pretune.export import refit as refitting
 from pretune.export.bundle import bundle_backbone
 from pretune.export.choice import choose, doubts
-from pretune.export.configuration import CONFIG_FILE, carry_plugins, document_of, write_config
+from pretune.export.configuration import CONFIG_FILE, document_of, write_config
 from pretune.export.destination import replacing
 from pretune.export.model import MODEL_FOLDER, write_model
-from pretune.inference.classifier import Classifier, candidate_names
+from pretune.export.plugins import carry_plugins, runs_added_parts
+from pretune.inference.backbone import matching_backbone
+from pretune.inference.classifier import candidate_names
+from pretune.model.saved import Prompt
+from pretune.parts.core.parameter import Params
 from pretune.paths import user_path
-from pretune.prompts.parameter import Params
-from pretune.prompts.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer
 from pretune.runs.stored import StoredSearch
@@ -63,7 +65,7 @@ def export(
         observer.note(text)
 
     def lacking(text: str) -> None:
-        if refit:
+        if refit or runs_added_parts(stored):
             raise InputError(text)
         note(f"{text} Only training {CONFIG_FILE} needs it.")
 
@@ -99,7 +101,8 @@ def export(
         unchanged = not refit and prompt.backbone == stored.backbone
         (new / PROMPT_FILE).write_bytes(choice.prompt.read_bytes() if unchanged else prompt.to_bytes())
         observer.stage("Writing the MLflow model")
-        write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name)
+        served = [new / path for path in plugins] if runs_added_parts(prompt) else []
+        write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)
 
     scores = trial or record.datasets.get(choice.dataset) or record.outcome
     assert scores
@@ -122,7 +125,7 @@ def export(
 
 def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: Observer) -> str:
     """Return the full name of a backbone that has the prompt's weights, having made any copy of it."""
-    backbone = Classifier(prompt, name, observer).backbone
+    backbone = matching_backbone(prompt, name, observer)
     if copy:
         observer.stage("Bundling the backbone")
         bundle_backbone(backbone, prompt.names, copy)

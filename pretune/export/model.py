@@ -3,9 +3,11 @@
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from pretune.atomic import write_atomically
 from pretune.paths import PACKAGE
 from pretune.tracking.store import quieten_mlflow
 
@@ -33,8 +35,10 @@ _REQUIREMENTS = (
 )
 
 
-def write_model(folder: Path, prompt: Path, classes: list[str], backbone: str | Path) -> None:
-    """The backbone is a name, or a folder that is moved into the model."""
+def write_model(
+    folder: Path, prompt: Path, classes: list[str], backbone: str | Path, plugins: Sequence[Path] = ()
+) -> None:
+    """The backbone is a name, or a folder that is moved into the model. The plugins are run when it is loaded."""
     quieten_mlflow()
     # MLflow would copy the working folder's uv project into the model, and later install that instead.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
@@ -67,8 +71,11 @@ def write_model(folder: Path, prompt: Path, classes: list[str], backbone: str | 
             pip_requirements=_pinned(),
             model_config={"backbone": backbone} if isinstance(backbone, str) else None,
         )
+    data = (folder / model.flavors[pyfunc.FLAVOR_NAME][pyfunc.DATA]).parent
+    for plugin in plugins:
+        write_atomically(data / serving.PLUGINS / plugin.name, plugin.read_bytes())
     if isinstance(backbone, Path):  # only now, since MLflow would copy its gigabytes
-        backbone.rename((folder / model.flavors[pyfunc.FLAVOR_NAME][pyfunc.DATA]).with_name(serving.BUNDLED))
+        backbone.rename(data / serving.BUNDLED)
         model.model_size_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         model.save(folder / "MLmodel")
 

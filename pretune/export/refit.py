@@ -7,7 +7,7 @@ from pathlib import Path
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing
 from pretune.runs.stored import StoredSearch

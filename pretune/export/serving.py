@@ -15,11 +15,16 @@ from pretune.backbone.names import LOCAL
 from pretune.data.decoding import open_image
 from pretune.errors import InputError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
+from pretune.parts.core.plugins import Plugin
+from pretune.parts.core.registry import Registry
 from pretune.runs.observer import Observer
 
 BUNDLED = "backbone"
 """The folder beside the prompt that holds a bundled backbone."""
+
+PLUGINS = "plugins"
+"""The folder beside the prompt that holds the files of its own parts."""
 
 
 class _Logger(Observer):
@@ -30,6 +35,8 @@ class _Logger(Observer):
 
 
 class _Model:
+    """What MLflow calls `predict` on."""
+
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         # Each request has a thread, and a classifier holds the text features of one list of names at a time.
@@ -49,7 +56,8 @@ def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) 
     """MLflow calls this by its name."""
     prompt = Path(data_path)
     backbone = model_config["backbone"] if model_config else f"{LOCAL}{prompt.with_name(BUNDLED)}"
-    return _Model(Classifier(Prompt.load(prompt), backbone, _Logger()))
+    registry = Registry([Plugin.read(file) for file in sorted(prompt.with_name(PLUGINS).glob("*")) if file.is_file()])
+    return _Model(Classifier(Prompt.load(prompt), backbone, _Logger(), registry=registry))
 
 
 def _image(row: int, text: object) -> Image.Image:

@@ -11,16 +11,8 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.image_tower import Clip, ImageTower
+from pretune.features.needs import Needs
 from pretune.features.reader import Reader, View
-
-
-@dataclass(frozen=True)
-class Forms:
-    """Which of the fields of `Images` are wanted."""
-
-    features: bool = True
-    pixels: bool = False
-    patches: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ class Images:
         )
 
     @classmethod
-    def of_clips(cls, clips: list[Clip], forms: Forms, tower: ImageTower, compute: Compute) -> Self:
+    def of_clips(cls, clips: list[Clip], forms: Needs, tower: ImageTower, compute: Compute) -> Self:
         """Compute the forms without the cache."""
         return cls(
             tower.encode(clips, compute).cpu().numpy() if forms.features else None,
@@ -70,7 +62,7 @@ class Images:
 
 
 def read_images(
-    reader: Reader, groups: Sequence[Sequence[View]], forms: Forms, progress: Callable[[str, int, int], None]
+    reader: Reader, groups: Sequence[Sequence[View]], forms: Needs, progress: Callable[[str, int, int], None]
 ) -> list[Images]:
     """Features come through the cache. Pixels and patch tokens are too large for it, and stay in memory."""
     features: Sequence[NDArray[np.float32] | None] = [None] * len(groups)
@@ -80,7 +72,7 @@ def read_images(
         return [Images(each) for each in features]
 
     doing = "Encoding patches" if forms.patches else "Decoding images"
-    uncached, done, total = Forms(False, forms.pixels, forms.patches), 0, sum(map(len, groups))
+    uncached, done, total = replace(forms, features=False), 0, sum(map(len, groups))
     result = []
     for group, encoded in zip(groups, features, strict=True):
         pixels: list[Clip] = []
@@ -96,7 +88,7 @@ def read_images(
     return result
 
 
-def bytes_needed(reader: Reader, views: Sequence[View], forms: Forms) -> int:
+def bytes_needed(reader: Reader, views: Sequence[View], forms: Needs) -> int:
     tower = reader.backbone.image
     width, height = tower.preprocess.size
     pixels = 3 * width * height * sum(map(reader.frames_of, views)) if forms.pixels else 0

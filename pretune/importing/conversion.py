@@ -15,12 +15,11 @@ from pretune.importing.layouts import Layout, recognise
 from pretune.importing.phrase import frozen_words, name_ending, settle_init, spelled
 from pretune.importing.request import ImportRequest
 from pretune.importing.weights import check_keys, folded
+from pretune.model.feasibility import check_parts
+from pretune.model.saved import Prompt
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN
 from pretune.paths import user_path
-from pretune.prompts.methods import configure
-from pretune.prompts.parameter import Params
-from pretune.prompts.requirements import check_backbone
-from pretune.prompts.saved import Prompt
-from pretune.prompts.sentences import prompt_sentences
 from pretune.runs.observer import Observer
 
 # The other parameters bear only on training, and a preset's values need not be the ones that were used.
@@ -50,14 +49,14 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
     checkpoint = read_checkpoint(typed)
     layout = recognise(checkpoint.tensors, request.given.get("method"))
     check_keys(checkpoint.tensors, layout)
-    params = configure(request.given | layout.params)
+    params = BUILT_IN.configure(request.given | layout.params)
     _check_given(request.given, params)
 
     observer.stage(f"Loading {request.backbone}")
     backbone = load_backbone(request.backbone)
     tokenizer, classes, length = backbone.text.tokenizer, request.classes, params["context_length"]
     endings = read_endings(checkpoint.tensors, layout, backbone)
-    check_backbone([params], backbone)
+    check_parts(BUILT_IN.parts_of(params), backbone)
     params["init"] = settle_init(request.given.get("init"), length, endings, classes.names, tokenizer)
     frozen = frozen_words(params["init"], length, tokenizer)
     if frozen and params["class_position"] != "end":
@@ -65,7 +64,8 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
             f"class_position: the frozen text '{spelled(frozen, tokenizer)}' follows this context, and the published "
             "code would take it for the class name anywhere but at the end. Only class_position=end can be imported."
         )
-    prompt_sentences(params, classes.names, tokenizer)  # refuses a name that does not fit
+    parts = BUILT_IN.parts_of(params)
+    parts.sentences(classes.names, tokenizer)  # refuses a name that does not fit
 
     prompt = Prompt(
         folded(checkpoint.tensors, layout, params, backbone),
@@ -75,6 +75,7 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
         classes.own,
         "backbone",
         DEFAULT_FRAMES,
+        parts=parts.for_inference().names(),
     )
     notes = _assumptions(layout, request.given)
     if frozen:

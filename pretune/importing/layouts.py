@@ -1,4 +1,4 @@
-"""Which method a checkpoint's keys show, and what each of its weights is called in a `PromptModel`."""
+"""Which method a checkpoint's keys show, and what each of its weights is called in a `Model`."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pretune.errors import InputError, some
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 
 _LEARNER = "prompt_learner."
 _AFFINE = ("weight", "bias")
@@ -124,19 +124,19 @@ def _pre(tensors: Mapping[str, Tensor]) -> tuple[Params, Sources]:
             for kind in _AFFINE
             for gate in ("ih", "hh")
         ]
-        return {"encoder": "bilstm", "layers": layers}, {f"encoders.0.lstm.{name}": lstm[0][1] + name for name in names}
+        return {"encoder": "bilstm", "layers": layers}, {f"encoder.0.{name}": lstm[0][1] + name for name in names}
     prefix = _matches(_MLP, tensors)[0][1]
     bias = tensors.get(f"{prefix}0.bias")
     return (
         {"encoder": "mlp", "layers": 1} | ({"bottleneck": bias.numel()} if bias is not None and bias.numel() else {}),
-        _linears({"encoders.0.0.0": f"{prefix}0", "encoders.0.0.3": f"{prefix}2"}),
+        _linears({"encoder.0.0.0": f"{prefix}0", "encoder.0.0.3": f"{prefix}2"}),
     )
 
 
 def _maple(tensors: Mapping[str, Tensor]) -> tuple[Params, Sources]:
     deeper = 1 + _highest(r"prompt_learner\.compound_prompt(?:s_text|_projections)\.(\d{1,2})(?:\.\w+)?", tensors, -1)
     maps = ["proj", *(f"compound_prompt_projections.{index}" for index in range(deeper))]
-    sources = _linears({f"couplings.{layer}": _LEARNER + name for layer, name in enumerate(maps)})
+    sources = _linears({f"vision.{layer}": _LEARNER + name for layer, name in enumerate(maps)})
     if deeper:
         sources["deep"] = [f"{_LEARNER}compound_prompts_text.{index}" for index in range(deeper)]
     return {"depth": 1 + deeper, "vision": "coupled"}, sources

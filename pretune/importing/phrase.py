@@ -6,7 +6,7 @@ from itertools import takewhile
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.data.classes import words
 from pretune.errors import InputError
-from pretune.prompts.context import PHRASE, RANDOM
+from pretune.parts.context import PHRASE, RANDOM
 
 
 def frozen_words(init: str, length: int, tokenizer: Tokenizer) -> Ids:

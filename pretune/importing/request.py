@@ -8,8 +8,8 @@ from pretune.data.classes import Classes, arrange, tidy
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
 from pretune.kinds import OneOf
-from pretune.prompts.methods import PARAMETERS
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN
 
 METHODS = ("coop", "prograd", "kgcoop", "cocoop", "pre", "maple", "ivlp", "promptsrc")
 _PARAMETERS, _OF_DATA = ("class_position", "residual", "init"), ("base_classes", "class_names")
@@ -45,7 +45,9 @@ def read_request(
     for key, text in {"method": method, **{key: overrides.get(key) for key in _PARAMETERS}}.items():
         if text is not None:
             try:
-                given[key] = (OneOf(METHODS) if key == "method" else PARAMETERS[key].kind).parse(str(text).strip())
+                given[key] = (OneOf(METHODS) if key == "method" else BUILT_IN.parameters[key].kind).parse(
+                    str(text).strip()
+                )
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from pretune.backbone.loading import Backbone
 from pretune.errors import InputError, bullets
 from pretune.importing.layouts import Layout
-from pretune.prompts.model import PromptModel
-from pretune.prompts.parameter import Params
-from pretune.prompts.requirements import widths_of
+from pretune.model.model import Model
+from pretune.parts.core.arguments import Towers
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN
 
 
 def check_keys(tensors: Mapping[str, Tensor], layout: Layout) -> None:
@@ -35,7 +36,7 @@ def check_keys(tensors: Mapping[str, Tensor], layout: Layout) -> None:
 def folded(tensors: Mapping[str, Tensor], layout: Layout, params: Params, backbone: Backbone) -> dict[str, Tensor]:
     """Return a prompt's tensors, in float32."""
     with torch.random.fork_rng(devices=[]):
-        model = PromptModel(params, backbone.text, widths_of(backbone.text, backbone.image))
+        model = Model(BUILT_IN.parts_of(params), Towers(backbone.text, backbone.image), [])
     problems = []
     for name, weight in model.state_dict().items():
         source = layout.sources[name]
@@ -54,7 +55,7 @@ def folded(tensors: Mapping[str, Tensor], layout: Layout, params: Params, backbo
             for name, source in layout.sources.items()
         }
     )
-    return model.fold().tensors()
+    return model.tensors()
 
 
 def _is_finite(tensor: Tensor) -> bool:

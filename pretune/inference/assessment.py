@@ -15,7 +15,7 @@ from pretune.data.sources import load_dataset
 from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 from pretune.runs.observer import Observer
 from pretune.training.evaluation import evaluate_half
 from pretune.training.scores import Score, score

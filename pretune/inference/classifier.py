@@ -10,8 +10,6 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import Clip
-from pretune.backbone.loading import load_backbone
-from pretune.backbone.names import BACKBONE_NAME, LOCAL
 from pretune.data.classes import plain, tidy
 from pretune.data.decoding import as_seen, extent_of
 from pretune.data.inspection import Picture
@@ -20,11 +18,12 @@ from pretune.data.problems import unlabelled_warnings
 from pretune.errors import InputError
 from pretune.features.images import Images, read_images
 from pretune.features.reader import BATCH, Reader, View
-from pretune.paths import user_path
-from pretune.prompts.requirements import forms_for
-from pretune.prompts.saved import Prompt
-from pretune.prompts.scorer import Scorer
-from pretune.prompts.sentences import name_warnings
+from pretune.features.sentences import name_warnings
+from pretune.inference.backbone import matching_backbone
+from pretune.model.saved import Prompt
+from pretune.model.scorer import Scorer
+from pretune.parts.core.arguments import Towers
+from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.runs.observer import Observer
 
 _IN_MEMORY = 128
@@ -32,6 +31,8 @@ _IN_MEMORY = 128
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a prompt makes of one image."""
+
     label: str
     probabilities: dict[str, float]
     """By class name, in the order of the classes."""
@@ -40,25 +41,23 @@ class Prediction:
 
 
 class Classifier:
+    """Gives images their labels, among any class names."""
+
     def __init__(
-        self, prompt: Prompt, backbone: str | None, observer: Observer, compute: Compute | None = None
+        self,
+        prompt: Prompt,
+        backbone: str | None,
+        observer: Observer,
+        compute: Compute | None = None,
+        registry: Registry = BUILT_IN,
     ) -> None:
         self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
-        name = _backbone_name(prompt, backbone)
-        observer.stage(f"Loading {name}")
-        self.backbone = load_backbone(name)
-        if self.backbone.identity.fingerprint != prompt.backbone.fingerprint:
-            raise InputError(
-                f"This prompt was learned on the backbone {prompt.backbone.name} (weights "
-                f"{prompt.backbone.fingerprint}), and means nothing to {name} (weights "
-                f"{self.backbone.identity.fingerprint}). Give the first as the backbone, or learn a prompt on this one."
-            )
-        if not prompt.clean_text:
-            self.backbone = self.backbone.with_text_as_typed()
+        self._registry = registry
+        prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
+        self.backbone = matching_backbone(prompt, backbone, observer)
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
         self._latest: tuple[list[str], Scorer] | None = None
-        self._forms = forms_for([prompt.params], training=False)
 
     def trained_on(self, name: str) -> bool | None:
         return plain(name) in self._trained if self.prompt.names else None
@@ -72,12 +71,12 @@ class Classifier:
         reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published, scale)
         views = [*map(View, pictures)]
         if not scorer.works_on_each_image:
-            [images] = read_images(reader, [views], self._forms, self.observer.images)
+            [images] = read_images(reader, [views], scorer.needs, self.observer.images)
             return torch.cat([*scorer.logits(images)]).cpu()
         batches: list[Tensor] = []
         for first in range(0, len(views), _IN_MEMORY):
             self.observer.images("Classifying images", first, len(views))
-            [images] = read_images(reader, [views[first : first + _IN_MEMORY]], self._forms, lambda *_: None)
+            [images] = read_images(reader, [views[first : first + _IN_MEMORY]], scorer.needs, lambda *_: None)
             batches += scorer.logits(images)
         self.observer.images("Classifying images", len(views), len(views))
         return torch.cat(batches).cpu()
@@ -96,9 +95,8 @@ class Classifier:
 
         clips, predictions = map(clip_of, images), list[Prediction]()
         while batch := list(islice(clips, BATCH[self.compute.device])):
-            for logits in self._scorer(names).logits(
-                Images.of_clips(batch, self._forms, self.backbone.image, self.compute)
-            ):
+            scorer = self._scorer(names)
+            for logits in scorer.logits(Images.of_clips(batch, scorer.needs, self.backbone.image, self.compute)):
                 predictions += self._predictions(logits, names)
         self._warn_of(extents)
         return predictions
@@ -111,7 +109,8 @@ class Classifier:
         if self._latest is None or self._latest[0] != names:
             for warning in name_warnings(names, self._tower.tokenizer):
                 self.observer.note(warning)
-            self._latest = (list(names), self.prompt.scorer(names, self._tower, self.backbone.image))
+            towers = Towers(self._tower, self.backbone.image)
+            self._latest = (list(names), self.prompt.scorer(names, towers, self._registry))
         return self._latest[1]
 
     def _predictions(self, logits: Tensor, names: list[str]) -> Iterator[Prediction]:
@@ -129,16 +128,3 @@ def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:
     if len(names) < 2:
         raise InputError(f"At least two class names are needed to choose among, but got {names}. Give more.")
     return names
-
-
-def _backbone_name(prompt: Prompt, given: str | None) -> str:
-    try:
-        name = str(BACKBONE_NAME.parse(given or prompt.backbone.name))
-    except InputError as error:
-        raise InputError(f"backbone: {error}") from None
-    if not name.startswith(LOCAL):
-        return name
-    folder = user_path(name.removeprefix(LOCAL))
-    if not folder.is_dir():
-        raise InputError(f"There is no backbone at {folder}. Say where that model is now: --backbone {LOCAL}PATH")
-    return f"{LOCAL}{folder}"

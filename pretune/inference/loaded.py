@@ -1,7 +1,7 @@
 """A prompt as Python programs use it. Every name here without an underscore is public."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -12,13 +12,17 @@ from pretune.inference.classifier import Classifier, Prediction, candidate_names
 from pretune.inference.locating import load_saved
 from pretune.inference.nearest import Word, nearest_words
 from pretune.inference.settings import evaluation_spec
+from pretune.parts.core.part import Part
+from pretune.parts.core.registry import Registry
 from pretune.runs.observer import Observer
 
 
 class LoadedPrompt:
-    def __init__(self, prompt: str | Path, backbone: str | None) -> None:
+    """A prompt with its backbone, ready to use."""
+
+    def __init__(self, prompt: str | Path, backbone: str | None, parts: Sequence[type[Part]] = ()) -> None:
         self._saved = load_saved(prompt)
-        self._classifier = Classifier(self._saved, backbone, _Warner())
+        self._classifier = Classifier(self._saved, backbone, _Warner(), registry=Registry(passed=parts))
 
     @property
     def classes(self) -> list[str]:
@@ -46,6 +50,8 @@ class LoadedPrompt:
 
 
 class _Warner(Observer):
+    """Turns notes into Python's warnings."""
+
     def note(self, text: str) -> None:
         warnings.warn(text, stacklevel=2)
 

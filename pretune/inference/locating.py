@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pretune.errors import InputError, bullets
+from pretune.model.saved import Prompt
 from pretune.paths import user_path
-from pretune.prompts.saved import Prompt
 from pretune.runs.folder import MANIFEST_FILE
 from pretune.runs.stored import StoredSearch
 from pretune.training.history import PROMPT_FILE

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pretune.data.classes import Classes, arrange, base_first, plain
 from pretune.data.dataset import Dataset
 from pretune.errors import some
-from pretune.prompts.saved import Prompt
+from pretune.model.saved import Prompt
 
 
 def match_classes(prompt: Prompt, dataset: Dataset, class_names: Mapping[str, str]) -> tuple[Dataset, Classes]:

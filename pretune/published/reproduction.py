@@ -8,7 +8,7 @@ from statistics import fmean
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.data.sources import dataset_names
-from pretune.prompts.parameter import Params, same_configuration
+from pretune.parts.core.parameter import Params, same_configuration
 from pretune.published.request import TableRequest, benchmark_name
 from pretune.published.tables import AVERAGE
 from pretune.published.transfer import Transfer

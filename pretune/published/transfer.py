@@ -20,6 +20,7 @@ class Transfer:
     def __init__(self, targets: list[str], spec: Spec, tracking_uri: str, observer: Observer) -> None:
         self._targets = dict(zip(dataset_names(targets), targets, strict=True))
         self._settings, self._uri, self._observer = spec.settings, tracking_uri, observer
+        self._registry = spec.registry
         self.provenances: dict[str, Provenance] = {}
 
     def accuracies(self, runs: list[RunResult]) -> Iterator[dict[str, float]]:
@@ -34,7 +35,7 @@ class Transfer:
         }
         for done, (run, prompt) in enumerate(zip(runs, prompts, strict=True), 1):
             self._observer.stage(f"Scoring prompt {done} of {len(runs)} on the targets")
-            classifier = Classifier(prompt, self._settings.backbone, self._observer, compute)
+            classifier = Classifier(prompt, self._settings.backbone, self._observer, compute, self._registry)
             found = {name: assess(classifier, selection) for name, selection in selections.items()}
             self.provenances = {name: each.provenance for name, each in found.items()}
             yield self._logged(run, {name: each.accuracy for name, each in found.items()})

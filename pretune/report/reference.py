@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from pretune.config.settings import SETTINGS
 from pretune.kinds import Value, spell
-from pretune.prompts.methods import PARAMETERS, PRESETS, configure
-from pretune.prompts.parameter import TRAINED
+from pretune.parts.core.parameter import TRAINED
+from pretune.parts.core.registry import BUILT_IN
+from pretune.parts.presets import PRESETS
 
 _PRESET_COLUMNS = (
     "context_length",
@@ -28,8 +29,8 @@ def help_text() -> str:
     lines = ["Settings, for --set or the top of a search file:"]
     lines += [f"{key}: {setting.kind}" for key, setting in SETTINGS.items()]
     parameters = ["Parameters, for --set or under 'parameters:':"]
-    for name, parameter in PARAMETERS.items():
-        needs = f" (needs {parameter.needs.text})" if parameter.needs.text not in ("", TRAINED.text) else ""
+    for name, parameter in BUILT_IN.parameters.items():
+        needs = f" (needs {parameter.when.text})" if parameter.when.text not in ("", TRAINED.text) else ""
         parameters.append(f"{name}: {parameter.kind}{needs}")
     # A paragraph that starts with \b is not re-wrapped.
     return "\n\n".join("\b\n" + "\n  ".join(paragraph) for paragraph in (lines, parameters))
@@ -38,11 +39,11 @@ def help_text() -> str:
 def page() -> str:
     settings = ([f"`{key}`", str(each.kind), _code(each.default), each.help] for key, each in SETTINGS.items())
     parameters = (
-        [f"`{name}`", str(each.kind), "" if callable(each.default) else _code(each.default), each.needs.text, each.help]
-        for name, each in PARAMETERS.items()
+        [f"`{name}`", str(each.kind), "" if callable(each.default) else _code(each.default), each.when.text, each.help]
+        for name, each in BUILT_IN.parameters.items()
     )
     methods = (
-        [f"`{method}`", *(_code(configure({"method": method}).get(name)) for name in _PRESET_COLUMNS)]
+        [f"`{method}`", *(_code(BUILT_IN.configure({"method": method}).get(name)) for name in _PRESET_COLUMNS)]
         for method in PRESETS
     )
     lines = [

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pretune.kinds import Value, spell
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.records import Record
 
 OWN_TEMPLATE = "each data set's own"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pretune.data.draw import Shots
 from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.provenance import Provenance
-from pretune.prompts.parameter import Params, same_configuration
+from pretune.parts.core.parameter import Params, same_configuration
 from pretune.training.history import Outcome, Point, Product, mean_outcome
 
 if TYPE_CHECKING:

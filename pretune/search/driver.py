@@ -4,9 +4,10 @@ import errno
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
+from pretune.cluster.executor import RayExecutor
 from pretune.cluster.joined_ray import check_address
 from pretune.config.spec import Spec
 from pretune.paths import user_path
@@ -20,12 +21,21 @@ from pretune.search.resuming import continuing, storage_of, stored_manifest
 from pretune.search.stages import Stages
 from pretune.tracking.buffered import BufferedTracker
 from pretune.tracking.store import folder_uri
+from pretune.training.execution import Executor
 
 
 def search(
-    spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
+    spec: Spec,
+    out: Path | None,
+    tracking_uri: str | None,
+    observer: Observer,
+    address: str | None = None,
+    executor: Executor | None = None,
 ) -> SearchResult:
-    """Run, resume or extend a search. Ray is not needed until the data and the backbone have proved good."""
+    """Run, resume or extend a search, on Ray unless another `executor` is given.
+
+    Ray is not needed until the data and the backbone have proved good.
+    """
     deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
     folder = SearchFolder(user_path(out or spec.default_folder()))
     folder.check_unused()
@@ -39,8 +49,9 @@ def search(
     if tracking_uri:
         tracker.connect()
     inputs = load_inputs(spec, observer)
+    ray = RayExecutor(spec, address, folder.path / "ray.log", observer)
 
-    with _naming_a_full_disk(folder), folder.locked(), ExitStack() as ray_stack:
+    with _naming_a_full_disk(folder), folder.locked(), ray:
         folder.tidy()
         if storage:
             # Whoever is refused must not have displaced the driver that is running.
@@ -49,8 +60,8 @@ def search(
                 observer.note(f"{fetched} runs were fetched from {storage.place}.")
         manifest = folder.continued(inputs.manifest(), folder.manifest())
         inputs.rename(manifest.datasets)
-        stages = Stages(inputs, folder, observer, address, ray_stack)
-        manifest = stages.settle_precision(manifest)
+        stages = Stages(inputs, observer, executor or ray, ray if address else None)
+        manifest = stages.settle_precision(manifest, folder.records())
         stages.encode(spec.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
         folder.save_manifest(manifest, inputs.listings())
@@ -63,6 +74,9 @@ def search(
         try:
             tracker.open(StoredSearch(folder, manifest, queue.records))
             stages.run(queue)
+            if not stages.has_trained and not queue.remaining:
+                more = "" if spec.settings.sampler == "grid" else " A larger --trials extends the search."
+                observer.note(f"{folder.path} already holds every trial asked for.{more}")
             if any((run.role, run.state) == ("trial", "complete") for run in queue.records):
                 status = "FINISHED"
         except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from itertools import count
 
 from pretune.config.spec import Spec
 from pretune.data.draw import Draw
-from pretune.prompts.parameter import Params, same_configuration
+from pretune.parts.core.parameter import Params, same_configuration
 from pretune.runs.decision.confirmation import confirmation_runs
 from pretune.runs.records import PROBE, Record, Role, fitted, ranked
 

@@ -11,32 +11,30 @@ import torch
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.loading import Backbone, load_backbone
-from pretune.backbone.text_tower import TextTower
 from pretune.config.settings import SETTINGS
 from pretune.config.spec import Spec
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.draw import Draw
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, differing_splits
+from pretune.features.needs import Needs
 from pretune.features.reader import Extractors, Reader
-from pretune.prompts.methods import configure
-from pretune.prompts.parameter import Params
-from pretune.prompts.requirements import DECIDING
-from pretune.prompts.sentences import fill_defaults, name_warnings
+from pretune.features.sentences import name_warnings
+from pretune.model.feasibility import check_configurations
+from pretune.parts.core.parameter import Params
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing, Manifest
-from pretune.search.feasibility import check_configurations
 from pretune.search.selecting import select_all
-from pretune.training.task import Task, build_task, provenance
+from pretune.training.execution import Workload
+from pretune.training.task import Task, Tasks, build_task, provenance
 from pretune.version import __version__
 
 _LIBRARIES = ("torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
 
-Tasks = dict[Draw, dict[str, Task]]
-"""By draw, and then by the data set's name."""
-
 
 class Inputs:
+    """A search's selected images and its backbone, from which it makes the tasks."""
+
     def __init__(
         self, spec: Spec, selections: dict[str, dict[Draw, Selection]], backbone: Backbone, observer: Observer
     ) -> None:
@@ -60,19 +58,19 @@ class Inputs:
         if not spec.searching:
             return []
         templates = dict.fromkeys([spec.space.fixed.get("template", self._template), PLAIN_TEMPLATE])
-        zero_shot = [configure({"method": "zeroshot"}) | {"template": template} for template in templates]
+        zero_shot = [spec.registry.configure({"method": "zeroshot"}) | {"template": template} for template in templates]
         return zero_shot if spec.settings.sampler == "grid" else [*zero_shot, *spec.space.baselines()]
 
     def fill(self, params: Params) -> Params:
         """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
-        return fill_defaults(params, self.backbone.text.tokenizer, self._template)
+        return self.spec.registry.fill(params, self.backbone.text.tokenizer, self._template)
 
     def check(self) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 self._observer.note(warning)
-            check_configurations(self.spec.space, self._unsearched, selection, self.backbone)
+            check_configurations(self._extremes, self.spec.registry, self.backbone, selection)
 
     def fix_precision(self, precision: str) -> None:
         """Make every machine compute in this one, whatever it would choose."""
@@ -107,9 +105,11 @@ class Inputs:
     def listings(self) -> dict[str, Listing]:
         return {name: Listing.of(selection) for name, selection in self._first.items()}
 
-    def text_tower(self) -> TextTower:
-        """Return the text tower without its library's tokenizer. It knows the texts of `check`."""
-        return replace(self.backbone.text, tokenizer=self.backbone.text.tokenizer.portable())
+    def workload(self, tasks: Tasks) -> Workload:
+        """Its text tower goes without its library's tokenizer, and knows the texts of `check`."""
+        text, settings = self.backbone.text, self.spec.settings
+        tower = replace(text, tokenizer=text.tokenizer.portable())
+        return Workload(tasks, tower, self.spec.registry, settings.precision, settings.cuda_graphs)
 
     def tasks(self, draws: list[Draw], extractors: Extractors | None = None) -> Tasks:
         for draw in draws:
@@ -143,7 +143,7 @@ class Inputs:
         task = build_task(
             selection,
             reader,
-            [*self._unsearched, *self.spec.space.corners(DECIDING)],
+            self._needs(selection),
             augment=augment,
             views=views,
             progress=partial(self._progress, which),
@@ -152,6 +152,11 @@ class Inputs:
             among=tasks,
         )
         return replace(task, provenance=self._provenance(selection))
+
+    def _needs(self, selection: Selection) -> set[Needs]:
+        registry, tokenizer = self.spec.registry, self.backbone.text.tokenizer
+        filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in self._extremes)
+        return {needs for params in filled for needs in registry.parts_of(params).needs()}
 
     def _progress(self, which: str, doing: str, done: int, total: int) -> None:
         self._observer.images(doing + which, done, total)
@@ -189,13 +194,15 @@ class Inputs:
         return templates.pop() if len(templates) == 1 else None
 
     @cached_property
-    def _unsearched(self) -> list[Params]:
-        """All that may run besides the space's own configurations."""
-        return [*self.baselines, *(self.spec.space.baselines() if self.spec.settings.confirm else ())]
+    def _extremes(self) -> list[Params]:
+        """Configurations that stand for all that may run."""
+        space = self.spec.space
+        confirmed = space.baselines() if self.spec.settings.confirm else []
+        return [*self.baselines, *confirmed, *space.extremes()]
 
     @cached_property
     def _epochs(self) -> int:
-        return max(int(params.get("epochs", 0)) for params in (*self._unsearched, *self.spec.space.corners(["epochs"])))
+        return max(int(params.get("epochs", 0)) for params in self._extremes)
 
     @property
     def _views(self) -> int:

@@ -1,4 +1,4 @@
-"""The driver's book-keeping: what runs next, and who hears of it when a run ends."""
+"""A search's book-keeping: what runs next, and who hears of it when a run ends."""
 
 import time
 from collections import Counter, deque
@@ -6,22 +6,26 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
-from pretune.cluster.failures import ATTEMPTS, RunFailure
 from pretune.config.spec import Spec
-from pretune.prompts.methods import configure
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer
 from pretune.runs.records import Record, State
+from pretune.runs.rungs import rung_epochs
+from pretune.search.pruning import Asha
 from pretune.search.study import Study
 from pretune.seeds import derive_seed
+from pretune.training.execution import Assignment, EpochReport
+from pretune.training.failure import ATTEMPTS, RunFailure
 from pretune.training.history import Point, Product
 
 FAILURES_TO_GIVE_UP = 5
 
 
 class SearchQueue:
+    """A `RunQueue` that Optuna fills and ASHA prunes, and whose every change is saved in the search's folder."""
+
     def __init__(
         self,
         spec: Spec,
@@ -33,10 +37,12 @@ class SearchQueue:
     ) -> None:
         """Each run that ends goes to the folder, and then to the `keepers` in turn."""
         self._settings, self._folder, self._fill = spec.settings, folder, fill
+        self._registry = spec.registry
         self._keepers, self._observer, self._deadline = keepers, observer, deadline
         self._records = {_key(record): self._rewound(record) for record in folder.records()}
         trials = [record for record in self.records if record.role == "trial"]
         self._study = None if spec.settings.sampler == "grid" else Study(spec.space, spec.settings, trials)
+        self._asha = Asha(spec.settings, trials)
         self._waiting = deque[Record]()
         self._numbers = (number for number in count() if ("trial", number) not in self._records)
         self._unproposed = max(0, spec.settings.trials - len(trials)) if self._study else 0
@@ -60,41 +66,73 @@ class SearchQueue:
     def has_time(self) -> bool:
         return time.monotonic() <= self._deadline
 
+    @property
+    def most_at_once(self) -> int:
+        has_trials = self._unproposed or any(record.role == "trial" for record in self._waiting)
+        return self._settings.trials_at_once if has_trials else self._settings.concurrency or self.remaining
+
     def enqueue(self, runs: Iterable[Record]) -> None:
         self._waiting += runs
 
-    def start_next(self) -> Record | None:
-        """Return the next run, now recorded as running, or `None` if none is to start now."""
+    def start_next(self) -> Assignment | None:
         if not self.has_time or self._hopeless:
             return None
-        if record := self._waiting.popleft() if self._waiting else self._propose():
-            curve = earlier.curve if (earlier := self._records.get(_key(record))) else []
-            # An interrupted record may be older than some parameters.
-            record = replace(record, params=self._fill(configure(record.params)), started=time.time(), curve=curve)
-            self._folder.save(record)
-            self._records[_key(record)] = record
-            self._observer.update(record)
-        return record
+        record = self._waiting.popleft() if self._waiting else self._propose()
+        if record is None:
+            return None
+        earlier = self._records.get(_key(record))
+        params = self._registry.configure(record.params)  # an interrupted record may be older than some parameters
+        record = replace(record, params=self._fill(params), started=time.time(), curve=earlier.curve if earlier else [])
+        self._folder.save(record)
+        self._records[_key(record)] = record
+        self._observer.update(record)
+        return Assignment(
+            _key(record),
+            record.params,
+            record.seed,
+            self._settings.draw_of(record.shots, record.draw),
+            rung_epochs(record, self._settings),
+            on_folds=self._settings.select_on == "base_folds",
+            whole=record.proposer is None,  # a sampled trial is refitted only if it wins
+            resumable=True,
+        )
 
-    def checkpoint_of(self, record: Record) -> bytes | None:
+    def checkpoint_of(self, run: Assignment) -> bytes | None:
+        record = self._records[run.key]
         return self._folder.checkpoints(record)[record.epochs].read_bytes() if record.curve else None
 
-    def progress(self, record: Record, point: Point, checkpoint: bytes | None) -> None:
-        record.add(point)
-        if checkpoint:
-            self._folder.save_checkpoint(record, checkpoint)
-            del self._losses[_key(record)]
-        self._observer.update(record)
+    def goes_on(self, run: Assignment, point: Point) -> bool:
+        if point.epoch not in run.rungs:
+            return True
+        assert point.objective is not None
+        return self._asha.passes(self._records[run.key].number, run.rungs.index(point.epoch), point.objective)
 
-    def lose(self, record: Record, failure: RunFailure) -> None:
-        """Let a run whose worker is gone go on from its checkpoint, or else fail it."""
+    def report(self, run: Assignment, report: EpochReport) -> None:
+        record = self._records[run.key]
+        if report.note:
+            self._observer.note(f"{label(record)}: {report.note}")
+        if report.point:
+            record.add(report.point)
+            if report.checkpoint:
+                self._folder.save_checkpoint(record, report.checkpoint)
+                del self._losses[run.key]
+            self._observer.update(record)
+        if report.error:
+            self.finish(replace(record, error=report.error), "failed", {})
+        elif report.products:
+            stopped_early = record.epochs < record.params.get("epochs", 0)
+            self.finish(record, "pruned" if stopped_early else "complete", report.products)
+
+    def lose(self, run: Assignment, failure: RunFailure) -> None:
+        """Let the run go on from its checkpoint, or else fail it."""
         if failure.of_the_node:  # which would fail one trial after another, and use them all up
             raise ChildProcessError(f"{failure.text} Finished trials are saved, and the same command resumes.")
-        self._losses[_key(record)] += 1
-        if not failure.may_pass or self._losses[_key(record)] >= ATTEMPTS:
+        record = self._records[run.key]
+        self._losses[run.key] += 1
+        if not failure.may_pass or self._losses[run.key] >= ATTEMPTS:
             self.finish(replace(record, error=failure.text), "failed", {})
             return
-        record = self._records[_key(record)] = self._rewound(record)
+        record = self._records[run.key] = self._rewound(record)
         self._waiting.appendleft(record)
         self._observer.note(f"{label(record)} goes on from epoch {record.epochs}. {failure.text}")
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.decision.figures import Standing
 from pretune.runs.decision.verdict import Verdict
 from pretune.runs.folder import SearchFolder

@@ -7,6 +7,7 @@ from pathlib import Path
 from pretune.config.editions import EDITION
 from pretune.config.spec import Spec, earlier_specs, load_spec
 from pretune.errors import InputError
+from pretune.parts.core.part import Part
 from pretune.paths import user_path
 from pretune.runs.decision.confirmation import seeds_begun
 from pretune.runs.folder import SearchFolder
@@ -15,12 +16,17 @@ from pretune.runs.storage import Storage
 
 
 def find_search(
-    space: str | Path, overrides: Mapping[str, object], outs: Sequence[Path], *, in_storage: bool = True
+    space: str | Path,
+    overrides: Mapping[str, object],
+    outs: Sequence[Path],
+    *,
+    in_storage: bool = True,
+    parts: Sequence[type[Part]] = (),
 ) -> tuple[Spec, Path]:
     """Return the search and its folder: the first of `outs` that holds one, or without any, of the default folders."""
-    earlier = earlier_specs(space, overrides)
+    earlier = earlier_specs(space, overrides, parts=parts)
     try:
-        current = load_spec(space, overrides)
+        current = load_spec(space, overrides, parts=parts)
     except InputError:  # a command that suits only an earlier definition still resumes its search
         if begun := _begun(earlier, outs, in_storage):
             return begun

@@ -92,14 +92,14 @@ def check_data(spec: Spec, observer: Observer) -> DataCheck:
     warnings = alike_warnings(names)
     if "backbone" in spec.given:
         from pretune.backbone.loading import load_backbone
-        from pretune.prompts.sentences import name_warnings
-        from pretune.search.feasibility import check_configurations
+        from pretune.features.sentences import name_warnings
+        from pretune.model.feasibility import check_configurations
 
         observer.stage(f"Loading {spec.settings.backbone}")
         try:
             backbone = load_backbone(spec.settings.backbone)
             warnings = name_warnings(names, backbone.text.tokenizer)
-            check_configurations(spec.space, [], found.selection, backbone)
+            check_configurations(spec.space.extremes(), spec.registry, backbone, found.selection)
         except InputError as error:
             errors.append(str(error))
     return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pretune.config.settings import SETTINGS
 from pretune.config.spec import Spec
+from pretune.data.draw import Draw
 from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
-from pretune.prompts.methods import configure
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import subject
 from pretune.runs.observer import Observer
@@ -17,13 +17,53 @@ from pretune.search.preparation import load_inputs
 from pretune.search.results import RunResult
 from pretune.tracking.runs import create_run, describe, log_record
 from pretune.tracking.store import connect, without_password
-from pretune.training.group import TrainerGroup
+from pretune.training.execution import Assignment, EpochReport
+from pretune.training.failure import RunFailure
+from pretune.training.history import DivergedError, Point
+from pretune.training.in_process import InProcessExecutor
 
 _UNLOGGED = ("sampler", "asha", "seeds")
 
 
+class _OneRun:
+    """A `RunQueue` of one run, which is saved only if it completes. Any failure is raised."""
+
+    most_at_once = 1
+
+    def __init__(self, record: Record, draw: Draw, folder: SearchFolder, observer: Observer) -> None:
+        self._record, self._draw, self._folder, self._observer = record, draw, folder, observer
+
+    def start_next(self) -> Assignment | None:
+        record = self._record
+        if record.started:
+            return None
+        record.started = time.time()
+        self._observer.update(record)
+        return Assignment((record.role, record.number), record.params, record.seed, self._draw)
+
+    def checkpoint_of(self, run: Assignment) -> bytes | None:
+        return None
+
+    def goes_on(self, run: Assignment, point: Point) -> bool:
+        return True
+
+    def report(self, run: Assignment, report: EpochReport) -> None:
+        if report.error:
+            raise DivergedError(report.error)
+        assert report.point
+        self._record.add(report.point)
+        if report.products:
+            self._record.end("complete", report.products)
+            self._folder.save(self._record, report.products)
+        self._observer.update(self._record)
+
+    def lose(self, run: Assignment, failure: RunFailure) -> None:
+        assert failure.cause
+        raise failure.cause
+
+
 def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Observer) -> RunResult:
-    params = configure(spec.space.fixed)
+    params = spec.registry.configure(spec.space.fixed)
     folder = SearchFolder(user_path(out or replace(spec, name=params["method"]).default_folder()))
     if folder.manifest():
         raise InputError(f"{folder.path} holds a search, whose best prompt it stands for. Use another --out.")
@@ -31,16 +71,12 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     inputs = load_inputs(spec, observer)
     params, [draw] = inputs.fill(params), spec.settings.draws
 
+    record = Record("train", 0, params, draw.seed, shots=draw.shots, draw=draw.seed)
     with folder.locked():
-        group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text.to(inputs.compute), draw.seed)
-        record = Record("train", 0, params, draw.seed, started=time.time(), shots=draw.shots, draw=draw.seed)
+        workload = inputs.workload(inputs.tasks([draw]))
         observer.plan([], 1, [])
-        while not (record.curve and group.finished):
-            observer.update(record)
-            record.curve.append(group.advance())
-        record.end("complete", products := group.products())
-        folder.save(record, products)
-        observer.update(record)
+        queue = _OneRun(record, draw, folder, observer)
+        InProcessExecutor(gpu=spec.settings.gpu != 0).run(queue, workload)
 
     run_id = None
     if store:

@@ -16,7 +16,7 @@ from optuna.trial import TrialState
 from pretune.config.settings import Settings
 from pretune.config.space import Choice, Dimension, Space
 from pretune.kinds import Value
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.records import Record
 from pretune.runs.rungs import rung_objectives
 from pretune.seeds import derive_seed

@@ -14,7 +14,7 @@ from pretune.training.history import Cost
 def measure(compute: Callable[[], object]) -> Cost:
     """Run it once to fill any caches, once to count the FLOPs of its products and convolutions, and once to time it."""
     unknown_to_torch: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    if torch.backends.mkldnn.is_available():
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         unknown_to_torch[torch.ops.mkldnn._linear_pointwise] = _linear_flops
     with torch.no_grad():
         compute()

@@ -39,7 +39,7 @@ def _fold(task: Task, kept: list[int], held_out: list[int]) -> Task:
         train=_part(task.train.views, task.train.labels, kept, places),
         val=Split([val.views[0].joined(spare.views[0])], np.concatenate([val.labels, spare.labels])),
         test=_part(task.val.views, task.val.labels, [], places),
-        ensemble=None if task.ensemble is None else task.ensemble[kept],
+        texts={templates: features[kept] for templates, features in task.texts.items()},
         plain_shots=None,
         paced_as=len(task.train.labels),
     )

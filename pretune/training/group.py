@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Collection, Mapping
+from functools import partial
 from statistics import fmean
 
 import torch
 
 from pretune.backbone.text_tower import TextTower
-from pretune.prompts.parameter import Params
-from pretune.prompts.sentences import fill_defaults
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.training.folds import folds_of
 from pretune.training.history import Point, Product
 from pretune.training.scores import mean_score
@@ -17,12 +18,15 @@ from pretune.training.trainer import Trainer
 
 
 class TrainerGroup:
+    """The trainers of one run: one for each data set, and for each of its folds."""
+
     def __init__(
         self,
         params: Params,
         tasks: Mapping[str, Task],
         tower: TextTower,
         seed: int,
+        registry: Registry = BUILT_IN,
         *,
         fold_seed: int | None = None,
         whole: bool = True,
@@ -35,10 +39,11 @@ class TrainerGroup:
         self._judges: dict[str, list[Trainer]] = {}
         self._makers: dict[str, Trainer] = {}
         for name, task in tasks.items():
-            filled = fill_defaults(params, tower.tokenizer, task.template)
-            parts = [task] if fold_seed is None else folds_of(task, fold_seed)
-            judges = self._judges[name] = [Trainer(filled, part, tower, seed) for part in parts]
-            self._makers[name] = Trainer(filled, task, tower, seed) if whole and fold_seed is not None else judges[0]
+            filled = registry.fill(params, tower.tokenizer, task.template)
+            trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
+            judged_on = [task] if fold_seed is None else folds_of(task, fold_seed)
+            self._judges[name] = [*map(trainer_on, judged_on)]
+            self._makers[name] = trainer_on(task) if whole and fold_seed is not None else self._judges[name][0]
         self._lead = next(iter(self._judges.values()))[0]
         self._latest: dict[str, Point] = {}
 
@@ -49,10 +54,6 @@ class TrainerGroup:
     @property
     def finished(self) -> bool:
         return self._lead.finished
-
-    @property
-    def works_on_each_image(self) -> bool:
-        return self._lead.scorers()[0].works_on_each_image
 
     def advance(self, validate_at: Collection[int] = ()) -> Point:
         """Train an epoch, unless there are none to train. Validate at the given epochs, the last, and a few more."""

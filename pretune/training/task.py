@@ -1,7 +1,7 @@
 """Everything that a trial needs and that is the same for all trials: the classes, the images, and what is frozen."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,22 +12,24 @@ from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
 from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.data.draw import Draw
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import PixelScale
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
 from pretune.errors import InputError
-from pretune.features.images import Forms, Images, bytes_needed, read_images
+from pretune.features.images import Images, bytes_needed, read_images
+from pretune.features.needs import Needs
 from pretune.features.reader import Reader, View
-from pretune.prompts.parameter import Params
-from pretune.prompts.requirements import forms_for
-from pretune.prompts.teacher import ensemble_templates, template_features
+from pretune.features.texts import template_features
 from pretune.training.cost import measure
 from pretune.training.history import Cost
 
 
 @dataclass(frozen=True)
 class Split:
+    """Labelled images."""
+
     views: list[Images]
     """The same images, seen in several ways. Validation and test images have one view."""
     labels: NDArray[np.int64]
@@ -35,6 +37,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Task:
+    """One draw of one data set, ready to train on."""
+
     classes: Classes
     train: Split
     val: Split
@@ -45,8 +49,8 @@ class Task:
     provenance: Provenance
     image_tower: ImageTower | None = None
     """Only if some trial needs more of the images than their features."""
-    ensemble: NDArray[np.float32] | None = None
-    """The base classes' features under the template ensemble, if some trial needs them."""
+    texts: dict[tuple[str, ...], NDArray[np.float32]] = field(default_factory=dict)
+    """The base classes' frozen features under each set of templates that some part needs."""
     frozen_cost: Cost = field(default_factory=Cost)
     """Of one image's pass through the unprompted tower."""
     template: str = PLAIN_TEMPLATE
@@ -58,10 +62,14 @@ class Task:
     pixel_range: PixelScale = None
 
 
+Tasks = dict[Draw, dict[str, Task]]
+"""By draw, and then by the data set's name."""
+
+
 def build_task(
     selection: Selection,
     reader: Reader,
-    configurations: Sequence[Params],
+    needs: Collection[Needs],
     *,
     augment: str,
     views: int,
@@ -70,11 +78,11 @@ def build_task(
     like: Task | None = None,
     among: int = 1,
 ) -> Task:
-    """The configurations stand for all that will be trained on this task.
+    """The needs are those of all the parts that will be trained on this task.
 
     `like` is another draw of the same data, which lends what no draw changes. `among` so many tasks share the memory.
     """
-    backbone, compute, forms = reader.backbone, reader.compute, forms_for(configurations, training=True)
+    backbone, compute, forms = reader.backbone, reader.compute, Needs.of_all(needs)
     groups = [
         *([View(picture, augment, number) for picture in selection.shots] for number in range(views)),
         *(
@@ -96,9 +104,10 @@ def build_task(
         backbone.image.module.cpu()
         return replace(like, **drawn)
     [clip] = next(reader.clips([View(selection.val[0])]))
-    ensemble = None
-    if any(params.get("ensemble") for params in configurations):
-        ensemble = template_features(ensemble_templates(), selection.classes.base, backbone.text.to(compute))
+    texts = {}
+    if wanted := {each.templates for each in needs if each.templates}:
+        tower = backbone.text.to(compute)
+        texts = {each: template_features(each, selection.classes.base, tower).cpu().numpy() for each in wanted}
     frozen_cost = measure(lambda: backbone.image.encode([clip[:1]], compute))
     backbone.image.module.cpu()  # so that workers without a GPU can unpickle it
     return Task(
@@ -108,7 +117,7 @@ def build_task(
         resize=reader.resize,
         frames=reader.frames,
         image_tower=backbone.image if forms.pixels or forms.patches else None,
-        ensemble=None if ensemble is None else ensemble.cpu().numpy(),
+        texts=texts,
         frozen_cost=frozen_cost,
         template=selection.dataset.template,
         **drawn,
@@ -119,7 +128,7 @@ def provenance(selection: Selection, backbone: BackboneIdentity) -> Provenance:
     return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
 
 
-def _check_memory(reader: Reader, views: list[View], forms: Forms) -> None:
+def _check_memory(reader: Reader, views: list[View], forms: Needs) -> None:
     needed = bytes_needed(reader, views, forms)
     # A search holds them twice: here, and in Ray's object store.
     if (

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The one training loop. It names no part, and calls their hooks."""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pretune.backbone.text_tower import Chunk, TextTower
+from pretune.backbone.text_tower import TextTower
 from pretune.features.images import Images
-from pretune.prompts import losses
-from pretune.prompts.model import Learned, PromptModel
-from pretune.prompts.optimizer import MOMENTUM, learning_rate
-from pretune.prompts.parameter import Params
-from pretune.prompts.requirements import forms_for, widths_of
-from pretune.prompts.saved import Prompt
-from pretune.prompts.scorer import Pass, Scorer
-from pretune.prompts.sentences import prompt_sentences
-from pretune.prompts.teacher import template_features
+from pretune.features.needs import Needs
+from pretune.model.model import Model
+from pretune.model.saved import Prompt
+from pretune.model.scorer import Candidates, Scorer
+from pretune.parts.core.arguments import LabelledBatch, Towers, Vectors
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.part import Part
+from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.seeds import derive_seed
 from pretune.training.capture import CapturedStep
 from pretune.training.cost import measure
@@ -37,32 +36,31 @@ _TRAINING_A_VALIDATION = 10
 class Trainer:
     """Trains one configuration on a task's base classes, on the device that the tower is on."""
 
-    def __init__(self, params: Params, task: Task, tower: TextTower, seed: int) -> None:
+    def __init__(self, params: Params, task: Task, tower: TextTower, seed: int, registry: Registry = BUILT_IN) -> None:
         self.params, self.task, self.tower, self.seed = params, task, tower, seed
         self.epoch = 0
         self.epochs: int = params.get("epochs", 0)
+        self.parts = registry.parts_of(params)
+        self._towers = Towers(tower, task.image_tower)
         device = tower.compute.device
         with self._seeded():
-            self.model = PromptModel(params, tower, widths_of(tower, task.image_tower)).to(device)
+            self.model = Model(self.parts, self._towers, task.classes.base).to(device)
+        for part in self.parts:
+            if templates := part.needs().templates:
+                part.frozen_text = torch.tensor(task.texts[templates], device=device)
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.SGD(
-            self._weights, params.get("lr", 0), MOMENTUM, weight_decay=params.get("weight_decay", 0), fused=True
-        )
-        for weight in self._weights:  # the fused step would leave these uninitialised if its first one overflowed
-            self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._rate = torch.zeros((), device=device)
         self._labels = torch.tensor(task.train.labels, device=device)
-        self._average = [torch.zeros_like(weight) for weight in self._weights if params.get("average")]
-
-        # Logit adjustment (Menon et al., 2021): given the classes' frequencies, the prompt need not learn them.
-        counts = self._labels.bincount(minlength=task.classes.base_count)
-        self._log_prior = counts.clamp(min=1).log() if params.get("balance") else torch.zeros_like(counts)
-
-        halves = [half for half in (task.classes.base, task.classes.new) if half]
-        self._halves = [tower.prepare(prompt_sentences(params, names, tower.tokenizer)) for names in halves]
+        self._class_sizes = self._labels.bincount(minlength=task.classes.base_count)
+        self._halves = [self._candidates(names) for names in (task.classes.base, task.classes.new) if names]
         self._scorers: list[Scorer] | None = None
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        [part] = self.parts.having(Part.optimizer_for)
+        return part.optimizer_for(self._weights)
 
     @property
     def finished(self) -> bool:
@@ -88,18 +86,21 @@ class Trainer:
         """Take one optimiser step, and return the loss."""
         self.model.train()
         self._scorers = None
-        scorer = self._scorer(self.model(), self._halves[0])
-        student, regularizer = scorer(images), self.params["regularizer"]
-        loss = functional.cross_entropy(student.logits + self._log_prior, labels)
-        weight = self.params.get("regularizer_weight", 0)
-        if regularizer == "anchor":
-            loss = loss + weight * losses.anchor_loss(student.text, self._teacher_text)
-        elif regularizer == "self":
-            loss = loss + weight * losses.consistency_loss(student, self._teacher(scorer, images))
+        batch = LabelledBatch(images, self.tower.compute.device, labels, self._class_sizes)
+        output = self._scorer(self.model(), self._halves[0]).score(batch)
+
+        logits, targets = output.logits, labels
+        for part in self.parts:
+            logits, targets = part.cross_entropy_inputs(logits, targets, batch)
+        loss = functional.cross_entropy(logits, targets)
+        for part in self.parts.having(Part.loss):
+            loss = loss + part.loss(output, batch)
+
         self.optimizer.zero_grad()
-        self._scaler.scale(loss).backward(retain_graph=regularizer == "prograd")
-        if regularizer == "prograd":
-            self._remove_conflicts(losses.distillation_loss(student, self._teacher(scorer, images)), weight)
+        changing_gradients = self.parts.having(Part.gradients)
+        self._scaler.scale(loss).backward(retain_graph=bool(changing_gradients))
+        for part in changing_gradients:
+            part.gradients(output, batch, self._weights, self._gradients_of)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         return loss.detach()
@@ -107,8 +108,8 @@ class Trainer:
     def scorers(self) -> list[Scorer]:
         """Return the prompt as it stands, on the base classes and on any new ones."""
         if self._scorers is None:
-            learned = self.model.fold()
-            self._scorers = [self._scorer(learned, half) for half in self._halves]
+            vectors = self.model.fold()
+            self._scorers = [self._scorer(vectors, half) for half in self._halves]
         return self._scorers
 
     def product(self, point: Point) -> Product:
@@ -135,7 +136,7 @@ class Trainer:
         return Product(outcome, self.prompt().to_bytes(), predicted)
 
     def prompt(self) -> Prompt:
-        task, tensors = self.task, self.model.fold().tensors()
+        task, tensors = self.task, self.model.tensors()
         halves = {"base": task.classes.base, "new": task.classes.new}
         return Prompt(
             tensors,
@@ -148,22 +149,32 @@ class Trainer:
             task.provenance.select_on,
             self.tower.tokenizer.cleans,
             task.pixel_range,
+            self.parts.for_inference().names(),
         )
 
     def save(self) -> dict[str, Any]:
         """Return all that changes in training. Random numbers derive from the epoch, so they need no saving."""
-        weights = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "average": self._average}
-        return {"epoch": self.epoch, "scaler": self._scaler.state_dict(), **weights}
+        return {
+            "epoch": self.epoch,
+            "model": self.model.state_dict(),
+            "parts": [part.state for part in self.parts],
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.epoch, self._average, self._scorers = state["epoch"], state["average"], None
+        self.epoch, self._scorers = state["epoch"], None
+        for part, own in zip(self.parts, state["parts"], strict=True):
+            part.state = own
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
 
     def _train_epoch(self) -> float:
         self.epoch += 1
-        rate, self._scorers = learning_rate(self.params.get("lr", 0), self.epoch, self.epochs), None
+        self._scorers = None
+        [schedule] = self.parts.having(Part.learning_rate)
+        rate = schedule.learning_rate(self.epoch)
         # A graph reads the rate from the tensor that it was captured with.
         self.optimizer.param_groups[0]["lr"] = self._rate.fill_(rate) if self.tower.compute.graphs else rate
         view = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
@@ -173,13 +184,13 @@ class Trainer:
             loss = torch.stack([*map(self._captured_step or self.step, images, self._labels[rows])]).mean()
         if not loss.isfinite():
             raise DivergedError(f"Training diverged: its loss became NaN in epoch {self.epoch}. Use a lower lr.")
-        if self._average:
-            self._update_average()
+        for part in self.parts:
+            part.after_epoch(self.epoch, self._weights)
         return loss.item()
 
     @cached_property
     def _captured_step(self) -> CapturedStep | None:
-        forms = forms_for([self.params], training=True)
+        forms = Needs.of_all(self.parts.needs())
         # cuDNN replaces a recurrent layer's dropout state after each epoch's seed, which a graph would not follow.
         reseeded = any(isinstance(module, torch.nn.RNNBase) and module.dropout for module in self.model.modules())
         suits = not (forms.pixels or forms.patches or reseeded)
@@ -196,32 +207,14 @@ class Trainer:
     def _steps_an_epoch(self) -> int:
         return max(1, int((self.task.paced_as or len(self._labels)) // self.params["batch_size"]))
 
-    def _update_average(self) -> None:
-        """The average replaces the weights after the last epoch only."""
-        share = losses.gaussian_weights(self.epochs)[self.epoch - 1]
-        for mean, weight in zip(self._average, self._weights, strict=True):
-            mean.add_(weight.detach(), alpha=share)
-            if self.finished:
-                weight.detach().copy_(mean)
+    def _gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(self._scaler.scale(loss), self._weights, retain_graph=True, materialize_grads=True)
 
-    def _remove_conflicts(self, teacher_loss: Tensor, strength: float) -> None:
-        gradients = torch.autograd.grad(self._scaler.scale(teacher_loss), self._weights, materialize_grads=True)
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            if weight.grad is not None:
-                weight.grad = losses.without_conflict(weight.grad, gradient, strength)
+    def _candidates(self, names: list[str]) -> Candidates:
+        return Candidates.of(names, self.task.classes.base, self.parts, self.tower)
 
-    def _teacher(self, scorer: Scorer, images: Images) -> Pass:
-        features = scorer.frozen_features(images)
-        return Pass(features, self._teacher_text, self.tower.logit_scale * features @ self._teacher_text.T)
-
-    @cached_property
-    def _teacher_text(self) -> Tensor:
-        if self.params["ensemble"]:
-            return torch.tensor(self.task.ensemble, device=self.tower.compute.device)
-        return template_features([self.params["template"]], self.task.classes.base, self.tower)
-
-    def _scorer(self, learned: Learned, classes: list[Chunk]) -> Scorer:
-        return Scorer(learned, self.params, classes, self.tower, self.task.image_tower)
+    def _scorer(self, vectors: Vectors, candidates: Candidates) -> Scorer:
+        return Scorer(vectors, self.parts.for_inference(), candidates, self._towers)
 
     def _evaluate(self, split: Split) -> tuple[HalfResult | None, HalfResult | None]:
         labels, results = torch.tensor(split.labels), []
@@ -235,14 +228,14 @@ class Trainer:
     @cached_property
     def _cost(self) -> Cost:
         """Of classifying one more image among all the classes, once all that serves every image is computed."""
-        image, forms = self.task.val.views[0].take([0]), forms_for([self.params], training=False)
+        image = self.task.val.views[0].take([0])
         if image.pixels:  # of a video, one frame
             image = replace(image, pixels=[image.pixels[0][:1]])
         scorers = self.scorers()
         if scorers[0].works_on_each_image:  # one pass serves both halves
-            sentences = prompt_sentences(self.params, self.task.classes.names, self.tower.tokenizer)
-            scorers = [self._scorer(scorers[0].learned, self.tower.prepare(sentences))]
-        own = measure(lambda: [scorer(image) for scorer in scorers])
+            scorers = [self._scorer(scorers[0].vectors, self._candidates(self.task.classes.names))]
+        own = measure(lambda: [next(scorer.logits(image)) for scorer in scorers])
+        forms = scorers[0].needs
         frozen = self.task.frozen_cost if forms.features or forms.patches else Cost()
         return Cost(own.flops + frozen.flops, round(own.milliseconds + frozen.milliseconds, 2))
 

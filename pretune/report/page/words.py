@@ -16,9 +16,9 @@ def words_section(search: StoredSearch, backbone: str | None, observer: Observer
         return Section.absent(_TITLE, search.why_no_winner())
     if winner.params["method"] == "zeroshot":
         return Section.absent(_TITLE, "The best prompt is a fixed template, and has no learned vectors.")
-    from pretune.inference.classifier import Classifier
+    from pretune.inference.backbone import matching_backbone
     from pretune.inference.nearest import nearest_words
-    from pretune.prompts.saved import Prompt
+    from pretune.model.saved import Prompt
 
     paths = {name: search.folder.prompt_path(winner, name) for name in winner.datasets or [""]}
     try:
@@ -26,7 +26,7 @@ def words_section(search: StoredSearch, backbone: str | None, observer: Observer
     except InputError as error:
         return _left_out(str(error), observer)
     try:
-        tower = Classifier(next(iter(prompts.values())), backbone or search.settings.backbone, observer).backbone.text
+        tower = matching_backbone(next(iter(prompts.values())), backbone or search.settings.backbone, observer).text
     except (InputError, OSError) as error:
         remedy = "" if "--backbone" in str(error) else " If the model has moved, give it with --backbone."
         return _left_out(f"{error}{remedy}", observer)

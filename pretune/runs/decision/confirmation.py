@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from pretune.prompts.parameter import same_configuration
+from pretune.parts.core.parameter import same_configuration
 from pretune.runs.records import Record, ranked
 
 _FEWEST_SEEDS = 2

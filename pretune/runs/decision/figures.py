@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from pretune.data.draw import Shots
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.decision.groups import Kind, RunGroup
 from pretune.training.history import Outcome
 from pretune.training.scores import harmonic_mean, mean_accuracy

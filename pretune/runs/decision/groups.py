@@ -8,7 +8,7 @@ from typing import Literal
 
 from pretune.config.settings import Settings
 from pretune.config.space import Space
-from pretune.prompts.parameter import Params
+from pretune.parts.core.parameter import Params
 from pretune.runs.decision.confirmation import finished_confirmation
 from pretune.runs.naming import subject
 from pretune.runs.records import Record, ended_trials, fitted, ranked

@@ -1,0 +1,53 @@
+"""The executor that trains on Ray. Its imports wait until Ray's environment is set, which Ray reads only once."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pretune.backbone.image_tower import ImageTower
+from pretune.cluster.joined_ray import joined_ray
+from pretune.cluster.local_ray import local_ray
+from pretune.config.spec import Spec
+from pretune.runs.observer import Observer
+from pretune.training.execution import RunQueue, Workload
+
+if TYPE_CHECKING:
+    from pretune.cluster.capacity import Capacity
+    from pretune.cluster.extraction import ClusterExtractors
+
+
+class RayExecutor(ExitStack):
+    """Starts Ray, or joins the one at the address, when it is first needed. Leaving its context leaves that Ray."""
+
+    def __init__(self, spec: Spec, address: str | None, log_file: Path, observer: Observer) -> None:
+        super().__init__()
+        self._spec, self._address, self._log_file, self._observer = spec, address, log_file, observer
+
+    def run(self, queue: RunQueue, workload: Workload) -> None:
+        capacity, settings = self._capacity, self._spec.settings
+        from pretune.cluster.gpu_share import measured_gpu_share
+        from pretune.cluster.tuning import run_on_tune
+
+        # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
+        share = capacity.share(settings)
+        if settings.pack and share.gpu:
+            gpu = measured_gpu_share(self._spec, workload) or share.gpu
+            share = capacity.share(replace(settings, gpu=gpu))
+        run_on_tune(queue, workload, capacity, share)
+
+    def extractors(self, tower: ImageTower) -> "ClusterExtractors":
+        capacity = self._capacity
+        from pretune.cluster.extraction import ClusterExtractors
+
+        return ClusterExtractors(tower, self._spec.settings, capacity)
+
+    @cached_property
+    def _capacity(self) -> "Capacity":
+        address = self._address
+        self._observer.stage(f"Joining the Ray at {address}" if address else "Starting Ray")
+        self.enter_context(joined_ray(address, self._log_file) if address else local_ray(self._log_file))
+        from pretune.cluster.capacity import Capacity
+
+        return Capacity(self._observer, elastic=bool(address))

@@ -1,0 +1,38 @@
+"""Everything that a trial trains."""
+
+import torch
+from torch import Tensor, nn
+
+from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.part import Parts
+
+
+class Model(nn.Module):
+    """Builds the parts' weights, and holds each under its part's key."""
+
+    def __init__(self, parts: Parts, towers: Towers, classes: list[str]) -> None:
+        super().__init__()
+        self._parts = parts
+        self._no_context = torch.empty(0, towers.text_width, device=towers.text.compute.device)
+        for part in parts:
+            part.weights = part.build(towers, classes)
+            if part.weights is not None:
+                setattr(self, part.key(), part.weights)
+
+    def forward(self) -> Vectors:
+        vectors = Vectors(self._no_context)
+        for part in self._parts:
+            vectors = part.vectors(vectors)
+        return vectors
+
+    def fold(self) -> Vectors:
+        """Return the vectors for inference. They may share the model's weights, and so hold until the next step."""
+        self.eval()
+        with torch.no_grad():
+            return self.forward().detached()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return what a prompt file holds: the vectors, and the weights of the parts that inference runs."""
+        keys = [part.key() for part in self._parts.for_inference()]
+        weights = {name: weight for name, weight in self.state_dict().items() if name.partition(".")[0] in keys}
+        return {name: tensor.cpu().clone() for name, tensor in (self.fold().by_name() | weights).items()}

@@ -1,0 +1,165 @@
+"""A finished prompt, and its file: safetensors, with JSON in the metadata."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from pretune.backbone.names import BackboneIdentity
+from pretune.data.pixel_range import EACH, PixelScale
+from pretune.errors import InputError, cause_of, some
+from pretune.model.model import Model
+from pretune.model.scorer import Candidates, Scorer
+from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.part import Parts
+from pretune.parts.core.registry import BUILT_IN, Registry
+
+FORMAT_VERSION = 2
+_PREPARATION_OF_FORMAT_1 = {"clean_text": False, "pixel_range": EACH}
+_VECTORS = [each.name for each in fields(Vectors)]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What was learned, and all that it takes to use it on other images and classes."""
+
+    tensors: dict[str, Tensor]
+    """Those of `Model.tensors`."""
+    params: Params
+    backbone: BackboneIdentity
+    classes: dict[str, list[str]]
+    """The `base` names and the `new` ones."""
+    labels: list[str]
+    """What the data called the base and then the new classes."""
+    resize: str
+    frames: int
+    select_on: str = "none"
+    """That of the search that it comes from."""
+    clean_text: bool = True
+    """Whether it was trained on text that was cleaned as the backbone's makers do."""
+    pixel_range: PixelScale = None
+    """That of its data's images of more than 8 bits, if there were any."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The names of the parts that inference must run, by their keys."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.classes["base"], *self.classes["new"]]
+
+    @property
+    def trained_on(self) -> list[str]:
+        return [] if self.params["method"] == "zeroshot" else self.classes["base"]
+
+    def parts_from(self, registry: Registry) -> Parts:
+        """Return its parts, or refuse if the registry lacks one that inference must run."""
+        parts = registry.parts_of(self.params)
+        found = parts.for_inference().names()
+        if missing := [f"'{name}'" for key, name in self.parts.items() if found.get(key) != name]:
+            raise InputError(
+                f"This prompt runs {some(missing)} on each image, which is not among pretune's own parts. "
+                "Give its file with --plugin, or in Python its class in parts."
+            )
+        return parts
+
+    def scorer(self, classes: Sequence[str], towers: Towers, registry: Registry = BUILT_IN) -> Scorer:
+        """Return the prompt on any class names."""
+        parts, device = self.parts_from(registry), towers.text.compute.device
+        with torch.random.fork_rng(devices=[]):
+            model = Model(parts.for_inference(), towers, self.trained_on)
+        weights = {name: tensor for name, tensor in self.tensors.items() if name not in _VECTORS}
+        shapes = {(name, tensor.shape) for name, tensor in weights.items()}
+        if odd := shapes ^ {(name, tensor.shape) for name, tensor in model.state_dict().items()}:
+            raise InputError(
+                f"This prompt's tensors are not those that its parts have: {some(sorted({name for name, _ in odd}))}. "
+                "Use the pretune and any plugin that it was trained with."
+            )
+        model.load_state_dict(weights)
+        model.to(device).eval().requires_grad_(False)
+        vectors = Vectors(**{name: tensor.to(device) for name, tensor in self.tensors.items() if name in _VECTORS})
+        text = towers.text if self.clean_text else replace(towers.text, tokenizer=towers.text.tokenizer.as_typed())
+        return Scorer(vectors, parts.for_inference(), Candidates.of(classes, self.trained_on, parts, text), towers)
+
+    def to_bytes(self) -> bytes:
+        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        metadata = {
+            "format_version": FORMAT_VERSION,
+            "backbone": asdict(self.backbone),
+            "params": self.params,
+            "classes": self.classes,
+            "labels": self.labels,
+            "preprocess": {
+                "resize": self.resize,
+                "frames": self.frames,
+                "clean_text": self.clean_text,
+                "pixel_range": self.pixel_range,
+            },
+            "select_on": self.select_on,
+            "parts": self.parts,
+        }
+        metadata["checksum"] = _checksum(tensors, metadata)
+        return safetensors.torch.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            prompt = cls._read(path)
+        except InputError:
+            raise
+        except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"{path} is damaged, or is not a prompt file ({cause_of(error)}). "
+                "Give a prompt.safetensors as pretune wrote it."
+            ) from error
+        weights = [name for name in prompt.tensors if name not in _VECTORS]
+        if unknown := [name for name in weights if name.partition(".")[0] not in prompt.parts]:
+            raise InputError(
+                f"{path} has tensors that belong to none of its parts: {some(unknown)}. Without them it would be "
+                "another prompt. Use the pretune that wrote it."
+            )
+        return prompt
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys() if "format_version" in stored}
+        if "format_version" not in stored:
+            raise ValueError("it lacks pretune's metadata")
+        version = json.loads(stored["format_version"])
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}, from a newer pretune. Upgrade to read it.")
+        metadata = {key: json.loads(value) for key, value in stored.items()}
+        if metadata.pop("checksum", None) != _checksum(tensors, metadata):
+            raise ValueError("its checksum does not match")
+        preparation = (_PREPARATION_OF_FORMAT_1 if version == 1 else {}) | metadata["preprocess"]
+        params = metadata["params"]
+        return cls(
+            tensors,
+            params,
+            BackboneIdentity(**metadata["backbone"]),
+            metadata["classes"],
+            metadata["labels"],
+            preparation["resize"],
+            preparation["frames"],
+            metadata["select_on"],
+            preparation["clean_text"],
+            TypeAdapter(PixelScale).validate_python(preparation["pixel_range"]),
+            # A file that lists none is from before plugins could act in inference.
+            metadata.get("parts") or BUILT_IN.parts_of(params).for_inference().names(),
+        )
+
+
+def _checksum(tensors: dict[str, Tensor], metadata: dict[str, Any]) -> str:
+    """safetensors notices a file that is cut short, but not one whose bytes have changed."""
+    context, others = tensors["context"], sorted(tensors.keys() - {"context"})
+    described = json.dumps([metadata, context.shape, *([name, tensors[name].shape] for name in others)], sort_keys=True)
+    contents = (tensors[name].numpy().tobytes() for name in ("context", *others))
+    return hashlib.sha256(b"".join([described.encode(), *contents])).hexdigest()

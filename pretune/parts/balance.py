@@ -1,0 +1,18 @@
+"""Logit adjustment (Menon et al., 2021)."""
+
+from pretune.parts.core.arguments import LabelledBatch
+from pretune.parts.core.lazy import Tensor
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.part import Part
+
+
+class Balance(Part):
+    """Given the classes' frequencies in training, the prompt need not learn them."""
+
+    name = "balance"
+    order = 70
+
+    balance = Parameter(False, "Keep classes with more shots from being favoured.")
+
+    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
+        return logits + batch.class_sizes.clamp(min=1).log(), targets

@@ -1,0 +1,109 @@
+"""What a part's hooks receive."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from pretune.parts.core.lazy import Tensor, torch
+
+if TYPE_CHECKING:
+    from pretune.backbone.image_tower import ImageTower
+    from pretune.backbone.text_tower import TextTower
+    from pretune.features.images import Images
+
+
+@dataclass(frozen=True)
+class Towers:
+    """The frozen backbone, by whose widths parts size themselves."""
+
+    text: "TextTower"
+    image: "ImageTower | None"
+    """A trial has it only if some part needs pixels or patch tokens."""
+
+    @property
+    def text_width(self) -> int:
+        """Of a context vector."""
+        return self.text.width
+
+    @property
+    def feature_width(self) -> int:
+        """Of an image's or a class's feature."""
+        return self.text.feature_width
+
+    @property
+    def vision_width(self) -> int:
+        """Of a patch token. It is zero without a plain Vision Transformer."""
+        return self.image.blocks.width if self.image and self.image.blocks else 0
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """What the towers receive. They depend on no image and no class, so a saved prompt holds them ready made."""
+
+    context: Tensor
+    """[context_length, text width]. Zero-shot's has no rows."""
+    deep: Tensor | None = None
+    """[depth - 1, context_length, text width]"""
+    vision: Tensor | None = None
+    """[depth, context_length, vision width]"""
+
+    def by_name(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def detached(self) -> Self:
+        return type(self)(**{name: tensor.detach() for name, tensor in self.by_name().items()})
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some images, as tensors on the device."""
+
+    images: "Images"
+    device: str
+
+    @cached_property
+    def features(self) -> Tensor:
+        """The frozen tower's unit features: [images, feature width]."""
+        if self.images.placed is not None:
+            return self.images.placed
+        if self.images.features is None:
+            raise _not_asked_for("features")
+        return torch.tensor(self.images.features, device=self.device)
+
+    @cached_property
+    def patches(self) -> Tensor:
+        """The frozen tower's last tokens: [images, tokens, vision width]."""
+        import numpy as np
+
+        if self.images.patches is None:
+            raise _not_asked_for("patches")
+        return torch.from_numpy(np.stack(self.images.patches)).to(self.device, non_blocking=True).float()
+
+
+@dataclass(frozen=True)
+class LabelledBatch(Batch):
+    """The shots of one training step."""
+
+    labels: Tensor
+    class_sizes: Tensor
+    """How many shots each class has in all."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """What the prompted towers make of a batch."""
+
+    image: Tensor
+    """Unit features: [images, feature width]."""
+    text: Tensor
+    """Unit features: [classes, feature width], or with a fusion [images, classes, feature width]."""
+    logits: Tensor
+    """[images, classes]"""
+    scale: float
+    """What turns a cosine into a logit."""
+    trained: Tensor
+    """For each class, its place among those that were trained on, or -1."""
+
+
+def _not_asked_for(form: str) -> LookupError:
+    return LookupError(f"A part reads batch.{form}, so its needs() must return Needs({form}=True)")

@@ -1,0 +1,91 @@
+"""How a part declares a parameter. Validation, sampling, `--help` and the reference page all read this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pretune.backbone.tokenizer import Tokenizer
+from pretune.errors import InputError
+from pretune.kinds import Flag, Integer, Kind, OneOf, Real, Text, Value, spell
+
+Params = dict[str, Any]
+"""One configuration: a value for every parameter that applies, and for no other."""
+
+_LARGEST = 2**31
+
+
+@dataclass(frozen=True)
+class Condition:
+    """When a parameter applies."""
+
+    text: str
+    reads: tuple[str, ...]
+    """The parameters that `holds` looks at. They must be declared earlier."""
+    holds: Callable[[Params], bool]
+
+
+ALWAYS = Condition("", (), lambda params: True)
+TRAINED = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
+
+
+class Parameter:
+    """A value that a search can vary. Declare it in a part's class, and read it from `self`.
+
+    Without a `kind`, the default sets the type: a flag, a whole number, a real number or text. A list of words is a
+    choice, whose first word is the default. `when` names the values that earlier parameters must have for it to apply.
+    A default of `None` is left to `fill`, which gets the other values, the tokenizer and the data's template.
+    """
+
+    def __init__(
+        self,
+        default: Value | Sequence[str] | Callable[[Params], Value] | None,
+        help: str = "",
+        *,
+        when: Mapping[str, Value] | Condition = ALWAYS,
+        kind: Kind | None = None,
+        fill: Callable[[Params, Tokenizer, str | None], Value | None] | None = None,
+    ) -> None:
+        self.kind = kind or _kind_of(default)
+        self.default: Any = default[0] if isinstance(default, list | tuple) else default
+        self.help = help
+        self.when = when if isinstance(when, Condition) else _equal_to(when)
+        self.fill = fill
+
+    def default_given(self, earlier: Params) -> Any:
+        return self.default(earlier) if callable(self.default) else self.default
+
+    def __set_name__(self, part: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, part: Any, owner: type) -> Any:
+        """Return a part's value, or `None` where the parameter does not apply."""
+        return self if part is None else part.params.get(self._name)
+
+
+def same_configuration(one: Params, other: Params) -> bool:
+    """Tell whether two runs of one search have the same configuration, whichever releases ran them.
+
+    Two that differ do so in a parameter that both have, if only in the one that makes another apply. A parameter that
+    just one has is therefore unknown to the other's release, and stands at the default that means what that did.
+    """
+    return all(one[name] == other[name] for name in one.keys() & other.keys())
+
+
+def _equal_to(values: Mapping[str, Value]) -> Condition:
+    text = " and ".join(f"{name}: {spell(value)}" for name, value in values.items())
+    return Condition(text, tuple(values), lambda params: values.items() <= params.items())
+
+
+def _kind_of(default: object) -> Kind:
+    match default:
+        case bool():
+            return Flag()
+        case int():
+            return Integer(-_LARGEST, _LARGEST)
+        case float():
+            return Real(-_LARGEST)
+        case str():
+            return Text("text")
+        case [_, *_] if all(isinstance(word, str) and word == word.lower() for word in default):
+            return OneOf(tuple(map(str, default)))
+    raise InputError(f"a default must be a flag, a number, text, or a list of lower-case words, and not {default!r}")

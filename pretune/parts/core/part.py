@@ -1,0 +1,125 @@
+"""The one interface through which an idea acts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+from pretune.backbone.tokenizer import Ids, Tokenizer
+from pretune.features.needs import Needs
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Towers, Vectors
+from pretune.parts.core.lazy import Tensor, torch
+from pretune.parts.core.parameter import TRAINED, Parameter, Params
+
+
+class Part:
+    """One idea. Its hooks stand here in the order in which they are called, and each defaults to changing nothing.
+
+    A part of a `family` is on when the parameter of that name has the part's `name` as its value. Any other is on
+    when the parameter of its own name is true or non-zero or, if there is no such parameter, in all training.
+    """
+
+    name: ClassVar[str]
+    """A class without one is only a base for others."""
+    family: ClassVar[str | None] = None
+    order: ClassVar[int] = 100
+    """Lower ones act first, and draw their first weights first."""
+    parameters: ClassVar[dict[str, Parameter]] = {}
+
+    weights: Any = None
+    """What `build` returned."""
+    frozen_text: Tensor
+    """In training, the base classes' unit features under the templates of `needs`."""
+
+    def __init_subclass__(cls) -> None:
+        declared = {name: value for name, value in vars(cls).items() if isinstance(value, Parameter)}
+        cls.parameters = cls.parameters | declared
+
+    def __init__(self, params: Params) -> None:
+        self.params = params
+        self.state: dict[str, Any] = {}
+        """Tensors and numbers, other than weights, that a checkpoint must keep."""
+
+    @classmethod
+    def key(cls) -> str:
+        """Return the name of the parameter that switches it on, which is also the prefix of its tensors."""
+        return cls.family or cls.name
+
+    @classmethod
+    def is_on(cls, params: Params) -> bool:
+        if cls.family:
+            return params.get(cls.family) == cls.name
+        return bool(params.get(cls.name)) if cls.name in cls.parameters else TRAINED.holds(params)
+
+    def check(self, towers: Towers) -> list[str]:
+        """Return the reasons why this backbone cannot run it."""
+        return []
+
+    def needs(self) -> Needs:
+        """Say what must be computed before training. A fusion gets the features unless it says otherwise."""
+        return Needs(features=type(self).fuse is not Part.fuse)
+
+    def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
+        """Return what the text tower reads for each class. One part does this."""
+        raise NotImplementedError
+
+    def build(self, towers: Towers, classes: list[str]) -> Any:
+        """Return what to train on these classes: a `torch.nn.Module`, a `torch.nn.Parameter`, or nothing."""
+
+    def optimizer_for(self, weights: list[Tensor]) -> "torch.optim.Optimizer":
+        """Return the optimiser. One part does this."""
+        raise NotImplementedError
+
+    def learning_rate(self, epoch: int) -> float:
+        """Return the rate of an epoch, counted from 1. One part does this."""
+        raise NotImplementedError
+
+    def vectors(self, vectors: Vectors) -> Vectors:
+        """Change what the towers receive. A saved prompt holds the result, and needs this part no more."""
+        return vectors
+
+    def fuse(self, context: Tensor, batch: Batch) -> Tensor:
+        """Return a context for each image: [images, context_length, text width]."""
+        return context
+
+    def logits(self, output: Output) -> Tensor:
+        """Return other logits, for whichever classes the output has."""
+        return output.logits
+
+    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
+        """Change what the cross-entropy compares. Targets are labels, or rows of probabilities."""
+        return logits, targets
+
+    def loss(self, output: Output, batch: LabelledBatch) -> Tensor | float:
+        """Return a term to add to the cross-entropy."""
+        return 0.0
+
+    def gradients(
+        self, output: Output, batch: Batch, weights: list[Tensor], gradients_of: Callable[[Tensor], Sequence[Tensor]]
+    ) -> None:
+        """Change the weights' `grad` before the step. `gradients_of` differentiates another loss, on the same scale."""
+
+    def after_epoch(self, epoch: int, weights: list[Tensor]) -> None:
+        """Act on all the trained weights, before they are validated."""
+
+
+class Parts(tuple[Part, ...]):
+    """The parts that are on in one configuration, in the order in which they act."""
+
+    def having(self, *hooks: Callable[..., object]) -> Self:
+        """Return those that override any of these hooks."""
+        return type(self)(part for part in self if any(getattr(type(part), hook.__name__) != hook for hook in hooks))
+
+    def for_inference(self) -> Self:
+        """Return those that see images or classes, and so cannot be folded into a prompt's vectors."""
+        return self.having(Part.fuse, Part.logits)
+
+    def names(self) -> dict[str, str]:
+        return {part.key(): part.name for part in self}
+
+    def needs(self) -> set[Needs]:
+        """Return what they need in training. Images that no part sends through the tower are known by features."""
+        needs = {part.needs() for part in self}
+        return needs | {Needs(features=not Needs.of_all(needs).pixels)}
+
+    def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
+        [part] = self.having(Part.sentences)
+        return part.sentences(classes, tokenizer)

@@ -1,0 +1,87 @@
+"""The parts that one search may use, and what follows from them."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pretune.parts
+from pretune.backbone.tokenizer import Tokenizer
+from pretune.errors import InputError
+from pretune.kinds import OneOf, Value
+from pretune.parts.core.admission import admitted
+from pretune.parts.core.merging import merged_parameters
+from pretune.parts.core.parameter import Parameter, Params
+from pretune.parts.core.part import Part, Parts
+from pretune.parts.core.plugins import Plugin, digest_of, parts_in
+from pretune.parts.presets import METHOD, PRESETS
+
+PASSED = "part:"
+"""Among a search's digests, this marks the name of a part that a program passed, and that no file holds."""
+
+
+def _shipped_parts() -> Iterator[type[Part]]:
+    """Import every module under `parts`. One whose name starts with _ is a helper, which may import torch."""
+    for found in pkgutil.walk_packages(pretune.parts.__path__, "pretune.parts."):
+        if "._" not in found.name and not found.name.startswith(__package__):
+            yield from parts_in(importlib.import_module(found.name))
+
+
+_SHIPPED = sorted(dict.fromkeys(_shipped_parts()), key=lambda part: part.order)
+
+
+class Registry:
+    """pretune's own parts, with those of some plugins and those that a program passed. It never changes."""
+
+    def __init__(self, plugins: Sequence[Plugin] = (), passed: Sequence[type[Part]] = ()) -> None:
+        if len({plugin.name for plugin in plugins}) < len(plugins):
+            raise InputError("two of these files have the same name, by which a search knows them. Rename one.")
+        self.plugins, self.passed = tuple(plugins), tuple(passed)
+        self.added: list[type[Part]] = []
+        for part in dict.fromkeys([*(part for plugin in plugins for part in plugin.parts()), *passed]):
+            self.added.append(admitted(part, [*_SHIPPED, *self.added]))
+        self.parts = sorted([*_SHIPPED, *self.added], key=lambda part: part.order)
+        self.parameters: dict[str, Parameter] = {"method": METHOD} | merged_parameters([*_SHIPPED, *self.added])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker runs the plugins for itself."""
+        return Registry, (self.plugins, self.passed)
+
+    def digests(self) -> dict[str, str]:
+        """Return what shows whether an added part has changed."""
+        of_files = {plugin.name: plugin.digest for plugin in self.plugins}
+        return of_files | {PASSED + part.name: digest_of(part) for part in self.passed}
+
+    def default_for(self, name: str, earlier: Params) -> Any:
+        """Return the value of a parameter that the user left alone, given those declared before it."""
+        preset = PRESETS.get(earlier.get("method", ""), {})
+        return preset[name] if name in preset else self.parameters[name].default_given(earlier)
+
+    def configure(self, given: Mapping[str, Value]) -> Params:
+        """Complete some values with their method's preset, and leave out those that do not apply."""
+        params: Params = {}
+        for name, parameter in self.parameters.items():
+            if parameter.when.holds(params):
+                params[name] = given[name] if name in given else self.default_for(name, params)
+        return params
+
+    def fill(self, params: Params, tokenizer: Tokenizer, template: str | None) -> Params:
+        """Fill in the parameters whose defaults come from the backbone and from the data."""
+        filled = dict(params)
+        for name, parameter in self.parameters.items():
+            if parameter.fill and name in params and params[name] is None:
+                filled[name] = parameter.fill(params, tokenizer, template)
+        return filled
+
+    def knows(self, params: Params) -> bool:
+        """Tell whether a configuration can do without any part that is not here."""
+        if not params.keys() <= self.parameters.keys():
+            return False
+        kinds = {name: self.parameters[name].kind for name in params}
+        return all(params[name] in kind.names for name, kind in kinds.items() if isinstance(kind, OneOf))
+
+    def parts_of(self, params: Params) -> Parts:
+        return Parts(part(params) for part in self.parts if part.is_on(params))
+
+
+BUILT_IN = Registry()

@@ -1,0 +1,42 @@
+"""Prompts in the text tower's deeper layers, as in IVLP (Rasheed et al., 2023) and MaPLe (Khattak et al., 2023)."""
+
+from dataclasses import replace
+
+from pretune.kinds import Integer
+from pretune.parts.context import random_vectors
+from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.lazy import Tensor, nn
+from pretune.parts.core.parameter import Parameter, Params
+from pretune.parts.core.part import Part
+from pretune.parts.presets import PRESETS
+
+DEPTH = Parameter(1, "Layers that get prompts of their own, from the first on.", kind=Integer(1, 128))
+
+
+class Deep(Part):
+    """Vectors that overwrite the context's places before each further layer."""
+
+    name = "deep"
+    order = 40
+
+    depth = DEPTH
+
+    def check(self, towers: Towers) -> list[str]:
+        return too_deep(self.params, "text", towers.text.layers)
+
+    def build(self, towers: Towers, classes: list[str]) -> Tensor | None:
+        if self.depth == 1:
+            return None
+        return nn.Parameter(random_vectors(towers, self.depth - 1, self.params["context_length"]))
+
+    def vectors(self, vectors: Vectors) -> Vectors:
+        return replace(vectors, deep=self.weights)
+
+
+def too_deep(params: Params, tower: str, layers: int) -> list[str]:
+    depth, method = params["depth"], params["method"]
+    if depth <= layers:
+        return []
+    is_published = PRESETS[method].get("depth") == depth
+    remedy = f"That is {method}'s own, which its baseline uses unless depth is fixed at" if is_published else "Use"
+    return [f"depth: {depth} is beyond the {tower} tower's {layers} layers. {remedy} {layers} or less."]

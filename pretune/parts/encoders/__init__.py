@@ -1,0 +1,53 @@
+"""The reparameterisation encoders of PRE (Pham et al.)."""
+
+from dataclasses import replace
+from typing import Any
+
+from pretune.features.needs import Needs as Needs
+from pretune.kinds import Integer, Real
+from pretune.kinds import Text as Text
+from pretune.kinds import Value as Value
+from pretune.parts.core.arguments import Batch as Batch
+from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
+from pretune.parts.core.arguments import Output as Output
+from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.lazy import Module, Tensor, nn, torch
+from pretune.parts.core.lazy import functional as functional
+from pretune.parts.core.parameter import ALWAYS, Condition, Parameter
+from pretune.parts.core.parameter import Params as Params
+from pretune.parts.core.part import Part
+
+
+def layers_parameter(default: int) -> Parameter:
+    return Parameter(default, "The encoder's depth.", kind=Integer(1, 12))
+
+
+def dropout_parameter(default: float, when: Condition = ALWAYS) -> Parameter:
+    return Parameter(default, "Dropout inside the encoder.", when=when, kind=Real(0, below=1))
+
+
+class Encoder(Part):
+    """Passes the context through a network. A subclass says which."""
+
+    family = "encoder"
+    order = 20
+
+    encoder = Parameter("none", "The network that the context passes through.")
+    shared = Parameter(True, "One network for the whole context, rather than one a token.")
+    residual = Parameter(True, "Add the context to the encoder's output.")
+
+    def network(self, width: int) -> Module:
+        """Return a network from [tokens, width] to the same shape."""
+        raise NotImplementedError
+
+    def encode(self, network: Module, tokens: Tensor) -> Any:
+        return network(tokens)
+
+    def build(self, towers: Towers, classes: list[str]) -> Module:
+        count = 1 if self.shared else self.params["context_length"]
+        return nn.ModuleList(self.network(towers.text_width) for _ in range(count))
+
+    def vectors(self, vectors: Vectors) -> Vectors:
+        pieces = vectors.context.chunk(len(self.weights))
+        encoded = torch.cat([*map(self.encode, self.weights, pieces)])
+        return replace(vectors, context=vectors.context + encoded if self.residual else encoded)

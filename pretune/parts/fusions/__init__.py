@@ -1,0 +1,54 @@
+"""Ways to fuse the image into the context: CoCoOp's (Zhou et al., 2022), and QNet's (Shi et al.) with its ablations."""
+
+from typing import Any
+
+from pretune.features.needs import Needs as Needs
+from pretune.kinds import Integer as Integer
+from pretune.kinds import Real as Real
+from pretune.kinds import Text as Text
+from pretune.kinds import Value as Value
+from pretune.parts.core.arguments import Batch, Towers
+from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
+from pretune.parts.core.arguments import Output as Output
+from pretune.parts.core.arguments import Vectors as Vectors
+from pretune.parts.core.lazy import Module, Tensor, nn, torch
+from pretune.parts.core.lazy import functional as functional
+from pretune.parts.core.parameter import ALWAYS as ALWAYS
+from pretune.parts.core.parameter import Condition as Condition
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import Params as Params
+from pretune.parts.core.part import Part
+
+FUSION_SKIP = Parameter(False, "Add the context to the fusion's output, which would otherwise replace it.")
+
+
+class Fusion(Part):
+    """Gives each image a context of its own."""
+
+    family = "fusion"
+    order = 30
+
+    fusion = Parameter("none", "How each image changes the context.")
+
+
+class MetaNetFusion(Fusion):
+    """Combines the context with one vector for the image, which CoCoOp's meta-net makes from its feature."""
+
+    def networks(self, width: int) -> dict[str, Module]:
+        """Return those that `combine` uses, by the names that their tensors are saved under."""
+        return {}
+
+    def combine(self, context: Tensor, image: Tensor) -> Any:
+        """Both are [images, context_length, width], and so is the result."""
+        raise NotImplementedError
+
+    def build(self, towers: Towers, classes: list[str]) -> Module:
+        features, width = towers.feature_width, towers.text_width
+        hidden = max(1, features // 16)
+        meta_net = nn.Sequential(nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, width))
+        return nn.ModuleDict({"meta_net": meta_net, **self.networks(width)})
+
+    def fuse(self, context: Tensor, batch: Batch) -> Tensor:
+        context, image = torch.broadcast_tensors(context, self.weights.meta_net(batch.features)[:, None])
+        fused: Tensor = self.combine(context, image)
+        return context + fused if self.params.get("fusion_skip") else fused

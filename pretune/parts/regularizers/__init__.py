@@ -1,0 +1,60 @@
+"""Ways to keep a learned prompt near the frozen model, which acts as a teacher."""
+
+from functools import cache
+
+from pretune.features.needs import Needs
+from pretune.kinds import Integer as Integer
+from pretune.kinds import Real
+from pretune.kinds import Text as Text
+from pretune.kinds import Value as Value
+from pretune.parts.core.arguments import Batch, Output
+from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
+from pretune.parts.core.arguments import Towers as Towers
+from pretune.parts.core.arguments import Vectors as Vectors
+from pretune.parts.core.lazy import Module as Module
+from pretune.parts.core.lazy import Tensor
+from pretune.parts.core.lazy import functional as functional
+from pretune.parts.core.lazy import nn as nn
+from pretune.parts.core.lazy import torch as torch
+from pretune.parts.core.parameter import ALWAYS as ALWAYS
+from pretune.parts.core.parameter import Condition as Condition
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import Params as Params
+from pretune.parts.core.part import Part
+from pretune.parts.zero_shot import template_parameter
+
+_ENSEMBLE_SIZE = 60
+
+
+def weight_parameter(published: float) -> Parameter:
+    return Parameter(published, "The regulariser's strength.", kind=Real(0))
+
+
+def ensemble_parameter(default: bool) -> Parameter:
+    return Parameter(default, f"The teacher averages {_ENSEMBLE_SIZE} templates.")
+
+
+@cache
+def ensemble_templates() -> tuple[str, ...]:
+    """PromptSRC's templates are the first 60 of the 80 that OpenAI wrote for ImageNet."""
+    from open_clip import OPENAI_IMAGENET_TEMPLATES
+
+    return tuple(template("{}") for template in OPENAI_IMAGENET_TEMPLATES[:_ENSEMBLE_SIZE])
+
+
+class Regularizer(Part):
+    """Compares the prompt's output with the frozen model's under a template."""
+
+    family = "regularizer"
+    order = 80
+
+    regularizer = Parameter("none", "KgCoOp's loss, ProGrad's rule, or PromptSRC's losses.")
+    regularizer_weight = weight_parameter(1.0)
+    ensemble = ensemble_parameter(False)
+    template = template_parameter(when={"ensemble": False})
+
+    def needs(self) -> Needs:
+        return Needs(features=True, templates=ensemble_templates() if self.ensemble else (self.template,))
+
+    def teacher_logits(self, output: Output, batch: Batch) -> Tensor:
+        return output.scale * batch.features @ self.frozen_text.T

@@ -1,0 +1,23 @@
+"""KgCoOp's loss (Yao, Zhang and Xu, 2023)."""
+
+from dataclasses import replace
+from typing import Any
+
+from pretune.features.needs import Needs
+from pretune.parts.core.arguments import LabelledBatch, Output
+from pretune.parts.regularizers import Regularizer, weight_parameter
+
+
+class Anchor(Regularizer):
+    """One less the mean cosine between the classes' features and the teacher's."""
+
+    name = "anchor"
+
+    regularizer_weight = weight_parameter(8.0)
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), features=False)
+
+    def loss(self, output: Output, batch: LabelledBatch) -> Any:
+        cosines = (output.text * self.frozen_text).sum(dim=-1)
+        return self.regularizer_weight * (1 - cosines.mean())

@@ -1,0 +1,61 @@
+"""Prompts in the image tower: IVLP's (Rasheed et al., 2023) and MaPLe's (Khattak et al., 2023)."""
+
+import copy
+from dataclasses import replace
+
+from pretune.features.needs import Needs
+from pretune.parts.context import PUBLISHED_RANDOM_STD
+from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.lazy import Module, Tensor, nn, torch
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.part import Part
+from pretune.parts.deep import DEPTH, too_deep
+
+
+class Vision(Part):
+    """Vectors that join the patch tokens in as many layers as the text tower has prompts."""
+
+    family = "vision"
+    order = 50
+
+    vision = Parameter(
+        "none", "Prompts in the image tower: free vectors, or a linear map of each layer's text prompts."
+    )
+    depth = DEPTH
+
+    def check(self, towers: Towers) -> list[str]:
+        blocks = towers.image and towers.image.blocks
+        return too_deep(self.params, "image", len(blocks.layers)) if blocks else []
+
+    def needs(self) -> Needs:
+        return Needs(pixels=True)
+
+
+class Independent(Vision):
+    """Free vectors."""
+
+    name = "independent"
+
+    def build(self, towers: Towers, classes: list[str]) -> Tensor:
+        shape = (self.depth, self.params["context_length"], towers.vision_width)
+        return nn.Parameter(PUBLISHED_RANDOM_STD * torch.randn(shape))
+
+    def vectors(self, vectors: Vectors) -> Vectors:
+        return replace(vectors, vision=self.weights)
+
+
+class Coupled(Vision):
+    """A linear map of each layer's text prompts."""
+
+    name = "coupled"
+
+    def build(self, towers: Towers, classes: list[str]) -> Module:
+        # As published, the deeper layers' maps start as copies of one draw.
+        first = nn.Linear(towers.text_width, towers.vision_width)
+        deeper = nn.Linear(towers.text_width, towers.vision_width)
+        return nn.ModuleList([first, *(copy.deepcopy(deeper) for _ in range(self.depth - 1))])
+
+    def vectors(self, vectors: Vectors) -> Vectors:
+        layers = [vectors.context] if vectors.deep is None else [vectors.context, *vectors.deep]
+        coupled = [couple(text) for couple, text in zip(self.weights, layers, strict=True)]
+        return replace(vectors, vision=torch.stack(coupled))

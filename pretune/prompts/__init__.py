@@ -1,1 +1,0 @@
-"""The parts of a prompt, the published methods as presets of them, and the saved prompt."""

@@ -1,0 +1,30 @@
+"""The one ASHA rule (Li et al., 2020), with a memory of earlier runs. `runs.rungs` says where the rungs lie."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from pretune.config.settings import Settings
+from pretune.runs.records import Record
+from pretune.runs.rungs import rung_objectives
+
+
+class Asha:
+    """A trial passes a rung if it would be among the best 1 / `reduction` of those that reached it earlier."""
+
+    def __init__(self, settings: Settings, earlier: list[Record]) -> None:
+        """The curves of runs that were interrupted must end at their checkpoints."""
+        self._percentile = 100 * (1 - 1 / settings.reduction)
+        self._objectives = defaultdict[int, list[float]](list)
+        self._decisions: dict[tuple[int, int], bool] = {}
+        for record in earlier:
+            for rung, objective in rung_objectives(record, settings).items():
+                self.passes(record.number, rung, objective)
+
+    def passes(self, trial: int, rung: int, objective: float) -> bool:
+        """A trial that comes to a rung again, after its worker died, gets the same answer."""
+        if (trial, rung) not in self._decisions:
+            earlier = self._objectives[rung]
+            self._decisions[trial, rung] = not earlier or bool(objective >= np.percentile(earlier, self._percentile))
+            earlier.append(objective)
+        return self._decisions[trial, rung]

@@ -1,0 +1,94 @@
+"""The seam between what decides on runs, a `RunQueue`, and what trains them, an `Executor`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
+
+from pretune.backbone.compute import best_compute
+from pretune.backbone.text_tower import TextTower
+from pretune.data.draw import Draw
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.registry import Registry
+from pretune.training.failure import RunFailure
+from pretune.training.history import Point, Product
+from pretune.training.task import Tasks
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What all the runs of a queue share. It can travel to another machine."""
+
+    tasks: Tasks
+    tower: TextTower
+    registry: Registry
+    precision: str | None
+    cuda_graphs: bool
+
+    def placed(self, *, gpu: bool) -> Self:
+        """Return it with its tower on this machine's best device."""
+        compute = best_compute(self.precision, self.cuda_graphs, gpu)
+        return replace(self, tower=self.tower.to(compute))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One run, as an executor sees it."""
+
+    key: tuple[str, int]
+    """Its role and its number, by which the queue knows it."""
+    params: Params
+    seed: int
+    draw: Draw
+    rungs: Sequence[int] = ()
+    """The epochs after which it may be pruned."""
+    on_folds: bool = False
+    """Whether folds of the base classes give its validation scores."""
+    whole: bool = True
+    """Whether it trains on all the base classes, besides any folds."""
+    resumable: bool = False
+    """Whether the queue keeps checkpoints of it."""
+
+
+@dataclass(frozen=True)
+class EpochReport:
+    """A run's news. Its last report has either products or an error."""
+
+    point: Point | None = None
+    products: dict[str, Product] = field(default_factory=dict)
+    error: str | None = None
+    checkpoint: bytes | None = None
+    note: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.products or self.error)
+
+
+class RunQueue(Protocol):
+    """Hands out runs, and hears what becomes of them."""
+
+    @property
+    def most_at_once(self) -> int:
+        """How many of its runs may train side by side."""
+
+    def start_next(self) -> Assignment | None:
+        """Return the next run, or `None` if none is to start now."""
+
+    def checkpoint_of(self, run: Assignment) -> bytes | None:
+        """Return what an interrupted run goes on from."""
+
+    def goes_on(self, run: Assignment, point: Point) -> bool:
+        """Tell whether a run that has reached this point should train on."""
+
+    def report(self, run: Assignment, report: EpochReport) -> None:
+        """Take a run's news."""
+
+    def lose(self, run: Assignment, failure: RunFailure) -> None:
+        """Take back a run that broke off without a last report. It may be handed out again."""
+
+
+class Executor(Protocol):
+    """Trains runs, in this process or elsewhere."""
+
+    def run(self, queue: RunQueue, workload: Workload) -> None:
+        """Return once the queue has no more to start, and all that it started has ended."""

@@ -1,0 +1,48 @@
+"""Configurations that follow from the parts' declarations, so that a new part meets the contract tests unasked."""
+
+from pretune.kinds import Flag, Integer, OneOf, Real
+from pretune.parts.core.registry import BUILT_IN
+
+# Each makes some parameter apply that does not by default.
+_ENABLING = [{}, {"layers": 2}, {"ensemble": False}]
+# For parameters that are text, or whose neighbouring values do too little.
+_OTHER_VALUES = {
+    "context_length": [8, 2],
+    "init": ["random", "an image of the"],
+    "template": ["{} texture."],
+    "weight_decay": [0.1],
+    "batch_size": [4],
+    "epochs": [4],
+    "average": [True],
+}
+
+
+def other_values(name, value):
+    """Return values of a parameter that must each give another result than this one does."""
+    if name in _OTHER_VALUES:
+        return _OTHER_VALUES[name]
+    match BUILT_IN.parameters[name].kind:
+        case Flag():
+            return [not value]
+        case OneOf(names):
+            return [each for each in names if each != value]
+        case Integer():
+            return [value + 1]
+        case Real():
+            return [0.3]
+
+
+def switched_on(part):
+    """Return what turns a part on, which is nothing for one that is on in all training."""
+    if part.family:
+        return {part.family: part.name}
+    return {part.name: other_values(part.name, False)[0]} if part.name in part.parameters else {}
+
+
+def changes():
+    """Yield a configuration and a change to it, for each parameter of each part."""
+    for part in BUILT_IN.parts:
+        for name in [each for each in part.parameters if each != part.family]:
+            start = {} if name == part.name else switched_on(part)
+            given = next(start | more for more in _ENABLING if name in BUILT_IN.configure(start | more))
+            yield from ((given, {name: value}) for value in other_values(name, BUILT_IN.configure(given)[name]))
