@@ -19,6 +19,8 @@ _OWN_FILE = re.compile(r"(features|pictures)-v\d+[\w-]*\.sqlite")
 
 @dataclass(frozen=True)
 class Cache:
+    """An open file of results that are slow to compute. A key keeps the first value that it was given."""
+
     connection: sqlite3.Connection
 
     def get(self, key: bytes) -> bytes | None:
@@ -33,6 +35,8 @@ class Cache:
 
 @dataclass(frozen=True)
 class CacheFile:
+    """What `pretune cache` shows of one file. Its fields are those of `cache --json`."""
+
     path: str
     holds: str
     entries: int | None

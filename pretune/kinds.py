@@ -18,6 +18,8 @@ SettingValue = Value | Sequence[Value] | dict[str, str]
 
 
 class Kind(Protocol):
+    """The values that a setting or a parameter allows: how to read one, and how to describe them."""
+
     def parse(self, text: str) -> Value:
         """Read a value, or raise `InputError`."""
 
@@ -42,6 +44,8 @@ def _read_number(kind: Kind, text: str) -> float:
 
 @dataclass(frozen=True)
 class Integer:
+    """A whole number between two bounds, or perhaps one word in its place, such as `all`."""
+
     low: int
     high: int
     or_word: str | None = None
@@ -60,6 +64,8 @@ class Integer:
 
 @dataclass(frozen=True)
 class Real:
+    """A finite number from a lower bound up to, but not including, an upper one."""
+
     low: float
     low_allowed: bool = True
     below: float = math.inf
@@ -77,6 +83,8 @@ class Real:
 
 @dataclass(frozen=True)
 class Flag:
+    """True or false, which may also be typed as yes or no, or as on or off."""
+
     def parse(self, text: str) -> Value:
         if text.lower() in ("true", "yes", "on"):
             return True
@@ -90,6 +98,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class OneOf:
+    """A name from a known set, typed in any letter case."""
+
     names: Collection[str]
 
     def parse(self, text: str) -> Value:
@@ -103,6 +113,8 @@ class OneOf:
 
 @dataclass(frozen=True)
 class Text:
+    """Text that is kept as it was typed, if it passes a test. By default it must not be empty."""
+
     description: str
     accepts: Callable[[str], bool] = bool
 
@@ -169,6 +181,8 @@ class Span:
 
 
 class FileList:
+    """The paths of some Python files, always written as a list."""
+
     def parse(self, text: str) -> Value:
         raise _refusal(self, text)
 
@@ -177,6 +191,8 @@ class FileList:
 
 
 class NameMap:
+    """The words that the model should read for each of the data's class names."""
+
     def parse(self, text: str) -> Value:
         raise _refusal(self, text)
 

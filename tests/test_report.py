@@ -29,7 +29,7 @@ from pretune.errors import InputError
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.formats import as_csv, as_latex, as_markdown
 from pretune.report.page.course import working_times
-from pretune.report.page.importance import Model
+from pretune.report.page.importance import VarianceAnalysis
 from pretune.report.page.tracking import log_report
 from pretune.report.page.writing import write_report
 from pretune.report.sheets import Number, Sheet, Spread, signed
@@ -361,7 +361,7 @@ def test_importance_credits_neither_a_fellow_traveller_nor_a_child_for_its_paren
         trial |= {"bottleneck": chance.choice((1, 2)), "layers": chance.choice((1, 2))} if mlp else {}
         trials.append(trial)
         scores.append(2 * mlp + 2 * (trial.get("layers", 1.5) - 1.5) - 4 * power**2 + chance.gauss(0, 0.5))
-    found = Model(searched, trials).importances(np.array(scores))
+    found = VarianceAnalysis(searched, trials).importances(np.array(scores))
     assert {name for name, each in found.items() if not each.within_noise} == {"encoder", "layers", "lr"}
     assert {name for name, each in found.items() if each.share < 0.5} == {"bottleneck", "shared"}
     assert found["encoder"].share == pytest.approx(100 / np.var(scores), rel=0.2)
@@ -369,7 +369,9 @@ def test_importance_credits_neither_a_fellow_traveller_nor_a_child_for_its_paren
 
 def test_noise_seldom_makes_any_parameter_matter():
     generator, searched = np.random.default_rng(0), {name: Choice((0, 1, 2)) for name in "abcde"}
-    model = Model(searched, [dict(zip(searched, row, strict=True)) for row in generator.integers(0, 3, (24, 5))])
+    model = VarianceAnalysis(
+        searched, [dict(zip(searched, row, strict=True)) for row in generator.integers(0, 3, (24, 5))]
+    )
     found = (model.importances(generator.permutation(24).astype(float)) for _ in range(400))
     assert 0.01 < np.mean([not all(each.within_noise for each in one.values()) for one in found]) < 0.08
 

@@ -9,6 +9,8 @@ from pretune.data.provenance import Provenance
 
 @dataclass(frozen=True)
 class Compute:
+    """The device and the precision with which the frozen towers run."""
+
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     """Of the frozen matrix products. Everything that is trained stays in float32."""

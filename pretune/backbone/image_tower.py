@@ -34,6 +34,8 @@ class Blocks:
 
 @dataclass(frozen=True)
 class ImageTower:
+    """A frozen encoder from images and videos to features, which takes prompts if it has `blocks`."""
+
     module: nn.Module
     """From normalised pixels to unnormalised features."""
     preprocess: Preprocess

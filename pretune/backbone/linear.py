@@ -89,7 +89,7 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """oneDNN's product has no derivative of its own."""
+    """Lets gradients through oneDNN's product, which has no derivative of its own."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, layer: FrozenLinear) -> Tensor:

@@ -23,6 +23,8 @@ _OPEN_CLIP_CONFIG, _TRANSFORMERS_CONFIG = "open_clip_config.json", "config.json"
 
 @dataclass(frozen=True)
 class Backbone:
+    """A frozen vision-language model, loaded and checked, as the two towers that pretune prompts."""
+
     identity: BackboneIdentity
     text: TextTower
     image: ImageTower

@@ -24,6 +24,8 @@ BACKBONE_NAME = Text(
 
 @dataclass(frozen=True)
 class BackboneIdentity:
+    """What a result keeps of its backbone, to load it again and to tell it from any other."""
+
     name: str
     fingerprint: str
     """A hash of the weights, which stays the same when the model is moved or renamed."""

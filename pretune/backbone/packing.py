@@ -49,6 +49,8 @@ class Attention:
 
 @dataclass(frozen=True)
 class Packing:
+    """Some sentences as one flat list of tokens, with which of those may attend to which."""
+
     ids: list[int]
     positions: list[int]
     read: list[int]

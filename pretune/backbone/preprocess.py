@@ -17,6 +17,8 @@ _LIGHT_ZOOM = 0.85
 
 @dataclass(frozen=True)
 class Preprocess:
+    """How pictures are sized and normalised for one image tower."""
+
     size: tuple[int, int]
     """Width and height."""
     fit: str

@@ -15,6 +15,8 @@ class UnsupportedModelError(Exception):
 
 @dataclass(frozen=True)
 class StockModel:
+    """A library's own model beside the towers that were made of it, so that they can be checked against it."""
+
     model: nn.Module
     text: TextTower
     image: ImageTower

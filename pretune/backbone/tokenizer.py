@@ -14,6 +14,8 @@ def slot(index: int) -> int:
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """Turns text into bare ids, and knows the tokens that the model expects around them."""
+
     start: Ids
     """What precedes the text: one token for CLIP, none for SigLIP."""
     end: int

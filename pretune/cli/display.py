@@ -122,6 +122,8 @@ class _Tally(Observer):
 
 
 class _Lines(_Tally):
+    """Shows progress as occasional lines, for a log or a pipe."""
+
     _last_line = 0.0
 
     def images(self, doing: str, done: int, total: int) -> None:
@@ -149,6 +151,8 @@ class _Lines(_Tally):
 
 
 class _LiveTable(_Tally):
+    """Shows progress on a terminal, as a bar and a table of the latest runs that are redrawn in place."""
+
     _live: Live | None = None
 
     def images(self, doing: str, done: int, total: int) -> None:

@@ -34,7 +34,7 @@ def export(
         print(json.dumps(asdict(result), indent=2))
         return
     balanced = result.balanced
-    print(f"Winner:     {result.winner}{', refitted on all the classes' * result.refitted}")
+    print(f"Winner:     {result.winner}{', refitted on all the classes' if result.refitted else ''}")
     print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")

@@ -57,7 +57,7 @@ def reproduce(
         lines.append("H is that of the mean Base and New. PRE's average H is the mean of Hs.")
     if not result.comparable:
         lines.append("NOT COMPARABLE with the published figures.")
-    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" * bool(tracking_uri)
+    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" if tracking_uri else ""
     report = f"For CSV, Markdown and LaTeX: pretune report {shlex.quote(result.out)}{store}"
     console.print("", *map(printable, [*lines, *result.remarks, "", report]), sep="\n", soft_wrap=True)
     if as_json:

@@ -60,7 +60,7 @@ def search(
 
 def _next_steps(result: "SearchResult", spec: Spec, *, named_store: bool) -> Iterator[str]:
     folder = shlex.quote(_near(result.out))
-    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" * named_store
+    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" if named_store else ""
     unconfirmed = result.verdict and (not result.verdict.confirmed or result.verdict.unconfirmed_leaders)
     if not result.finished and result.trials and all(trial.error for trial in result.trials):
         yield "The search stopped early, since every trial failed."

@@ -16,6 +16,8 @@ PATIENCE, PATIENCE_ALONE, PATIENCE_LAUNCHING = 30, 300, 1800
 
 
 class Capacity:
+    """Tells how many trials the nodes have room for, and waits for a node if the cluster can grow."""
+
     def __init__(self, observer: Observer, *, elastic: bool) -> None:
         self._observer, self._elastic = observer, elastic
         self._known: Nodes = []

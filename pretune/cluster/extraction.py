@@ -25,6 +25,8 @@ from pretune.training.failure import ATTEMPTS
 
 
 class Extractor:
+    """A Ray actor that holds the image tower, and encodes the batches that it is sent."""
+
     def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
@@ -38,7 +40,7 @@ class Extractor:
 
 
 class ClusterExtractors:
-    """Workers join as the cluster grows. One takes a batch only once it is up, so no batch waits for a node."""
+    """Shares batches among workers, which join as the cluster grows. None gets a batch before it is up."""
 
     def __init__(self, tower: ImageTower, settings: Settings, capacity: Capacity) -> None:
         self._tower, self._settings, self._capacity = tower, settings, capacity
@@ -72,8 +74,11 @@ class ClusterExtractors:
                 except RayError as error:
                     ray.kill(worker)
                     failures[place] += 1
-                    _allow_retry(error, failures[place] < ATTEMPTS * (1 if place is not None else 1 + len(self._busy)))
-                    waiting += [] if place is None else [place]
+                    if place is None:  # the workers' starts share one count
+                        _allow_retry(error, failures[place] < ATTEMPTS * (1 + len(self._busy)))
+                    else:
+                        _allow_retry(error, failures[place] < ATTEMPTS)
+                        waiting.append(place)
                     continue
                 self._idle.append(worker)
                 if place is not None:

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 1
 
 @dataclass(frozen=True)
 class Job:
-    """Its fields are those of `--json`."""
+    """A submitted search, as Ray last reported it. Its fields are those of `status --json`."""
 
     id: str
     state: str
@@ -37,6 +37,8 @@ class Job:
 
 
 class Jobs:
+    """Submits, follows and stops searches on the cluster at one address."""
+
     def __init__(self, address: str) -> None:
         if not re.fullmatch(r"https?://[^\s@]+", address):
             raise InputError("--address needs the Jobs API's, as in http://127.0.0.1:8265, without a password in it.")

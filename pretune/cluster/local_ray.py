@@ -80,4 +80,6 @@ def _cores() -> int:
     from ray._private.utils import get_num_cpus
 
     limits = [int(get_num_cpus(override_docker_cpu_warning=True)), *map(int, os.environ.get(_ALLOCATED, "").split())]
-    return max(1, min(*limits, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else limits[0]))
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    return max(1, min(limits))

@@ -15,6 +15,8 @@ _MOST_CORES = 8
 
 @dataclass(frozen=True)
 class Share:
+    """The cores and the part of a GPU that one trial gets."""
+
     cpu: float
     gpu: float
 
@@ -36,7 +38,9 @@ class Share:
 def allocate(settings: Settings, nodes: Nodes) -> Share:
     """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
     sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
-    gpu = settings.gpu if settings.gpu is not None else _GPU_SHARE * any(gpus for _, gpus in sizes)
+    gpu = settings.gpu
+    if gpu is None:
+        gpu = _GPU_SHARE if any(gpus for _, gpus in sizes) else 0.0
     usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
     cpu = settings.cpu
     if cpu is None and gpu:

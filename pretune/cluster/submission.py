@@ -36,6 +36,8 @@ _SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
 
 @dataclass(frozen=True)
 class JobSubmission:
+    """A search made ready to run as a Ray job: its command, its files and its variables."""
+
     spec: Spec
     out: Path
     """On the head. Unless it is absolute, it lies in the home folder there."""
@@ -50,11 +52,13 @@ class JobSubmission:
     ) -> Self:
         """`more` has variables as NAME=VALUE, or as NAME for its value here."""
         settings = spec.settings
-        needed = [
-            *_FOR_THE_HUB * (not settings.backbone.startswith(LOCAL)),
-            *_FOR_MLFLOW * bool(tracking_uri),
-            *_FOR_S3 * (settings.storage or "").startswith(S3),
-        ]
+        needed: list[str] = []
+        if not settings.backbone.startswith(LOCAL):
+            needed += _FOR_THE_HUB
+        if tracking_uri:
+            needed += _FOR_MLFLOW
+        if settings.storage and settings.storage.startswith(S3):
+            needed += _FOR_S3
         variables = {name: os.environ[name] for name in needed if name in os.environ}
         if tracking_uri:
             shown_uri(tracking_uri)

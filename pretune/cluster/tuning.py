@@ -74,7 +74,7 @@ def _plain_errors() -> Iterator[None]:
 
 
 class _Unpickled:
-    """Tune pickles its searcher, scheduler and callbacks for a restore that never comes. These hold the live queue."""
+    """Keeps the live queue out of Tune's pickles of its searcher, scheduler and callbacks, which are never restored."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -108,7 +108,7 @@ class _Pruning(_Unpickled, FIFOScheduler):
     """Asks the queue after each epoch whether the run goes on."""
 
     def __init__(self, queue: RunQueue) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._queue = queue
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

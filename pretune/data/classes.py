@@ -14,7 +14,7 @@ BaseClasses = Literal["half", "all"] | list[str]
 
 @dataclass(frozen=True)
 class Classes:
-    """In the order that a run uses: the base classes, and then the new ones."""
+    """A data set's classes in the order that a run uses: the base classes, and then the new ones."""
 
     names: list[str]
     """What the model reads."""

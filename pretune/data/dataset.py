@@ -9,6 +9,8 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One labelled image or video, which is read only when it is needed."""
+
     name: str
     """The image's path from the data's image folder."""
     label: int
@@ -27,7 +29,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A listing. No image has been opened to make it."""
+    """The classes and the splits that some data lists. No image has been opened to make it."""
 
     classes: list[str]
     """As the data spells them, in the order of their labels."""

@@ -29,6 +29,8 @@ _EXTENT = TypeAdapter[Extent | None](Extent | None)
 
 @dataclass(frozen=True, slots=True)
 class Picture:
+    """An example after its file was opened, with what tells whether it is broken or a copy."""
+
     example: Example
     digest: str = ""
     """The hash of the file's bytes."""

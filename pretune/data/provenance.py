@@ -7,6 +7,8 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Provenance:
+    """The conditions behind a result, which tell whether it compares with the papers'."""
+
     published_split: bool = False
     """A benchmark with its published split and names, whole, and cut into the published halves or none."""
     published_backbone: bool = False

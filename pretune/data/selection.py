@@ -15,7 +15,7 @@ from pretune.data.pixel_range import PixelRange, PixelScale, range_of
 
 @dataclass(frozen=True)
 class Selection:
-    """Its pictures are of all the classes, in drawn order. Their labels are places in `classes`."""
+    """The pictures that a run uses, of all the classes and in drawn order. Their labels are places in `classes`."""
 
     dataset: Dataset
     classes: Classes
@@ -100,7 +100,8 @@ def select(
                     broken.append(picture)
                 elif twin:
                     copies.append((picture, twin))
-                if skip_broken if picture.fault else twin and not dataset.benchmark:
+                left_out = skip_broken if picture.fault else twin is not None and not dataset.benchmark
+                if left_out:
                     lost.append(classes.labels[picture.example.label])
                 else:
                     kept[split].append(picture)
@@ -123,6 +124,8 @@ def _measured_range(selection: Selection, progress: Progress) -> PixelRange | No
 
 
 class _Spares:
+    """The undrawn images of each class, which replace drawn ones that are left out."""
+
     def __init__(self, dataset: Dataset, drawn: Dataset) -> None:
         self._dataset, self._drawn = dataset, drawn
         self._pools: dict[str, dict[int, Iterator[Example]]] = {}

@@ -45,11 +45,11 @@ def _read_rows(path: Path) -> dict[str, list[_Row]]:
     try:
         rows = TypeAdapter(dict[str, list[_Row]]).validate_python({split: document[split] for split in SPLITS})
     except ValidationError as error:
-        problems = [
-            f"{first}{''.join(f'[{step}]' for step in rest)}: {problem['msg']}"
-            for problem in error.errors()
-            for first, *rest in [problem["loc"]]
-        ]
+        problems = []
+        for problem in error.errors():
+            first, *rest = problem["loc"]
+            indices = "".join(f"[{step}]" for step in rest)
+            problems.append(f"{first}{indices}: {problem['msg']}")
         raise InputError(f"{path} has malformed rows. {_SHAPE}{bullets(problems, 10)}") from error
     return {split: [(written_path(image), label, tidy(name)) for image, label, name in rows[split]] for split in SPLITS}
 

@@ -33,6 +33,8 @@ _Cells = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class _Layout:
+    """How to read a table: its delimiter, where its rows begin, and which column holds what."""
+
     delimiter: str
     first_line: int
     width: int
@@ -42,6 +44,8 @@ class _Layout:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """What a table says of one image, with the line to name in a message."""
+
     line: int
     label: str
     split: str

@@ -19,6 +19,8 @@ _WANTED = "Give a model.pth.tar-N or a model-best.pth.tar as training wrote it"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights that other code saved, under that code's own keys."""
+
     path: Path
     tensors: dict[str, Tensor]
     epoch: int | None

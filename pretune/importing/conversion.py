@@ -32,7 +32,7 @@ _NAME_MAY_MOVE = ("coop", "prograd", "kgcoop", "pre")
 
 @dataclass(frozen=True)
 class Imported:
-    """Its fields are those of `import --json`."""
+    """The prompt that an import wrote, and what was assumed for it. Its fields are those of `import --json`."""
 
     prompt: str
     checkpoint: str

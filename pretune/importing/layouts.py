@@ -29,6 +29,8 @@ Sources = dict[str, str | list[str]]
 
 @dataclass(frozen=True)
 class Layout:
+    """What a checkpoint's keys mean: which method wrote them, and where each weight belongs."""
+
     params: Params
     """The method, and the structure that the weights show."""
     sources: Sources
@@ -46,7 +48,11 @@ def recognise(tensors: Mapping[str, Tensor], method: str | None) -> Layout:
     found = _method_of(tensors, whole_model=bool(inside))
     _check_method(method or found, found)
     structure, sources = _STRUCTURES[found](tensors) if found in _STRUCTURES else ({}, {})
-    unused = _FROZEN_CLIP if inside else _UNUSED_BY_KGCOOP if "bias_vectors" in tensors else None
+    unused = None
+    if inside:
+        unused = _FROZEN_CLIP
+    elif "bias_vectors" in tensors:
+        unused = _UNUSED_BY_KGCOOP
 
     notes = []
     if not method and found == "coop":
@@ -76,8 +82,9 @@ def _method_of(keys: Iterable[str], *, whole_model: bool) -> str:
         return "promptsrc" if has(r"prompt_learner\.ZS_image_encoder\..+") else "ivlp"
     if has(_LSTM) or has(_MLP):
         return "pre"
-    # KgCoOp saves a meta-net too, but never runs it.
-    return "kgcoop" if has("bias_vectors") else "cocoop" if has(r"meta_net\..+") else "coop"
+    if has("bias_vectors"):  # KgCoOp saves a meta-net too, but never runs it
+        return "kgcoop"
+    return "cocoop" if has(r"meta_net\..+") else "coop"
 
 
 def _check_method(method: str, found: str) -> None:

@@ -18,6 +18,8 @@ KEYS = (*_PARAMETERS, *_OF_DATA)
 
 @dataclass(frozen=True)
 class ImportRequest:
+    """What an import needs to know that the checkpoint does not record."""
+
     backbone: str
     given: Params
     """Only what the user stated."""
@@ -44,10 +46,9 @@ def read_request(
     given: Params = {}
     for key, text in {"method": method, **{key: overrides.get(key) for key in _PARAMETERS}}.items():
         if text is not None:
+            kind = OneOf(METHODS) if key == "method" else BUILT_IN.parameters[key].kind
             try:
-                given[key] = (OneOf(METHODS) if key == "method" else BUILT_IN.parameters[key].kind).parse(
-                    str(text).strip()
-                )
+                given[key] = kind.parse(str(text).strip())
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
 

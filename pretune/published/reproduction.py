@@ -42,7 +42,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Reproduction:
-    """Its fields are those of `reproduce --json`."""
+    """A paper's table as pretune ran it, beside the published figures. Its fields are those of `reproduce --json`."""
 
     table: str
     source: str

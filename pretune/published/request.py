@@ -20,6 +20,8 @@ _BY_FOLDER = {each.folder: each.name for each in BENCHMARKS.values()}
 
 @dataclass(frozen=True)
 class TableRequest:
+    """A published table with the user's changes, resolved into the search that runs it."""
+
     table: PublishedTable
     spec: Spec
     targets: list[str]

@@ -16,6 +16,8 @@ AVERAGE = "average"
 
 @dataclass(frozen=True)
 class PublishedTable:
+    """A table of a paper: the grid that runs it, and the figures that were printed."""
+
     name: str
     title: str
     source: str

@@ -17,6 +17,8 @@ from pretune.tracking.store import connect, without_password
 
 
 class Transfer:
+    """Scores prompts on target data sets that they were not trained on."""
+
     def __init__(self, targets: list[str], spec: Spec, tracking_uri: str, observer: Observer) -> None:
         self._targets = dict(zip(dataset_names(targets), targets, strict=True))
         self._settings, self._uri, self._observer = spec.settings, tracking_uri, observer

@@ -35,8 +35,10 @@ def as_csv(sheet: Sheet) -> str:
         for cell, pair in zip(row, paired, strict=True):
             if isinstance(cell, Spread):
                 yield from (cell.mean, cell.sd)
+            elif pair:
+                yield from (_field(cell), None)
             else:
-                yield from (_field(cell), *[None] * pair)
+                yield _field(cell)
 
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
     writer.writerow(
@@ -67,7 +69,9 @@ def as_latex(sheet: Sheet, notes: Sequence[str] = ()) -> str:
 def _field(cell: str | float | Number | None) -> str | float | None:
     if isinstance(cell, str):
         return spreadsheet_text(printable(cell))
-    return cell.value if isinstance(cell, Number) else round(cell, 2) if isinstance(cell, float) else cell
+    if isinstance(cell, Number):
+        return cell.value
+    return round(cell, 2) if isinstance(cell, float) else cell
 
 
 def _markdown(cell: Cell) -> str:

@@ -38,7 +38,7 @@ def summary(result: SearchResult, spec: Spec) -> Iterator[RenderableType]:
 
 
 def terminal_table(sheet: Sheet) -> Table:
-    headings = [">" * sheet.is_numeric(column) + heading for column, heading in enumerate(sheet.headings)]
+    headings = [f">{text}" if sheet.is_numeric(column) else text for column, text in enumerate(sheet.headings)]
     return table(headings, ([*map(cell_text, row)] for row in sheet.rows))
 
 
@@ -48,45 +48,44 @@ def _paragraph(lines: list[str]) -> Text:
 
 def _leaders(result: SearchResult, space: Space) -> Table:
     best = [result.best] if result.best else []
-    others = [
-        each for each in result.trials if each.state == "complete" and each.number not in [b.number for b in best]
-    ]
+    best_number = result.best.number if result.best else None
+    others = [each for each in result.trials if each.state == "complete" and each.number != best_number]
     leaders = [*best, *sorted(others, key=_objective, reverse=True)][:_LEADERS]
-    balanced = any(trial.balanced for trial in (*result.trials, *result.baselines))
+    balanced = any(run.balanced for run in (*result.trials, *result.baselines))
     grid = table(["Run", *(_ALL_CLASSES if balanced else _HALVES), "Settings"])
     grid.columns[0].no_wrap = True
     for rows in (leaders, [*result.baselines, *result.probes[:1]]):
-        for trial in rows:
-            scores = map(percent, _scores(trial, balanced))
-            settings = Text(printable(settings_text(trial.params, space.searched)))
-            grid.add_row(_label(trial), *scores, settings, style="bold" if trial == result.best else None)
+        for run in rows:
+            scores = map(percent, _scores(run, balanced))
+            settings = Text(printable(settings_text(run.params, space.searched)))
+            grid.add_row(_label(run), *scores, settings, style="bold" if run == result.best else None)
         grid.add_section()
     return grid
 
 
-def _objective(trial: RunResult) -> float:
-    return trial.balanced.val if trial.balanced else trial.val.h or 0
+def _objective(run: RunResult) -> float:
+    return run.balanced.val if run.balanced else run.val.h or 0
 
 
-def _scores(trial: RunResult, balanced: bool) -> tuple[float | None, ...]:
+def _scores(run: RunResult, balanced: bool) -> tuple[float | None, ...]:
     if not balanced:
-        return trial.val.h, trial.test.base, trial.test.new, trial.test.h
-    return (trial.balanced.val, trial.balanced.test, trial.test.base) if trial.balanced else (None,) * 3
+        return run.val.h, run.test.base, run.test.new, run.test.h
+    return (run.balanced.val, run.balanced.test, run.test.base) if run.balanced else (None,) * 3
 
 
 def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
-    states = Counter(trial.state for trial in result.trials)
+    states = Counter(run.state for run in result.trials)
     counts = ", ".join(f"{states[state]} {state}" for state in ("complete", "pruned", "failed") if states[state])
     yield f"Trials: {counts or 'none'}." + (" Every configuration in the space has run." if result.exhausted else "")
     for runs in (result.baselines, result.trials, result.refits, result.confirmations):
-        for failed in [trial for trial in runs if trial.error][:1]:
+        for failed in [run for run in runs if run.error][:1]:
             yield f"{_label(failed).capitalize()} failed. {failed.error}"
     fixed = [f"{name}={brief(value)}" for name, value in space.fixed.items() if name != "method"]
     if fixed and not result.table:
         yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
-def _label(trial: RunResult) -> str:
-    if trial.role == "baseline":
-        return "zero-shot" if trial.params["method"] == "zeroshot" else f"{trial.params['method']} defaults"
-    return "linear probe" if trial.role == "probe" else f"{trial.role} {trial.number}"
+def _label(run: RunResult) -> str:
+    if run.role == "baseline":
+        return "zero-shot" if run.params["method"] == "zeroshot" else f"{run.params['method']} defaults"
+    return "linear probe" if run.role == "probe" else f"{run.role} {run.number}"

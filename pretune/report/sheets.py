@@ -11,7 +11,7 @@ from pretune.runs.naming import settings_text
 
 @dataclass(frozen=True)
 class Number:
-    """One that is no percentage. People read its text, and programs its value."""
+    """A cell's number that is no percentage. People read its text, and programs its value."""
 
     value: float
     text: str
@@ -26,6 +26,8 @@ Cell = str | int | float | Number | Spread | None
 
 @dataclass(frozen=True)
 class Sheet:
+    """Headings and rows of values, from which the terminal, the page and the files each make their table."""
+
     headings: list[str]
     rows: list[list[Cell]]
 
@@ -36,7 +38,9 @@ class Sheet:
 def cell_text(cell: Cell) -> str:
     if isinstance(cell, Spread):
         return f"{cell.mean:.1f}" + ("" if cell.sd is None else f" ± {cell.sd:.1f}")
-    return "-" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else str(cell)
+    if isinstance(cell, float):
+        return f"{cell:.1f}"
+    return "-" if cell is None else str(cell)
 
 
 def signed(points: float) -> Number:
@@ -65,22 +69,17 @@ def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
     """Return test scores as papers give them: a row for each configuration on each data set, and for its average."""
     balanced, several = any(each.test.balanced for each in standings), any(each.datasets for each in standings)
     shots = len({each.shots for each in standings} - {None}) > 1
-    scores = (
-        ["Balanced", "Accuracy"] if balanced else ["Base", "New", "H of means", *["Mean of Hs"] * several, "H by seed"]
-    )
+    scores = ["Balanced", "Accuracy"] if balanced else ["Base", "New", "H of means", "Mean of Hs", "H by seed"]
+    wanted = {"Shots": shots, "Data": several, "Mean of Hs": several}
+    headings = [name for name in ("Configuration", "Shots", "Data", "Runs", *scores) if wanted.get(name, True)]
 
     def rows(each: Standing) -> Iterator[list[Cell]]:
         name = (settings_text(each.params, space.searched) if each.kind == "trial" else "") or each.name
         parts: list[tuple[str, Figures, float | None]] = [(data, part, None) for data, part in each.datasets.items()]
         for data, part, mean_of_hs in [*parts, ("average", each.test, each.mean_of_hs)]:
-            halves: list[Cell] = [part.base, part.new, part.h_of_means, *[mean_of_hs] * several, part.h]
-            yield [
-                name,
-                *[each.shots] * shots,
-                *[data] * several,
-                each.runs,
-                *([part.balanced, part.base] if balanced else halves),
-            ]
+            cells: dict[str, Cell] = {"Configuration": name, "Shots": each.shots, "Data": data, "Runs": each.runs}
+            cells |= {"Balanced": part.balanced, "Accuracy": part.base, "Base": part.base, "New": part.new}
+            cells |= {"H of means": part.h_of_means, "Mean of Hs": mean_of_hs, "H by seed": part.h}
+            yield [cells[heading] for heading in headings]
 
-    headings = ["Configuration", *["Shots"] * shots, *["Data"] * several, "Runs", *scores]
     return Sheet(headings, [row for each in standings for row in rows(each)])

@@ -67,7 +67,9 @@ def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableTyp
         cells = ((count, true, other) for true, row in enumerate(result.confusion) for other, count in enumerate(row))
         worst = heapq.nlargest(_CONFUSIONS, (cell for cell in cells if cell[0] and cell[1] != cell[2]))
         rows = [[classes[true].name, classes[other].name, str(count)] for count, true, other in worst]
-        yield from (Text("\n", end=""), table(["Class", "Most often taken for", ">Images"], rows)) if rows else ()
+        if rows:
+            yield Text("\n", end="")
+            yield table(["Class", "Most often taken for", ">Images"], rows)
         lines.append("--json has the whole confusion matrix.")
     lines.append(f"\nAmong all {len(classes)} names: {all_class_text(result.accuracy, result.balanced_accuracy)}")
     if result.test.h is not None:

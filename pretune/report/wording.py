@@ -67,7 +67,7 @@ def caveats(verdict: Verdict) -> Iterator[str]:
     ]
     if ahead:
         unpaired = "val" in verdict.redrawn and any(each.kind == "zeroshot" for each in ahead)
-        remark = " Zero-shot was scored on one draw of those images." * unpaired
+        remark = " Zero-shot was scored on one draw of those images." if unpaired else ""
         yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}.{remark}"
     yield from unconfirmed_leaders(verdict)
     if verdict.confirmed and "train" not in verdict.redrawn:

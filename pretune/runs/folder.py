@@ -34,6 +34,8 @@ _Stored = TypeVar("_Stored", Record, Manifest, Listing)
 
 @dataclass(frozen=True)
 class SearchFolder:
+    """Reads and writes a search's files, and keeps any other search or driver out of them."""
+
     path: Path
 
     def manifest(self) -> Manifest | None:

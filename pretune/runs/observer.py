@@ -4,7 +4,7 @@ from pretune.runs.records import Record
 
 
 class Observer:
-    """Ignores everything. The terminal's displays override these."""
+    """Is told of progress and notes. This one ignores them all, and the terminal's displays show them."""
 
     def note(self, text: str) -> None:
         """The user should know this."""

@@ -20,7 +20,7 @@ _THREADS = 16
 
 
 class Storage:
-    """It has the folder's manifest, listings and ended runs, under the folder's name."""
+    """Keeps a copy of a folder's manifest, listings and ended runs in another place, under the folder's name."""
 
     def __init__(self, place: str, folder: SearchFolder) -> None:
         from pyarrow import fs

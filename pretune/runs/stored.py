@@ -18,6 +18,8 @@ from pretune.runs.records import Listing, Manifest, Record, ended_trials, fitted
 
 @dataclass(frozen=True)
 class StoredSearch:
+    """A search's records at one moment, and what follows from them: its settings, its verdict and its winner."""
+
     folder: SearchFolder
     manifest: Manifest
     records: list[Record]

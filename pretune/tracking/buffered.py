@@ -20,6 +20,8 @@ _RUNS_AT_A_TIME = 5
 
 
 class BufferedTracker:
+    """Holds ended runs until MLflow takes them, so that an outage does not end the search."""
+
     def __init__(self, uri: str, observer: Observer) -> None:
         self._uri, self._observer, self.uri = uri, observer, shown_uri(uri)
         self.store: Store | None = None

@@ -36,6 +36,8 @@ class OutageError(InputError):
 
 @dataclass(frozen=True)
 class Store:
+    """A connection to MLflow, and the experiment there that holds pretune's runs."""
+
     client: "MlflowClient"
     uri: str
     """Without any password, so it may be shown."""
@@ -59,7 +61,8 @@ def shown_uri(uri: str) -> str:
         raise InputError(
             "--tracking-uri is no address. Give a server as http://HOST:PORT, or a file as sqlite:///PATH."
         )
-    return f"{_SQLITE}{file}" if (file := database_file(uri)) else without_password(uri)
+    file = database_file(uri)
+    return f"{_SQLITE}{file}" if file else without_password(uri)
 
 
 def without_password(text: str) -> str:

@@ -113,7 +113,9 @@ def _one_search(store: Store, search: StoredSearch) -> dict[str, str]:
         "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}' AND {_NO_PARTS}",
         "orderByKey": f"metrics.`{scores[0]}`",
     }
-    params = [*search.space.searched, *["shots"] * isinstance(search.settings.shots, list)]
+    params = list(search.space.searched)
+    if isinstance(search.settings.shots, list):
+        params.append("shots")
     view = {
         "name": search.folder.path.name,
         "createdAt": int(time.time() * 1000),

@@ -16,6 +16,8 @@ _SPLIT_FILES_URL = "https://raw.githubusercontent.com/linzhiqiu/cross_modal_adap
 
 @dataclass(frozen=True)
 class Download:
+    """A file that a benchmark needs: where to fetch it, and how to check and unpack it."""
+
     url: str
     sha256: str | None
     members: dict[str, str] | None = None
@@ -28,6 +30,8 @@ class Download:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """An entry of the catalogue, by which a published data set is found, fetched, read and recognised."""
+
     name: str
     folder: str
     images: str

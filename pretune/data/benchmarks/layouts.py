@@ -23,7 +23,8 @@ def find_listing(benchmark: Benchmark, folder: Path) -> Path:
     """ImageNet's variants may use its own list of names."""
     imagenet = BENCHMARKS["imagenet"]
     places = [folder, folder.parent / imagenet.folder] if benchmark.listing == imagenet.listing else [folder]
-    return next((path for place in places if (path := place / benchmark.listing).is_file()), folder / benchmark.listing)
+    paths = [place / benchmark.listing for place in places]
+    return next((path for path in paths if path.is_file()), paths[0])
 
 
 def missing_parts(benchmark: Benchmark, folder: Path) -> list[str]:

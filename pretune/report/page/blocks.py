@@ -25,12 +25,16 @@ Tone = Literal["accent", "muted", "good", "bad"]
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph or a heading."""
+
     text: str
     style: Literal["plain", "lead", "quiet", "notice", "heading"] = "plain"
 
 
 @dataclass(frozen=True)
 class Mark:
+    """A value or an interval, as it is drawn in a strip."""
+
     shape: Literal["dot", "line", "bar"]
     start: float
     end: float
@@ -63,6 +67,8 @@ class Strips:
 
 @dataclass(frozen=True)
 class Table:
+    """A sheet as the page shows it, perhaps with a strip beside each row."""
+
     sheet: Sheet
     caption: str = ""
     strips: Strips | None = None
@@ -74,6 +80,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
+    """A drawn figure, with a description for those who cannot see it."""
+
     svg: bytes
     description: str
     caption: str = ""
@@ -81,6 +89,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Tile:
+    """A test image's thumbnail, with its class and the wrong answer that it was given."""
+
     image: bytes
     format: Literal["png", "jpeg"]
     path: str
@@ -90,6 +100,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Gallery:
+    """Test images that only the prompt, or only zero-shot, got wrong."""
+
     title: str
     mistaken_by: str
     tiles: list[Tile]
@@ -107,6 +119,8 @@ Block = Text | Table | Chart | Gallery | Columns
 
 @dataclass(frozen=True)
 class Section:
+    """The blocks under one title, and the sheets that are written as files beside the page."""
+
     title: str
     blocks: list[Block]
     files: dict[TableName, Sheet] = field(default_factory=dict)

@@ -47,6 +47,8 @@ def draw(paint: Callable[[Axes], None], x: str, y: str, height: float = 3.5) -> 
 
 def dots(axes: Axes, points: Sequence[tuple[float, float]], colour: str, label: str = "", marker: str = "o") -> None:
     if points:
-        crowded, (xs, ys) = len(points) > _CROWD, zip(*points, strict=True)
-        size, alpha = (2.5, 0.6) if crowded else (5 if marker == "o" else 6.5, 0.9)
+        xs, ys = zip(*points, strict=True)
+        crowded = len(points) > _CROWD
+        full_size = 5 if marker == "o" else 6.5
+        size, alpha = (2.5, 0.6) if crowded else (full_size, 0.9)
         axes.plot(xs, ys, marker, color=colour, ms=size, mew=0, alpha=alpha, label=label, rasterized=crowded)

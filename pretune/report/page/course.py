@@ -37,7 +37,11 @@ def progress_section(search: StoredSearch) -> Section:
     if not times:
         return Section.absent(title, "No trial has a score.", "half")
     total = times[-1][0]
-    unit, seconds = ("Hours", 3600) if total > 3 * 3600 else ("Minutes", 60) if total > 180 else ("Seconds", 1)
+    unit, seconds = "Seconds", 1
+    if total > 3 * 3600:
+        unit, seconds = "Hours", 3600
+    elif total > 3 * 60:
+        unit, seconds = "Minutes", 60
     complete, pruned = (
         [(at / seconds, objective(trial)) for at, trial in times if trial.state == state]
         for state in ("complete", "pruned")

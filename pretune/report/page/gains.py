@@ -26,13 +26,15 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Duel:
+class PairedAnswers:
+    """The best prompt and the best zero-shot by name, with their answers on each data set."""
+
     prompt: str
     zero_shot: str
     answers: dict[str, Answers]
 
 
-def duel_of(search: StoredSearch) -> Duel | str:
+def paired_answers(search: StoredSearch) -> PairedAnswers | str:
     """Set the best prompt against the zero-shot template that is best on validation, or say why that cannot be."""
     if not (winner := search.winner):
         return search.why_no_winner()
@@ -45,33 +47,34 @@ def duel_of(search: StoredSearch) -> Duel | str:
             answers[name] = Answers(listing, ours, theirs)
     if not answers:
         return "This folder holds no predictions for test images."
-    return Duel(label(winner), subject(rival), answers)
+    return PairedAnswers(label(winner), subject(rival), answers)
 
 
-def gains_section(duel: Duel | str) -> Section:
-    if isinstance(duel, str):
-        return Section.absent(_TITLE, duel)
-    several = len(duel.answers) > 1
+def gains_section(pair: PairedAnswers | str) -> Section:
+    if isinstance(pair, str):
+        return Section.absent(_TITLE, pair)
+    several = len(pair.answers) > 1
     headings = ["Class", "Gain", "Zero-shot", "Prompt", "Images", "Half"]
     introduction = (
-        f"Test accuracy of {duel.prompt} on each class, against {duel.zero_shot}, the best zero-shot on validation. "
+        f"Test accuracy of {pair.prompt} on each class, against {pair.zero_shot}, the best zero-shot on validation. "
         "This is one run, and a class with few images moves many points with each."
     )
-    if any(each.listing.base_count < len(each.listing.classes) for each in duel.answers.values()):
+    if any(each.listing.base_count < len(each.listing.classes) for each in pair.answers.values()):
         introduction += " An image competes among the names of its own half."
     blocks: list[Block] = [Text(introduction, "quiet")]
     whole: list[list[Cell]] = []
-    for name, answers in duel.answers.items():
+    for name, answers in pair.answers.items():
         classes, half = _classes(answers), _CLASSES // (4 if several else 2)
-        whole += [[*[name] * several, *row] for _, row in classes]
+        whole += [[name, *row] if several else row for _, row in classes]
         caption = ""
         if len(classes) > 2 * half:
             caption = f"The first {half} and the last {half} of {len(classes):,} classes, by gain."
             classes = [*classes[:half], *classes[-half:]]
         bars = [[Mark("bar", min(gain, 0), max(gain, 0), "good" if gain > 0 else "bad")] for gain, _ in classes]
-        blocks += [Text(name, "heading")] * several
+        if several:
+            blocks.append(Text(name, "heading"))
         blocks.append(Table(Sheet(headings, [row for _, row in classes]), caption, Strips.around_zero(bars)))
-    return Section(_TITLE, blocks, {"class-gains": Sheet([*["Data"] * several, *headings], whole)})
+    return Section(_TITLE, blocks, {"class-gains": Sheet(["Data", *headings] if several else headings, whole)})
 
 
 def _classes(answers: Answers) -> list[tuple[float, list[Cell]]]:

@@ -23,12 +23,16 @@ _FALSE_ALARMS = 0.05
 
 @dataclass(frozen=True)
 class Importance:
+    """How much one parameter matters, and whether chance could account for that."""
+
     share: float
     """Of the ranks' variance, in percent: what only this parameter explains, less what chance would."""
     within_noise: bool
 
 
-class Model:
+class VarianceAnalysis:
+    """A fit of the trials' ranks to their parameters, which rates each by what is lost without it."""
+
     def __init__(self, searched: Mapping[str, Dimension], trials: Sequence[Mapping[str, Value]]) -> None:
         self._count = len(trials)
         self._terms = {name: _terms(each, [trial.get(name) for trial in trials]) for name, each in searched.items()}

@@ -48,7 +48,8 @@ def settings_section(search: StoredSearch) -> Section:
     rows: list[list[Cell]] = []
     for key, value in (manifest.identity | manifest.latest).items():
         if isinstance(dimension := space.searched.get(key), Range):
-            rows.append([key, f"{dimension.low:g} to {dimension.high:g}{', log scale' * dimension.log}", "searched"])
+            scale = ", log scale" if dimension.log else ""
+            rows.append([key, f"{dimension.low:g} to {dimension.high:g}{scale}", "searched"])
         elif isinstance(dimension, Choice):
             rows.append([key, ", ".join(map(spell, dimension.values)), "searched"])
         elif value is not None:

@@ -12,7 +12,7 @@ from pretune.config.space import Choice, Dimension, Range
 from pretune.kinds import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
-from pretune.report.page.importance import Model
+from pretune.report.page.importance import VarianceAnalysis
 from pretune.report.page.runs import merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.runs.records import Record, ended_trials
@@ -57,17 +57,17 @@ def parameters_section(search: StoredSearch) -> Section:
 
 
 def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Text:
-    model = Model(searched, [_values(trial) for trial in trials])
-    if len(trials) < model.trials_needed:
+    analysis = VarianceAnalysis(searched, [_values(trial) for trial in trials])
+    if len(trials) < analysis.trials_needed:
         return Text(
             f"Too few trials have ended to rate importance: {len(trials)}, where these parameters need at least "
-            f"{model.trials_needed}."
+            f"{analysis.trials_needed}."
         )
     standings = [merit(trial, search.settings) for trial in trials]
     # Rounded, so that a tie-break alone makes no parameter matter.
     keys = np.array([(state, rung, round(score, 2)) for state, rung, score in standings])
     _, places, ties = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    found = model.importances((ties.cumsum() - ties / 2)[places.ravel()])
+    found = analysis.importances((ties.cumsum() - ties / 2)[places.ravel()])
     if not found:
         return Text("No parameter has varied apart from the others, so importance cannot be rated.")
 

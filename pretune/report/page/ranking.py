@@ -28,22 +28,21 @@ def leaderboard_section(search: StoredSearch) -> Section:
 
     def row(record: Record, rank: int | None = None) -> list[Cell]:
         untrained = record.role != "trial" and record.params["method"] in ("zeroshot", "linear_probe")
-        return [
-            *[rank] * choosing,
-            subject(record),
-            record.state,
-            record.epochs or None,
-            *_scores(record, fitted(record, refits) or record, balanced),
-            *[record.shots] * draws["Shots"],
-            *[record.seed] * draws["Seed"],
-            *(None if untrained else value_cell(record.params.get(name)) for name in search.space.searched),
-        ]
+        cells: list[Cell] = [subject(record), record.state, record.epochs or None]
+        cells += _scores(record, fitted(record, refits) or record, balanced)
+        if draws["Shots"]:
+            cells.append(record.shots)
+        if draws["Seed"]:
+            cells.append(record.seed)
+        cells += [None if untrained else value_cell(record.params.get(name)) for name in search.space.searched]
+        return [rank, *cells] if choosing else cells
 
     scores = ["Val balanced", "Test balanced", "Test accuracy"]
     if not balanced:
         scores = ["Val H", "Val Base", "Val New", "Test H", "Test Base", "Test New"]
-    headings = [*["Rank"] * choosing, "Run", "State", "Epochs", *scores, *filter(draws.get, draws)]
-    headings += search.space.searched
+    headings = ["Run", "State", "Epochs", *scores, *filter(draws.get, draws), *search.space.searched]
+    if choosing:
+        headings.insert(0, "Rank")
     rows = [row(trial, rank if trial.state == "complete" else None) for rank, trial in enumerate(trials, 1)]
     others = [*map(row, rivals)]
     shown = Sheet(headings, [*rows[:_LEADERS], *others])
@@ -68,7 +67,7 @@ def pareto_section(search: StoredSearch) -> Section:
 
     names = [str(trial.number) for trial in front]
     caption = "Validation scores, not test. No trial beats one on the front at both Base and New. "
-    caption += f"From left to right it has trial{'s' * bool(front[1:])} {', '.join(names[:12])}"
+    caption += f"From left to right it has trial{'s' if len(front) > 1 else ''} {', '.join(names[:12])}"
     caption += " and more." if names[12:] else "."
     if search.settings.select_on == "base_folds":
         caption += " Held-out base classes stand in for New here."

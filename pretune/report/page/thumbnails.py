@@ -15,7 +15,7 @@ from pretune.data.sources import is_path, load_dataset
 from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
 from pretune.report.page.blocks import Block, Gallery, Section, Text, Tile
-from pretune.report.page.gains import Answers, Duel
+from pretune.report.page.gains import Answers, PairedAnswers
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing
 
@@ -26,13 +26,14 @@ _SIDE = 160
 _TINY = 32
 
 
-def thumbnails_section(duel: Duel | str, sources: dict[str, str], observer: Observer) -> Section:
-    if isinstance(duel, str):
-        return Section.absent(_TITLE, duel)
-    several = len(duel.answers) > 1
+def thumbnails_section(pair: PairedAnswers | str, sources: dict[str, str], observer: Observer) -> Section:
+    if isinstance(pair, str):
+        return Section.absent(_TITLE, pair)
+    several = len(pair.answers) > 1
     blocks: list[Block] = []
-    for name, answers in duel.answers.items():
-        blocks += [Text(name, "heading")] * several
+    for name, answers in pair.answers.items():
+        if several:
+            blocks.append(Text(name, "heading"))
         try:
             blocks += _galleries(answers, sources[name], _TILES // 2 if several else _TILES, observer)
         except (InputError, OSError) as error:
@@ -41,7 +42,7 @@ def thumbnails_section(duel: Duel | str, sources: dict[str, str], observer: Obse
             blocks.append(Text(why, "quiet"))
     if any(isinstance(block, Gallery) and block.tiles for block in blocks):
         caption = (
-            f"Test images on which only one of {duel.prompt} and {duel.zero_shot} is right, taken from each class in "
+            f"Test images on which only one of {pair.prompt} and {pair.zero_shot} is right, taken from each class in "
             "turn. Under each are its class and the wrong answer."
         )
         blocks.insert(0, Text(caption, "quiet"))

@@ -14,7 +14,8 @@ _PAPER_ROWS = 150
 
 
 def verdict_section(search: StoredSearch) -> Section:
-    blocks: list[Block] = [Text(notice, "notice")] if (notice := unfinished(search)) else []
+    notice = unfinished(search)
+    blocks: list[Block] = [Text(notice, "notice")] if notice else []
     closing = [Text(" ".join(stamp(search)), "quiet"), *failures(search)]
     if not (verdict := search.verdict):
         return Section("Verdict", [*blocks, Text(search.why_no_winner(), "lead"), *closing])
@@ -64,7 +65,9 @@ def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Text]:
 
 
 def _marks(comparison: Comparison) -> list[Mark]:
-    tone: Tone = "muted" if comparison.within_noise else "good" if comparison.difference > 0 else "bad"
+    tone: Tone = "good" if comparison.difference > 0 else "bad"
+    if comparison.within_noise:
+        tone = "muted"
     dot = Mark("dot", comparison.difference, comparison.difference, tone)
     if comparison.low is None or comparison.high is None:
         return [dot]

@@ -36,13 +36,13 @@ def words_section(search: StoredSearch, backbone: str | None, observer: Observer
     rows: list[list[Cell]] = []
     for name, prompt in prompts.items():
         for number, words in enumerate(nearest_words(prompt.tensors["context"], tower, _WORDS), 1):
-            start: list[Cell] = [*[name] * several, number]
+            start: list[Cell] = [name, number] if several else [number]
             shown.append([*start, *(f"{each.word or '(space)'} ({each.distance:.2f})" for each in words)])
             rows += [
                 [*start, rank, each.word, Number(each.distance, f"{each.distance:.4f}")]
                 for rank, each in enumerate(words, 1)
             ]
-    first = [*["Data"] * several, "Vector"]
+    first = ["Data", "Vector"] if several else ["Vector"]
     caption = (
         f"The tokens nearest to each context vector of {label(winner)}, with their Euclidean distances. "
         "They rarely make a sentence."

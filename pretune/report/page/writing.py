@@ -14,7 +14,7 @@ from pretune.report.formats import as_csv, as_latex, as_markdown
 from pretune.report.page import overview
 from pretune.report.page.blocks import Section, TableName
 from pretune.report.page.course import curves_section, progress_section
-from pretune.report.page.gains import duel_of, gains_section
+from pretune.report.page.gains import gains_section, paired_answers
 from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
 from pretune.report.page.thumbnails import thumbnails_section
@@ -39,7 +39,7 @@ def write_report(
             f"--data was given {len(data)} times, but this search has {len(sources)} data sets. "
             f"Give it once for each, in this order: {', '.join(sources)}."
         )
-    duel = duel_of(search)
+    pair = paired_answers(search)
     sections = [
         verdict_section(search),
         *paper_sections(search),
@@ -49,8 +49,8 @@ def write_report(
         curves_section(search),
         parameters_section(search),
         words_section(search, backbone, observer),
-        gains_section(duel),
-        thumbnails_section(duel, dict(zip(search.manifest.datasets, data or sources, strict=False)), observer),
+        gains_section(pair),
+        thumbnails_section(pair, dict(zip(search.manifest.datasets, data or sources, strict=False)), observer),
         overview.settings_section(search),
     ]
     texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)

@@ -13,6 +13,8 @@ from pretune.training.scores import harmonic_mean, mean_accuracy
 
 @dataclass(frozen=True)
 class Spread:
+    """A score's mean and standard deviation over seeds."""
+
     mean: float
     sd: float | None
     """The sample's, which one seed does not have."""
@@ -20,7 +22,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Figures:
-    """Of test images. Without new classes, `base` is the accuracy on all."""
+    """A configuration's test scores over its seeds. Without new classes, `base` is the accuracy on all."""
 
     base: Spread | None
     new: Spread | None
@@ -79,4 +81,7 @@ def figures_of(outcomes: Sequence[Outcome]) -> Figures:
 
 def spread(values: Sequence[float | None]) -> Spread | None:
     present = [value for value in values if value is not None]
-    return Spread(round(fmean(present), 2), round(stdev(present), 2) if present[1:] else None) if present else None
+    if not present:
+        return None
+    sd = round(stdev(present), 2) if len(present) > 1 else None
+    return Spread(round(fmean(present), 2), sd)

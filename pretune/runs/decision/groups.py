@@ -18,6 +18,8 @@ Kind = Literal["trial", "defaults", "zeroshot", "probe"]
 
 @dataclass(frozen=True)
 class RunGroup:
+    """The runs of one configuration, which are ranked and compared as one."""
+
     ended: list[Record]
     """One for each seed, the failed ones included."""
 

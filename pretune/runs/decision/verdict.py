@@ -29,6 +29,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a search concludes: its best configuration, and how surely that beats each rival."""
+
     confirmed: bool
     """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
     metric: Literal["h", "balanced"]
@@ -47,7 +49,8 @@ def in_order(groups: list[RunGroup]) -> list[RunGroup]:
     """Put first, from the best down, those that can be chosen. The defaults can, unless one seed is all there is."""
     confirmed = any(len(each.ended) > 1 for each in groups)
     eligible = [each for each in groups if each.kind == "trial" or (confirmed and each.kind == "defaults")]
-    return [*sorted(eligible, key=lambda each: each.rank, reverse=True), *(c for c in groups if c not in eligible)]
+    others = [each for each in groups if each not in eligible]
+    return sorted(eligible, key=lambda each: each.rank, reverse=True) + others
 
 
 def verdict_of(
