@@ -5,16 +5,23 @@ import subprocess
 import sys
 from pathlib import Path
 
-# The tests run two at a time, and idle threads that spin would take the other's core. torch reads this on import.
+# The tests run two at a time, and a second thread would only take the other's core. torch reads these on import.
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 from hypothesis import settings
+from PIL import Image
 
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
+from pretune.cli import main
+from pretune.cluster.executor import RayExecutor
 from pretune.cluster.local_ray import local_ray
 from pretune.config.spec import load_spec
 from pretune.features.needs import Needs
@@ -23,6 +30,7 @@ from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
+from pretune.training.in_process import InProcessExecutor
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
 
@@ -34,7 +42,11 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that neither process ends alone."""
-    items.sort(key=lambda item: item.path.stem not in ("test_cluster", "test_kills"))
+    items.sort(
+        key=lambda item: (
+            item.path.stem not in ("test_cluster", "test_kills", "test_search", "test_cli", "test_export", "test_parts")
+        )
+    )
 
 
 def pytest_runtest_setup(item):
@@ -94,6 +106,12 @@ def module_ray(tmp_path_factory):
     """One Ray for all of a module's searches. It declares a GPU."""
     with local_ray(tmp_path_factory.mktemp("ray") / "ray.log", gpus=1):
         yield
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Searches train here instead of on Ray, however they are started."""
+    monkeypatch.setattr(RayExecutor, "run", InProcessExecutor(gpu=False).run)
 
 
 @pytest.fixture(scope="session")
@@ -163,7 +181,27 @@ def make_trainer(clip, make_task, images):
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, monkeypatch, capsys):
+    """Run the real command in this process and an empty folder, and undo what it does to the process."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with monkeypatch.context() as patch, warnings.catch_warnings():
+            patch.chdir(tmp_path)
+            patch.setattr(sys, "argv", ["pretune", *map(str, arguments)])
+            patch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+            patch.setattr("pretune.cli.signal", SimpleNamespace(Signals=[]))
+            with pytest.raises(SystemExit) as ending:
+                main()
+        stdout, stderr = capsys.readouterr()
+        assert ending.value.code == status, stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+    return run
+
+
+@pytest.fixture
+def fresh_cli(tmp_path):
     """Run the real command in a fresh process and an empty folder."""
 
     def run(*arguments, status=0, **environment):

@@ -1,4 +1,4 @@
-"""The command as a user runs it: a fresh process, which starts a Ray of its own."""
+"""The command as a user runs it. Those tests that need one have a fresh process, which starts a Ray of its own."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,9 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import psutil
 import pytest
 import yaml
@@ -58,11 +60,11 @@ def interrupt(arguments, folder):
 
 
 @pytest.mark.faults
-def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, tiny_search, tmp_path):
+def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, fresh_cli, tiny_search, tmp_path):
     arguments = [*tiny_search, "--trials", "6", "--set", "epochs=20", "--set", "shared=true"]
     interrupt(arguments, tmp_path)
 
-    done = cli(*arguments, "--json")
+    done = fresh_cli(*arguments, "--json")
     result = json.loads(done.stdout)
     assert [trial["number"] for trial in result["trials"]] == list(range(6))
     assert result["best"] in result["trials"]
@@ -99,40 +101,49 @@ def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, tiny_sea
     assert not (tmp_path / "typo.db").exists()
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_from_start_to_end_no_process_of_a_search_calls_another_host(tiny_search, tmp_path):
+@pytest.fixture(scope="module")
+def watched(clip_name, images, tmp_path_factory):
+    """One search on a terminal, under strace if there is one. Its baselines complete, and its trial diverges."""
+    folder = tmp_path_factory.mktemp("a-temporary-folder-with-a-long-name")
     trace = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "calls"]
+    command = [*(trace if shutil.which("strace") else []), *PRETUNE, "search", "--space", "encoders", "--trials", "1"]
+    command += ["--data", images, "--backbone", clip_name, "--set=views=1", "--set=epochs=6", "--set=lr=[1e30]"]
     # A long temporary folder, as batch schedulers set, is too long for Ray's sockets.
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
-    subprocess.run([*trace, *PRETUNE, *tiny_search, "--trials", "1"], cwd=tmp_path, env=environment, check=True)
-    calls = (tmp_path / "calls").read_text(errors="replace")
+    environment = {"TERM": "xterm", "COLUMNS": "120", "PRETUNE_CACHE": str(folder / "cache"), "TMPDIR": str(folder)}
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    screen = b""
+    with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+        while piece := terminal.read(4096):
+            screen += piece
+    return SimpleNamespace(status=process.wait(), screen=screen, calls=folder / "calls")
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_from_start_to_end_no_process_of_a_search_calls_another_host(watched):
+    assert b"Compare the runs" in watched.screen
+    calls = watched.calls.read_text(errors="replace")
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
     assert addresses
     assert [address for address in addresses if not ipaddress.ip_address(address).is_loopback] == []
     assert "htons(53)" not in calls
 
 
-def test_a_terminal_gets_a_live_table_and_a_search_without_a_winner_fails(tiny_search, tmp_path):
-    ours, theirs = pty.openpty()
-    arguments = [*tiny_search, "--trials", "2", "--set", "lr=1e30"]
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PRETUNE_CACHE": str(tmp_path / "cache")}
-    process = subprocess.Popen([*PRETUNE, *arguments], cwd=tmp_path, env=environment, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    screen = b""
-    with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
-        while piece := terminal.read(4096):
-            screen += piece
-    assert process.wait() == 1
-    assert b"\x1b[2K" in screen
-    text = re.sub(r"\x1b\[[\d;?]*\w", "", screen.decode())
-    assert re.search(r"(?s)Encoding images: .*Run +State +Epoch +Loss +Val H.*zero-shot +running.*\d/4 runs", text)
+def test_a_terminal_gets_a_live_table_and_a_search_without_a_winner_fails(watched):
+    assert watched.status == 1
+    assert b"\x1b[2K" in watched.screen
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", watched.screen.decode())
+    assert re.search(r"(?s)Encoding images: .*Run +State +Epoch +Loss +Val H.*zero-shot +running.*\d/3 runs", text)
     assert "Trial 0 failed. Training diverged" in text
 
 
-def test_train_needs_neither_ray_optuna_nor_mlflow(cli, clip_name, tmp_path):
+def test_train_needs_neither_ray_optuna_nor_mlflow(fresh_cli, clip_name, tmp_path):
     for library in ("ray", "optuna", "mlflow"):
         (tmp_path / f"{library}.py").write_text("raise ImportError")
-    done = cli("train", "--backbone", clip_name, "--data", "digits", "--set", "epochs=2", "--json", PYTHONPATH=".")
+    done = fresh_cli(
+        "train", "--backbone", clip_name, "--data", "digits", "--set", "epochs=2", "--json", PYTHONPATH="."
+    )
     result = json.loads(done.stdout)
     assert (result["params"]["method"], result["epochs"], result["views"]) == ("pre", 2, 1)
     assert result["trainable_parameters"] == 4 * 32 + 6 * 32**2 + 8 * 32
@@ -151,8 +162,10 @@ def test_train_takes_a_config_and_logs_to_mlflow_when_asked(cli, clip_name, imag
     assert (tmp_path / "my run/prompt.safetensors").is_file()
 
 
-def test_check_prints_the_resolved_space_and_imports_nothing_heavy(cli, tmp_path):
-    done = cli("check", "--space", "encoders", "--trials", "5", "--set", "encoder=bilstm", PYTHONPROFILEIMPORTTIME="1")
+def test_check_prints_the_resolved_space_and_imports_nothing_heavy(fresh_cli, tmp_path):
+    done = fresh_cli(
+        "check", "--space", "encoders", "--trials", "5", "--set", "encoder=bilstm", PYTHONPROFILEIMPORTTIME="1"
+    )
     resolved = yaml.safe_load(done.stdout)
     assert (resolved["trials"], resolved["parameters"]["lr"]["low"]) == (5, 0.001)
     assert "bottleneck" not in resolved["parameters"]
@@ -185,9 +198,10 @@ def test_bad_input_exits_with_2(cli, arguments, message):
 
 
 @pytest.mark.parametrize("backbone", ["ViT-B-16:openai", "hf-hub:google/siglip-base-patch16-224"])
-def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cli, backbone, tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    done = cli("search", "--space", "encoders", "--backbone", backbone, status=2, **offline)
+def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cli, backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    done = cli("search", "--space", "encoders", "--backbone", backbone, status=2)
     *progress, error = done.stderr.splitlines()
     assert [line for line in progress if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
     assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")

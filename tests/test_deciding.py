@@ -1,4 +1,4 @@
-"""Confirmation, folds, grids and the probe, in whole searches on a real Ray and MLflow."""
+"""Confirmation, folds, grids and the probe, in whole searches on a real Optuna and MLflow."""
 
 import json
 import shutil
@@ -22,8 +22,7 @@ from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation
-
-pytestmark = pytest.mark.usefixtures("module_ray")
+from pretune.training.in_process import InProcessExecutor
 
 CONFIRM = {"confirm.top": 2, "confirm.seeds": 3, "shots": 4, "trials": 4, "asha": False}
 
@@ -34,10 +33,16 @@ def small(clip_name, ten):
 
 
 @pytest.fixture(scope="module")
-def search(module_ray, small, tracking_uri, tmp_path_factory):
+def search(small, tracking_uri, tmp_path_factory):
     def search(spy=None, out=None, space="encoders", **overrides):
         spec = load_spec(space, small | overrides)
-        return driver.search(spec, out or tmp_path_factory.mktemp("out"), tracking_uri, spy or Spy())
+        return driver.search(
+            spec,
+            out or tmp_path_factory.mktemp("out"),
+            tracking_uri,
+            spy or Spy(),
+            executor=InProcessExecutor(gpu=False),
+        )
 
     return search
 
@@ -90,7 +95,6 @@ def test_leaving_confirm_out_of_a_later_start_keeps_the_winner(confirmed, search
     assert checksum(winning_prompt(StoredSearch.open(out))) == checksum(confirmed.winner.prompt)
 
 
-@pytest.mark.faults
 def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(confirmed, search, tmp_path):
     def interrupt(record):
         if (record.role, record.number, record.epochs) == ("confirmation", 4, 1):
@@ -210,7 +214,7 @@ def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_
 
 
 def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition(
-    clip, clip_name, tracking_uri, tmp_path
+    in_process, clip, clip_name, tracking_uri, tmp_path
 ):
     out = shutil.copytree(Path(__file__).parent / "stored/search-v1", tmp_path / "old")
     manifest = json.loads((out / "search.json").read_text())

@@ -57,7 +57,7 @@ def write_search(path, **overrides):
             sampled = role == "trial" and not grid
             record = Record(role, number, params, 77 if sampled else draw.seed, shots=draw.shots, draw=draw.seed)
             record = replace(record, proposer="random" if sampled else None, source=None if role == "trial" else 0)
-            group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text, record.seed)
+            group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text, record.seed, spec.registry)
             while not (record.curve and group.finished):
                 record.curve.append(group.advance())
             record.end("complete", products := group.products())

@@ -1,12 +1,39 @@
-"""Declaring an encoder in a file of one's own. `test_search.py` runs the documented one on Ray."""
+"""Parts of one's own, from a file or from the program. `test_search.py` runs the documented one on Ray."""
 
+import base64
+import json
+import re
+import runpy
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pandas
 import pytest
+import tiny
+import torch
+from mlflow import pyfunc
+from PIL import Image
+from torch import nn
 
 import pretune
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
+from pretune.export.driver import export
+from pretune.model.saved import Prompt
+from pretune.runs.observer import Observer
+from pretune.runs.stored import StoredSearch
+from pretune.search import driver
 
 HEAD = "import pretune\nfrom torch import nn\n"
+
+
+def part(*lines):
+    return "\n    ".join(["class Mine(pretune.Part):", *lines])
+
+
+def encoder(hook):
+    return part("family, name = 'encoder', 'mine'", hook)
 
 
 @pytest.fixture
@@ -16,11 +43,10 @@ def space(tmp_path):
         (tmp_path / "space.yaml").write_text(f"parameters: {parameters}\nplugins: [mine.py]")
         return tmp_path / "space.yaml"
 
-    yield write
-    load_spec(None, {})
+    return write
 
 
-def test_defaults_set_the_types_and_a_plugin_is_forgotten_by_the_next_search(space):
+def test_defaults_set_the_types_and_a_plugin_belongs_to_its_search_alone(space):
     source = (
         "pretune.register_encoder('mine', print, {'n': 2, 'x': 0.5, 'on': True, 'act': ['relu', 'tanh'], 'layers': 3})"
     )
@@ -32,6 +58,7 @@ def test_defaults_set_the_types_and_a_plugin_is_forgotten_by_the_next_search(spa
         load_spec(space(source), {"act": "gelu"})
     with pytest.raises(InputError, match=r"(?s)n: unknown key.*'mine' is not known"):
         load_spec(None, {"encoder": "mine", "n": 1})
+    assert next(spec.space.corners()) == mine
 
 
 @pytest.mark.parametrize(
@@ -39,13 +66,27 @@ def test_defaults_set_the_types_and_a_plugin_is_forgotten_by_the_next_search(spa
     [
         ("1 / 0", r"space.yaml:2: plugins: mine.py, line 3: ZeroDivisionError"),
         ("def f(:", r"SyntaxError.*line 3"),
-        ("", "registers no encoder"),
+        ("", "has no part"),
         ("pretune.register_encoder('bilstm', print)", "'bilstm' is taken"),
         ("pretune.register_encoder('mine', print, {'lr': 1.0})", "'lr' is taken"),
         ("pretune.register_encoder('mine', print, {'seed': 1})", "'seed' is taken"),
-        ("pretune.register_encoder('mine', print, {'size': None})", "the default of 'size' must be"),
+        ("pretune.register_encoder('mine', print, {'size': None})", "size: a default must be"),
         ("pretune.register_encoder('mine', lambda width: nn.Linear(width, 5))", r"turned \[3, 32\] into \[3, 5\]"),
         ("pretune.register_encoder('mine', lambda: None)", "'mine' raised TypeError"),
+        ("pretune.register_encoder('mine', print, {'shared': True})", "'shared' is taken"),
+        (part("name = 'Mine'"), "'Mine' is taken, or is not lower-case"),
+        (part("name = 'context'"), "'context' is taken"),
+        (part("name = 'mine'", "loss = pretune.Parameter(1.0)"), "'loss' is taken"),
+        (part("name = 'mine'", "mine = pretune.Parameter(0.5)"), "must be off unless"),
+        (part("family, name = 'optimizer', 'mine'"), "must be off unless"),
+        (part("family, name = 'method', 'mine'"), "must be off unless"),
+        (part("name = 'mine'", "x = pretune.Parameter(1, when={'y': 1})"), "Declare that parameter before it"),
+        (encoder("def loss(self, output, batch): return output.logits"), r"loss of 'mine' has shape \[2, 3\]"),
+        (encoder("def logits(self, output): return output.image"), r"must have \[2, 3\]"),
+        (encoder("def fuse(self, context, batch): return context + 1"), r"must have \[2, 4, 32\]"),
+        (encoder("def loss(self, output, batch): return batch.patches"), r"must return Needs\(patches=True\)"),
+        (encoder("def build(self, towers, classes): return [nn.Linear(1, 1)]"), "must return a torch.nn.Module"),
+        (encoder("def needs(self): return pretune.Needs(templates='a dog')"), "has no {} for the class name"),
     ],
 )
 def test_a_faulty_plugin_is_refused_with_the_cause(space, clip_name, images, source, message, tmp_path):
@@ -69,3 +110,116 @@ def test_frozen_weights_are_neither_trained_nor_counted(space, clip_name, images
     file = space("pretune.register_encoder('mine', lambda w: nn.Linear(w, w).requires_grad_(False))")
     overrides = {"backbone": clip_name, "data": images, "regularizer": "prograd", "epochs": 2, "views": 1}
     assert pretune.run_training(file, overrides=overrides, out=tmp_path / "out").trainable_parameters == 4 * 32
+
+
+def test_the_documented_encoder_can_be_imported_as_well_as_listed(space, clip_name, images, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+    file = space(re.findall(r"(?s)```python\n(.*?)```", page)[1], "{encoder: my_linear, bias: false}")
+    runpy.run_path(tmp_path / "mine.py")
+    overrides = {"backbone": clip_name, "data": images, "epochs": 2, "views": 1}
+    assert pretune.run_training(file, overrides=overrides, out=tmp_path / "out").trainable_parameters == 36 * 32
+    with pytest.raises(InputError, match="'my_linear' is not known"):
+        load_spec(None, {"encoder": "my_linear"})
+
+
+FUSION_AND_HEAD = """
+class Gate(pretune.Part):
+    family, name = "fusion", "my_gate"
+
+    def build(self, towers, classes):
+        return nn.Linear(towers.feature_width, towers.text_width)
+
+    def fuse(self, context, batch):
+        return context * self.weights(batch.features).sigmoid()[:, None]
+
+
+class Lift(pretune.Part):
+    family, name = "my_head", "lift"
+    my_lift = pretune.Parameter(1.0)
+
+    def build(self, towers, classes):
+        return nn.Embedding(len(classes), 1)
+
+    def logits(self, output):
+        return output.logits + self.my_lift * self.weights.weight[output.trained, 0] * (output.trained >= 0)
+"""
+
+
+@pytest.fixture
+def small(clip_name, images):
+    return {"backbone": clip_name, "data": images, "epochs": 2, "views": 1, "method": "coop", "trials": 1}
+
+
+def test_a_fusion_and_a_head_are_searched_saved_and_served(
+    space, small, images, in_process, tracking_uri, cli, tmp_path
+):
+    file = space(FUSION_AND_HEAD, "{fusion: my_gate, my_head: [none, lift], my_lift: [1, 50]}")
+    spec = load_spec(file, small | {"sampler": "grid"})
+    result = driver.search(spec, tmp_path / "out", tracking_uri, Observer())
+    assert [trial.trainable_parameters for trial in result.trials] == [128 + 25 * 32 + more for more in (0, 3, 3)]
+    assert len(StoredSearch.open(tmp_path / "out").table) == 1 + 3, "its cells stay apart without the plugin"
+
+    lifted, image = result.trials[2], images / "images/0/0.png"
+    assert "--plugin" in cli("predict", lifted.prompt, image, status=2).stderr
+    assert cli("explain", lifted.prompt).stdout
+    scored = json.loads(cli("evaluate", lifted.prompt, "--data", images, "--plugin", "mine.py", "--json").stdout)
+    assert scored["test"] == vars(lifted.test)
+    own = runpy.run_path(tmp_path / "mine.py")
+    prompt = pretune.load_prompt(lifted.prompt, parts=[own["Gate"], own["Lift"]])
+    names = ["yak", *tiny.CLASSES[:3]]
+    [forwards], [backwards] = (prompt.predict([Image.open(image)], each) for each in (names, names[::-1]))
+    assert forwards.probabilities == pytest.approx(backwards.probabilities, abs=1e-4)
+
+    [expected] = json.loads(cli("predict", "out", image, "--plugin", "mine.py", "--json").stdout)
+    model = export(tmp_path / "out", Observer()).model
+    (tmp_path / "mine.py").unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [*sys.path])
+        [served] = pyfunc.load_model(model).predict(
+            pandas.DataFrame({"image": [base64.b64encode(image.read_bytes()).decode()]})
+        )
+    assert served["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
+    with pytest.raises(InputError, match=r"mine\.py is gone"):
+        export(tmp_path / "out", Observer())
+
+
+def test_a_loss_gets_the_frozen_features_of_its_templates(small, tmp_path):
+    class Anchor(pretune.Part):
+        name = "my_anchor"
+
+        def needs(self):
+            return pretune.Needs(templates=["a sketch of {}."])
+
+        def loss(self, output, batch):
+            return 8 * (1 - torch.cosine_similarity(output.text, self.frozen_text).mean())
+
+    def context(**given):
+        run = pretune.run_training(overrides=small | given | {"lr": 0.1}, out=tmp_path, parts=[Anchor])
+        return Prompt.load(Path(run.prompt)).tensors["context"]
+
+    torch.testing.assert_close(context(my_anchor=True), context(regularizer="anchor", template="a sketch of {}."))
+    assert not torch.allclose(context(my_anchor=True), context())
+
+
+def test_a_search_notices_a_change_in_a_passed_part_but_not_its_redefinition():
+    def digests(source):
+        exec(HEAD + source, names := {})
+        return load_spec(None, {}, parts=[names["Mine"]]).identity()["plugins"]
+
+    source = part("name = 'mine'", "x = pretune.Parameter(1)", "def loss(self, output, batch): return self.x + 2")
+    assert digests(source) == digests(f"\n\n{source}  # a remark")
+    assert all(digests(source) != digests(source.replace(*each)) for each in ["+-", "23", "14"])
+    linear, twice = (pretune.register_encoder("mine", each) for each in (lambda w: nn.Linear(w, w), lambda w: 2 * w))
+    assert load_spec(None, {}, parts=[linear]).identity() != load_spec(None, {}, parts=[twice]).identity()
+    with pytest.raises(InputError, match=r"parts: .* is not a part"):
+        load_spec(None, {}, parts=[nn.Linear])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("head.weight", "none of its parts: head.weight"), ("fusion.extra", "have: fusion.extra")]
+)
+def test_a_prompt_with_an_unknown_tensor_is_refused(make_trainer, name, message, tmp_path):
+    prompt = make_trainer(fusion="add").prompt()
+    (tmp_path / "prompt").write_bytes(replace(prompt, tensors=prompt.tensors | {name: torch.ones(1)}).to_bytes())
+    with pytest.raises(InputError, match=message):
+        pretune.load_prompt(tmp_path / "prompt").predict([Image.new("RGB", (4, 4))])

@@ -39,5 +39,5 @@ def test_it_trains_as_it_did(request, pin, images, tmp_path):
     assert found["json"] == pin["json"]
     assert [*found["json"]["params"]] == [*pin["json"]["params"]]
     assert found["shapes"] == pin["shapes"]
-    assert found["losses"] == pytest.approx(pin["losses"], rel=1e-3)
+    assert found["losses"] == [loss and pytest.approx(loss, rel=1e-3) for loss in pin["losses"]]
     assert found["sums"] == pytest.approx(pin["sums"], rel=1e-3, abs=5e-3)

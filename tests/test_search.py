@@ -1,4 +1,4 @@
-"""Whole searches on a real Ray, Optuna and MLflow, with a tiny model. They share one Ray, which declares a GPU."""
+"""Whole searches on a real Optuna and MLflow, with a tiny model. Those on Ray share one, which declares a GPU."""
 
 import json
 import random
@@ -6,14 +6,16 @@ import re
 import shutil
 import signal
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 import ray
 import tiny
+import torch
 import yaml
 from mlflow import MlflowClient
-from watching import Spy, children, story, workers
+from watching import Spy, checksum, children, story, workers
 
 import pretune
 from pretune.config.spec import load_spec
@@ -24,8 +26,9 @@ from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer
 from pretune.search import driver
+from pretune.training.in_process import InProcessExecutor
 
-pytestmark = pytest.mark.usefixtures("module_ray")
+HERE = InProcessExecutor(gpu=False)
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +38,16 @@ def small(clip_name, images):
 
 @pytest.fixture
 def search(small, tracking_uri, tmp_path):
-    def search(observer=None, out=tmp_path / "out", **overrides):
-        return driver.search(load_spec("encoders", small | overrides), out, tracking_uri, observer or Observer())
+    def search(observer=None, out=tmp_path / "out", executor=HERE, **overrides):
+        spec = load_spec("encoders", small | overrides)
+        return driver.search(spec, out, tracking_uri, observer or Observer(), executor=executor)
 
     return search
+
+
+@pytest.fixture
+def on_ray(module_ray, search):
+    return partial(search, executor=None)
 
 
 @pytest.fixture(scope="module")
@@ -109,27 +118,27 @@ def test_shuffling_the_test_labels_changes_no_choice(first, search, images_copy)
 
 
 @pytest.mark.faults
-def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, search, images_copy):
+def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, on_ray, images_copy):
     def interrupt(record):
         if (label(record), record.epochs) == ("trial 4", 1):
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        search(Spy(interrupt))
-    resumed = search(spy := Spy())
+        on_ray(Spy(interrupt))
+    resumed = on_ray(spy := Spy())
     assert spy.started == [f"trial {number}" for number in range(4, 10)]
     assert story(resumed) == story(first)
 
-    assert search(spy := Spy(), data=images_copy) == resumed
+    assert on_ray(spy := Spy(), data=images_copy) == resumed
     assert spy.started == []
 
-    extended = search(spy := Spy(), trials=12)
+    extended = on_ray(spy := Spy(), trials=12)
     assert spy.started == ["trial 10", "trial 11"]
     assert (extended.trials[:10], extended.run_id) == (resumed.trials, resumed.run_id)
     assert len(children(extended)) == 12 + 2
 
 
-def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(search):
+def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(on_ray):
     pids, gpu_in_use = set(), []
 
     def watch(record):
@@ -137,7 +146,7 @@ def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(sea
         gpu_in_use.append(1 - ray.available_resources().get("GPU", 0))
 
     earlier = {worker.pid for worker in workers()}
-    result = search(
+    result = on_ray(
         Spy(watch), encoder="mlp", lr=0.01, context_length=4, shared=True, trials=50, concurrency=2, epochs=20
     )
     assert result.exhausted
@@ -147,7 +156,7 @@ def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(sea
 
 
 @pytest.mark.faults
-def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(search):
+def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(on_ray):
     def sabotage(record):
         if (label(record), record.state, record.epochs) == ("trial 0", "running", 1):
             for worker in workers():
@@ -155,7 +164,7 @@ def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(
         if (label(record), record.state) == ("trial 1", "running"):
             record.params["layers"] = 0
 
-    result = search(Spy(sabotage), encoder="bilstm", shared=True, context_length=[2, 4, 8], lr=[0.01, 1e30], trials=12)
+    result = on_ray(Spy(sabotage), encoder="bilstm", shared=True, context_length=[2, 4, 8], lr=[0.01, 1e30], trials=12)
     assert "worker process died" in result.trials[0].error
     assert result.trials[1].error.startswith("ValueError: num_layers")
     for trial in result.trials[2:]:
@@ -219,7 +228,7 @@ def test_a_context_too_long_for_the_backbone_is_refused_before_anything_is_writt
     assert not (tmp_path / "out").exists()
 
 
-def test_workers_can_word_every_method_phrase_and_position_on_siglip(search, siglip_name):
+def test_a_portable_tokenizer_can_word_every_method_phrase_and_position_on_siglip(search, siglip_name):
     wording = {"init": ["random", "a lazy dog"], "class_position": ["end", "middle"], "template": ["{}", "the {}"]}
     result = search(backbone=siglip_name, method=["zeroshot", "coop", "kgcoop"], context_length=[2, 9], **wording)
     assert [each.params["method"] for each in result.baselines] == ["zeroshot", "coop", "kgcoop"]
@@ -232,7 +241,7 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
     spec = load_spec(
         "classifier", {"data": data, "backbone": clip_name, "trials": 4, "epochs": 6, "views": 1, "confirm": False}
     )
-    result = driver.search(spec, tmp_path / "out", tracking_uri, spy := Spy())
+    result = driver.search(spec, tmp_path / "out", tracking_uri, spy := Spy(), executor=HERE)
     best, complete = result.best, [trial for trial in result.trials if trial.state == "complete"]
     assert best.balanced.val == max(trial.balanced.val for trial in complete)
     assert (best.val.new, best.val.h, best.test.new, best.test.h) == (None,) * 4
@@ -250,8 +259,8 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
     assert any(run.val.base != run.balanced.val for run in result.baselines + result.trials)
 
 
-def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(search, deep_siglip):
-    result = search(
+def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(on_ray, deep_siglip):
+    result = on_ray(
         backbone=deep_siglip.identity.name,
         method=[*PRESETS],
         fusion=["none", "cross_attention"],
@@ -271,27 +280,47 @@ def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(search, deep
         assert min(run.cost.flops, run.cost.milliseconds) > 0
 
 
-def test_the_documented_plugin_travels_to_the_workers_and_a_changed_one_refuses_a_resume(small, tracking_uri, tmp_path):
+def test_the_documented_loss_and_a_programs_own_parts_travel_to_the_workers(module_ray, small, tracking_uri, tmp_path):
+    class Constant(pretune.Part):
+        name = "my_constant"
+        my_constant = pretune.Parameter(0)
+
+        def loss(self, output, batch):
+            return self.my_constant
+
     page = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
-    plugin, space = tmp_path / "my_encoder.py", tmp_path / "space.yaml"
+    plugin, space, out = tmp_path / "my_loss.py", tmp_path / "space.yaml", tmp_path / "out"
     source, text = (re.search(f"(?s)```{language}\n(.*?)```", page)[1] for language in ("python", "yaml"))
     plugin.write_text(source)
     space.write_text(text)
-    spec = load_spec(space, small | {"trials": 3, "encoder": "my_gru"})
+    parts = [Constant, pretune.register_encoder("my_linear", lambda width: torch.nn.Linear(width, width))]
+    given = small | {"trials": 6, "encoder": "my_linear", "my_constant": 100, "context_length": 4, "shared": True}
+    spec = load_spec(space, given, parts=parts)
     plugin.unlink()
-    result = driver.search(spec, tmp_path / "out", tracking_uri, Observer())
-    for trial in result.trials:
-        hidden, length = trial.params["hidden"], trial.params["context_length"]
-        networks = 1 if trial.params["shared"] else length
-        assert trial.trainable_parameters == 32 * length + networks * (3 * hidden * (34 + hidden) + 32 * hidden + 32)
+    result = driver.search(spec, out, tracking_uri, Observer())
 
+    assert [(run.error, run.trainable_parameters) for run in result.trials] == [(None, 37 * 32)] * 6
+    assert all(record.curve[0].loss > 100 for record in SearchFolder(out).records() if record.role == "trial")
+    assert {(run.params["my_spread"], "my_weight" in run.params) for run in result.trials} == {
+        (True, True),
+        (False, False),
+    }
+    assert result.baselines[1].params["my_spread"] is False
+    assert pretune.load_prompt(out).evaluate(small["data"]).test == result.best.test
+
+    plugin.write_text(source)
+    assert pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts) == result
     plugin.write_text(source + "# changed")
-    changed = load_spec(space, small | {"trials": 3, "encoder": "my_gru"})
-    assert changed.default_folder() == spec.default_folder()
-    with pytest.raises(InputError, match=r"plugins: was .*my_encoder\.py"):
-        driver.search(changed, tmp_path / "out", tracking_uri, Observer())
-    load_spec(None, {})
-    assert pretune.load_prompt(tmp_path / "out").evaluate(small["data"]).test == result.best.test
+    assert load_spec(space, given, parts=parts).default_folder() == spec.default_folder()
+    with pytest.raises(InputError, match=r"plugins: was .*my_loss\.py"):
+        pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts)
+
+
+def test_ray_and_this_process_give_the_same_search(first, search):
+    here = search()
+    assert story(here) == story(first)
+    assert [checksum(run.prompt) for run in here.trials] == [checksum(run.prompt) for run in first.trials]
+    assert here.verdict == first.verdict
 
 
 def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(search, small):
@@ -305,7 +334,6 @@ def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(searc
     assert pretune.load_prompt(pruned[0].prompt).evaluate(small["data"]).test == pruned[0].test
 
 
-@pytest.mark.faults
 def test_an_interrupted_trial_from_before_a_parameter_existed_resumes(search):
     before = search(method="kgcoop", encoder="mlp", trials=1)
     file = Path(before.trials[0].prompt).with_name("record.json")

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pandas
 import pytest
 from mlflow import pyfunc
 
@@ -124,7 +125,7 @@ def test_a_version_1_export_serves_what_it_served_and_its_configuration_trains(i
     folder = shutil.copytree(STORED / "export-v1", tmp_path / "export")
     (folder / "model/code").mkdir()
     image = base64.b64encode((images / "images/0/0.png").read_bytes()).decode()
-    [served] = pyfunc.load_model(str(folder / "model")).predict({"image": [image]})
+    [served] = pyfunc.load_model(str(folder / "model")).predict(pandas.DataFrame({"image": [image]}))
     assert (served["label"], served["trained"]) == ("golden_retriever", True)
     assert [*served["probabilities"].values()] == pytest.approx([0.266, 0.461, 0.013, 0.112, 0.015, 0.133], abs=1e-3)
 

@@ -1,5 +1,6 @@
 """The prompted text tower against the stock libraries, in features and in the gradient to the context."""
 
+import functools
 import pickle
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretune.backbone import linear
 from pretune.backbone.loading import load_backbone
 from pretune.backbone.tokenizer import slot
 from pretune.parts.context import Context
@@ -132,3 +134,22 @@ def test_a_pickled_tower_needs_no_tokenizer_files(siglip):
     assert copy.tokenizer.library_encode is None
     features = copy.encode(copy.prepare([copy.tokenizer.encode("a lazy dog")]))
     assert torch.equal(features, siglip.text.encode(siglip.text.prepare([sentence])))
+
+
+@pytest.mark.skipif(not linear.onednn_works(torch.float32), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("broken", [lambda *_: 1 / 0, lambda x, *_: x], ids=["raises", "wrong"])
+def test_when_torchs_private_product_breaks_the_public_one_takes_over_with_one_warning(broken, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_works", functools.cache(linear.onednn_works.__wrapped__))
+    monkeypatch.setattr(linear, "_product", broken)
+    x, weight = torch.randn(2, 4, 4)
+    with pytest.warns(UserWarning, match="slower ones") as caught:
+        products = [linear.FrozenLinear(weight)(x) for _ in range(2)]
+    assert len(caught) == 1
+    torch.testing.assert_close(products, [x @ weight.T] * 2)
+
+
+def test_a_layer_that_is_being_trained_gets_its_gradient_among_frozen_ones():
+    layer = torch.nn.Linear(4, 2)
+    with linear.FrozenProducts():
+        layer(torch.ones(3, 4)).sum().backward()
+    assert torch.equal(layer.weight.grad, torch.full((2, 4), 3.0))

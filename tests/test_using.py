@@ -1,4 +1,4 @@
-"""Using a prompt: predict, evaluate and explain, from Python and from a fresh process."""
+"""Using a prompt: predict, evaluate and explain, from Python and from the command line."""
 
 import csv
 import io
@@ -197,7 +197,7 @@ def test_awkward_names_pass_through_training_and_into_a_spreadsheet_as_text(cli,
     assert {(row[1], row[2]) for row in rows} <= {("'=1+1", "true"), ("'=2, 3", "false")}
 
 
-def test_predict_in_a_fresh_process_agrees_with_python_and_marks_untrained_names(cli, run, prompt, photos, tmp_path):
+def test_the_predict_command_agrees_with_python_and_marks_untrained_names(cli, run, prompt, photos, tmp_path):
     shutil.copytree(photos / "owl", tmp_path / "new/deep")
     (tmp_path / "new/broken.jpg").write_text("")
     arguments = ["predict", run.prompt, "new", photos / "n01/0.png"]
@@ -218,7 +218,7 @@ def test_predict_in_a_fresh_process_agrees_with_python_and_marks_untrained_names
     assert "Cat *" not in table
 
 
-def test_evaluate_and_explain_in_a_fresh_process(cli, run, prompt, photos):
+def test_the_evaluate_and_explain_commands(cli, run, prompt, photos):
     printed = cli("evaluate", Path(run.prompt).parent, "--data", photos).stdout
     assert f"H {run.test.h:.1f}" in printed
     assert "Not the published split or backbone" in printed

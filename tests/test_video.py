@@ -11,6 +11,7 @@ import torch
 import pretune
 from pretune.data.video import decode_video
 from pretune.errors import InputError
+from pretune.parts.core.arguments import Batch
 
 CODECS = {"mp4": "libx264", "mov": "mpeg4", "avi": "mpeg4", "mkv": "mpeg4", "webm": "libvpx-vp9", "mpg": "mpeg2video"}
 
@@ -60,7 +61,7 @@ def test_frames_are_encoded_apart_and_averaged_with_and_without_prompts(deep_cli
     frames = [deep_clip.image.preprocess.normalise(torch.tensor(clip)) for clip in images.pixels]
     for prompts, actual in (
         (None, torch.tensor(images.features)),
-        (trainer.model.vision, trainer.scorers()[0](images).image),
+        (trainer.model.vision, trainer.scorers()[0].score(Batch(images, "cpu")).image),
     ):
         torch.testing.assert_close(actual, torch.stack([plain.image_feature(stock, each, prompts) for each in frames]))
 

@@ -17,6 +17,9 @@ class Needs:
 
     def __post_init__(self) -> None:
         templates = [self.templates] if isinstance(self.templates, str) else self.templates
+        for template in templates:
+            if "{}" not in template:
+                raise ValueError(f"the template '{template}' has no {{}} for the class name")
         object.__setattr__(self, "templates", tuple(templates))
 
     @classmethod

@@ -56,7 +56,7 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
     backbone = load_backbone(request.backbone)
     tokenizer, classes, length = backbone.text.tokenizer, request.classes, params["context_length"]
     endings = read_endings(checkpoint.tensors, layout, backbone)
-    check_parts(BUILT_IN.parts_of(params), backbone)
+    check_parts(BUILT_IN.parts_of(_recorded(params)), backbone)
     params["init"] = settle_init(request.given.get("init"), length, endings, classes.names, tokenizer)
     frozen = frozen_words(params["init"], length, tokenizer)
     if frozen and params["class_position"] != "end":
@@ -69,7 +69,7 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
 
     prompt = Prompt(
         folded(checkpoint.tensors, layout, params, backbone),
-        {name: value for name, value in params.items() if name in _RECORDED},
+        _recorded(params),
         backbone.identity,
         {"base": classes.base, "new": classes.new},
         classes.own,
@@ -94,6 +94,10 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
         prompt.classes,
         notes,
     )
+
+
+def _recorded(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name in _RECORDED}
 
 
 def _check_free(target: Path) -> None:

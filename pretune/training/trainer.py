@@ -40,6 +40,7 @@ class Trainer:
         self.params, self.task, self.tower, self.seed = params, task, tower, seed
         self.epoch = 0
         self.epochs: int = params.get("epochs", 0)
+        assert registry.knows(params), "a part that is left out would go unnoticed"
         self.parts = registry.parts_of(params)
         self._towers = Towers(tower, task.image_tower)
         device = tower.compute.device
@@ -48,7 +49,7 @@ class Trainer:
         for part in self.parts:
             if templates := part.needs().templates:
                 part.frozen_text = torch.tensor(task.texts[templates], device=device)
-        self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._rate = torch.zeros((), device=device)
