@@ -354,3 +354,12 @@ def test_flops_are_counted_as_the_architecture_predicts(deep_clip, make_trainer)
     assert flops(method="ivlp", depth=2) == tower(5 + 4) + 2 * 64 * 6
     assert tower(5) + layers(20, 32) / 2 < flops(method="cocoop") < tower(5) + layers(6 * 32, 32) / 4
     assert measure(lambda: torch.ones(3, 5) @ torch.ones(5, 7)).flops == 2 * math.prod([3, 5, 7])
+
+
+def test_label_smoothing_is_torchs_and_goes_with_balance(make_trainer):
+    trainer = make_trainer(method="coop", label_smoothing=0.2, balance=True)
+    shots, labels = trainer.task.train.views[0], torch.tensor(trainer.task.train.labels)
+    logits = next(trainer.scorers()[0].logits(shots)) + labels.bincount().log()
+    torch.testing.assert_close(
+        trainer.step(shots, labels), functional.cross_entropy(logits, labels, label_smoothing=0.2)
+    )

@@ -1,0 +1,22 @@
+"""Label smoothing (Szegedy et al., 2016)."""
+
+from pretune.kinds import Real
+from pretune.parts.core.arguments import LabelledBatch
+from pretune.parts.core.lazy import Tensor, functional
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.part import Part
+
+
+class LabelSmoothing(Part):
+    """Keeps a prompt from growing ever more certain of its few shots."""
+
+    name = "label_smoothing"
+
+    label_smoothing = Parameter(
+        0.0, "The share of each label that is spread over all the classes.", kind=Real(0, below=1)
+    )
+
+    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
+        classes, share = logits.shape[1], self.label_smoothing
+        probabilities = targets if targets.dim() == 2 else functional.one_hot(targets, classes)
+        return logits, (1 - share) * probabilities + share / classes
