@@ -363,3 +363,10 @@ def test_label_smoothing_is_torchs_and_goes_with_balance(make_trainer):
     torch.testing.assert_close(
         trainer.step(shots, labels), functional.cross_entropy(logits, labels, label_smoothing=0.2)
     )
+
+
+def test_adamws_first_step_is_the_rate_against_the_gradients_sign_after_the_decay(make_trainer):
+    trainer = make_trainer(method="coop", optimizer="adamw", lr=0.01, weight_decay=0.5)
+    context, before = trainer.model.context, trainer.model.context.detach().clone()
+    trainer.step(trainer.task.train.views[0], torch.tensor(trainer.task.train.labels))
+    torch.testing.assert_close(context.detach(), before * (1 - 0.01 * 0.5) - 0.01 * context.grad.sign())
