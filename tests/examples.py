@@ -1,5 +1,7 @@
 """Configurations that follow from the parts' declarations, so that a new part meets the contract tests unasked."""
 
+from collections import defaultdict
+
 from pretune.kinds import Flag, Integer, OneOf, Real
 from pretune.parts.core.registry import BUILT_IN
 
@@ -40,9 +42,11 @@ def switched_on(part):
 
 
 def changes():
-    """Yield a configuration and a change to it, for each parameter of each part."""
+    """Return configurations, each with changes to it. Between them they change each parameter of each part."""
+    found = defaultdict(list)
     for part in BUILT_IN.parts:
         for name in [each for each in part.parameters if each != part.family]:
             start = {} if name == part.name else switched_on(part)
             given = next(start | more for more in _ENABLING if name in BUILT_IN.configure(start | more))
-            yield from ((given, {name: value}) for value in other_values(name, BUILT_IN.configure(given)[name]))
+            found[*given.items()] += [{name: value} for value in other_values(name, BUILT_IN.configure(given)[name])]
+    return [(dict(given), changed) for given, changed in found.items()]

@@ -95,6 +95,7 @@ def test_leaving_confirm_out_of_a_later_start_keeps_the_winner(confirmed, search
     assert checksum(winning_prompt(StoredSearch.open(out))) == checksum(confirmed.winner.prompt)
 
 
+@pytest.mark.faults
 def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(confirmed, search, tmp_path):
     def interrupt(record):
         if (record.role, record.number, record.epochs) == ("confirmation", 4, 1):

@@ -50,7 +50,7 @@ def write_search(path, **overrides):
     """One trial, or a grid's cells, and any confirmation of it."""
     spec, folder = load_spec(None, SMALL | overrides), SearchFolder(path)
     inputs, settings = load_inputs(spec, Observer()), spec.settings
-    params, grid = inputs.fill(BUILT_IN.configure(spec.space.fixed)), settings.sampler == "grid"
+    params, grid = inputs.fill(spec.registry.configure(spec.space.fixed)), settings.sampler == "grid"
     folder.save_manifest(inputs.manifest(), inputs.listings())
     for role, draws in (("trial", settings.draws), ("confirmation", settings.fresh_draws)):
         for number, draw in enumerate(draws):

@@ -23,6 +23,7 @@ from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.inference.classifier import Classifier
 from pretune.model.saved import Prompt
+from pretune.model.scorer import Candidates
 from pretune.parts.average import gaussian_weights
 from pretune.parts.core.arguments import Batch
 from pretune.parts.core.part import Part
@@ -75,7 +76,7 @@ def frozen_weights(backbone):
 
 @pytest.mark.parametrize("given", PARTS, ids=label)
 def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_saved(
-    backbone, make_trainer, look, images, given, tmp_path, monkeypatch
+    without_onednn, backbone, make_trainer, look, images, given, tmp_path, monkeypatch
 ):
     before, trainer = (
         copy.deepcopy(frozen_weights(backbone)),
@@ -92,7 +93,7 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
 
     first = error()
     while not trainer.finished:
-        trainer.advance()
+        trainer.advance(validate=False)
     assert error() < 0.98 * first
     assert [name for name, weight in trainer.model.state_dict().items() if torch.equal(weight, start[name])] == []
     assert all(
@@ -117,7 +118,6 @@ def assert_near(actual, expected):
         assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-6
 
 
-@pytest.mark.parametrize("chunk_bytes", [compute._CHUNK_BYTES, 200_000, 1], ids=["whole", "chunks", "one by one"])
 @pytest.mark.parametrize(
     "given",
     [
@@ -129,21 +129,21 @@ def assert_near(actual, expected):
     ],
     ids=label,
 )
-def test_the_fast_path_equals_the_plain_one(backbone, stock, clips, make_trainer, given, chunk_bytes, monkeypatch):
-    monkeypatch.setattr(compute, "_CHUNK_BYTES", max(chunk_bytes, 56 * 32 * 3))
+def test_the_fast_path_equals_the_plain_one(backbone, stock, clips, make_trainer, given, monkeypatch):
     trainer, rows = make_trainer(backbone, **given), [0, 1, 9, 17, 23]
-    trainer.advance()
+    trainer.advance(validate=False)
     labels, vectors = torch.tensor(trainer.task.train.labels[rows]), trainer.model.eval()()
-    fast = (
-        replace(trainer.scorers()[0], vectors=vectors)
-        .score(Batch(trainer.task.train.views[0].take(rows), "cpu"))
-        .logits
-    )
     slow = plain.forward(stock, backbone, trainer.parts, vectors, tiny.CLASSES[:3], [clips[row] for row in rows])[2]
-    torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
-    assert_near(
-        *(gradients(functional.cross_entropy(each, labels), trainer, retain_graph=True) for each in (fast, slow))
-    )
+    expected = gradients(functional.cross_entropy(slow, labels), trainer, retain_graph=True)
+
+    whole, chunks, one_by_one = compute._CHUNK_BYTES, 200_000, 56 * 32 * 3
+    for chunk_bytes in (whole, chunks, one_by_one):
+        monkeypatch.setattr(compute, "_CHUNK_BYTES", chunk_bytes)
+        candidates = Candidates.of(tiny.CLASSES[:3], tiny.CLASSES[:3], trainer.parts, backbone.text)
+        scorer = replace(trainer.scorers()[0], vectors=vectors, candidates=candidates)
+        fast = scorer.score(Batch(trainer.task.train.views[0].take(rows), "cpu")).logits
+        torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
+        assert_near(gradients(functional.cross_entropy(fast, labels), trainer, retain_graph=True), expected)
 
 
 def plain_teacher(stock, backbone, clips, templates):

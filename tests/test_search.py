@@ -51,10 +51,9 @@ def on_ray(module_ray, search):
 
 
 @pytest.fixture(scope="module")
-def first(module_ray, small, tracking_uri, tmp_path_factory):
-    return pretune.run_search(
-        "encoders", overrides=small, out=tmp_path_factory.mktemp("first"), tracking_uri=tracking_uri
-    )
+def first(small, tracking_uri, tmp_path_factory):
+    spec = load_spec("encoders", small)
+    return driver.search(spec, tmp_path_factory.mktemp("first"), tracking_uri, Observer(), executor=HERE)
 
 
 def test_weak_trials_stop_at_rungs_and_the_best_is_a_complete_one(first):
@@ -138,21 +137,10 @@ def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, o
     assert len(children(extended)) == 12 + 2
 
 
-def test_a_small_space_ends_early_on_workers_that_are_kept_and_share_the_gpu(on_ray):
-    pids, gpu_in_use = set(), []
-
-    def watch(record):
-        pids.update(worker.pid for worker in workers() if record.curve and worker.pid not in earlier)
-        gpu_in_use.append(1 - ray.available_resources().get("GPU", 0))
-
-    earlier = {worker.pid for worker in workers()}
-    result = on_ray(
-        Spy(watch), encoder="mlp", lr=0.01, context_length=4, shared=True, trials=50, concurrency=2, epochs=20
-    )
+def test_a_small_space_ends_early(search):
+    result = search(encoder="mlp", lr=0.01, context_length=4, shared=True, trials=50, epochs=2)
     assert result.exhausted
     assert len(result.trials) == len({str(trial.params) for trial in result.trials}) == 4 * 2
-    assert 1 <= len(pids) <= 2
-    assert max(gpu_in_use) == pytest.approx(0.5)
 
 
 @pytest.mark.faults
@@ -259,15 +247,19 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
     assert any(run.val.base != run.balanced.val for run in result.baselines + result.trials)
 
 
-def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(on_ray, deep_siglip):
-    result = on_ray(
-        backbone=deep_siglip.identity.name,
-        method=[*PRESETS],
-        fusion=["none", "cross_attention"],
-        depth=2,
-        epochs=3,
-        trials=4,
-    )
+def test_workers_are_kept_share_the_gpu_run_every_method_on_shared_pixels_and_log_its_cost(on_ray, deep_siglip):
+    pids, gpu_in_use = set(), []
+
+    def watch(record):
+        if record.state != "running":
+            pids.update(worker.pid for worker in workers() if worker.pid not in earlier)
+        gpu_in_use.append(1 - ray.available_resources().get("GPU", 0))
+
+    earlier = {worker.pid for worker in workers()}
+    methods = {"method": [*PRESETS], "fusion": ["none", "cross_attention"], "depth": 2, "epochs": 2, "shots": 2}
+    result = on_ray(Spy(watch), backbone=deep_siglip.identity.name, trials=4, concurrency=2, **methods)
+    assert 1 <= len(pids) <= 2
+    assert max(gpu_in_use) == pytest.approx(0.5)
     assert [each.params["method"] for each in result.baselines] == [*PRESETS]
     assert [each.error for each in result.trials + result.baselines] == [None] * (4 + len(PRESETS))
     client = MlflowClient(result.tracking_uri)
@@ -280,7 +272,9 @@ def test_workers_run_every_method_on_shared_pixels_and_log_its_cost(on_ray, deep
         assert min(run.cost.flops, run.cost.milliseconds) > 0
 
 
-def test_the_documented_loss_and_a_programs_own_parts_travel_to_the_workers(module_ray, small, tracking_uri, tmp_path):
+def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and_here(
+    module_ray, small, tracking_uri, tmp_path
+):
     class Constant(pretune.Part):
         name = "my_constant"
         my_constant = pretune.Parameter(0)
@@ -308,19 +302,17 @@ def test_the_documented_loss_and_a_programs_own_parts_travel_to_the_workers(modu
     assert result.baselines[1].params["my_spread"] is False
     assert pretune.load_prompt(out).evaluate(small["data"]).test == result.best.test
 
+    here = driver.search(spec, tmp_path / "here", tracking_uri, Observer(), executor=HERE)
+    assert {run.state for run in result.trials} == {"complete", "pruned"}
+    assert (story(here), here.verdict) == (story(result), result.verdict)
+    assert [checksum(run.prompt) for run in here.trials] == [checksum(run.prompt) for run in result.trials]
+
     plugin.write_text(source)
     assert pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts) == result
     plugin.write_text(source + "# changed")
     assert load_spec(space, given, parts=parts).default_folder() == spec.default_folder()
     with pytest.raises(InputError, match=r"plugins: was .*my_loss\.py"):
         pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts)
-
-
-def test_ray_and_this_process_give_the_same_search(first, search):
-    here = search()
-    assert story(here) == story(first)
-    assert [checksum(run.prompt) for run in here.trials] == [checksum(run.prompt) for run in first.trials]
-    assert here.verdict == first.verdict
 
 
 def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(search, small):

@@ -83,6 +83,8 @@ def test_features_and_context_gradient_equal_the_stock_library(source, tmp_path)
 
 
 def test_the_default_backbone_equals_open_clips_quickgelu_model(tmp_path, monkeypatch):
+    for name in ("ViT-B-16", "ViT-B-16-quickgelu"):  # the image tower plays no part here
+        monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS[name]["vision_cfg"], "layers", 1)
     torch.manual_seed(0)
     stock = open_clip.create_model("ViT-B-16-quickgelu").eval()
     weights = tmp_path / "weights.pt"

@@ -24,14 +24,14 @@ EVERY_ENCODER = [{"encoder": encoder, "shared": shared} for encoder in ENCODERS 
 
 
 def run(trainer):
-    points = [trainer.advance()]
-    while not trainer.finished:
-        points.append(trainer.advance())
-    return points
+    while trainer.epoch < trainer.epochs - 1:
+        trainer.advance(validate=False)
+    return trainer.advance()
 
 
 def trained(trainer):
-    run(trainer)
+    while not trainer.finished:
+        trainer.advance(validate=False)
     return logits(trainer)
 
 
@@ -47,25 +47,23 @@ def uneven(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("given", "change"),
+    ("given", "changes"),
     [
         *examples.changes(),
-        ({}, {"method": "coop"}),
-        ({"method": "coop"}, {"method": "kgcoop"}),
-        ({"class_position": "middle"}, {"class_position": "front"}),
+        ({"method": "coop"}, [{"method": "pre"}, {"method": "kgcoop"}]),
+        ({"class_position": "middle"}, [{"class_position": "front"}]),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "changed",
 )
-def test_every_parameter_changes_the_result(make_trainer, deep_clip, uneven, given, change):
-    before, again, after = (
-        trained(make_trainer(deep_clip, data=uneven, **each)) for each in (given, given, given | change)
-    )
-    assert torch.equal(before, again)
-    assert (before - after).abs().max() > 1e-4
+def test_every_parameter_changes_the_result(without_onednn, make_trainer, deep_clip, uneven, given, changes):
+    before = trained(make_trainer(deep_clip, data=uneven, **given))
+    assert torch.equal(before, trained(make_trainer(deep_clip, data=uneven, **given)))
+    for change in changes:
+        assert (before - trained(make_trainer(deep_clip, data=uneven, **given | change))).abs().max() > 1e-4, change
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES))
-def test_no_two_parts_of_a_family_give_the_same_result(make_trainer, uneven, family):
+def test_no_two_parts_of_a_family_give_the_same_result(without_onednn, make_trainer, uneven, family):
     names = BUILT_IN.parameters[family].kind.names
     results = [trained(make_trainer(data=uneven, average=False, **{family: name})) for name in names]
     assert all((one - other).abs().max() > 1e-4 for one, other in combinations(results, 2))
@@ -78,7 +76,7 @@ def test_the_seed_changes_the_result_and_the_callers_random_numbers_are_left_alo
 
 
 @pytest.mark.parametrize("given", EVERY_ENCODER, ids=str)
-def test_every_encoder_weight_is_trained_and_saved(make_trainer, given):
+def test_every_encoder_weight_is_trained_and_saved(without_onednn, make_trainer, given):
     trainer = make_trainer(weight_decay=0.0, **given)
     start = copy.deepcopy(trainer.model.state_dict())
     run(trainer)
@@ -95,10 +93,10 @@ def test_every_encoder_weight_is_trained_and_saved(make_trainer, given):
 @pytest.mark.parametrize(
     "given", [examples.switched_on(part) for part in BUILT_IN.parts if part.family != "method"], ids=str
 )
-def test_a_restored_trainer_ends_as_an_uninterrupted_one(make_trainer, given):
+def test_a_restored_trainer_ends_as_an_uninterrupted_one(without_onednn, make_trainer, given):
     first, second = (make_trainer(epochs=5, **given) for _ in range(2))
     for _ in range(4):
-        first.advance()
+        first.advance(validate=False)
     torch.save(first.save(), file := io.BytesIO())
     second.restore(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert torch.equal(trained(second), trained(first))
@@ -181,7 +179,7 @@ def test_divergence_is_an_error_and_not_a_score(make_trainer):
 
 def test_each_half_competes_among_its_own_names_and_images_count_equally(make_trainer, uneven):
     trainer = make_trainer(data=uneven)
-    test, every = trainer.product(run(trainer)[-1]).outcome.test, logits(trainer)
+    test, every = trainer.product(run(trainer)).outcome.test, logits(trainer)
     labels = torch.tensor(trainer.task.test.labels)
     base = (every[labels < 3, :3].argmax(dim=1) == labels[labels < 3]).float().mean().item()
     new = (every[labels >= 3, 3:].argmax(dim=1) == labels[labels >= 3] - 3).float().mean().item()
@@ -196,7 +194,7 @@ def test_without_new_classes_the_objective_weighs_classes_equally():
     assert round(objective(base, None), 2) == 50.0
 
 
-def test_with_balance_a_class_gains_nothing_from_its_size(make_trainer, uneven):
+def test_with_balance_a_class_gains_nothing_from_its_size(without_onednn, make_trainer, uneven):
     """When all images look alike, the best that plain training can do is to learn the classes' frequencies."""
 
     def favour(balance):

@@ -243,8 +243,9 @@ class Trainer:
     @contextmanager
     def _seeded(self) -> Iterator[None]:
         """Give this epoch its own random numbers, and leave the caller's as they were."""
-        with torch.random.fork_rng(
-            devices=[torch.cuda.current_device()] if self.tower.compute.device == "cuda" else []
-        ):
-            torch.manual_seed(derive_seed(self.seed, self.epoch))
+        seed, is_cuda = derive_seed(self.seed, self.epoch), self.tower.compute.device == "cuda"
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if is_cuda else []):
+            torch.default_generator.manual_seed(seed)
+            if is_cuda:
+                torch.cuda.manual_seed(seed)
             yield
