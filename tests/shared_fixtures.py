@@ -67,6 +67,12 @@ def without_onednn():
         yield
 
 
+@pytest.fixture
+def rough_probe(monkeypatch):
+    """For searches that only need a probe to be there. `test_folds.py` fits the real one."""
+    monkeypatch.setattr("pretune.training.probe._ITERATIONS", 15)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """A folder with a cut of EuroSAT in `eurosat/`, and its whole published split in `splits/`."""

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ import psutil
 import pytest
 import yaml
 from mlflow import MlflowClient
+from typer.testing import CliRunner
 
 from pretune.report.reference import page
 
@@ -138,12 +140,20 @@ def test_a_terminal_gets_a_live_table_and_a_search_without_a_winner_fails(watche
     assert "Trial 0 failed. Training diverged" in text
 
 
-def test_train_needs_neither_ray_optuna_nor_mlflow(fresh_cli, clip_name, tmp_path):
-    for library in ("ray", "optuna", "mlflow"):
-        (tmp_path / f"{library}.py").write_text("raise ImportError")
-    done = fresh_cli(
-        "train", "--backbone", clip_name, "--data", "digits", "--set", "epochs=2", "--json", PYTHONPATH="."
-    )
+def test_train_needs_neither_ray_optuna_nor_mlflow(clip_name, tmp_path, monkeypatch):
+    """pretune is imported afresh, where importing any of those fails."""
+    arguments = ["train", "--backbone", clip_name, "--data", "digits", "--set", "epochs=2", "--out", str(tmp_path)]
+    with monkeypatch.context() as patch:
+        for name in [*sys.modules, "ray", "optuna", "mlflow"]:
+            if name.partition(".")[0] in ("ray", "optuna", "mlflow"):
+                patch.setitem(sys.modules, name, None)
+            elif name.partition(".")[0] == "pretune":
+                patch.delitem(sys.modules, name)
+        try:
+            done = CliRunner().invoke(import_module("pretune.cli").app, [*arguments, "--json"], catch_exceptions=False)
+        finally:
+            for name in [each for each in sys.modules if each.partition(".")[0] == "pretune"]:
+                del sys.modules[name]
     result = json.loads(done.stdout)
     assert (result["params"]["method"], result["epochs"], result["views"]) == ("pre", 2, 1)
     assert result["trainable_parameters"] == 4 * 32 + 6 * 32**2 + 8 * 32

@@ -183,7 +183,7 @@ def test_a_grid_runs_every_cell_on_every_data_set_and_averages_h_both_ways(searc
         pretune.load_prompt(result.out)
 
 
-def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(search):
+def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(rough_probe, search):
     result = search(base_classes="all", trials=1, **{"confirm.top": 1, "confirm.seeds": 2})
     assert [probe.seed for probe in result.probes] == [1, 1001, 2001]
     [against] = [each for each in result.verdict.comparisons if each.kind == "probe"]
@@ -193,7 +193,7 @@ def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(search):
     assert (against.high < 0, against.within_noise) == (True, False)
 
 
-def test_zero_shot_alone_meets_the_probe_and_draws_of_every_image_are_not_called_fresh(search):
+def test_zero_shot_alone_meets_the_probe_and_draws_of_every_image_are_not_called_fresh(rough_probe, search):
     # Eight shots are all that a class has, though each seed draws them in another order.
     result = search(space="classifier", method="zeroshot", shots=8, **{"confirm.seeds": 2})
     assert {(run.state, run.views) for run in result.probes} == {("complete", 1)}

@@ -223,7 +223,9 @@ def test_a_portable_tokenizer_can_word_every_method_phrase_and_position_on_sigli
     assert [each.error for each in result.trials + result.baselines] == [None] * 13
 
 
-def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy(clip_name, tracking_uri, tmp_path):
+def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy(
+    rough_probe, clip_name, tracking_uri, tmp_path
+):
     sizes = {f"kind {letter}": size for letter, size in zip("abcdefghijklmn", [8, 300, *[9, 14, 40] * 4], strict=True)}
     data = tiny.write_folders(tmp_path / "photos", sizes)
     spec = load_spec(
