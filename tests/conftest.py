@@ -14,6 +14,10 @@ def pytest_configure(config):
         config.pluginmanager.import_plugin("shared_fixtures")
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that neither process ends alone."""
     items.sort(

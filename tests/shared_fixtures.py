@@ -17,6 +17,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.cli import main
@@ -28,11 +29,13 @@ from pretune.features.reader import Reader
 from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
+from pretune.tracking import database
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.in_process import InProcessExecutor
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
 
+keep_freed_memory()
 os.environ.update(MLFLOW_ENVIRONMENT)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -57,6 +60,22 @@ def _one_vocabulary():
     """Reading CLIP's vocabulary is most of the time that loading a tiny model takes."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(open_clip.factory, "SimpleTokenizer", functools.cache(open_clip.SimpleTokenizer))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_empty_database(tmp_path_factory):
+    """MLflow takes seconds to build its tables, so each process does that once."""
+    create, empty = database.create, tmp_path_factory.mktemp("empty") / "mlflow.db"
+
+    def copy(file):
+        if not empty.exists():
+            create(empty)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(empty, file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "create", copy)
         yield
 
 

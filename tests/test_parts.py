@@ -36,7 +36,7 @@ from pretune.runs.observer import Observer
 from pretune.training.cost import measure
 
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}
-PARTS = [
+EXAMPLES = [
     *(
         {"method": "coop"} | switched_on(part)
         for part in BUILT_IN.parts
@@ -49,6 +49,15 @@ PARTS = [
     ),
     EVERYTHING | {"class_position": "middle", "shared": False},
 ]
+
+
+def without_schedule(given):
+    """The contract test has a schedule of its own, on which a part alone is often the same as some preset."""
+    params = BUILT_IN.configure(given)
+    return str({name: params[name] for name in params if name not in ("method", "epochs", "lr", "batch_size")})
+
+
+PARTS = [*{without_schedule(given): given for given in EXAMPLES}.values()]
 
 
 def label(given):
