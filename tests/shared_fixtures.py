@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import warnings
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import open_clip
 import pytest
+import sqlalchemy
 import tiny
 import torch
 from hypothesis import settings
@@ -40,6 +42,12 @@ os.environ.update(MLFLOW_ENVIRONMENT)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def _never_wait_for_the_disk(connection, record):
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
 
 
 def pytest_runtest_setup(item):

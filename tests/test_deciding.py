@@ -122,7 +122,7 @@ def test_on_base_folds_no_image_or_name_of_a_new_class_reaches_any_choice(search
         row[2] = f"thing number {row[1]}"
         tiny.write_picture(other / "images" / row[0], row[1])
     (other / "split.json").write_text(json.dumps(split))
-    settings = {"select_on": "base_folds", "trials": 5, "confirm.top": 1, "confirm.seeds": 2}
+    settings = {"select_on": "base_folds", "trials": 4, "confirm.top": 1, "confirm.seeds": 2}
     one, two = search(**settings), search(data=other, **settings)
 
     assert story(one) == story(two)

@@ -1,5 +1,7 @@
 """The command line: a module for each verb, which parses and prints and does nothing else."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -71,6 +73,7 @@ def main() -> None:
     Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit refuses the photos of 200-megapixel phones
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and without the file's name
     keep_freed_memory()
+    atexit.register(gc.freeze)  # or Python spends a second collecting the libraries' objects as it exits
     try:
         app(prog_name="pretune")
     except (InputError, DivergedError, OSError) as error:

@@ -14,7 +14,7 @@ from pretune.importing.endings import read_endings
 from pretune.importing.layouts import Layout, recognise
 from pretune.importing.phrase import frozen_words, name_ending, settle_init, spelled
 from pretune.importing.request import ImportRequest
-from pretune.importing.weights import check_keys, folded
+from pretune.importing.weights import check_keys, prompt_tensors
 from pretune.model.feasibility import check_parts
 from pretune.model.saved import Prompt
 from pretune.parts.core.parameter import Params
@@ -68,7 +68,7 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
     parts.sentences(classes.names, tokenizer)  # refuses a name that does not fit
 
     prompt = Prompt(
-        folded(checkpoint.tensors, layout, params, backbone),
+        prompt_tensors(checkpoint.tensors, layout, params, backbone),
         _recorded(params),
         backbone.identity,
         {"base": classes.base, "new": classes.new},

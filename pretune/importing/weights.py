@@ -33,7 +33,9 @@ def check_keys(tensors: Mapping[str, Tensor], layout: Layout) -> None:
         )
 
 
-def folded(tensors: Mapping[str, Tensor], layout: Layout, params: Params, backbone: Backbone) -> dict[str, Tensor]:
+def prompt_tensors(
+    tensors: Mapping[str, Tensor], layout: Layout, params: Params, backbone: Backbone
+) -> dict[str, Tensor]:
     """Return a prompt's tensors, in float32."""
     with torch.random.fork_rng(devices=[]):
         model = Model(BUILT_IN.parts_of(params), Towers(backbone.text, backbone.image), [])

@@ -15,7 +15,7 @@ from pretune.data.benchmarks.layouts import absence, missing_parts
 from pretune.data.split_file import read_split_file
 from pretune.errors import InputError, cause_of
 
-Progress = Callable[[str, int, int | None], None]
+DownloadProgress = Callable[[str, int, int | None], None]
 """Takes what is being done, the bytes so far, and the bytes in all if they are known."""
 
 _TIMEOUT_SECONDS = 60
@@ -23,7 +23,7 @@ _SCRATCH = ".pretune-download-"
 _PIECE = 1 << 20
 
 
-def download_benchmark(benchmark: Benchmark, progress: Progress) -> None:
+def download_benchmark(benchmark: Benchmark, progress: DownloadProgress) -> None:
     """Fetch what the benchmark's folder lacks, and say what to put where if that leaves it short."""
     folder, failures = benchmark.home(), []
     for download in benchmark.downloads:
@@ -37,7 +37,7 @@ def download_benchmark(benchmark: Benchmark, progress: Progress) -> None:
         raise absence(benchmark, folder, downloadable=False)
 
 
-def _install(download: Download, folder: Path, progress: Progress) -> None:
+def _install(download: Download, folder: Path, progress: DownloadProgress) -> None:
     targets = download.members or {download.file_name: download.file_name}
     wanted = {member: folder / target for member, target in targets.items() if not _is_filled(folder / target)}
     if not wanted:
@@ -68,7 +68,7 @@ def _is_filled(path: Path) -> bool:
     return path.is_file() or (path.is_dir() and any(path.iterdir()))
 
 
-def _fetch(download: Download, file: Path, by_hand: Path, progress: Progress) -> Path:
+def _fetch(download: Download, file: Path, by_hand: Path, progress: DownloadProgress) -> Path:
     # Some hosts turn away Python's own user agent.
     request = urllib.request.Request(download.url, headers={"User-Agent": "pretune"})
     try:

@@ -24,7 +24,7 @@ Tone = Literal["accent", "muted", "good", "bad"]
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     """A paragraph or a heading."""
 
     text: str
@@ -114,7 +114,7 @@ class Columns:
     blocks: list["Block"]
 
 
-Block = Text | Table | Chart | Gallery | Columns
+Block = Paragraph | Table | Chart | Gallery | Columns
 
 
 @dataclass(frozen=True)
@@ -128,4 +128,4 @@ class Section:
 
     @classmethod
     def absent(cls, title: str, why: str, layout: Literal["wide", "half"] = "wide") -> Self:
-        return cls(title, [Text(why, "quiet")], layout=layout)
+        return cls(title, [Paragraph(why, "quiet")], layout=layout)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text
+from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table
 from pretune.report.page.runs import baselines, objective
 from pretune.report.sheets import Cell, Sheet, signed
 from pretune.runs.naming import label, subject
@@ -61,7 +61,7 @@ def gains_section(pair: PairedAnswers | str) -> Section:
     )
     if any(each.listing.base_count < len(each.listing.classes) for each in pair.answers.values()):
         introduction += " An image competes among the names of its own half."
-    blocks: list[Block] = [Text(introduction, "quiet")]
+    blocks: list[Block] = [Paragraph(introduction, "quiet")]
     whole: list[list[Cell]] = []
     for name, answers in pair.answers.items():
         classes, half = _classes(answers), _CLASSES // (4 if several else 2)
@@ -72,7 +72,7 @@ def gains_section(pair: PairedAnswers | str) -> Section:
             classes = [*classes[:half], *classes[-half:]]
         bars = [[Mark("bar", min(gain, 0), max(gain, 0), "good" if gain > 0 else "bad")] for gain, _ in classes]
         if several:
-            blocks.append(Text(name, "heading"))
+            blocks.append(Paragraph(name, "heading"))
         blocks.append(Table(Sheet(headings, [row for _, row in classes]), caption, Strips.around_zero(bars)))
     return Section(_TITLE, blocks, {"class-gains": Sheet(["Data", *headings] if several else headings, whole)})
 

@@ -8,7 +8,7 @@ from pretune.backbone.names import LOCAL
 from pretune.config.space import Choice, Range
 from pretune.errors import some
 from pretune.kinds import spell
-from pretune.report.page.blocks import Section, Table, Text
+from pretune.report.page.blocks import Paragraph, Section, Table
 from pretune.report.sheets import Cell, Sheet
 from pretune.report.wording import selection
 from pretune.runs.naming import label
@@ -37,10 +37,10 @@ def unfinished(search: StoredSearch) -> str | None:
     return lack and f"This search is unfinished: {lack}. If it is not running, the same search command resumes it."
 
 
-def failures(search: StoredSearch) -> Iterator[Text]:
+def failures(search: StoredSearch) -> Iterator[Paragraph]:
     if failed := [record for record in search.records if record.state == "failed"]:
         count = f"{len(failed):,} runs failed, among them" if failed[1:] else "One run failed,"
-        yield Text(f"{count} {label(failed[0])}: {failed[0].error or 'no cause was recorded.'}", "quiet")
+        yield Paragraph(f"{count} {label(failed[0])}: {failed[0].error or 'no cause was recorded.'}", "quiet")
 
 
 def settings_section(search: StoredSearch) -> Section:

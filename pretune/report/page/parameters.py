@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from pretune.config.space import Choice, Dimension, Range
 from pretune.kinds import Value
 from pretune.report.page import charts
-from pretune.report.page.blocks import Block, Chart, Columns, Mark, Section, Strips, Table, TableName, Text, Tone
+from pretune.report.page.blocks import Block, Chart, Columns, Mark, Paragraph, Section, Strips, Table, TableName, Tone
 from pretune.report.page.importance import VarianceAnalysis
 from pretune.report.page.runs import merit, metric, objective, value_cell
 from pretune.report.sheets import Cell, Sheet
@@ -53,13 +53,15 @@ def parameters_section(search: StoredSearch) -> Section:
     files: dict[TableName, Sheet] = {"importance": importance.sheet} if isinstance(importance, Table) else {}
     counts = ["Trials", "Complete", "Pruned", "Failed"]
     files["effects"] = Sheet(["Parameter", "Value", *counts, "Median val", "Best val"], rows)
-    return Section(_TITLE, [importance, Text("Effects", "heading"), Text(caption, "quiet"), Columns(effects)], files)
+    return Section(
+        _TITLE, [importance, Paragraph("Effects", "heading"), Paragraph(caption, "quiet"), Columns(effects)], files
+    )
 
 
-def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Text:
+def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Paragraph:
     analysis = VarianceAnalysis(searched, [_values(trial) for trial in trials])
     if len(trials) < analysis.trials_needed:
-        return Text(
+        return Paragraph(
             f"Too few trials have ended to rate importance: {len(trials)}, where these parameters need at least "
             f"{analysis.trials_needed}."
         )
@@ -69,7 +71,7 @@ def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: li
     _, places, ties = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     found = analysis.importances((ties.cumsum() - ties / 2)[places.ravel()])
     if not found:
-        return Text("No parameter has varied apart from the others, so importance cannot be rated.")
+        return Paragraph("No parameter has varied apart from the others, so importance cannot be rated.")
 
     rows: list[list[Cell]] = [
         [

@@ -14,7 +14,7 @@ from pretune.data.files import is_video
 from pretune.data.sources import is_path, load_dataset
 from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
-from pretune.report.page.blocks import Block, Gallery, Section, Text, Tile
+from pretune.report.page.blocks import Block, Gallery, Paragraph, Section, Tile
 from pretune.report.page.gains import Answers, PairedAnswers
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing
@@ -33,19 +33,19 @@ def thumbnails_section(pair: PairedAnswers | str, sources: dict[str, str], obser
     blocks: list[Block] = []
     for name, answers in pair.answers.items():
         if several:
-            blocks.append(Text(name, "heading"))
+            blocks.append(Paragraph(name, "heading"))
         try:
             blocks += _galleries(answers, sources[name], _TILES // 2 if several else _TILES, observer)
         except (InputError, OSError) as error:
             why = f"The images of {name} are left out: {cause_of(error)}. If they have moved, give them with --data."
             observer.note(why)
-            blocks.append(Text(why, "quiet"))
+            blocks.append(Paragraph(why, "quiet"))
     if any(isinstance(block, Gallery) and block.tiles for block in blocks):
         caption = (
             f"Test images on which only one of {pair.prompt} and {pair.zero_shot} is right, taken from each class in "
             "turn. Under each are its class and the wrong answer."
         )
-        blocks.insert(0, Text(caption, "quiet"))
+        blocks.insert(0, Paragraph(caption, "quiet"))
     return Section(_TITLE, blocks)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pretune.report import wording
-from pretune.report.page.blocks import Block, Mark, Section, Strips, Table, Text, Tone
+from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, Tone
 from pretune.report.page.overview import failures, stamp, unfinished
 from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
 from pretune.runs.decision.verdict import Comparison, Verdict
@@ -15,12 +15,12 @@ _PAPER_ROWS = 150
 
 def verdict_section(search: StoredSearch) -> Section:
     notice = unfinished(search)
-    blocks: list[Block] = [Text(notice, "notice")] if notice else []
-    closing = [Text(" ".join(stamp(search)), "quiet"), *failures(search)]
+    blocks: list[Block] = [Paragraph(notice, "notice")] if notice else []
+    closing = [Paragraph(" ".join(stamp(search)), "quiet"), *failures(search)]
     if not (verdict := search.verdict):
-        return Section("Verdict", [*blocks, Text(search.why_no_winner(), "lead"), *closing])
+        return Section("Verdict", [*blocks, Paragraph(search.why_no_winner(), "lead"), *closing])
 
-    blocks += [Text(wording.headline(verdict), "lead"), *_winner(search, verdict)]
+    blocks += [Paragraph(wording.headline(verdict), "lead"), *_winner(search, verdict)]
     caveats = " ".join(wording.caveats(verdict))
     if verdict.comparisons:
         sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict)] for each in verdict.comparisons]
@@ -29,7 +29,7 @@ def verdict_section(search: StoredSearch) -> Section:
         strips = Strips.around_zero([*map(_marks, verdict.comparisons)])
         blocks.append(Table(Sheet([heading], sentences), caveats, strips))
     else:
-        blocks.append(Text("No rival has ended yet, so there is nothing to compare it with."))
+        blocks.append(Paragraph("No rival has ended yet, so there is nothing to compare it with."))
     standings = standings_sheet(verdict, search.space)
     caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
     blocks.append(Table(standings, caption, strong=0, limit=15))
@@ -53,7 +53,7 @@ def paper_sections(search: StoredSearch) -> Iterator[Section]:
     yield Section("Table for a paper", [Table(sheet, caption, limit=_PAPER_ROWS)], {"paper-table": sheet})
 
 
-def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Text]:
+def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
     settings = settings_text(verdict.best.params, search.space.searched)
     sentences = [f"Its settings: {settings}."] if settings else []
     if winner := search.winner:
@@ -61,7 +61,7 @@ def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Text]:
         files = ", ".join(path.relative_to(search.folder.path).as_posix() for path in paths if path)
         sentences.append(f"Best prompt on validation: {label(winner)}, in {files}.")
     if sentences:
-        yield Text(" ".join(sentences))
+        yield Paragraph(" ".join(sentences))
 
 
 def _marks(comparison: Comparison) -> list[Mark]:

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from pretune.data.draw import Shots
 from pretune.parts.core.parameter import Params
-from pretune.runs.decision.groups import Kind, RunGroup
+from pretune.runs.decision.groups import GroupKind, RunGroup
 from pretune.training.history import Outcome
 from pretune.training.scores import harmonic_mean, mean_accuracy
 
@@ -38,7 +38,7 @@ class Standing:
     """A configuration over its seeds."""
 
     name: str
-    kind: Kind
+    kind: GroupKind
     trial: int | None
     params: Params
     shots: Shots | None

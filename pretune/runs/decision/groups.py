@@ -13,7 +13,7 @@ from pretune.runs.decision.confirmation import finished_confirmation
 from pretune.runs.naming import subject
 from pretune.runs.records import Record, ended_trials, fitted, ranked
 
-Kind = Literal["trial", "defaults", "zeroshot", "probe"]
+GroupKind = Literal["trial", "defaults", "zeroshot", "probe"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class RunGroup:
         return first.number if first.role == "trial" else first.source
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> GroupKind:
         if self.trial is not None:
             return "trial"
         if self.ended[0].role == "probe":

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from pretune.runs.decision.figures import Standing, standing_of
-from pretune.runs.decision.groups import Kind, RunGroup
+from pretune.runs.decision.groups import GroupKind, RunGroup
 from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Record
@@ -19,7 +19,7 @@ class Comparison:
     """The best configuration less a rival, in points, paired by seed and by image."""
 
     rival: str
-    kind: Kind
+    kind: GroupKind
     difference: float
     low: float | None
     high: float | None
