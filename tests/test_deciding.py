@@ -4,9 +4,10 @@ import json
 import shutil
 import signal
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -22,6 +23,7 @@ from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation
+from pretune.search.stages import Stages
 from pretune.training.in_process import InProcessExecutor
 
 CONFIRM = {"confirm.top": 2, "confirm.seeds": 3, "shots": 4, "trials": 4, "asha": False}
@@ -212,6 +214,16 @@ def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_
     assert {(run.provenance.device, run.provenance.precision) for run in runs} == {("cpu", "bfloat16")}
     tags = [run.data.tags for run in children(result)]
     assert {(each["pretune.device"], each["pretune.precision"]) for each in tags} == {("cpu", "bfloat16")}
+
+
+def test_a_cluster_encodes_in_the_precision_that_the_search_began_in(small):
+    inputs, asked = preparation.load_inputs(load_spec(None, small), Spy()), []
+    cluster = SimpleNamespace(extractors=lambda tower, settings: asked.append(settings.precision) or 1 / 0)
+    stages, manifest = Stages(inputs, Spy(), cluster, cluster), inputs.manifest()
+    stages.settle_precision(replace(manifest, provenance=replace(manifest.provenance, precision="bfloat16")), [])
+    with pytest.raises(ZeroDivisionError):
+        stages.encode(inputs.spec.settings.draws)
+    assert asked == ["bfloat16"]
 
 
 def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition(

@@ -25,7 +25,7 @@ from pretune.runs.observer import Observer
 from pretune.runs.stored import StoredSearch
 from pretune.search import driver
 
-HEAD = "import pretune\nfrom torch import nn\n"
+HEAD = "import pretune, torch\nfrom torch import nn\n"
 
 
 def part(*lines):
@@ -74,7 +74,7 @@ def test_defaults_set_the_types_and_a_plugin_belongs_to_its_search_alone(space):
         ("pretune.register_encoder('mine', lambda width: nn.Linear(width, 5))", r"turned \[3, 32\] into \[3, 5\]"),
         ("pretune.register_encoder('mine', lambda: None)", "'mine' raised TypeError"),
         ("pretune.register_encoder('mine', print, {'shared': True})", "'shared' is taken"),
-        (part("name = 'Mine'"), "'Mine' is taken, or is not lower-case"),
+        (part("name = 'Mine'"), "'Mine' is not lower-case"),
         (part("name = 'context'"), "'context' is taken"),
         (part("name = 'mine'", "loss = pretune.Parameter(1.0)"), "'loss' is taken"),
         (part("name = 'mine'", "mine = pretune.Parameter(0.5)"), "must be off unless"),
@@ -83,7 +83,15 @@ def test_defaults_set_the_types_and_a_plugin_belongs_to_its_search_alone(space):
         (part("name = 'mine'", "x = pretune.Parameter(1, when={'y': 1})"), "Declare that parameter before it"),
         (encoder("def loss(self, output, batch): return output.logits"), r"loss of 'mine' has shape \[2, 3\]"),
         (encoder("def logits(self, output): return output.image"), r"must have \[2, 3\]"),
-        (encoder("def fuse(self, context, batch): return context + 1"), r"must have \[2, 4, 32\]"),
+        (encoder("def fuse(self, context, batch): return context + 1"), "Give it the family 'fusion'"),
+        (encoder("def loss(self, output, batch): return batch.features.sum()"), r"must return Needs\(features=True\)"),
+        (encoder("def logits(self, output): return output.logits + torch.rand(1)"), "other results once saved"),
+        (
+            encoder("def needs(self): return pretune.Needs(templates='{}')\n    def logits(self, _): self.frozen_text"),
+            "no attribute 'frozen_text'",
+        ),
+        ("pretune.register_encoder('mine', lambda width: nn.GRU(width, width))", "into a tuple. It must return"),
+        ("pretune.register_encoder('mine', print, {'layers': 0})", "default of 'layers', which its family shares"),
         (encoder("def loss(self, output, batch): return batch.patches"), r"must return Needs\(patches=True\)"),
         (encoder("def build(self, towers, classes): return [nn.Linear(1, 1)]"), "must return a torch.nn.Module"),
         (encoder("def needs(self): return pretune.Needs(templates='a dog')"), "has no {} for the class name"),
@@ -201,6 +209,51 @@ def test_a_loss_gets_the_frozen_features_of_its_templates(small, tmp_path):
     assert not torch.allclose(context(my_anchor=True), context())
 
 
+def test_a_part_is_tried_with_any_fusion_that_it_may_meet(space, small, tmp_path):
+    loss = part("name = 'mine'", "def loss(self, output, batch): return output.text.trace()")
+    assert pretune.run_training(space(loss, "{mine: true}"), overrides=small, out=tmp_path / "out").epochs == 2
+    with pytest.raises(InputError, match="'mine' raised RuntimeError"):
+        pretune.run_search(space(loss, "{mine: true, fusion: [none, add]}"), overrides=small, out=tmp_path / "no")
+    fusion = part("family, name = 'fusion', 'mine'", "def fuse(self, context, batch): return context + 1")
+    with pytest.raises(InputError, match=r"must have \[2, 4, 32\]"):
+        pretune.run_search(space(fusion, "{fusion: mine}"), overrides=small, out=tmp_path / "no")
+
+
+def test_parts_build_on_each_other_and_on_their_familys_parameters(space, tmp_path, monkeypatch):
+    (tmp_path / "my_first.py").write_text(HEAD + part("name = 'first'", "x = pretune.Parameter(1)"))
+    monkeypatch.syspath_prepend(tmp_path)
+    source = """from my_first import Mine
+class Own(pretune.Part): family, name, regularizer_weight = 'regularizer', 'own', pretune.Parameter(3)
+class Heir(Own): name = 'heir'
+pretune.register_encoder('mine', print, {'deep': True, 'context': 1, 'dropout': 0})"""
+    given = {"plugins": [tmp_path / "my_first.py", tmp_path / "mine.py"], "first": True}
+    [params] = load_spec(space(source, "{encoder: mine, regularizer: heir}"), given).space.corners()
+    assert str([params[name] for name in ("x", "regularizer_weight", "deep", "dropout")]) == "[1, 3.0, True, 0.0]"
+
+
+def test_heads_act_in_one_order_however_they_are_given_and_one_that_is_off_is_not_exported(in_process, small, tmp_path):
+    class Scale(pretune.Part):
+        name = "my_scale"
+
+        def logits(self, output):
+            return 3 * output.logits
+
+    class Shift(pretune.Part):
+        name = "my_shift"
+
+        def logits(self, output):
+            return output.logits + (output.trained == 0)
+
+    both, image = {"my_scale": True, "my_shift": True}, Image.new("RGB", (4, 4))
+    run = pretune.run_training(overrides=small | both, out=tmp_path / "both", parts=[Shift, Scale])
+    one, other = (pretune.load_prompt(run.prompt, parts=each) for each in ([Shift, Scale], [Scale, Shift]))
+    assert one.predict([image]) == other.predict([image])
+
+    (tmp_path / "space.yaml").write_text("trials: 1")
+    pretune.run_search(tmp_path / "space.yaml", overrides=small, out=tmp_path / "off", parts=[Scale])
+    assert "my_scale" not in export(tmp_path / "off", Observer(), refit=True).params
+
+
 def test_a_search_notices_a_change_in_a_passed_part_but_not_its_redefinition():
     def digests(source):
         exec(HEAD + source, names := {})
@@ -211,6 +264,8 @@ def test_a_search_notices_a_change_in_a_passed_part_but_not_its_redefinition():
     assert all(digests(source) != digests(source.replace(*each)) for each in ["+-", "23", "14"])
     linear, twice = (pretune.register_encoder("mine", each) for each in (lambda w: nn.Linear(w, w), lambda w: 2 * w))
     assert load_spec(None, {}, parts=[linear]).identity() != load_spec(None, {}, parts=[twice]).identity()
+    closed = [pretune.register_encoder("mine", (lambda n: lambda w: nn.Linear(w, n))(size)) for size in (1, 9)]
+    assert load_spec(None, {}, parts=closed[:1]).identity() != load_spec(None, {}, parts=closed[1:]).identity()
     with pytest.raises(InputError, match=r"parts: .* is not a part"):
         load_spec(None, {}, parts=[nn.Linear])
 

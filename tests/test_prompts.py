@@ -95,7 +95,7 @@ def test_the_skip_carries_the_context_alone_without_positions(clip):
         model_of(filled(clip, encoder="transformer", residual=each), clip.text) for each in (True, False)
     )
     plain.load_state_dict(skipping.state_dict())
-    torch.testing.assert_close(skipping.fold().context - plain.fold().context, plain.context)
+    torch.testing.assert_close(skipping.final_vectors().context - plain.final_vectors().context, plain.context)
 
 
 @pytest.mark.parametrize("encoder", ["bilstm", "transformer"])

@@ -12,6 +12,8 @@ from pretune.cluster.resources import allocate
 from pretune.config.settings import Settings
 from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
+from pretune.kinds import OneOf
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.records import Record, ranked
 from pretune.runs.rungs import rung_epochs
 from pretune.search.pruning import Asha
@@ -198,3 +200,12 @@ def test_a_request_that_no_node_can_meet_names_the_largest(settings):
 def test_methods_that_differ_only_by_their_presets_both_run(given):
     space = load_spec(None, given).space
     assert len({space.identity(params) for params in space.corners()}) == 2
+
+
+def test_few_configurations_show_each_part_with_each_of_its_own_values():
+    given = {name: [*each.kind.names] for name, each in BUILT_IN.parameters.items() if isinstance(each.kind, OneOf)}
+    space = load_spec(None, given | {"depth": [1, 3], "ensemble": [True, False], "template": ["a {}", "the {}"]}).space
+    shown = [*space.part_by_part()]
+    assert {(each.get("vision"), each.get("depth")) for each in shown} >= {("coupled", 3), ("independent", 1)}
+    assert {(each.get("regularizer"), each.get("template")) for each in shown} >= {("self", "the {}"), ("self", None)}
+    assert len(shown) < 1000 < space.count(2000)

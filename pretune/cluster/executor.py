@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.joined_ray import joined_ray
 from pretune.cluster.local_ray import local_ray
+from pretune.config.settings import Settings
 from pretune.config.spec import Spec
 from pretune.runs.observer import Observer
 from pretune.training.execution import RunQueue, Workload
@@ -37,11 +38,11 @@ class RayExecutor(ExitStack):
             share = capacity.share(replace(settings, gpu=gpu))
         run_on_tune(queue, workload, capacity, share)
 
-    def extractors(self, tower: ImageTower) -> "ClusterExtractors":
+    def extractors(self, tower: ImageTower, settings: Settings) -> "ClusterExtractors":
         capacity = self._capacity
         from pretune.cluster.extraction import ClusterExtractors
 
-        return ClusterExtractors(tower, self._spec.settings, capacity)
+        return ClusterExtractors(tower, settings, capacity)
 
     @cached_property
     def _capacity(self) -> "Capacity":

@@ -6,11 +6,12 @@ import ray
 from ray.exceptions import RayError
 
 from pretune.config.spec import Spec
+from pretune.kinds import Real
 from pretune.training.execution import Workload
 from pretune.training.footprint import trials_a_gpu
 
 _MOST_SECONDS = 600
-_NOT_SIZES = {"lr", "epochs", "weight_decay", "dropout", "residual", "regularizer_weight", "template", "balance"}
+_NOT_SIZES = {"epochs", "residual", "template", "balance"}
 
 
 def measured_gpu_share(spec: Spec, workload: Workload) -> float | None:
@@ -28,5 +29,6 @@ def _measure(spec: Spec, workload: Workload) -> int:
     workload = workload.placed(gpu=True)
     if workload.tower.compute.device != "cuda":
         return 0
-    corners = spec.space.corners([name for name in spec.space.searched if name not in _NOT_SIZES])
+    sizes = {name for name, each in spec.registry.parameters.items() if not isinstance(each.kind, Real)} - _NOT_SIZES
+    corners = spec.space.corners(sizes)
     return trials_a_gpu(corners, workload, spec.settings.select_on == "base_folds")

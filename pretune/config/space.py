@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
@@ -95,19 +95,13 @@ class Space:
     def corners(self, varied: Iterable[str] = ()) -> Iterator[Params]:
         """Yield enough configurations to meet every branch, and every choice and end of the varied parameters."""
         controlling = {name for parameter in self.registry.parameters.values() for name in parameter.when.reads}
-        opened = controlling.union(varied)
+        return self._ends_of(controlling.union(varied))
 
-        def values(name: str, dimension: Dimension) -> Iterable[Value]:
-            ends = dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high)
-            return ends if name in opened else ends[:1]
-
-        return self._walk(values)
-
-    def extremes(self) -> Iterator[Params]:
+    def part_by_part(self) -> Iterator[Params]:
         """Yield enough configurations to show each part with every choice and end of its own parameters."""
-        groups = (tuple(name for name in part.parameters if name in self.searched) for part in self.registry.parts)
-        for varied in dict.fromkeys(groups):
-            yield from self.corners(varied)
+        groups = (self._with_conditions(part.parameters) & self.searched.keys() for part in self.registry.parts)
+        for varied in dict.fromkeys(map(frozenset, groups)):
+            yield from self._ends_of(varied)
 
     def idle(self) -> list[str]:
         """Return the given parameters that apply to no configuration."""
@@ -138,6 +132,21 @@ class Space:
         }
         given = {**self.fixed, **searched}
         return {name: given[name] for name in [*self.registry.parameters, *given] if name in given}
+
+    def _with_conditions(self, names: Iterable[str]) -> set[str]:
+        """Return these parameters and all that decide whether they apply."""
+        found = set(names)
+        for name, parameter in reversed(self.registry.parameters.items()):
+            if name in found:
+                found.update(parameter.when.reads)
+        return found
+
+    def _ends_of(self, varied: Collection[str]) -> Iterator[Params]:
+        def values(name: str, dimension: Dimension) -> Iterable[Value]:
+            ends = dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high)
+            return ends if name in varied else ends[:1]
+
+        return self._walk(values)
 
     def _walk(self, values: Callable[[str, Dimension], Iterable[Value]]) -> Iterator[Params]:
         def extend(params: Params, remaining: list[str]) -> Iterator[Params]:

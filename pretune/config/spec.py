@@ -19,7 +19,7 @@ from pretune.config.values import read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
 from pretune.kinds import SettingValue
-from pretune.parts.core.admission import check_name
+from pretune.parts.core.admission import name_taken
 from pretune.parts.core.part import Part
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
@@ -185,7 +185,8 @@ def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
     try:
         registry = Registry([Plugin.read(Path(path)) for path in paths], parts)
         for name in registry.parameters:
-            check_name(name, is_taken=name in reserved)
+            if name in reserved:
+                raise name_taken(name, "a setting")
     except InputError as error:
         sources = [f"{entries[0].where}: plugins"] if paths else []
         sources += ["parts"] if parts else []

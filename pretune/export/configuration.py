@@ -8,6 +8,7 @@ import yaml
 
 from pretune.config.settings import SETTINGS
 from pretune.export.choice import Chosen
+from pretune.export.plugins import without_idle_switches
 from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
@@ -42,7 +43,7 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     if search.settings.gpu == 0:  # a GPU would change the precision
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
-    return _given(settings | choice.draw._asdict()) | {"parameters": _given(prompt.params)}
+    return _given(settings | choice.draw._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
 
 
 def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:

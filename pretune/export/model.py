@@ -72,8 +72,8 @@ def write_model(
             model_config={"backbone": backbone} if isinstance(backbone, str) else None,
         )
     data = (folder / model.flavors[pyfunc.FLAVOR_NAME][pyfunc.DATA]).parent
-    for plugin in plugins:
-        write_atomically(data / serving.PLUGINS / plugin.name, plugin.read_bytes())
+    for place, plugin in enumerate(plugins):  # numbered, since one may build on another's parameters
+        write_atomically(data / serving.PLUGINS / f"{place:03}-{plugin.name}", plugin.read_bytes())
     if isinstance(backbone, Path):  # only now, since MLflow would copy its gigabytes
         backbone.rename(data / serving.BUNDLED)
         model.model_size_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

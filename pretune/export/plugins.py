@@ -6,6 +6,8 @@ from pathlib import Path
 from pretune.atomic import write_atomically
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
+from pretune.parts.core.merging import NONE
+from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, PASSED
 from pretune.runs.stored import StoredSearch
@@ -15,7 +17,7 @@ PLUGINS_FOLDER = "plugins"
 
 def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
     """Copy the search's plugins if the winner's parameters need them, and return their paths from the folder."""
-    if BUILT_IN.knows(prompt.params):
+    if BUILT_IN.knows(without_idle_switches(prompt.params)):
         return []
     places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
     paths = []
@@ -32,6 +34,12 @@ def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: C
         else:
             lacking(f"The plugin {place} is gone or has changed since the search. Restore it, and export again.")
     return paths
+
+
+def without_idle_switches(params: Params) -> Params:
+    """Return a configuration without the switches of the user's parts if they are all off, so that it needs none."""
+    rest = {name: value for name, value in params.items() if name in BUILT_IN.parameters or value not in (False, NONE)}
+    return rest if BUILT_IN.knows(rest) else params
 
 
 def runs_added_parts(prompt: Prompt) -> bool:

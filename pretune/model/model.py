@@ -25,7 +25,7 @@ class Model(nn.Module):
             vectors = part.vectors(vectors)
         return vectors
 
-    def fold(self) -> Vectors:
+    def final_vectors(self) -> Vectors:
         """Return the vectors for inference. They may share the model's weights, and so hold until the next step."""
         self.eval()
         with torch.no_grad():
@@ -35,4 +35,4 @@ class Model(nn.Module):
         """Return what a prompt file holds: the vectors, and the weights of the parts that inference runs."""
         keys = [part.key() for part in self._parts.for_inference()]
         weights = {name: weight for name, weight in self.state_dict().items() if name.partition(".")[0] in keys}
-        return {name: tensor.cpu().clone() for name, tensor in (self.fold().by_name() | weights).items()}
+        return {name: tensor.cpu().clone() for name, tensor in (self.final_vectors().by_name() | weights).items()}

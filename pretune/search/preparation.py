@@ -70,7 +70,7 @@ class Inputs:
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 self._observer.note(warning)
-            check_configurations(self._extremes, self.spec.registry, self.backbone, selection)
+            check_configurations(self._representatives, self.spec.registry, self.backbone, selection)
 
     def fix_precision(self, precision: str) -> None:
         """Make every machine compute in this one, whatever it would choose."""
@@ -155,7 +155,7 @@ class Inputs:
 
     def _needs(self, selection: Selection) -> set[Needs]:
         registry, tokenizer = self.spec.registry, self.backbone.text.tokenizer
-        filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in self._extremes)
+        filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in self._representatives)
         return {needs for params in filled for needs in registry.parts_of(params).needs()}
 
     def _progress(self, which: str, doing: str, done: int, total: int) -> None:
@@ -194,15 +194,15 @@ class Inputs:
         return templates.pop() if len(templates) == 1 else None
 
     @cached_property
-    def _extremes(self) -> list[Params]:
+    def _representatives(self) -> list[Params]:
         """Configurations that stand for all that may run."""
         space = self.spec.space
         confirmed = space.baselines() if self.spec.settings.confirm else []
-        return [*self.baselines, *confirmed, *space.extremes()]
+        return [*self.baselines, *confirmed, *space.part_by_part()]
 
     @cached_property
     def _epochs(self) -> int:
-        return max(int(params.get("epochs", 0)) for params in self._extremes)
+        return max(int(params.get("epochs", 0)) for params in self._representatives)
 
     @property
     def _views(self) -> int:

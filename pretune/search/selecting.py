@@ -99,7 +99,7 @@ def check_data(spec: Spec, observer: Observer) -> DataCheck:
         try:
             backbone = load_backbone(spec.settings.backbone)
             warnings = name_warnings(names, backbone.text.tokenizer)
-            check_configurations(spec.space.extremes(), spec.registry, backbone, found.selection)
+            check_configurations(spec.space.part_by_part(), spec.registry, backbone, found.selection)
         except InputError as error:
             errors.append(str(error))
     return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

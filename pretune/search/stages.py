@@ -98,4 +98,4 @@ class Stages:
     @cached_property
     def _extractors(self) -> "ClusterExtractors":
         assert self._cluster
-        return self._cluster.extractors(self._inputs.backbone.image)
+        return self._cluster.extractors(self._inputs.backbone.image, self._inputs.spec.settings)

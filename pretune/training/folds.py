@@ -26,8 +26,8 @@ def _fold(task: Task, kept: list[int], held_out: list[int]) -> Task:
     order, classes = kept + held_out, task.classes
     places = np.full(len(classes.names), -1)
     places[order] = range(len(order))
-    val = _part(task.val.views, task.val.labels, order, places)
-    spare = _part([task.plain_shots], task.train.labels, held_out, places)
+    val = _subset(task.val.views, task.val.labels, order, places)
+    spare = _subset([task.plain_shots], task.train.labels, held_out, places)
     return replace(
         task,
         classes=Classes(
@@ -36,15 +36,15 @@ def _fold(task: Task, kept: list[int], held_out: list[int]) -> Task:
             [classes.own[place] for place in order],
             len(kept),
         ),
-        train=_part(task.train.views, task.train.labels, kept, places),
+        train=_subset(task.train.views, task.train.labels, kept, places),
         val=Split([val.views[0].joined(spare.views[0])], np.concatenate([val.labels, spare.labels])),
-        test=_part(task.val.views, task.val.labels, [], places),
+        test=_subset(task.val.views, task.val.labels, [], places),
         texts={templates: features[kept] for templates, features in task.texts.items()},
         plain_shots=None,
         paced_as=len(task.train.labels),
     )
 
 
-def _part(views: list[Images], labels: NDArray[np.int64], wanted: list[int], places: NDArray[np.int64]) -> Split:
+def _subset(views: list[Images], labels: NDArray[np.int64], wanted: list[int], places: NDArray[np.int64]) -> Split:
     rows = np.flatnonzero(np.isin(labels, wanted))
     return Split([view.take(rows.tolist()) for view in views], places[labels[rows]])

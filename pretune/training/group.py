@@ -36,15 +36,15 @@ class TrainerGroup:
         Test scores and the prompt then come from one more training on all the base classes, if `whole`.
         If not, there are no test scores, and the prompt is the first fold's.
         """
-        self._judges: dict[str, list[Trainer]] = {}
-        self._makers: dict[str, Trainer] = {}
+        self._validated: dict[str, list[Trainer]] = {}
+        self._tested: dict[str, Trainer] = {}
         for name, task in tasks.items():
             filled = registry.fill(params, tower.tokenizer, task.template)
             trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
-            judged_on = [task] if fold_seed is None else folds_of(task, fold_seed)
-            self._judges[name] = [*map(trainer_on, judged_on)]
-            self._makers[name] = trainer_on(task) if whole and fold_seed is not None else self._judges[name][0]
-        self._lead = next(iter(self._judges.values()))[0]
+            validated_on = [task] if fold_seed is None else folds_of(task, fold_seed)
+            self._validated[name] = [*map(trainer_on, validated_on)]
+            self._tested[name] = trainer_on(task) if whole and fold_seed is not None else self._validated[name][0]
+        self._lead = next(iter(self._validated.values()))[0]
         self._latest: dict[str, Point] = {}
 
     @property
@@ -59,15 +59,15 @@ class TrainerGroup:
         """Train an epoch, unless there are none to train. Validate at the given epochs, the last, and a few more."""
         epoch = self.epoch + 1
         due = epoch >= self._lead.epochs or epoch in validate_at or epoch % self._lead.epochs_between_points == 0
-        for name, judges in self._judges.items():
-            self._latest[name] = _mean([judge.advance(validate=due) for judge in judges])
-            if self._makers[name] not in judges:
-                self._makers[name].advance(validate=False)
+        for name, trainers in self._validated.items():
+            self._latest[name] = _mean([trainer.advance(validate=due) for trainer in trainers])
+            if self._tested[name] not in trainers:
+                self._tested[name].advance(validate=False)
         return _mean([*self._latest.values()])
 
     def products(self) -> dict[str, Product]:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
-        return {name: maker.product(self._latest[name]) for name, maker in self._makers.items()}
+        return {name: trainer.product(self._latest[name]) for name, trainer in self._tested.items()}
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -85,8 +85,8 @@ class TrainerGroup:
 
     @property
     def _trainers(self) -> list[Trainer]:
-        judges = (judge for each in self._judges.values() for judge in each)
-        return [*dict.fromkeys([*judges, *self._makers.values()])]
+        trainers = (trainer for each in self._validated.values() for trainer in each)
+        return [*dict.fromkeys([*trainers, *self._tested.values()])]
 
 
 def _mean(points: list[Point]) -> Point:

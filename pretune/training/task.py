@@ -22,6 +22,7 @@ from pretune.features.images import Images, bytes_needed, read_images
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader, View
 from pretune.features.texts import template_features
+from pretune.parts.core.part import Part
 from pretune.training.cost import measure
 from pretune.training.history import Cost
 
@@ -60,6 +61,12 @@ class Task:
     paced_as: int | None = None
     """A fold's epoch has as many steps as one over so many shots: those of all the base classes."""
     pixel_range: PixelScale = None
+
+    def frozen_text(self, part: Part) -> NDArray[np.float32]:
+        templates = part.needs().templates
+        if templates not in self.texts:
+            raise LookupError(f"The templates of '{part.name}' vary within a range. List that parameter's values")
+        return self.texts[templates]
 
 
 Tasks = dict[Draw, dict[str, Task]]

@@ -42,13 +42,14 @@ class Trainer:
         self.epochs: int = params.get("epochs", 0)
         assert registry.knows(params), "a part that is left out would go unnoticed"
         self.parts = registry.parts_of(params)
+        self._has_added_parts = any(type(part) in registry.added for part in self.parts)
         self._towers = Towers(tower, task.image_tower)
         device = tower.compute.device
         with self._seeded():
             self.model = Model(self.parts, self._towers, task.classes.base).to(device)
         for part in self.parts:
-            if templates := part.needs().templates:
-                part.frozen_text = torch.tensor(task.texts[templates], device=device)
+            if part.needs().templates:
+                part.frozen_text = torch.tensor(task.frozen_text(part), device=device)
         self._weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
@@ -109,7 +110,7 @@ class Trainer:
     def scorers(self) -> list[Scorer]:
         """Return the prompt as it stands, on the base classes and on any new ones."""
         if self._scorers is None:
-            vectors = self.model.fold()
+            vectors = self.model.final_vectors()
             self._scorers = [self._scorer(vectors, half) for half in self._halves]
         return self._scorers
 
@@ -194,7 +195,8 @@ class Trainer:
         forms = Needs.of_all(self.parts.needs())
         # cuDNN replaces a recurrent layer's dropout state after each epoch's seed, which a graph would not follow.
         reseeded = any(isinstance(module, torch.nn.RNNBase) and module.dropout for module in self.model.modules())
-        suits = not (forms.pixels or forms.patches or reseeded)
+        # A user's hook may do in Python what a graph would do only once.
+        suits = not (forms.pixels or forms.patches or reseeded or self._has_added_parts)
         return CapturedStep(self.step) if self.tower.compute.graphs and suits else None
 
     def _batches(self) -> list[Tensor]:

@@ -4,42 +4,54 @@ import re
 from collections.abc import Sequence
 
 from pretune.errors import InputError
+from pretune.kinds import spell
 from pretune.parts.core.merging import NONE
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
 
 
 def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
-    """Return it with a parameter that switches it on, so that the baselines run without it."""
+    """Return it with a parameter that switches it on, so that it runs only where a search asks for it."""
     if not (isinstance(part, type) and issubclass(part, Part) and hasattr(part, "name")):
         raise InputError(f"{part!r} is not a part. Give a subclass of pretune.Part that has a name.")
+    if part.fuse is not Part.fuse and part.family != "fusion":
+        raise InputError(f"the part '{part.name}' has a fuse, and only one can act. Give it the family 'fusion'.")
     relatives = [each for each in known if part.family and each.family == part.family]
+    _check_names(part, relatives, known)
+
     switch = part.parameters.get(part.key()) or _switch(part, relatives)
-    if switch.default != NONE if part.family else switch.default:
+    if switch.default != (NONE if part.family else False):
         raise InputError(
             f"the part '{part.name}' must be off unless a search asks for it. Change its default or family."
         )
-    parameters = {part.key(): switch} | part.parameters
-
-    taken = {"method", *(name for each in known for name in (each.key(), *each.parameters))}
-    shared = {name: parameter.kind for each in relatives for name, parameter in each.parameters.items()}
-    check_name(part.name, is_taken=part.name in (NONE, *(each.name for each in relatives)))
-    for name in parameters:  # as an attribute, it would hide a hook
-        is_attribute = isinstance(getattr(part, name, None), Parameter)
-        check_name(name, is_taken=is_attribute and name in dir(Part({})))
-    for place, (name, parameter) in enumerate(parameters.items()):
-        check_name(name, is_taken=name in taken and shared.get(name) != parameter.kind)
-        earlier = taken.union([*parameters][:place])
+    earlier = {"method", *(name for each in known for name in each.parameters)}
+    parameters = {}
+    for name, parameter in ({part.key(): switch} | part.parameters).items():
         if unknown := [each for each in parameter.when.reads if each not in earlier]:
             raise InputError(f"'{name}' applies according to '{unknown[0]}'. Declare that parameter before it.")
+        parameters[name] = _shared(name, parameter, relatives, known) if name in earlier else parameter
+        earlier.add(name)
+
     switched: type[Part] = type(part.__name__, (part,), {})
     switched.parameters = parameters
     return switched
 
 
-def check_name(name: str, *, is_taken: bool) -> None:
-    if is_taken or not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
-        raise InputError(f"the name '{name}' is taken, or is not lower-case letters, digits and _. Use another.")
+def name_taken(name: str, by: str) -> InputError:
+    return InputError(f"the name '{name}' is taken by {by}. Use another, such as one that begins with my_.")
+
+
+def _check_names(part: type[Part], relatives: list[type[Part]], known: Sequence[type[Part]]) -> None:
+    for name in (part.name, part.key(), *part.parameters):
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
+            raise InputError(f"the name '{name}' is not lower-case letters, digits and _. Use another.")
+    if part.name in (NONE, *(each.name for each in relatives)):
+        raise name_taken(part.name, "another part, or by this one if it is given twice")
+    if not relatives and part.key() in (each.key() for each in known):
+        raise name_taken(part.key(), "another part, or by this one if it is given twice")
+    for name in part.parameters:
+        if isinstance(getattr(part, name, None), Parameter) and name in dir(Part({})):
+            raise name_taken(name, "a hook or an attribute of Part")
 
 
 def _switch(part: type[Part], relatives: list[type[Part]]) -> Parameter:
@@ -47,3 +59,16 @@ def _switch(part: type[Part], relatives: list[type[Part]]) -> Parameter:
         return Parameter(False)
     # `method` has no such declaration. It is closed to other parts, as is any family that cannot be off.
     return relatives[0].parameters.get(part.family, Parameter("")) if relatives else Parameter(NONE)
+
+
+def _shared(name: str, parameter: Parameter, relatives: list[type[Part]], known: Sequence[type[Part]]) -> Parameter:
+    """A part may inherit another's parameter, or give one of its family's a default of its own."""
+    if any(each.parameters.get(name) is parameter for each in known):
+        return parameter
+    kind = next((each.parameters[name].kind for each in relatives if name in each.parameters), None)
+    if kind is None:
+        raise name_taken(name, "another part's parameter")
+    try:
+        return Parameter(kind.parse(spell(parameter.default)), when=parameter.when, kind=kind)
+    except InputError as error:
+        raise InputError(f"the default of '{name}', which its family shares: {error}") from None

@@ -46,7 +46,9 @@ def _any_of(declared: _Declarations) -> Condition:
     for part, parameter in declared.items():
         alike[part.key(), parameter.when].append(part)
     conditions = [_both(_on(parts), when) for (_, when), parts in alike.items()]
-    text = TRAINED.text if TRAINED in conditions else "; or ".join(each.text for each in conditions)
+    if TRAINED in conditions:
+        return TRAINED
+    text = "; or ".join(each.text for each in conditions)
     reads = tuple(name for each in conditions for name in each.reads)
     return Condition(text, reads, lambda params: any(each.holds(params) for each in conditions))
 

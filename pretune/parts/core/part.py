@@ -27,7 +27,7 @@ class Part:
     weights: Any = None
     """What `build` returned."""
     frozen_text: Tensor
-    """In training, the base classes' unit features under the templates of `needs`."""
+    """For `loss` and `gradients`: the base classes' unit features under the templates of `needs`."""
 
     def __init_subclass__(cls) -> None:
         declared = {name: value for name, value in vars(cls).items() if isinstance(value, Parameter)}

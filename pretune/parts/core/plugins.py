@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Self
@@ -12,6 +13,8 @@ from typing import Self
 from pretune.errors import InputError, cause_of
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
+
+_PLAIN = str | bytes | int | float
 
 REGISTERED: ContextVar[list[type[Part]]] = ContextVar("registered")
 """While a plugin runs: the parts that `register_encoder` has made for it."""
@@ -62,8 +65,10 @@ class Plugin:
 
 
 def parts_in(module: ModuleType) -> list[type[Part]]:
-    classes = (each for each in vars(module).values() if isinstance(each, type))
-    return [each for each in classes if issubclass(each, Part) and "name" in vars(each)]
+    """Return those that it defines, and not those that it only imports."""
+    classes = dict.fromkeys(each for each in vars(module).values() if isinstance(each, type))
+    own = (each for each in classes if each.__module__ == module.__name__)
+    return [each for each in own if issubclass(each, Part) and "name" in vars(each)]
 
 
 def digest_of(part: type[Part]) -> str:
@@ -80,7 +85,11 @@ def _essence(thing: object) -> object:
         case staticmethod() | classmethod():
             return _essence(thing.__func__)
         case FunctionType():
-            return _essence([thing.__code__, thing.__defaults__])
+            # Only plain values, since anything else that it closes over may lead back here.
+            closed = [cell.cell_contents for cell in thing.__closure__ or () if isinstance(cell.cell_contents, _PLAIN)]
+            return _essence([thing.__code__, thing.__defaults__, closed])
+        case partial():
+            return _essence([thing.func, thing.args, thing.keywords])
         case CodeType():
             return _essence([thing.co_code, thing.co_names, thing.co_consts])
         case Parameter():
@@ -91,7 +100,7 @@ def _essence(thing: object) -> object:
             return [*map(_essence, thing)]
         case frozenset():
             return sorted(map(repr, thing))
-    return thing if isinstance(thing, str | bytes | int | float) else None
+    return thing if isinstance(thing, _PLAIN) else None
 
 
 def _digest(content: bytes) -> str:

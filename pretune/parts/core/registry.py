@@ -27,7 +27,7 @@ def _shipped_parts() -> Iterator[type[Part]]:
             yield from parts_in(importlib.import_module(found.name))
 
 
-_SHIPPED = sorted(dict.fromkeys(_shipped_parts()), key=lambda part: part.order)
+_SHIPPED = sorted(_shipped_parts(), key=lambda part: part.order)
 
 
 class Registry:
@@ -40,7 +40,9 @@ class Registry:
         self.added: list[type[Part]] = []
         for part in dict.fromkeys([*(part for plugin in plugins for part in plugin.parts()), *passed]):
             self.added.append(admitted(part, [*_SHIPPED, *self.added]))
-        self.parts = sorted([*_SHIPPED, *self.added], key=lambda part: part.order)
+        # By name, so that a prompt means the same in whatever order its plugins are given.
+        by_name = sorted(self.added, key=lambda part: part.key())
+        self.parts = sorted([*_SHIPPED, *by_name], key=lambda part: part.order)
         self.parameters: dict[str, Parameter] = {"method": METHOD} | merged_parameters([*_SHIPPED, *self.added])
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,18 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from pretune.features.needs import Needs as Needs
 from pretune.kinds import Integer, Real
-from pretune.kinds import Text as Text
-from pretune.kinds import Value as Value
-from pretune.parts.core.arguments import Batch as Batch
-from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
-from pretune.parts.core.arguments import Output as Output
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.lazy import functional as functional
 from pretune.parts.core.parameter import ALWAYS, Condition, Parameter
-from pretune.parts.core.parameter import Params as Params
 from pretune.parts.core.part import Part
 
 

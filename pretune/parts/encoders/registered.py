@@ -5,14 +5,13 @@ from typing import Any
 
 from pretune.errors import InputError
 from pretune.kinds import Value
+from pretune.parts.core.admission import name_taken
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.lazy import Module, torch
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
 from pretune.parts.core.plugins import REGISTERED
-from pretune.parts.encoders import Encoder, dropout_parameter, layers_parameter
-
-_SHARED = {"layers": layers_parameter(1), "dropout": dropout_parameter(0.0)}
+from pretune.parts.encoders import Encoder
 
 
 class _Registered(Encoder):
@@ -27,9 +26,12 @@ class _Registered(Encoder):
     def check(self, towers: Towers) -> list[str]:
         tokens = torch.randn(3, towers.text_width)
         encoded = self.network(towers.text_width).eval()(tokens)
-        if encoded.shape == tokens.shape:
+        found = [*encoded.shape] if torch.is_tensor(encoded) else f"a {type(encoded).__name__}"
+        if found == [*tokens.shape]:
             return []
-        return [f"The encoder '{self.name}' turned {[*tokens.shape]} into {[*encoded.shape]}. It must keep the shape."]
+        return [
+            f"The encoder '{self.name}' turned {[*tokens.shape]} into {found}. It must return a tensor of that shape."
+        ]
 
 
 def register_encoder(
@@ -41,8 +43,6 @@ def register_encoder(
     default sets its type; a list of words is a choice, whose first word is the default.
     """
     declared = {key: _declared(key, default) for key, default in (parameters or {}).items()}
-    for key in declared.keys() & Encoder.parameters.keys():
-        raise InputError(f"the name '{key}' is taken. Use another")
     attributes = {"name": name, "build_network": staticmethod(build), "arguments": tuple(declared)}
     part: type[Part] = type("Encoder", (_Registered,), attributes)
     part.parameters = Encoder.parameters | declared  # not attributes, which could hide a hook
@@ -51,10 +51,9 @@ def register_encoder(
 
 
 def _declared(key: str, default: Value | Sequence[str]) -> Parameter:
+    if key in Encoder.parameters:
+        raise name_taken(key, "a parameter of every encoder")
     try:
-        if key not in _SHARED:
-            return Parameter(default)
-        kind = _SHARED[key].kind
-        return Parameter(kind.parse(str(default)), kind=kind)
+        return Parameter(default)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None

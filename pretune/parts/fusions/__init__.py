@@ -2,21 +2,9 @@
 
 from typing import Any
 
-from pretune.features.needs import Needs as Needs
-from pretune.kinds import Integer as Integer
-from pretune.kinds import Real as Real
-from pretune.kinds import Text as Text
-from pretune.kinds import Value as Value
 from pretune.parts.core.arguments import Batch, Towers
-from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
-from pretune.parts.core.arguments import Output as Output
-from pretune.parts.core.arguments import Vectors as Vectors
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.lazy import functional as functional
-from pretune.parts.core.parameter import ALWAYS as ALWAYS
-from pretune.parts.core.parameter import Condition as Condition
 from pretune.parts.core.parameter import Parameter
-from pretune.parts.core.parameter import Params as Params
 from pretune.parts.core.part import Part
 
 FUSION_SKIP = Parameter(False, "Add the context to the fusion's output, which would otherwise replace it.")

@@ -3,23 +3,10 @@
 from functools import cache
 
 from pretune.features.needs import Needs
-from pretune.kinds import Integer as Integer
 from pretune.kinds import Real
-from pretune.kinds import Text as Text
-from pretune.kinds import Value as Value
 from pretune.parts.core.arguments import Batch, Output
-from pretune.parts.core.arguments import LabelledBatch as LabelledBatch
-from pretune.parts.core.arguments import Towers as Towers
-from pretune.parts.core.arguments import Vectors as Vectors
-from pretune.parts.core.lazy import Module as Module
 from pretune.parts.core.lazy import Tensor
-from pretune.parts.core.lazy import functional as functional
-from pretune.parts.core.lazy import nn as nn
-from pretune.parts.core.lazy import torch as torch
-from pretune.parts.core.parameter import ALWAYS as ALWAYS
-from pretune.parts.core.parameter import Condition as Condition
 from pretune.parts.core.parameter import Parameter
-from pretune.parts.core.parameter import Params as Params
 from pretune.parts.core.part import Part
 from pretune.parts.zero_shot import template_parameter
 

@@ -1,0 +1,75 @@
+"""A user's part on random numbers, so that a slip in it stops the search before it starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pretune.features.images import Images
+from pretune.model.model import Model
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Towers
+from pretune.parts.core.part import Part, Parts
+
+_IMAGES, _PATCHES = 2, 3
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Gives each hook no more than it would have in a trial, or in a prompt that was loaded."""
+
+    towers: Towers
+    classes: list[str]
+    with_fusion: bool
+    """Whether the part may meet a fusion, which gives each image its own text features."""
+
+    def faults(self, part: Part) -> Iterator[str]:
+        if not isinstance(part.build(self.towers, self.classes), nn.Module | nn.Parameter | None):
+            yield f"The build of '{part.name}' must return a torch.nn.Module, a torch.nn.Parameter or None."
+            return
+        yield from self._faults_on(part, self._output())
+        if self.with_fusion:
+            yield from self._faults_on(part, self._output(_IMAGES))
+
+    def _faults_on(self, declared: Part, output: Output) -> Iterator[str]:
+        part, loaded = (type(declared)(declared.params) for _ in range(2))
+        model, loaded_model = (Model(Parts([each]), self.towers, self.classes).eval() for each in (part, loaded))
+        loaded_model.load_state_dict(model.state_dict())
+        context, images = torch.randn(part.params["context_length"], self.towers.text_width), self._images(part)
+
+        batch = Batch(images, "cpu")
+        fused, logits = part.fuse(context, batch), part.logits(output)
+        if fused is not context:
+            yield from _misshapen(part, "fuse", fused, [_IMAGES, *context.shape])
+        yield from _misshapen(part, "logits", logits, [*output.logits.shape])
+        if not (torch.allclose(fused, loaded.fuse(context, batch)) and torch.allclose(logits, loaded.logits(output))):
+            yield (
+                f"'{part.name}' would give other results once saved and loaded. Make all that it keeps a parameter "
+                "or a buffer of the module that its build returns."
+            )
+
+        if part.needs().templates:
+            part.frozen_text = self._units(len(self.classes))
+        labels, sizes = torch.zeros(_IMAGES, dtype=torch.long), torch.ones(len(self.classes), dtype=torch.long)
+        loss = part.loss(output, LabelledBatch(images, "cpu", labels, sizes))
+        yield from _misshapen(part, "loss", torch.as_tensor(loss), [])
+
+    def _output(self, *copies: int) -> Output:
+        count = len(self.classes)
+        logits = torch.randn(_IMAGES, count)
+        return Output(self._units(_IMAGES), self._units(*copies, count), logits, 1.0, torch.arange(count))
+
+    def _images(self, part: Part) -> Images:
+        features = self._units(_IMAGES).numpy()
+        patches = torch.randn(_IMAGES, _PATCHES, self.towers.vision_width).half().numpy()
+        needs = part.needs()
+        return Images(features if needs.features else None, patches=[*patches] if needs.patches else None)
+
+    def _units(self, *shape: int) -> Tensor:
+        return functional.normalize(torch.randn(*shape, self.towers.feature_width), dim=-1)
+
+
+def _misshapen(part: Part, hook: str, result: Tensor, wanted: list[int]) -> Iterator[str]:
+    if [*result.shape] != wanted:
+        yield f"The {hook} of '{part.name}' has shape {[*result.shape]}, and must have {wanted}."
