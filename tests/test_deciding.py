@@ -117,7 +117,7 @@ def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(co
     assert (more.verdict.best.runs, len(children(more))) == (4, 2 + 4 + 12)
 
 
-def test_on_base_folds_no_image_or_name_of_a_new_class_reaches_any_choice(search, ten, tmp_path):
+def test_on_base_folds_no_image_or_name_of_a_new_class_reaches_any_choice(without_onednn, search, ten, tmp_path):
     other = shutil.copytree(ten, tmp_path / "other")
     split = json.loads((other / "split.json").read_text())
     for row in (row for rows in split.values() for row in rows if row[1] >= 5):
@@ -227,7 +227,7 @@ def test_a_cluster_encodes_in_the_precision_that_the_search_began_in(small):
 
 
 def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition(
-    in_process, clip, clip_name, tracking_uri, tmp_path
+    in_process, without_onednn, clip, clip_name, tracking_uri, tmp_path
 ):
     out = shutil.copytree(Path(__file__).parent / "stored/search-v1", tmp_path / "old")
     manifest = json.loads((out / "search.json").read_text())

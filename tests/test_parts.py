@@ -169,8 +169,8 @@ def plain_teacher(stock, backbone, clips, templates):
 def test_a_regularised_step_has_the_published_gradient(backbone, stock, clips, make_trainer, method):
     trainer = make_trainer(backbone, method=method, depth=2, vision="independent")
     conflicts = []
-    trainer.advance()
-    trainer.advance()
+    trainer.advance(validate=False)
+    trainer.advance(validate=False)
     for rows in ([0, 9], [1, 2], [17, 23], [8, 10]):
         labels, batch = torch.tensor(trainer.task.train.labels[rows]), [clips[row] for row in rows]
         image, text, logits = plain.forward(stock, backbone, trainer.parts, trainer.model(), tiny.CLASSES[:3], batch)
@@ -207,8 +207,8 @@ def test_promptsrc_ends_on_the_published_average_of_its_epochs(make_trainer):
     expected = 0
     for share in gaussian_weights(20):
         assert torch.equal(averaged.model.context, single.model.context)
-        averaged.advance()
-        single.advance()
+        averaged.advance(validate=False)
+        single.advance(validate=False)
         expected += share * single.model.context.detach()
     torch.testing.assert_close(averaged.prompt().tensors["context"], expected)
 

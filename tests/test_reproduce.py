@@ -92,7 +92,7 @@ def test_some_of_a_papers_data_sets_compare_where_it_gives_figures_for_each(tabl
 
 
 def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compare(
-    in_process, clip_name, images, tracking_uri, tmp_path, capsys
+    in_process, without_onednn, clip_name, images, tracking_uri, tmp_path, capsys
 ):
     data = [str(shutil.copytree(images, tmp_path / name)) for name in ("eurosat", "mine")]
     changes = ["epochs=3", "views=1", "seeds=[1, 2]", "encoder=[bilstm, mlp]"]
@@ -114,9 +114,10 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
 
 
 def test_a_transfer_table_scores_every_prompt_on_every_target(
-    in_process, deep_clip, images, ten, folders, tracking_uri, tmp_path
+    in_process, without_onednn, deep_clip, images, ten, folders, tracking_uri, tmp_path
 ):
     overrides = {"data": images, "backbone": deep_clip.identity.name, "seeds": [1, 2], "method": "maple"}
+    overrides |= {"shots": 4, "views": 1}
     request = TableRequest.of("cross-dataset", overrides, [str(ten), str(folders)])
     result = reproduce(request, tmp_path / "out", tracking_uri, Observer())
     rows = {row.data: row for row in result.rows if row.name == "method=maple"}

@@ -216,7 +216,7 @@ def test_a_context_too_long_for_the_backbone_is_refused_before_anything_is_writt
     assert not (tmp_path / "out").exists()
 
 
-def test_a_portable_tokenizer_can_word_every_method_phrase_and_position_on_siglip(search, siglip_name):
+def test_a_portable_tokenizer_can_word_every_method_phrase_and_position_on_siglip(without_onednn, search, siglip_name):
     wording = {"init": ["random", "a lazy dog"], "class_position": ["end", "middle"], "template": ["{}", "the {}"]}
     result = search(backbone=siglip_name, method=["zeroshot", "coop", "kgcoop"], context_length=[2, 9], **wording)
     assert [each.params["method"] for each in result.baselines] == ["zeroshot", "coop", "kgcoop"]
@@ -317,7 +317,7 @@ def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and
         pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts)
 
 
-def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(search, small):
+def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(without_onednn, search, small):
     result = search(fusion="add", trials=6)
     pruned = [trial for trial in result.trials if trial.state == "pruned"]
     assert pruned

@@ -156,7 +156,9 @@ def test_kgcoop_equals_a_plain_open_clip_loop(make_trainer, clip_name):
 @pytest.mark.parametrize(
     "given", [{"method": "zeroshot"}, {"class_position": "middle", "context_length": 3}, *EVERY_ENCODER], ids=str
 )
-def test_the_folded_prompt_gives_the_trained_models_logits(request, make_trainer, source, given, tmp_path):
+def test_the_folded_prompt_gives_the_trained_models_logits(
+    without_onednn, request, make_trainer, source, given, tmp_path
+):
     backbone = request.getfixturevalue(source)
     tower, trainer = backbone.text, make_trainer(backbone, **given)
     run(trainer)
