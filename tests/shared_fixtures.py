@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from hypothesis import settings
 from PIL import Image
 
 from pretune.allocator import keep_freed_memory
+from pretune.backbone import loading
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.cli import main
@@ -43,6 +45,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its ba
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
+_SHARED_BACKBONES = set()
+
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
 def _never_wait_for_the_disk(connection, record):
@@ -64,11 +68,26 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_vocabulary():
-    """Reading CLIP's vocabulary is most of the time that loading a tiny model takes."""
+def _quick_loading():
+    """Read CLIP's vocabulary once, and each shared backbone once. Each load still gets a fresh tokenizer."""
+    load, load_once = loading._load_stock, functools.cache(loading._load_stock)
+
+    def load_stock(name):
+        if name not in _SHARED_BACKBONES:
+            return load(name)
+        stock = load_once(name)
+        return replace(stock, text=replace(stock.text, tokenizer=replace(stock.text.tokenizer, encoded={})))
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(open_clip.factory, "SimpleTokenizer", functools.cache(open_clip.SimpleTokenizer))
+        patch.setattr(loading, "_load_stock", load_stock)
         yield
+
+
+def _shared(name):
+    """Mark a backbone as one whose files no test changes."""
+    _SHARED_BACKBONES.add(name)
+    return name
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -110,12 +129,12 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def clip_name(tmp_path_factory):
-    return tiny.write_open_clip(tmp_path_factory.mktemp("clip"), quick_gelu=True)
+    return _shared(tiny.write_open_clip(tmp_path_factory.mktemp("clip"), quick_gelu=True))
 
 
 @pytest.fixture(scope="session")
 def siglip_name(tmp_path_factory):
-    return tiny.write_transformers_siglip(tmp_path_factory.mktemp("siglip"))
+    return _shared(tiny.write_transformers_siglip(tmp_path_factory.mktemp("siglip")))
 
 
 @pytest.fixture(scope="session")
@@ -180,13 +199,14 @@ def deep_clip(tmp_path_factory):
     """Three layers in each tower, and three different widths."""
     folder = tmp_path_factory.mktemp("deep-clip")
     return load_backbone(
-        tiny.write_open_clip(folder, vision={"layers": 3, "width": 48}, text={"layers": 3}, embed_dim=64)
+        _shared(tiny.write_open_clip(folder, vision={"layers": 3, "width": 48}, text={"layers": 3}, embed_dim=64))
     )
 
 
 @pytest.fixture(scope="session")
 def deep_siglip(tmp_path_factory):
-    return load_backbone(tiny.write_transformers_siglip(tmp_path_factory.mktemp("deep-siglip"), layers=3, positions=48))
+    folder = tmp_path_factory.mktemp("deep-siglip")
+    return load_backbone(_shared(tiny.write_transformers_siglip(folder, layers=3, positions=48)))
 
 
 @pytest.fixture(scope="session")
