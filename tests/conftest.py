@@ -2,7 +2,7 @@ import gc
 import os
 
 # The tests run two at a time, and a second thread would only take the other's core. torch reads these on import.
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # By default Python walks the libraries' million objects again and again.
 gc.set_threshold(100_000)
