@@ -52,7 +52,7 @@ def product_rate(model: Any) -> str:
     x, weight = torch.randn(2, 2048, 2048)
     layer, trainer = FrozenLinear(weight), trainer_for(model, 500, CPU, method="pre")
     (step := step_of(trainer))()
-    scorer = trainer.scorers()[0]
+    scorer = trainer.evaluator.scorer(with_new=False)
     flops = 2 * measure(lambda: trainer.tower.encode(scorer.candidates.chunks, scorer.vectors.context)).flops
     timed = ((step, 1), (lambda: layer(x), 5), (lambda: x @ weight, 3))  # in turns, since a machine's speed drifts
     seconds, *products = np.median([[median_seconds(*each) for each in timed] for _ in range(11)], axis=0)
@@ -67,7 +67,7 @@ def product_rate(model: Any) -> str:
 def shared_step(model: Any) -> float:
     """Return a trial's share of a step in which several pass through the tower together. A search does not do this."""
     trainers = [trainer_for(model, 5, CPU, method="pre") for _ in range(_SHARING)]
-    tower, train, classes = trainers[0].tower, trainers[0].task.train, trainers[0].scorers()[0].candidates.chunks
+    tower, train, classes = trainers[0].tower, trainers[0].task.train, trainers[0].evaluator.base_candidates.chunks
     images, labels = torch.tensor(train.views[0].features), torch.tensor(train.labels)
 
     def step() -> None:

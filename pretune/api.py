@@ -52,11 +52,17 @@ def run_training(
     return train(spec, Path(out) if out else None, tracking_uri, Observer())
 
 
-def load_prompt(prompt: str | Path, *, backbone: str | None = None, parts: Sequence[type[Part]] = ()) -> "LoadedPrompt":
+def load_prompt(
+    prompt: str | Path,
+    *,
+    backbone: str | None = None,
+    parts: Sequence[type[Part]] = (),
+    descriptions: str | Path | None = None,
+) -> "LoadedPrompt":
     """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best prompt."""
     from pretune.inference.loaded import LoadedPrompt
 
-    return LoadedPrompt(prompt, backbone, parts)
+    return LoadedPrompt(prompt, backbone, parts, descriptions)
 
 
 def _warn_of(spec: Spec) -> None:

@@ -14,7 +14,7 @@ from typing import Protocol
 from pretune.errors import InputError, suggest
 
 Value = bool | int | float | str
-SettingValue = Value | Sequence[Value] | dict[str, str]
+SettingValue = Value | Sequence[Value] | dict[str, str] | list[dict[str, Value]]
 
 
 class Kind(Protocol):
@@ -64,21 +64,30 @@ class Integer:
 
 @dataclass(frozen=True)
 class Real:
-    """A finite number from a lower bound up to, but not including, an upper one."""
+    """A finite number within bounds, or perhaps one word in its place, such as `auto`."""
 
     low: float
     low_allowed: bool = True
     below: float = math.inf
+    at_most: float = math.inf
+    or_word: str | None = None
 
     def parse(self, text: str) -> Value:
+        if text.lower() == self.or_word:
+            return text.lower()
         number = _read_number(self, text)
-        if not self.low <= number < self.below or (number == self.low and not self.low_allowed):
+        is_too_low = number < self.low or (number == self.low and not self.low_allowed)
+        if is_too_low or number >= self.below or number > self.at_most:
             raise _refusal(self, text)
         return number
 
     def __str__(self) -> str:
-        start = f"a number {'of at least' if self.low_allowed else 'above'} {self.low:g}"
-        return start + (f" and below {self.below:g}" if self.below < math.inf else "")
+        text = f"a number {'of at least' if self.low_allowed else 'above'} {self.low:g}"
+        if self.below < math.inf:
+            text += f" and below {self.below:g}"
+        if self.at_most < math.inf:
+            text += f" and at most {self.at_most:g}"
+        return text + (f", or {self.or_word}" if self.or_word else "")
 
 
 @dataclass(frozen=True)
@@ -198,6 +207,16 @@ class NameMap:
 
     def __str__(self) -> str:
         return "a map such as {n01440764: tench}"
+
+
+class Configurations:
+    """Some configurations, each with values for some of the searched parameters."""
+
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "a list of maps, such as [{lr: 0.002, encoder: mlp}]"
 
 
 def spell(value: SettingValue | None) -> str:

@@ -6,7 +6,9 @@ from pretune.kinds import Flag, Integer, OneOf, Real
 from pretune.parts.core.registry import BUILT_IN
 
 # Each makes some parameter apply that does not by default.
-_ENABLING = [{}, {"layers": 2}, {"ensemble": False}]
+_ENABLING = [{}, {"layers": 2}, {"ensemble": False}, {"gda_unseen": True}, {"method": "zeroshot"}]
+# What else a part needs before it can act on a tiny model.
+_SETTING = {"tcp": {"tcp_layer": 2}, "description_weight": {"regularizer": "anchor"}}
 # For parameters that are text, or whose neighbouring values do too little.
 _OTHER_VALUES = {
     "context_length": [8, 2],
@@ -16,6 +18,8 @@ _OTHER_VALUES = {
     "batch_size": [4],
     "epochs": [4],
     "average": [True],
+    "head_strength": [0.35],
+    "temporal_spread": [3.0],
 }
 
 
@@ -38,7 +42,8 @@ def switched_on(part):
     """Return what turns a part on, which is nothing for one that is on in all training."""
     if part.family:
         return {part.family: part.name}
-    return {part.name: other_values(part.name, False)[0]} if part.name in part.parameters else {}
+    switch = {part.name: other_values(part.name, False)[0]} if part.name in part.parameters else {}
+    return _SETTING.get(part.name, {}) | switch
 
 
 def changes():
@@ -46,7 +51,7 @@ def changes():
     found = defaultdict(list)
     for part in BUILT_IN.parts:
         for name in [each for each in part.parameters if each != part.family]:
-            start = {} if name == part.name else switched_on(part)
+            start = {key: value for key, value in switched_on(part).items() if (key, name) != (part.name, part.name)}
             given = next(start | more for more in _ENABLING if name in BUILT_IN.configure(start | more))
             found[*given.items()] += [{name: value} for value in other_values(name, BUILT_IN.configure(given)[name])]
     return [(dict(given), changed) for given, changed in found.items()]

@@ -28,8 +28,10 @@ from pretune.cli import main
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.local_ray import local_ray
 from pretune.config.spec import load_spec
+from pretune.data.classes import plain
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader
+from pretune.features.texts import description_features
 from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
@@ -232,7 +234,9 @@ def make_trainer(clip, make_task, images):
         needs = frozenset(registry.parts_of(params).needs())
         key = (backbone.identity, data, Needs.of_all(needs), frozenset(each.templates for each in needs))
         if key not in tasks:
-            tasks[key] = make_task(backbone, data, needs)
+            task = make_task(backbone, data, needs)
+            sentences = {plain(name): [f"one {name} seen from far away"] for name in task.classes.names[1:]}
+            tasks[key] = replace(task, described=description_features(sentences, backbone.text))
         return Trainer(params, tasks[key], backbone.text.to(compute), seed, registry)
 
     return make

@@ -22,8 +22,8 @@ from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.inference.classifier import Classifier
+from pretune.model.candidates import Candidates
 from pretune.model.saved import Prompt
-from pretune.model.scorer import Candidates
 from pretune.parts.average import gaussian_weights
 from pretune.parts.core.arguments import Batch
 from pretune.parts.core.part import Part
@@ -40,12 +40,12 @@ EXAMPLES = [
     *(
         {"method": "coop"} | switched_on(part)
         for part in BUILT_IN.parts
-        if part.family != "method" and switched_on(part)
+        if switched_on(part)
     ),
     *(
-        {"method": name} | ({"depth": 2} if "depth" in preset else {})
+        {"method": name} | {key: 2 for key, value in (("depth", "depth"), ("tcp_layer", "tcp")) if value in preset}
         for name, preset in PRESETS.items()
-        if name != "zeroshot"
+        if "epochs" in BUILT_IN.configure({"method": name})
     ),
     EVERYTHING | {"class_position": "middle", "shared": False},
 ]
@@ -98,7 +98,8 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
     )
 
     def error():
-        return functional.cross_entropy(next(trainer.scorers()[0].logits(shots)), torch.tensor(labels)).item()
+        scorer = trainer.evaluator.scorer(with_new=False)
+        return functional.cross_entropy(next(scorer.scored(shots)).logits, torch.tensor(labels)).item()
 
     first = error()
     while not trainer.finished:
@@ -112,7 +113,7 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
     (tmp_path / "prompt").write_bytes(trainer.prompt().to_bytes())
     monkeypatch.setattr("pretune.inference.backbone.load_backbone", lambda name: backbone)
     classifier, test = Classifier(Prompt.load(tmp_path / "prompt"), None, Observer()), look(images).selection.test
-    expected = torch.cat([next(half.logits(trainer.task.test.views[0])) for half in trainer.scorers()], dim=1)
+    expected = next(trainer.evaluator.scorer().logits(trainer.task.test.views[0]))
     torch.testing.assert_close(classifier.file_logits(test, tiny.CLASSES), expected, atol=1e-3, rtol=0)
     [from_pil] = classifier.predict_images([Image.open(test[0].example.location)], tiny.CLASSES)
     assert [*from_pil.probabilities.values()] == pytest.approx(expected[0].softmax(dim=0).tolist(), abs=1e-3)
@@ -148,8 +149,8 @@ def test_the_fast_path_equals_the_plain_one(backbone, stock, clips, make_trainer
     whole, chunks, one_by_one = compute._CHUNK_BYTES, 200_000, 56 * 32 * 3
     for chunk_bytes in (whole, chunks, one_by_one):
         monkeypatch.setattr(compute, "_CHUNK_BYTES", chunk_bytes)
-        candidates = Candidates.of(tiny.CLASSES[:3], tiny.CLASSES[:3], trainer.parts, backbone.text)
-        scorer = replace(trainer.scorers()[0], vectors=vectors, candidates=candidates)
+        candidates = Candidates.of(tiny.CLASSES[:3], tiny.CLASSES[:3], trainer.parts, backbone.text, {})
+        scorer = replace(trainer.evaluator.scorer(with_new=False), vectors=vectors, candidates=candidates)
         fast = scorer.score(Batch(trainer.task.train.views[0].take(rows), "cpu")).logits
         torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
         assert_near(gradients(functional.cross_entropy(fast, labels), trainer, retain_graph=True), expected)
@@ -368,7 +369,7 @@ def test_flops_are_counted_as_the_architecture_predicts(deep_clip, make_trainer)
 def test_label_smoothing_is_torchs_and_goes_with_balance(make_trainer):
     trainer = make_trainer(method="coop", label_smoothing=0.2, balance=True)
     shots, labels = trainer.task.train.views[0], torch.tensor(trainer.task.train.labels)
-    logits = next(trainer.scorers()[0].logits(shots)) + labels.bincount().log()
+    logits = next(trainer.evaluator.scorer(with_new=False).logits(shots)) + labels.bincount().log()
     torch.testing.assert_close(
         trainer.step(shots, labels), functional.cross_entropy(logits, labels, label_smoothing=0.2)
     )

@@ -30,12 +30,17 @@ def trained(given, backbone, data, out):
     }
 
 
+def without_later_fields(found, pinned):
+    if not (isinstance(found, dict) and pinned):
+        return found
+    return {key: without_later_fields(value, pinned[key]) for key, value in found.items() if key in pinned}
+
+
 @pytest.mark.parametrize("pin", json.loads(PINS.read_text()), ids=lambda pin: pin["name"])
 def test_it_trains_as_it_did(request, pin, images, tmp_path):
     backbone = request.getfixturevalue(pin["backbone"]).identity.name
     found = trained(pin["given"], backbone, images, tmp_path)
-    params = found["json"]["params"]
-    found["json"]["params"] = {key: value for key, value in params.items() if key in pin["json"]["params"]}
+    found["json"] = without_later_fields(found["json"], pin["json"])
     assert found["json"] == pin["json"]
     assert [*found["json"]["params"]] == [*pin["json"]["params"]]
     assert found["shapes"] == pin["shapes"]

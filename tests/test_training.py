@@ -18,7 +18,7 @@ from pretune.training.evaluation import evaluate_half
 from pretune.training.history import DivergedError
 from pretune.training.scores import HalfResult, Score, objective, score
 
-FAMILIES = {part.family for part in BUILT_IN.parts} - {None, "method"}
+FAMILIES = {part.family for part in BUILT_IN.parts} - {None}
 ENCODERS = [part.name for part in BUILT_IN.parts if part.family == "encoder"]
 EVERY_ENCODER = [{"encoder": encoder, "shared": shared} for encoder in ENCODERS for shared in (True, False)]
 
@@ -36,9 +36,7 @@ def trained(trainer):
 
 
 def logits(trainer):
-    return torch.cat(
-        [batch for half in trainer.scorers() for batch in half.logits(trainer.task.test.views[0])], 1
-    ).cpu()
+    return torch.cat([*trainer.evaluator.scorer().logits(trainer.task.test.views[0])]).cpu()
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +89,7 @@ def test_every_encoder_weight_is_trained_and_saved(without_onednn, make_trainer,
 
 
 @pytest.mark.parametrize(
-    "given", [examples.switched_on(part) for part in BUILT_IN.parts if part.family != "method"], ids=str
+    "given", [examples.switched_on(part) for part in BUILT_IN.parts], ids=str
 )
 def test_a_restored_trainer_ends_as_an_uninterrupted_one(without_onednn, make_trainer, given):
     first, second = (make_trainer(epochs=5, **given) for _ in range(2))
@@ -191,7 +189,7 @@ def test_each_half_competes_among_its_own_names_and_images_count_equally(make_tr
 
 def test_without_new_classes_the_objective_weighs_classes_equally():
     # Three images of the first class are right, the second's only one is wrong, and the third has none.
-    base = evaluate_half(torch.eye(3)[[0, 0, 0, 0]].split(3), torch.tensor([0, 0, 0, 1]))
+    base = evaluate_half(torch.eye(3)[[0, 0, 0, 0]], torch.tensor([0, 0, 0, 1]))
     assert score(base, None) == Score(75.0, None, None)
     assert round(objective(base, None), 2) == 50.0
 
@@ -205,7 +203,7 @@ def test_with_balance_a_class_gains_nothing_from_its_size(without_onednn, make_t
         alike = trainer.task.train.views[0].take([0] * len(labels))
         for _ in range(150):
             trainer.step(alike, labels)
-        return next(trainer.scorers()[0].logits(alike))[0].softmax(dim=0).tolist()
+        return next(trainer.evaluator.scorer(with_new=False).logits(alike))[0].softmax(dim=0).tolist()
 
     assert favour(False) == pytest.approx([16 / 24, 2 / 24, 6 / 24], abs=0.02)
     assert favour(True) == pytest.approx([1 / 3] * 3, abs=0.02)

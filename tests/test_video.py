@@ -61,7 +61,7 @@ def test_frames_are_encoded_apart_and_averaged_with_and_without_prompts(deep_cli
     frames = [deep_clip.image.preprocess.normalise(torch.tensor(clip)) for clip in images.pixels]
     for prompts, actual in (
         (None, torch.tensor(images.features)),
-        (trainer.model.vision, trainer.scorers()[0].score(Batch(images, "cpu")).image),
+        (trainer.model.vision, trainer.evaluator.scorer(with_new=False).score(Batch(images, "cpu")).image),
     ):
         torch.testing.assert_close(actual, torch.stack([plain.image_feature(stock, each, prompts) for each in frames]))
 

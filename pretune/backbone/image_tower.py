@@ -45,14 +45,16 @@ class ImageTower:
     def encode(self, clips: Sequence[Clip], compute: Compute, prompts: Tensor | None = None) -> Tensor:
         """Return unit features [clips, width], given any prompts as [depth, vectors, width].
 
-        As in ViFi-CLIP, frames are encoded apart and then averaged. As in the text tower, all chunks but the last are
-        computed again during the backward pass.
+        As in ViFi-CLIP, frames are encoded apart and then averaged.
         """
-        *earlier, last = self._chunks(clips, compute)
-        run = partial(self._features, compute=compute)
-        again = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-        frames = torch.cat([*(again(chunk, prompts) for chunk in earlier), run(last, prompts)])
+        frames = self._all_frames(clips, compute, prompts)
         return functional.normalize(_mean_of_frames(frames, clips), dim=-1)
+
+    def encode_frames(self, clips: Sequence[Clip], compute: Compute, prompts: Tensor | None = None) -> Tensor:
+        """Return raw features [clips, frames, width]. Among videos, a still image repeats its one frame."""
+        lengths = [len(clip) for clip in clips]
+        by_clip = self._all_frames(clips, compute, prompts).split(lengths)
+        return torch.stack([frames.expand(max(lengths), -1) for frames in by_clip])
 
     def patch_tokens(self, clips: Sequence[Clip], compute: Compute) -> Tensor:
         """Return the unprompted last block's output: [clips, tokens, width]."""
@@ -61,6 +63,13 @@ class ImageTower:
         with self.blocks.layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output.float())):
             self.encode(clips, compute)
         return _mean_of_frames(torch.cat(outputs), clips)
+
+    def _all_frames(self, clips: Sequence[Clip], compute: Compute, prompts: Tensor | None) -> Tensor:
+        """As in the text tower, all chunks but the last are computed again during the backward pass."""
+        *earlier, last = self._chunks(clips, compute)
+        run = partial(self._features, compute=compute)
+        again = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([*(again(chunk, prompts) for chunk in earlier), run(last, prompts)])
 
     def _chunks(self, clips: Sequence[Clip], compute: Compute) -> tuple[Tensor, ...]:
         self.module.to(compute.device)

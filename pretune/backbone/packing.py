@@ -18,6 +18,7 @@ from pretune.backbone.tokenizer import Ids
 # Attention costs the square of a group's size, and each group repeats the prefix. So many tokens behind it balance
 # the two, once the group is filled up to whole vector registers, on which the softmax is much faster.
 _OWN_TOKENS, _LANES = 20, 16
+_SHARED, _NOBODY = -1, -2  # owners other than a sentence's number
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,19 @@ class Packing:
 
     ids: list[int]
     positions: list[int]
+    owners: list[int]
+    """For each token, its sentence's number, unless all the sentences share it."""
     read: list[int]
     """For each sentence, the token whose state is its feature."""
     attention: Attention
     read_attention: Attention
     """For the last layer, where only the tokens that are read ask anything."""
+
+    def places_of(self, other: Self) -> list[int]:
+        """Return where each token stands here, of a packing of the same sentences that shares fewer tokens."""
+        places = {token: place for place, token in enumerate(zip(self.owners, self.positions, strict=True))}
+        tokens = zip(other.owners, other.positions, strict=True)
+        return [places[(_SHARED, at) if (_SHARED, at) in places else (owner, at)] for owner, at in tokens]
 
 
 def pack_bidirectional(rows: Sequence[Ids], read_positions: Sequence[int], max_tokens: int) -> Iterator[Packing]:
@@ -69,23 +78,25 @@ def pack_bidirectional(rows: Sequence[Ids], read_positions: Sequence[int], max_t
         yield Packing(
             ids=[token for row in chunk for token in row],
             positions=list(range(length)) * len(chunk),
+            owners=[index for index, row in enumerate(chunk) for _ in row],
             read=[index * length + position for index, position in enumerate(reads)],
             attention=Attention(len(chunk)),
             read_attention=Attention(len(chunk)),
         )
 
 
-def pack_causal(rows: Sequence[Ids], max_tokens: int) -> Iterator[Packing]:
+def pack_causal(rows: Sequence[Ids], max_tokens: int, *, share_slots: bool = True) -> Iterator[Packing]:
     """Compute the sentences' common prefix once, and behind it each one's own tokens up to the last, which is read."""
     columns = zip(*(row[:-1] for row in rows), strict=False)
     prefix = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    if not share_slots:
+        prefix = tuple(takewhile(lambda token: token >= 0, prefix))
     for tails in _fill([row[len(prefix) :] for row in rows], max_tokens):
         yield _pack_behind(prefix, tails)
 
 
 def _pack_behind(prefix: Ids, tails: list[Ids]) -> Packing:
-    shared, nobody = -1, -2  # owners other than a sentence's number
-    ids, positions, owners = list(prefix), list(range(len(prefix))), [shared] * len(prefix)
+    ids, positions, owners = list(prefix), list(range(len(prefix))), [_SHARED] * len(prefix)
     read: list[int] = []
     members, readers = [], []
     for group in _fill(tails, _OWN_TOKENS + -(len(prefix) + _OWN_TOKENS) % _LANES):
@@ -101,16 +112,17 @@ def _pack_behind(prefix: Ids, tails: list[Ids]) -> Packing:
     keys, real_keys, token_places = _pad(members)
     sentences, _, sentence_places = _pad(readers)
     owner, position = torch.tensor(owners), torch.tensor(positions)
-    key_owner = owner[keys].where(real_keys, nobody)[:, None, None, :]
+    key_owner = owner[keys].where(real_keys, _NOBODY)[:, None, None, :]
     key_position = position[keys][:, None, None, :]
 
     def visible_to(queries: Tensor) -> Tensor:
-        related = (key_owner == shared) | (key_owner == owner[queries][:, None, :, None])
+        related = (key_owner == _SHARED) | (key_owner == owner[queries][:, None, :, None])
         return related & (key_position <= position[queries][:, None, :, None])
 
     return Packing(
         ids,
         positions,
+        owners,
         read,
         Attention(len(members), keys.flatten(), keys.flatten(), visible_to(keys), token_places),
         Attention(

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, functional
 
+_SMALLEST_CROP = {"reference": 0.08, "mild": 0.5}  # as a share of the area
 _LIGHT_ZOOM = 0.85
 
 
@@ -33,8 +34,8 @@ class Preprocess:
     def __call__(self, image: Image.Image, augment: str = "none", seed: int = 0) -> NDArray[np.uint8]:
         """Return [3, height, width] for an RGB picture."""
         generator = random.Random(seed)
-        if augment == "reference":
-            image = self._squash(image.crop(_reference_box(*image.size, generator)))
+        if augment in _SMALLEST_CROP:
+            image = self._squash(image.crop(_reference_box(*image.size, generator, _SMALLEST_CROP[augment])))
         elif augment == "light":
             # Under `pad` nothing may be cut off, so the view zooms out instead of in.
             image = self._fit(image.crop(_light_box(*image.size, generator, outward=self.fit == "pad")))
@@ -68,13 +69,13 @@ class Preprocess:
         return self._squash(image)
 
 
-def _reference_box(width: int, height: int, generator: random.Random) -> tuple[int, int, int, int]:
+def _reference_box(width: int, height: int, generator: random.Random, smallest: float) -> tuple[int, int, int, int]:
     """The random resized crop: 8% to 100% of the area, in proportions from 3:4 to 4:3.
 
     torchvision's own draws from torch's global generator, which the threads that decode images would share.
     """
     for _ in range(10):
-        area = width * height * generator.uniform(0.08, 1)
+        area = width * height * generator.uniform(smallest, 1)
         ratio = math.exp(generator.uniform(math.log(3 / 4), math.log(4 / 3)))
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < across <= width and 0 < down <= height:

@@ -1,7 +1,7 @@
 """The one prompted text tower, into which every source's weights are loaded."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -38,10 +38,23 @@ class Chunk:
     frozen: Tensor  # [tokens, width]: position embeddings, plus the token's own outside the slots
     slot_tokens: Tensor  # the tokens that are context vectors
     slot_numbers: Tensor  # and which vector each of them is
+    slot_owners: Tensor  # and whose sentence it stands in
     read: Tensor
     copies: int  # how many contexts may pass through it together
     attention: Attention
     read_attention: Attention
+    below: "Chunk | None" = None  # the same sentences, sharing their slots, for the layers before `OwnVectors`
+    places_below: Tensor | None = None  # where each token stands in that
+
+
+@dataclass(frozen=True)
+class OwnVectors:
+    """Vectors of each sentence's own, which overwrite its slots before one layer."""
+
+    layer: int
+    """Counted from 0."""
+    vectors: Tensor
+    """[sentences, slots, width]"""
 
 
 @dataclass(frozen=True)
@@ -83,20 +96,29 @@ class TextTower:
     def embed(self, ids: Sequence[int]) -> Tensor:
         return self.weights["tokens"][list(ids)]
 
-    def prepare(self, sentences: Sequence[Ids], max_tokens: int | None = None) -> list[Chunk]:
-        """Do all the work on unframed sentences that does not depend on the context."""
+    def prepare(self, sentences: Sequence[Ids], max_tokens: int | None = None, *, apart: bool = False) -> list[Chunk]:
+        """Do all the work on unframed sentences that does not depend on the context. `apart` allows `OwnVectors`."""
         frame = self.tokenizer
         max_tokens = max_tokens or tokens_a_chunk(self.width, self.layers)
         rows = [(*frame.start, *sentence, frame.end) for sentence in sentences]
         reads = [frame.positions - 1 if self.reads_last_position else len(row) - 1 for row in rows]
         rows = [row + (frame.pad,) * (frame.positions - len(row)) for row in rows]
         if self.causal:
-            packings = pack_causal([row[: read + 1] for row, read in zip(rows, reads, strict=True)], max_tokens)
+            rows = [row[: read + 1] for row, read in zip(rows, reads, strict=True)]
+            if apart:
+                return [*self._chunks_apart(rows, max_tokens)]
+            packings = pack_causal(rows, max_tokens)
         else:
             packings = pack_bidirectional(rows, reads, max_tokens)
         return [self._embed_chunk(packing, max_tokens) for packing in packings]
 
-    def encode(self, chunks: list[Chunk], context: Tensor | None = None, deep: Tensor | None = None) -> Tensor:
+    def encode(
+        self,
+        chunks: list[Chunk],
+        context: Tensor | None = None,
+        deep: Tensor | None = None,
+        own: OwnVectors | None = None,
+    ) -> Tensor:
         """Return the sentences' unnormalised features.
 
         A context of [slots, width] gives [sentences, features]. One for each image, [images, slots, width], gives
@@ -106,14 +128,26 @@ class TextTower:
         pass, so the gradient is exact and memory grows with neither the sentences nor the images.
         """
         if context is None or context.dim() == 2:
-            return self.encode(chunks, (chunks[0].frozen[:0] if context is None else context)[None], deep)[0]
+            return self.encode(chunks, (chunks[0].frozen[:0] if context is None else context)[None], deep, own)[0]
         again = partial(checkpoint, self._encode_chunk, use_reentrant=False, preserve_rng_state=False)
-        features = []
+        features, first = [], 0
         for chunk in chunks:
+            its_own = own and replace(own, vectors=own.vectors[first : first + len(chunk.read)])
+            first += len(chunk.read)
             *earlier, last = context.split(chunk.copies)
             run = self._encode_chunk if chunk is chunks[-1] else again
-            features.append(torch.cat([*(again(chunk, part, deep) for part in earlier), run(chunk, last, deep)]))
+            passes = [again(chunk, part, deep, its_own) for part in earlier]
+            features.append(torch.cat([*passes, run(chunk, last, deep, its_own)]))
         return torch.cat(features, dim=1)
+
+    def _chunks_apart(self, rows: list[Ids], max_tokens: int) -> Iterator[Chunk]:
+        first = 0
+        for packing in pack_causal(rows, max_tokens, share_slots=False):
+            [shared] = pack_causal(rows[first : first + len(packing.read)], len(packing.ids))
+            first += len(packing.read)
+            places = torch.tensor(shared.places_of(packing), device=self.compute.device)
+            chunk, below = (self._embed_chunk(each, max_tokens) for each in (packing, shared))
+            yield replace(chunk, below=below, places_below=places)
 
     def _embed_chunk(self, packing: Packing, max_tokens: int) -> Chunk:
         device = self.compute.device
@@ -124,18 +158,26 @@ class TextTower:
             frozen=words + self.weights["positions"][packing.positions],
             slot_tokens=is_slot.nonzero()[:, 0],
             slot_numbers=-1 - ids[is_slot],
+            slot_owners=torch.tensor(packing.owners, device=device)[is_slot],
             read=torch.tensor(packing.read, device=device),
             copies=max(1, max_tokens // len(ids)),
             attention=packing.attention.to(device),
             read_attention=packing.read_attention.to(device),
         )
 
-    def _encode_chunk(self, chunk: Chunk, contexts: Tensor, deep: Tensor | None) -> Tensor:
+    def _encode_chunk(self, whole: Chunk, contexts: Tensor, deep: Tensor | None, own: OwnVectors | None) -> Tensor:
+        chunk = whole.below or whole
         x = chunk.frozen.expand(len(contexts), -1, -1)  # [contexts, tokens, width]
         x = x.index_add(1, chunk.slot_tokens, contexts.index_select(1, chunk.slot_numbers))
         for layer in range(self.layers):
             if deep is not None and 1 <= layer <= len(deep):
                 vectors = deep[layer - 1].index_select(0, chunk.slot_numbers)
+                x = x.index_copy(1, chunk.slot_tokens, vectors.expand(len(x), -1, -1))
+            if own and layer == own.layer:
+                chunk = whole
+                x = x if chunk.places_below is None else x.index_select(1, chunk.places_below)
+                rows = chunk.slot_owners * own.vectors.shape[1] + chunk.slot_numbers
+                vectors = own.vectors.flatten(0, 1).index_select(0, rows)
                 x = x.index_copy(1, chunk.slot_tokens, vectors.expand(len(x), -1, -1))
             asking = normed = self._norm(f"{layer}.norm1", x)
             attention = chunk.attention

@@ -15,6 +15,7 @@ def evaluate(
     prompt: flags.PromptArgument,
     data: Annotated[str, Option(metavar="D", help=flags.DATA_HELP)],
     all_images: Annotated[bool, Option("--all-images", help="Score every image, not the test split alone.")] = False,
+    descriptions: flags.DescriptionsFlag = None,
     backbone: flags.MovedBackboneFlag = None,
     plugins: flags.PluginFlag = None,
     assignments: Annotated[
@@ -31,9 +32,10 @@ def evaluate(
     from pretune.report.usage import assessment_summary
 
     saved, registry = load_saved(prompt), flags.registry_with(plugins)
+    sentences = flags.descriptions_in(descriptions)
     with display([]) as observer:
         selection = select_test_images(saved, spec, observer, all_images=all_images)
-        result = assess(Classifier(saved, backbone, observer, registry=registry), selection)
+        result = assess(Classifier(saved, backbone, observer, registry=registry, descriptions=sentences), selection)
     if as_json:
         print(json.dumps(asdict(result)))
     else:

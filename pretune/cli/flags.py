@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME
 from pretune.cluster.joined_ray import host_and_port
+from pretune.config.descriptions import Descriptions
 from pretune.config.settings import DATA
 from pretune.errors import InputError
 from pretune.parts.core.plugins import Plugin
@@ -51,6 +52,9 @@ PluginFlag = Annotated[
     list[str] | None,
     Option("--plugin", metavar="FILE", help="Run this file for a fusion or head of the prompt's. Repeat for more."),
 ]
+DescriptionsFlag = Annotated[
+    str | None, Option("--descriptions", metavar="FILE", help="Sentences about the classes, in YAML or JSON.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 
 
@@ -74,6 +78,10 @@ def check_places(out: Path, address: str | None, tracking_uri: str | None) -> No
 
 def registry_with(plugins: list[str] | None) -> Registry:
     return Registry([Plugin.read(user_path(path)) for path in dict.fromkeys(plugins or [])])
+
+
+def descriptions_in(path: str | None) -> Descriptions | None:
+    return Descriptions.read(user_path(path)) if path else None
 
 
 def class_list(typed: list[str] | None) -> list[str] | None:

@@ -18,6 +18,7 @@ def predict(
         list[str] | None,
         Option(metavar="A,B,C", help='Any names, by default its own. Quote commas: "a, b",c'),
     ] = None,
+    descriptions: flags.DescriptionsFlag = None,
     backbone: flags.MovedBackboneFlag = None,
     plugins: flags.PluginFlag = None,
     skip_broken: Annotated[bool, Option("--skip-broken", help="Leave out images that cannot be read.")] = False,
@@ -34,10 +35,11 @@ def predict(
     from pretune.report.usage import prediction_table, write_prediction_csv
 
     saved, registry = load_saved(prompt), flags.registry_with(plugins)
+    sentences = flags.descriptions_in(descriptions)
     names = candidate_names(saved, flags.class_list(classes))
     with display([]) as observer:
         pictures = find_pictures(images, observer, skip_broken=skip_broken)
-        classifier = Classifier(saved, backbone, observer, registry=registry)
+        classifier = Classifier(saved, backbone, observer, registry=registry, descriptions=sentences)
         if untrained := [name for name in names if classifier.trained_on(name) is False]:
             observer.note(f"The prompt was never trained on {some(untrained, 10)}.")
         predictions = classifier.predict_files(pictures, names)

@@ -34,6 +34,8 @@ def train(
         print(json.dumps(asdict(result), indent=2))
         return
     print(f"Settings:   {settings_text(result.params, result.params)}")
+    if result.chosen:
+        print(f"Chosen:     {settings_text(result.params | result.chosen, result.chosen)}")
     print(f"Trained:    {result.trainable_parameters:,} parameters")
     if result.cost:
         print(f"An image:   {result.cost.flops / 1e9:.3g} GFLOPs, {result.cost.milliseconds:.0f} ms")

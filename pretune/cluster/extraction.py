@@ -33,7 +33,7 @@ class Extractor:
         self._tower, self._compute = tower, compute
 
     def encode(self, framing: Framing, views: list[View]) -> NDArray[np.float32]:
-        return self._tower.encode([*map(framing.clip, views)], self._compute).cpu().numpy()
+        return framing.encode([*map(framing.clip, views)], self._tower, self._compute)
 
     def ready(self) -> None:
         pass

@@ -12,6 +12,7 @@ import yaml
 
 from pretune.atomic import write_atomically
 from pretune.backbone.names import LOCAL
+from pretune.config.descriptions import DESCRIPTIONS_FILE
 from pretune.config.editions import earlier_file
 from pretune.config.settings import S3
 from pretune.config.spec import Spec
@@ -78,6 +79,8 @@ class JobSubmission:
         """Fill the folder with the files to send."""
         for plugin in self.spec.registry.plugins:
             write_atomically(folder / "plugins" / plugin.name, plugin.source)
+        if self.spec.descriptions:
+            write_atomically(folder / DESCRIPTIONS_FILE, self.spec.descriptions.to_json())
         write_atomically(folder / self._file, _search_file(self.spec))
         for spec in self.earlier:
             write_atomically(earlier_file(folder / self._file, spec.edition), _search_file(spec))
@@ -92,6 +95,8 @@ def _search_file(spec: Spec) -> bytes:
     document = spec.as_document()
     if spec.registry.plugins:
         document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.registry.plugins]
+    if spec.descriptions:
+        document["descriptions"] = DESCRIPTIONS_FILE
     return yaml.safe_dump(document, sort_keys=False).encode()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.config.editions import EARLIER, definition_in
 from pretune.config.settings import SETTINGS
-from pretune.config.yaml_tree import MAX_BYTES, Node, parse_yaml, to_node
+from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
 from pretune.kinds import Text
 from pretune.parts.core.registry import Registry
@@ -14,6 +14,8 @@ from pretune.paths import PACKAGE, user_path, with_slashes
 
 # A wheel holds the shipped files inside the package, and a checkout beside it.
 SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"
+
+MAX_BYTES = 1_000_000
 
 _GROUPS = {key.split(".")[0] for key in SETTINGS if "." in key}
 _COMMAND_LINE = "command line"
@@ -60,6 +62,8 @@ def file_layers(
     try:
         with path.open("rb") as file:
             content = definition_in(edition, path, file.read(MAX_BYTES + 1))
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it cannot be a search file.")
         root = parse_yaml(content, str(path), problems).value
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error

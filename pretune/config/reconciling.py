@@ -23,6 +23,7 @@ class Reconciler:
     def for_search(self) -> None:
         values = self._values
         self._protocol(chooses=True)
+        self._enqueue()
         if values.get("sampler") == "grid":
             self._grid()
         else:
@@ -43,13 +44,33 @@ class Reconciler:
             if isinstance(self._values.get(key), list):
                 self._refuse(key, f"only a search takes a list. Give one, as in --set {remedy}.")
         self._values |= {"select_on": "none", "confirm": False}
+        self._values.pop("enqueue", None)
+
+    def _enqueue(self) -> None:
+        """A configuration loses the values that a later layer has taken out of the space."""
+        if "enqueue" not in self._values:
+            return
+        configurations, layer = self._values.pop("enqueue"), self._origins["enqueue"][0]
+        if self._values.get("sampler") == "grid":
+            self.notes.append("enqueue is ignored: a grid runs all its cells.")
+            return
+        kept = []
+        for given in configurations:
+            outside = [name for name, value in given.items() if not self._space.holds(name, value)]
+            for name in outside:
+                is_overruled = name in self._origins and (self._origins[name][0] > layer or name not in self._values)
+                if not is_overruled:
+                    problem = f"{name}: {spell(given[name])} is outside the space. Add it to {name} under parameters."
+                    self._refuse("enqueue", problem)
+            kept.append({name: value for name, value in given.items() if name not in outside})
+        self._values["enqueue"] = [each for each in kept if each]
 
     def _protocol(self, *, chooses: bool) -> None:
         values = self._values
         if values.get("protocol") != "paper":
             return
         supplied: dict[str, Any] = {"val_shots": PAPER_VAL_SHOTS, "views": "all"}
-        if chooses and values.get("base_classes") != "all" and values.get("select_on") != "none":
+        if chooses and values.get("base_classes") != "all" and values.get("select_on") not in ("none", "base"):
             supplied["select_on"] = "base_folds"
         for key, value in supplied.items():
             if values.setdefault(key, value) == value:

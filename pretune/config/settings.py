@@ -11,6 +11,7 @@ from pretune.data.files import DEFAULT_FRAMES
 from pretune.data.pixel_range import PixelRange
 from pretune.data.sources import DIGITS
 from pretune.kinds import (
+    Configurations,
     Duration,
     FileList,
     Flag,
@@ -29,6 +30,8 @@ from pretune.kinds import (
 
 @dataclass(frozen=True)
 class Setting:
+    """The declaration of one setting."""
+
     attribute: str
     default: Value | None
     kind: Kind
@@ -56,12 +59,17 @@ _FRESH_SEED_STEP = 1000
 
 @dataclass(frozen=True)
 class Settings:
+    """The value of every setting, each declared with its default, its kind and its help."""
+
     data: str | list[str] = _setting(DIGITS, Several(DATA), "The images. Several data sets are scored by their mean.")
     backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model.")
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
     class_names: dict[str, str] | None = _setting(None, NameMap(), "Words for the model in place of the data's labels.")
+    descriptions: str | None = _setting(
+        None, Text("a YAML or JSON file's path"), "Your own sentences about each class, for the frozen model to read."
+    )
     skip_broken: bool = _setting(
         False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
     )
@@ -73,7 +81,9 @@ class Settings:
         None, Several(_SEED, or_one=False), "A grid runs each cell once for each, with that seed's draw of shots."
     )
     augment: str | None = _setting(
-        None, OneOf(("reference", "light", "none")), "For training images. Unset, it is reference, or none for digits."
+        None,
+        OneOf(("reference", "mild", "light", "none")),
+        "For training images. Unset, it is reference, or none for digits.",
     )
     views: int | Literal["all"] = _setting(
         8,
@@ -97,13 +107,20 @@ class Settings:
     )
     plugins: list[str] | None = _setting(None, FileList(), "Files with parts of your own. They are run.")
     trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
+    enqueue: list[dict[str, Value]] | None = _setting(
+        None,
+        Configurations(),
+        "Configurations to try first, once each. What they leave out is sampled.",
+        shapes_results=False,
+    )
     sampler: str = _setting(
         "tpe", OneOf(("tpe", "random", "grid")), "How trials are proposed. A grid runs every configuration, unpruned."
     )
     select_on: str = _setting(
         "val",
-        OneOf(("val", "base_folds", "none")),
-        "Choose on validation images of all classes, or on folds of the base classes. A grid may choose nothing.",
+        OneOf(("val", "base", "base_folds", "none")),
+        "Choose on validation images of all classes, of the base classes, or of folds of those. A grid may choose "
+        "nothing.",
     )
     protocol: str | None = _setting(None, OneOf(("paper",)), "Fix what makes results comparable with published ones.")
     confirm: bool = _setting(

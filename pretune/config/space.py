@@ -103,6 +103,13 @@ class Space:
         for varied in dict.fromkeys(map(frozenset, groups)):
             yield from self._ends_of(varied)
 
+    def holds(self, name: str, value: Value) -> bool:
+        """Tell whether a parameter is searched over this value, or fixed at it."""
+        dimension = self.searched.get(name)
+        if isinstance(dimension, Range):
+            return not isinstance(value, str) and dimension.low <= value <= dimension.high
+        return value in dimension.values if dimension else name in self.fixed and self.fixed[name] == value
+
     def idle(self) -> list[str]:
         """Return the given parameters that apply to no configuration."""
         used = {name for params in self.corners() for name in params}

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from pretune.backbone.names import LOCAL
+from pretune.config.descriptions import Descriptions
 from pretune.config.editions import EDITION
 from pretune.config.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.config.reconciling import Reconciler
 from pretune.config.settings import DEFAULTS, S3, SETTINGS, Settings
 from pretune.config.space import Choice, Dimension, Range, Space
-from pretune.config.values import read_parameter, read_setting
+from pretune.config.values import read_configurations, read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
 from pretune.kinds import SettingValue
@@ -23,6 +24,7 @@ from pretune.parts.core.admission import name_taken
 from pretune.parts.core.part import Part
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.parts.descriptions import USUAL_WEIGHT
 from pretune.parts.schedule import WARM_UP_RATE
 from pretune.paths import user_path, with_slashes
 
@@ -47,6 +49,8 @@ class Spec:
     edition: int = EDITION
     warnings: Sequence[str] = ()
     """Those of the notes that a Python program hears too: the search is not what it may seem to be."""
+    descriptions: Descriptions | None = None
+    """What the file of that setting holds."""
 
     @property
     def registry(self) -> Registry:
@@ -59,6 +63,7 @@ class Spec:
         """Return, by key, all that shapes the results."""
         shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
         shaping["plugins"] = self.registry.digests() or None
+        shaping["descriptions"] = self.descriptions and self.descriptions.digest
         return {**shaping, **self.space.as_document()}
 
     def default_folder(self) -> Path:
@@ -118,6 +123,7 @@ def load_spec(
         stages.append(_apply(layer, stages[-1] if stages else {}, registry, problems, misread, here))
         origins |= {entry.key: (number, entry) for entry in layer}
     values = dict(stages[-1])
+    descriptions = None if misread else _read_descriptions(values, origins, registry, problems)
 
     warms_up_only = {params.get("epochs") for params in _space_of(values, registry).corners()} - {None} == {1}
     warnings = [_ONLY_WARM_UP] if warms_up_only else []
@@ -157,7 +163,8 @@ def load_spec(
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
     name = path.stem if path else "train"
     notes = [*warnings, *notes]
-    return Spec(name, Settings(**given), _space_of(values, registry), notes, chosen, searching, edition, warnings)
+    settings = Settings(**given)
+    return Spec(name, settings, _space_of(values, registry), notes, chosen, searching, edition, warnings, descriptions)
 
 
 def earlier_specs(
@@ -194,6 +201,29 @@ def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
     return registry
 
 
+def _read_descriptions(
+    values: _Values, origins: Mapping[str, tuple[int, Entry]], registry: Registry, problems: list[str]
+) -> Descriptions | None:
+    """Giving them also gives their weight its usual value."""
+    if "descriptions" not in values:
+        if values.get("description_weight"):
+            where = origins["description_weight"][1].where
+            problems.append(f"{where}: description_weight: there is nothing to weigh. Set descriptions, or remove it.")
+        return None
+    where = origins["descriptions"][1].where
+    if "description_weight" not in values:
+        if "description_weight" in _space_of(values | {"description_weight": USUAL_WEIGHT}, registry).idle():
+            needs = registry.parameters["description_weight"].when.text
+            problems.append(f"{where}: descriptions: nothing would read them. They need {needs}.")
+        else:
+            values["description_weight"] = USUAL_WEIGHT
+    try:
+        return Descriptions.read(Path(values["descriptions"]))
+    except InputError as error:
+        problems.append(f"{where}: descriptions: {error}")
+        return None
+
+
 def _apply(
     layer: Layer, before: _Values, registry: Registry, problems: list[str], misread: set[str], here: bool
 ) -> _Values:
@@ -205,6 +235,8 @@ def _apply(
         try:
             if entry.key in registry.parameters:
                 values[entry.key] = read_parameter(entry.node, registry.parameters[entry.key].kind)
+            elif entry.key == "enqueue":
+                values[entry.key] = read_configurations(entry.node, registry.parameters)
             else:
                 values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind), here)
         except InputError as error:
@@ -216,9 +248,11 @@ def _apply(
 def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
     if entry.key == "plugins" and isinstance(value, list):
-        return [_absolute(typed, entry.folder) for typed in value]
+        return [_absolute(str(typed), entry.folder) for typed in value]
+    if entry.key == "descriptions":
+        return _absolute(str(value), entry.folder)
     if entry.key == "data" and isinstance(value, list):
-        sources = [*dict.fromkeys(str(_anchored(entry, typed, here)) for typed in value)]
+        sources = [*dict.fromkeys(str(_anchored(entry, str(typed), here)) for typed in value)]
         return sources if sources[1:] else sources[0]
     if not here and str(value).removeprefix(LOCAL).startswith("~"):
         return value
@@ -245,7 +279,7 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
     if key == "data" and isinstance(value, list):
-        return " Also: ".join(filter(None, (_value_problem(key, each, searching) for each in value))) or None
+        return " Also: ".join(filter(None, (_value_problem(key, str(each), searching) for each in value))) or None
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():

@@ -1,12 +1,14 @@
 """What was typed for one key, read as a fixed value, a choice or a range."""
 
 import math
+from collections.abc import Mapping
 
 from pretune.config.space import Choice, Dimension, Range
 from pretune.config.yaml_tree import Node
 from pretune.data.classes import tidy
 from pretune.errors import InputError, suggest
 from pretune.kinds import (
+    Configurations,
     FileList,
     Flag,
     Integer,
@@ -20,6 +22,7 @@ from pretune.kinds import (
     Text,
     Value,
 )
+from pretune.parts.core.parameter import Parameter
 
 _RANGE_KEYS = ("low", "high", "log")
 
@@ -57,6 +60,25 @@ def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
     if isinstance(node.value, dict) and isinstance(kind, Integer | Real):
         return _read_range(node.value, kind)
     return read_single(node, kind)
+
+
+def read_configurations(node: Node, parameters: Mapping[str, Parameter]) -> list[dict[str, Value]]:
+    items = node.value if isinstance(node.value, list) else [node]
+    configurations = []
+    for item in items:
+        if not (isinstance(item.value, dict) and item.value):
+            raise InputError(f"it must be {Configurations()}.")
+        configurations.append({name: _read_named(name, each, parameters) for name, each in item.value.items()})
+    return configurations
+
+
+def _read_named(name: str, node: Node, parameters: Mapping[str, Parameter]) -> Value:
+    if name not in parameters:
+        raise InputError(f"{name} is no parameter. {suggest(name, parameters)}")
+    try:
+        return read_single(node, parameters[name].kind)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _read_name(node: Node, what: str) -> str:
@@ -97,8 +119,8 @@ def _read_range(nodes: dict[str, Node], kind: Integer | Real) -> Dimension:
     if "low" not in nodes or "high" not in nodes:
         raise InputError("a range needs both ends, as in {low: 1, high: 4}.")
     low, high = _read_all([nodes["low"], nodes["high"]], kind)
-    assert not isinstance(low, str)
-    assert not isinstance(high, str)
+    if isinstance(low, str) or isinstance(high, str):
+        raise InputError("the ends of a range must be numbers. To try a word too, list the values.")
     log = "log" in nodes and bool(read_single(nodes["log"], Flag()))
     if low > high:
         raise InputError(f"low ({low:g}) is above high ({high:g}). Swap them.")

@@ -6,28 +6,27 @@ import yaml
 
 from pretune.errors import InputError, cause_of
 
-MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 _MAX_DEPTH = 20
 
 
 @dataclass(frozen=True)
 class Node:
+    """A value, and the line that it starts on."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     """`None` is an explicit `null`. A key with nothing after it holds the empty text."""
     line: int = 0
 
 
-def parse_yaml(document: bytes | str, source: str, problems: list[str]) -> Node:
+def parse_yaml(document: bytes | str, source: str, problems: list[str], most_values: int = MAX_VALUES) -> Node:
     """Parse a document. Duplicate keys are added to `problems`; anything worse is raised."""
-    if len(document) > MAX_BYTES:
-        raise InputError(f"{source} is over {MAX_BYTES:,} bytes, so it cannot be a search file.")
     values = 0
 
     def convert(node: yaml.Node, depth: int) -> Node:
         nonlocal values
         values += 1
-        if values > MAX_VALUES or depth > _MAX_DEPTH:
+        if values > most_values or depth > _MAX_DEPTH:
             raise RecursionError
         line = node.start_mark.line + 1
         if isinstance(node, yaml.ScalarNode):
@@ -52,7 +51,7 @@ def parse_yaml(document: bytes | str, source: str, problems: list[str]) -> Node:
         return Node({}) if root is None else convert(root, 0)
     except RecursionError:
         raise InputError(
-            f"{source} expands to more than {MAX_VALUES:,} values or {_MAX_DEPTH} levels. "
+            f"{source} expands to more than {most_values:,} values or {_MAX_DEPTH} levels. "
             "Remove the aliases (*name) or brackets that nest."
         ) from None
     except yaml.MarkedYAMLError as error:

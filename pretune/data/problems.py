@@ -84,16 +84,19 @@ def unlabelled_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> 
     yield from clipping_warnings(deep, scale)
 
 
-def training_errors(selection: Selection, *, folds: bool) -> Iterator[str]:
+def training_errors(selection: Selection, select_on: str) -> Iterator[str]:
     classes, validated = selection.classes, selection.counts("val")
     if not selection.dataset.train:
         yield "The data has no training images. Train on other data, and give this to pretune evaluate."
     elif not selection.shots:
         yield "No base class has a training image. Add some, or choose other base_classes."
-    elif folds:
+    elif select_on == "base_folds":
         yield from _fold_errors(selection)
     elif not classes.new and not validated:
         yield "The data has no validation images. Add some, or give each class two images at least."
+    elif select_on == "base":
+        if not selection.without_new_val().val:
+            yield "select_on: base needs validation images of the base classes. Add some."
     elif classes.new and len({label < classes.base_count for label in validated}) < 2:
         yield "Validation H needs images of both a base and a new class. Add validation images of each class."
 

@@ -1,12 +1,16 @@
 """The winner's configuration, as a file for `pretune train --config`."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from pretune.config.descriptions import DESCRIPTIONS_FILE, Descriptions
 from pretune.config.settings import SETTINGS
+from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.export.plugins import without_idle_switches
 from pretune.model.saved import Prompt
@@ -18,6 +22,7 @@ CONFIG_FILE = "config.yaml"
 _SEARCH_ONLY = {
     "seeds",
     "trials",
+    "enqueue",
     "sampler",
     "select_on",
     "confirm",
@@ -38,12 +43,24 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
         if key.partition(".")[0] not in _SEARCH_ONLY
     }
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
+    settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     if isinstance(prompt.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixel_range)
     if search.settings.gpu == 0:  # a GPU would change the precision
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
     return _given(settings | choice.draw._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
+
+
+def carry_descriptions(search: StoredSearch, folder: Path, lacking: Callable[[str], None]) -> None:
+    """The prompt holds their features, but training needs the sentences."""
+    place = Path(search.settings.descriptions or DESCRIPTIONS_FILE)
+    with suppress(InputError):
+        descriptions = Descriptions.read(place)
+        if descriptions.digest == search.manifest.identity["descriptions"]:
+            (folder / DESCRIPTIONS_FILE).write_bytes(descriptions.to_json())
+            return
+    lacking(f"The file {place} is gone or has changed since the search. Restore it, and export again.")
 
 
 def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:

@@ -1,6 +1,7 @@
 """A whole export. Whatever can be refused is refused before the slow steps."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pretune.backbone.names import LOCAL, BackboneIdentity
@@ -8,7 +9,7 @@ from pretune.errors import InputError
 from pretune.export import refit as refitting
 from pretune.export.bundle import bundle_backbone
 from pretune.export.choice import choose, doubts
-from pretune.export.configuration import CONFIG_FILE, document_of, write_config
+from pretune.export.configuration import CONFIG_FILE, carry_descriptions, document_of, write_config
 from pretune.export.destination import replacing
 from pretune.export.model import MODEL_FOLDER, write_model
 from pretune.export.plugins import carry_plugins, runs_added_parts
@@ -64,8 +65,8 @@ def export(
         notes.append(text)
         observer.note(text)
 
-    def lacking(text: str) -> None:
-        if refit or runs_added_parts(stored):
+    def lacking(text: str, *, to_serve: bool = False) -> None:
+        if refit or to_serve:
             raise InputError(text)
         note(f"{text} Only training {CONFIG_FILE} needs it.")
 
@@ -82,7 +83,9 @@ def export(
         )
 
     with replacing(out, (PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER)) as new:
-        plugins = carry_plugins(search, stored, new, lacking)
+        plugins = carry_plugins(search, stored, new, partial(lacking, to_serve=runs_added_parts(stored)))
+        if stored.described:
+            carry_descriptions(search, new, lacking)
         if refit or choice.moved:
             refitting.check_data(search, choice, observer)
         # The latest start knows of a move that the prompt does not.

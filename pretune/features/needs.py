@@ -12,12 +12,17 @@ class Needs:
     features: bool = False
     patches: bool = False
     pixels: bool = False
+    frames: bool = False
+    views: int = 0
+    """How many views of each shot `fit` gets, if the search has so many."""
     templates: tuple[str, ...] = ()
-    """Each has {} for the class name. Their features are averaged."""
+    """For `frozen_text` in training. Each has {} for the class name, and their features are averaged."""
+    template: str | None = None
+    """For the frozen features of whichever names are scored, in training and after it."""
 
     def __post_init__(self) -> None:
         templates = [self.templates] if isinstance(self.templates, str) else self.templates
-        for template in templates:
+        for template in [*templates, *filter(None, [self.template])]:
             if "{}" not in template:
                 raise ValueError(f"the template '{template}' has no {{}} for the class name")
         object.__setattr__(self, "templates", tuple(templates))
@@ -29,4 +34,6 @@ class Needs:
             features=any(each.features for each in needs),
             patches=any(each.patches for each in needs),
             pixels=any(each.pixels for each in needs),
+            frames=any(each.frames for each in needs),
+            views=max((each.views for each in needs), default=0),
         )

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.image_tower import Clip
+from pretune.backbone.image_tower import Clip, ImageTower
 from pretune.backbone.loading import Backbone
 from pretune.backbone.preprocess import Preprocess
 from pretune.cache import open_cache
@@ -36,12 +36,18 @@ class View:
 
 @dataclass(frozen=True)
 class Framing:
-    """How a view becomes pixels."""
+    """How a view becomes pixels, and those become what the cache keeps."""
 
     preprocess: Preprocess
     frames: int
     as_published: bool
     pixel_range: PixelScale = None
+    each_frame: bool = False
+
+    def encode(self, clips: list[Clip], tower: ImageTower, compute: Compute) -> NDArray[np.float32]:
+        if self.each_frame:
+            return tower.encode_frames(clips, compute).expand(-1, self.frames, -1).cpu().numpy()
+        return tower.encode(clips, compute).cpu().numpy()
 
     def clip(self, view: View) -> Clip:
         file = _unchanged_file(view.picture)
@@ -77,12 +83,18 @@ class Reader:
     pixel_range: PixelScale = None
     extractors: Extractors | None = None
 
-    def features(self, groups: Sequence[Sequence[View]], progress: Progress) -> list[NDArray[np.float32]]:
+    def features(
+        self, groups: Sequence[Sequence[View]], progress: Progress, *, each_frame: bool = False
+    ) -> list[NDArray[np.float32]]:
         """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
 
+        With `each_frame` they are raw, and [views, frames, width].
         Groups never share a batch, so that not even the rounding of one split depends on another's images.
         """
-        recipe = repr((astuple(self._framing.preprocess), self.as_published))
+        framing = replace(self._framing, each_frame=each_frame)
+        recipe = repr((astuple(framing.preprocess), self.as_published))
+        if each_frame:
+            recipe += f" each of {self.frames} frames"
         keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
         compute, encode = (
             (self.extractors.compute, self.extractors.encode) if self.extractors else (self.compute, self._encode)
@@ -96,14 +108,15 @@ class Reader:
             batches = [*_batches(keyed, known, BATCH[compute.device])]
             if batches:
                 progress(0, wanted - cached)
-            for at, features in encode(self._framing, [[*batch.values()] for batch in batches]):
+            for at, features in encode(framing, [[*batch.values()] for batch in batches]):
                 new = {key: feature.astype("<f4").tobytes() for key, feature in zip(batches[at], features, strict=True)}
                 cache.add(new.items())
                 known |= new
                 progress(len(known) - cached, wanted - cached)
         width = self.backbone.text.feature_width
+        shape = (self.frames, width) if each_frame else (width,)
         return [
-            np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, width)
+            np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, *shape)
             for group in keyed
         ]
 
@@ -125,7 +138,7 @@ class Reader:
     def _encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             for at, views in enumerate(batches):
-                yield at, self.backbone.image.encode([*pool.map(framing.clip, views)], self.compute).cpu().numpy()
+                yield at, framing.encode([*pool.map(framing.clip, views)], self.backbone.image, self.compute)
 
     def _key(self, view: View, recipe: str) -> bytes:
         picture = view.picture

@@ -1,6 +1,6 @@
 """Class names as the text tower reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.data.classes import alike_warnings, words
@@ -10,6 +10,20 @@ from pretune.errors import InputError, bullets, some
 def template_sentences(template: str, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
     sentences = [tokenizer.encode(template.replace("{}", words(name))) for name in classes]
     return fitting(sentences, classes, tokenizer, f"the template '{template}'", "the template")
+
+
+def description_sentences(descriptions: Mapping[str, Sequence[str]], tokenizer: Tokenizer) -> list[Ids]:
+    """Return those of all the classes in one list, or refuse those that are too long. None is ever cut."""
+    listed = [(name, text, tokenizer.encode(text)) for name, texts in descriptions.items() for text in texts]
+    too_long = [
+        f"{name}: {len(ids)} tokens in '{text[:40]}...'" for name, text, ids in listed if len(ids) > tokenizer.capacity
+    ]
+    if too_long:
+        raise InputError(
+            f"descriptions: the backbone reads at most {tokenizer.capacity} tokens, and these need more. "
+            f"Split each into several entries of its class's list:{bullets(too_long, 10)}"
+        )
+    return [ids for _, _, ids in listed]
 
 
 def name_warnings(classes: Sequence[str], tokenizer: Tokenizer) -> list[str]:

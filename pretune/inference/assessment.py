@@ -17,13 +17,15 @@ from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
 from pretune.model.saved import Prompt
 from pretune.runs.observer import Observer
-from pretune.training.evaluation import evaluate_half
-from pretune.training.scores import Score, score
+from pretune.training.evaluation import evaluate
+from pretune.training.scores import Score
 from pretune.training.task import provenance
 
 
 @dataclass(frozen=True)
 class ClassResult:
+    """How one class's images fared among all the names."""
+
     name: str
     trained: bool | None
     images: int
@@ -32,7 +34,7 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class Assessment:
-    """Its fields are those of `evaluate --json`. In all but `test`, every image competes among all the names."""
+    """Its fields are those of `evaluate --json`. Only Base, New and H keep the halves apart."""
 
     test: Score
     accuracy: float
@@ -87,18 +89,13 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
         selection.test, names, selection.pixel_range, as_published=selection.dataset.benchmark
     )
     labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
-    base_count = selection.classes.base_count
-    is_base = labels < base_count
     confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
     hits, images = confusion.diagonal().tolist(), confusion.sum(dim=1).tolist()
     recalls = [100 * hit / total if total else None for hit, total in zip(hits, images, strict=True)]
     present = [recall for recall in recalls if recall is not None]
     origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity))
     return Assessment(
-        test=score(
-            evaluate_half([logits[is_base, :base_count]], labels[is_base]),
-            evaluate_half([logits[~is_base, base_count:]], labels[~is_base] - base_count),
-        ),
+        test=evaluate(logits, labels, selection.classes.base_count).score,
         accuracy=round(100 * sum(hits) / len(labels), 2),
         balanced_accuracy=round(sum(present) / len(present), 2),
         classes=[

@@ -1,7 +1,7 @@
 """A prompt together with its backbone."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import Clip
-from pretune.data.classes import plain, tidy
+from pretune.config.descriptions import Descriptions
+from pretune.data.classes import Classes, plain, tidy
 from pretune.data.decoding import as_seen, extent_of
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelScale
@@ -19,11 +20,13 @@ from pretune.errors import InputError
 from pretune.features.images import Images, read_images
 from pretune.features.reader import BATCH, Reader, View
 from pretune.features.sentences import name_warnings
+from pretune.features.texts import description_features
 from pretune.inference.backbone import matching_backbone
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.parts.descriptions import READS_FROZEN_TEXT, USUAL_WEIGHT
 from pretune.runs.observer import Observer
 
 _IN_MEMORY = 128
@@ -50,7 +53,12 @@ class Classifier:
         observer: Observer,
         compute: Compute | None = None,
         registry: Registry = BUILT_IN,
+        descriptions: Descriptions | None = None,
     ) -> None:
+        """The `descriptions` join those that the prompt holds, and replace them for the same class."""
+        prompt = _weighing_descriptions(prompt) if descriptions else prompt
+        self._descriptions = descriptions
+        self._labels = dict(zip(prompt.names, prompt.labels, strict=True))
         self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
         self._registry = registry
         prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
@@ -110,13 +118,33 @@ class Classifier:
             for warning in name_warnings(names, self._tower.tokenizer):
                 self.observer.note(warning)
             towers = Towers(self._tower, self.backbone.image)
-            self._latest = (list(names), self.prompt.scorer(names, towers, self._registry))
+            self._latest = (list(names), self._described(names).scorer(names, towers, self._registry))
         return self._latest[1]
+
+    def _described(self, names: list[str]) -> Prompt:
+        if not self._descriptions:
+            return self.prompt
+        own = [self._labels.get(name, name) for name in names]
+        classes = Classes(names, [*range(len(names))], own, 0)
+        for warning in self._descriptions.warnings(classes, besides=self.prompt.described):
+            self.observer.note(warning)
+        features = description_features(self._descriptions.of(classes), self._tower)
+        return replace(self.prompt, described={**self.prompt.described, **features})
 
     def _predictions(self, logits: Tensor, names: list[str]) -> Iterator[Prediction]:
         for row in logits.softmax(dim=1).cpu():
             label = names[int(row.argmax())]
             yield Prediction(label, dict(zip(names, row.tolist(), strict=True)), self.trained_on(label))
+
+
+def _weighing_descriptions(prompt: Prompt) -> Prompt:
+    if not READS_FROZEN_TEXT.holds(prompt.params):
+        raise InputError(
+            "This prompt never reads the frozen text, so descriptions would change nothing. "
+            "Train one with --set blend=true, or leave them out."
+        )
+    weight = prompt.params.get("description_weight") or USUAL_WEIGHT
+    return replace(prompt, params=prompt.params | {"description_weight": weight})
 
 
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:

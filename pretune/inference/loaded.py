@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from pretune.config.descriptions import Descriptions
 from pretune.errors import InputError
 from pretune.inference.assessment import Assessment, assess, select_test_images
 from pretune.inference.classifier import Classifier, Prediction, candidate_names
@@ -14,15 +15,23 @@ from pretune.inference.nearest import Word, nearest_words
 from pretune.inference.settings import evaluation_spec
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
+from pretune.paths import user_path
 from pretune.runs.observer import Observer
 
 
 class LoadedPrompt:
     """A prompt with its backbone, ready to use."""
 
-    def __init__(self, prompt: str | Path, backbone: str | None, parts: Sequence[type[Part]] = ()) -> None:
-        self._saved = load_saved(prompt)
-        self._classifier = Classifier(self._saved, backbone, _Warner(), registry=Registry(passed=parts))
+    def __init__(
+        self,
+        prompt: str | Path,
+        backbone: str | None,
+        parts: Sequence[type[Part]] = (),
+        descriptions: str | Path | None = None,
+    ) -> None:
+        self._saved, registry = load_saved(prompt), Registry(passed=parts)
+        sentences = Descriptions.read(user_path(descriptions)) if descriptions else None
+        self._classifier = Classifier(self._saved, backbone, _Warner(), registry=registry, descriptions=sentences)
 
     @property
     def classes(self) -> list[str]:

@@ -9,6 +9,8 @@ from pretune.backbone.text_tower import TextTower
 
 @dataclass(frozen=True)
 class Word:
+    """A token of the vocabulary, and how far it lies from a context vector."""
+
     word: str
     distance: float
 

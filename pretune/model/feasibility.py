@@ -27,6 +27,8 @@ def check_configurations(
         part.sentences(classes.names, tokenizer)
     for template in dict.fromkeys(template for part in parts for template in part.needs().templates):
         template_sentences(template, classes.base, tokenizer)
+    for template in dict.fromkeys(filter(None, (part.needs().template for part in parts))):
+        template_sentences(template, classes.names, tokenizer)
 
 
 def check_parts(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pretune.parts.core.arguments import Towers, Vectors
-from pretune.parts.core.part import Parts
+from pretune.parts.core.part import Part, Parts
 
 
 class Model(nn.Module):
@@ -32,7 +32,15 @@ class Model(nn.Module):
             return self.forward().detached()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return what a prompt file holds: the vectors, and the weights of the parts that inference runs."""
-        keys = [part.key() for part in self._parts.for_inference()]
+        """Return what a prompt file holds: the vectors, and the tensors of the parts that inference runs."""
+        parts = self._parts.for_inference()
+        keys = [part.key() for part in parts]
         weights = {name: weight for name, weight in self.state_dict().items() if name.partition(".")[0] in keys}
-        return {name: tensor.cpu().clone() for name, tensor in (self.final_vectors().by_name() | weights).items()}
+        fitted = {saved: part.fitted[name] for part in parts for name, saved in fitted_names(part).items()}
+        tensors = self.final_vectors().by_name() | weights | fitted
+        return {name: tensor.cpu().clone() for name, tensor in tensors.items()}
+
+
+def fitted_names(part: Part) -> dict[str, str]:
+    """Return the name in a prompt file of each tensor that the part's `fit` returns."""
+    return {name: f"{part.key()}.fitted.{name}" for name in part.fits}

@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from pretune.features.images import Images
 from pretune.model.model import Model
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Towers
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Shots, Towers
+from pretune.parts.core.parameter import TRAINED
 from pretune.parts.core.part import Part, Parts
 
-_IMAGES, _PATCHES = 2, 3
+_IMAGES, _PATCHES, _VIEWS = 2, 3, 2
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,12 @@ class Rehearsal:
     """Whether the part may meet a fusion, which gives each image its own text features."""
 
     def faults(self, part: Part) -> Iterator[str]:
-        if not isinstance(part.build(self.towers, self.classes), nn.Module | nn.Parameter | None):
+        weights = part.build(self.towers, self.classes)
+        if not isinstance(weights, nn.Module | nn.Parameter | None):
             yield f"The build of '{part.name}' must return a torch.nn.Module, a torch.nn.Parameter or None."
             return
+        if weights is not None and not TRAINED.holds(part.params):
+            yield f"'{part.name}' is trained, and method: {part.params['method']} has no epochs. Use another method."
         yield from self._faults_on(part, self._output())
         if self.with_fusion:
             yield from self._faults_on(part, self._output(_IMAGES))
@@ -36,7 +40,8 @@ class Rehearsal:
         part, loaded = (type(declared)(declared.params) for _ in range(2))
         model, loaded_model = (Model(Parts([each]), self.towers, self.classes).eval() for each in (part, loaded))
         loaded_model.load_state_dict(model.state_dict())
-        context, images = torch.randn(part.params["context_length"], self.towers.text_width), self._images(part)
+        context = torch.randn(part.params.get("context_length", 0), self.towers.text_width)
+        images = self._images(part)
 
         batch = Batch(images, "cpu")
         fused, logits = part.fuse(context, batch), part.logits(output)
@@ -54,6 +59,23 @@ class Rehearsal:
         labels, sizes = torch.zeros(_IMAGES, dtype=torch.long), torch.ones(len(self.classes), dtype=torch.long)
         loss = part.loss(output, LabelledBatch(images, "cpu", labels, sizes))
         yield from _misshapen(part, "loss", torch.as_tensor(loss), [])
+        yield from self._faults_after_training(part, loaded, output)
+
+    def _faults_after_training(self, part: Part, loaded: Part, output: Output) -> Iterator[str]:
+        count, template = len(self.classes), part.needs().template
+        frozen_text = {template: self._units(count)} if template else {}
+        features = self._units(min(_VIEWS, part.needs().views), count)
+        shots = Shots(features, torch.arange(count), torch.ones(count, dtype=torch.long), 1.0, frozen_text)
+        part.fitted = loaded.fitted = part.fit(shots)
+        if set(part.fitted) != set(part.fits):
+            yield f"The fit of '{part.name}' returns {sorted(part.fitted)}. List exactly those names in its fits."
+        trained = torch.tensor([*range(count - 1), -1])
+        frozen_image = self._units(_IMAGES) if part.needs().features else None
+        scored = Scored(output.logits, output.image, 1.0, trained, frozen_text, frozen_image)
+        scores = part.scores(scored)
+        yield from _misshapen(part, "scores", scores, [*output.logits.shape])
+        if not torch.allclose(scores, loaded.scores(scored)):
+            yield f"'{part.name}' would give other scores once saved and loaded. Return all that it keeps from its fit."
 
     def _output(self, *copies: int) -> Output:
         count = len(self.classes)

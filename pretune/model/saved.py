@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
@@ -15,8 +16,10 @@ from torch import Tensor
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.pixel_range import EACH, PixelScale
 from pretune.errors import InputError, cause_of, some
-from pretune.model.model import Model
-from pretune.model.scorer import Candidates, Scorer
+from pretune.features.texts import Described
+from pretune.model.candidates import Candidates
+from pretune.model.model import Model, fitted_names
+from pretune.model.scorer import Scorer
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Parts
@@ -25,6 +28,7 @@ from pretune.parts.core.registry import BUILT_IN, Registry
 FORMAT_VERSION = 2
 _PREPARATION_OF_FORMAT_1 = {"clean_text": False, "pixel_range": EACH}
 _VECTORS = [each.name for each in fields(Vectors)]
+_DESCRIBED = "described"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Prompt:
     """That of its data's images of more than 8 bits, if there were any."""
     parts: dict[str, str] = field(default_factory=dict)
     """The names of the parts that inference must run, by their keys."""
+    described: Described = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -72,20 +77,26 @@ class Prompt:
     def scorer(self, classes: Sequence[str], towers: Towers, registry: Registry = BUILT_IN) -> Scorer:
         """Return the prompt on any class names."""
         parts, device = self.parts_from(registry), towers.text.compute.device
+        towers = replace(towers, frames=self.frames)
         with torch.random.fork_rng(devices=[]):
             model = Model(parts.for_inference(), towers, self.trained_on)
-        weights = {name: tensor for name, tensor in self.tensors.items() if name not in _VECTORS}
+        fitted = {saved for part in parts.for_inference() for saved in fitted_names(part).values()}
+        weights = {name: tensor for name, tensor in self.tensors.items() if name not in (*_VECTORS, *fitted)}
         shapes = {(name, tensor.shape) for name, tensor in weights.items()}
-        if odd := shapes ^ {(name, tensor.shape) for name, tensor in model.state_dict().items()}:
+        expected = {(name, tensor.shape) for name, tensor in model.state_dict().items()}
+        if odd := {name for name, _ in shapes ^ expected} | (fitted - self.tensors.keys()):
             raise InputError(
-                f"This prompt's tensors are not those that its parts have: {some(sorted({name for name, _ in odd}))}. "
+                f"This prompt's tensors are not those that its parts have: {some(sorted(odd))}. "
                 "Use the pretune and any plugin that it was trained with."
             )
         model.load_state_dict(weights)
         model.to(device).eval().requires_grad_(False)
+        for part in parts.for_inference():
+            part.fitted = {name: self.tensors[saved].to(device) for name, saved in fitted_names(part).items()}
         vectors = Vectors(**{name: tensor.to(device) for name, tensor in self.tensors.items() if name in _VECTORS})
         text = towers.text if self.clean_text else replace(towers.text, tokenizer=towers.text.tokenizer.as_typed())
-        return Scorer(vectors, parts.for_inference(), Candidates.of(classes, self.trained_on, parts, text), towers)
+        candidates = Candidates.of(classes, self.trained_on, parts, text, self.described)
+        return Scorer(vectors, parts.for_inference(), candidates, towers)
 
     def to_bytes(self) -> bytes:
         tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
@@ -104,6 +115,9 @@ class Prompt:
             "select_on": self.select_on,
             "parts": self.parts,
         }
+        if self.described:
+            metadata[_DESCRIBED] = [*self.described]
+            tensors[_DESCRIBED] = torch.from_numpy(np.stack([*self.described.values()]))
         metadata["checksum"] = _checksum(tensors, metadata)
         return safetensors.torch.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
 
@@ -140,7 +154,9 @@ class Prompt:
         if metadata.pop("checksum", None) != _checksum(tensors, metadata):
             raise ValueError("its checksum does not match")
         preparation = (_PREPARATION_OF_FORMAT_1 if version == 1 else {}) | metadata["preprocess"]
-        params = metadata["params"]
+        params, described = metadata["params"], {}
+        if _DESCRIBED in metadata:
+            described = dict(zip(metadata[_DESCRIBED], tensors.pop(_DESCRIBED).numpy(), strict=True))
         return cls(
             tensors,
             params,
@@ -154,6 +170,7 @@ class Prompt:
             TypeAdapter(PixelScale).validate_python(preparation["pixel_range"]),
             # A file that lists none is from before plugins could act in inference.
             metadata.get("parts") or BUILT_IN.parts_of(params).for_inference().names(),
+            described,
         )
 
 

@@ -1,40 +1,21 @@
 """The one forward pass, from a prompt and some images to logits. Training and inference share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pretune.backbone.text_tower import Chunk, TextTower
-from pretune.data.classes import plain
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import Batch, Output, Towers, Vectors
+from pretune.model.candidates import Candidates
+from pretune.parts.core.arguments import Batch, Output, Scored, Towers, Vectors
 from pretune.parts.core.part import Part, Parts
 
-# Images a batch in inference, when a prompt needs nothing but their features, and when it runs a tower on each.
-_AT_ONCE, _AT_ONCE_THROUGH_TOWERS = 8192, 64
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """The classes to choose among, ready for the text tower."""
-
-    chunks: list[Chunk]
-    trained: Tensor
-    """Each one's place among the classes that were trained on, or -1."""
-
-    @classmethod
-    def of(cls, names: Sequence[str], trained_on: Sequence[str], parts: Parts, tower: TextTower) -> Self:
-        exact = {name: place for place, name in enumerate(trained_on)}
-        loose = {plain(name): place for name, place in exact.items()}
-        trained = [exact.get(name, loose.get(plain(name), -1)) for name in names]
-        chunks = tower.prepare(parts.sentences(names, tower.tokenizer))
-        return cls(chunks, torch.tensor(trained, device=tower.compute.device))
+# Images a batch in inference, when a prompt needs nothing but their features, and when it runs a network on each.
+_AT_ONCE, _AT_ONCE_THROUGH_NETWORKS = 8192, 64
 
 
 @dataclass(frozen=True)
@@ -49,7 +30,11 @@ class Scorer:
 
     @property
     def works_on_each_image(self) -> bool:
-        return bool(self.parts.having(Part.fuse)) or self.vectors.vision is not None
+        return bool(self.parts.having(Part.fuse)) or self.changes_image_features
+
+    @property
+    def changes_image_features(self) -> bool:
+        return bool(self.parts.having(Part.pool)) or self.vectors.vision is not None
 
     @property
     def needs(self) -> Needs:
@@ -64,6 +49,7 @@ class Scorer:
         return self._text(self.vectors.context)
 
     def score(self, batch: Batch) -> Output:
+        """Return what training sees."""
         image, scale = self._image(batch), self.towers.text.logit_scale
         context = self.vectors.context
         for part in self.parts:
@@ -79,23 +65,54 @@ class Scorer:
             output = replace(output, logits=part.logits(output))
         return output
 
-    def logits(self, images: Images, rows: list[int] | None = None) -> Iterator[Tensor]:
-        """Yield the logits of these rows, or of all, a batch at a time and without gradients."""
-        size = _AT_ONCE_THROUGH_TOWERS if self.works_on_each_image else _AT_ONCE
-        rows = [*range(len(images))] if rows is None else rows
-        for first in range(0, len(rows), size):
-            batch = Batch(images.take(rows[first : first + size]), self.towers.text.compute.device)
+    def logits(self, images: Images) -> Iterator[Tensor]:
+        """Yield the final logits, a batch at a time and without gradients."""
+        return (final_logits(self.parts, scored) for scored in self.scored(images))
+
+    def scored(self, images: Images) -> Iterator[Scored]:
+        """Yield what the parts' `scores` start from."""
+        for batch in self._batches(images):
             with torch.no_grad():
-                logits = self.score(batch).logits
-            yield logits
+                output = self.score(batch)
+            frozen = None if images.features is None else batch.features
+            yield Scored(output.logits, output.image, output.scale, output.trained, self.candidates.frozen_text, frozen)
+
+    @torch.no_grad()
+    def image_features(self, images: Images) -> Tensor:
+        return torch.cat([*map(self._image, self._batches(images))])
+
+    def _batches(self, images: Images) -> Iterator[Batch]:
+        size = _AT_ONCE_THROUGH_NETWORKS if self.works_on_each_image else _AT_ONCE
+        for first in range(0, len(images), size):
+            rows = range(first, min(first + size, len(images)))
+            yield Batch(images.take(rows), self.towers.text.compute.device)
 
     def _image(self, batch: Batch) -> Tensor:
-        if self.vectors.vision is None:
+        prompts, pooling = self.vectors.vision, self.parts.having(Part.pool)
+        if prompts is None and not pooling:
             return batch.features
-        assert self.towers.image
-        assert batch.images.pixels is not None
-        return self.towers.image.encode(batch.images.pixels, self.towers.text.compute, self.vectors.vision)
+        if prompts is None:
+            frames = batch.frames
+        else:
+            tower, pixels, compute = self.towers.image, batch.images.pixels, self.towers.text.compute
+            assert tower
+            assert pixels is not None
+            if not pooling:
+                return tower.encode(pixels, compute, prompts)
+            frames = tower.encode_frames(pixels, compute, prompts)
+        [part] = pooling
+        return functional.normalize(part.pool(frames), dim=-1)
 
     def _text(self, context: Tensor) -> Tensor:
-        features = self.towers.text.encode(self.candidates.chunks, context, self.vectors.deep)
+        candidates, features = self.candidates, self.candidates.fixed_text
+        if features is None:
+            own = [part.class_vectors(candidates.frozen_text) for part in self.parts.having(Part.class_vectors)]
+            features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, *own)
         return functional.normalize(features, dim=-1)
+
+
+@torch.no_grad()
+def final_logits(parts: Parts, scored: Scored) -> Tensor:
+    for part in parts.having(Part.scores):
+        scored = replace(scored, logits=part.scores(scored))
+    return scored.logits

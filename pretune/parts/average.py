@@ -14,7 +14,7 @@ class Average(Part):
     order = 90
 
     average = Parameter(
-        lambda params: params["regularizer"] == "self",
+        lambda params: params.get("regularizer") == "self",
         "End on a Gaussian average over the epochs. By default only for self.",
         when=PAST_WARM_UP,
         kind=Flag(),

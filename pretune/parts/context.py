@@ -10,7 +10,7 @@ from pretune.features.sentences import fitting
 from pretune.kinds import Integer, Text
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Tensor, nn, torch
-from pretune.parts.core.parameter import Parameter, Params
+from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part
 
 PHRASE = "a photo of a"
@@ -27,6 +27,7 @@ class Context(Part):
 
     name = "context"
     order = 10
+    requires = PROMPTED
 
     context_length = Parameter(
         None,

@@ -6,7 +6,7 @@ from pretune.kinds import Integer
 from pretune.parts.context import random_vectors
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Tensor, nn
-from pretune.parts.core.parameter import Parameter, Params
+from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part
 from pretune.parts.presets import PRESETS
 
@@ -18,6 +18,7 @@ class Deep(Part):
 
     name = "deep"
     order = 40
+    requires = PROMPTED
 
     depth = DEPTH
 

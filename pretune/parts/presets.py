@@ -5,6 +5,10 @@ from pretune.parts.core.parameter import Parameter, Params
 
 _IVLP = {"depth": 9, "vision": "independent", "lr": 0.0025, "epochs": 20, "batch_size": 4}
 _MAPLE = {"context_length": 2, "depth": 9, "vision": "coupled", "lr": 0.0035, "epochs": 5, "batch_size": 4}
+_DEPT = {"head": "dept", "head_strength": 0.7, "lr": 0.0035, "epochs": 10, "batch_size": 4}
+_A5_CONTEXT = {"context_length": 32, "init": "random", "class_position": "middle"}
+_A5_HEAD = {"temporal": True, "temporal_residual": False, "temporal_spread": 0.01}
+_VIDEO = {"optimizer": "adamw", "temporal_layers": 1}
 
 # Published values: these never change.
 PRESETS: dict[str, Params] = {
@@ -19,6 +23,17 @@ PRESETS: dict[str, Params] = {
     "promptsrc": _IVLP | {"regularizer": "self"},
     # A reconstruction: the depth fits the published parameter count, and the schedule is a guess.
     "qnet": _MAPLE | {"fusion": "quaternion", "depth": 7, "epochs": 7, "batch_size": 1},
+    # GDA's base-to-new script.
+    "gda": {"head": "gda", "gda_shrinkage": False, "gda_unseen": True},
+    "tip_adapter": {"head": "tip_adapter"},
+    "clap": {"head": "clap", "head_strength": 1.0},
+    # On KgCoOp.
+    "dept": _DEPT | {"regularizer": "anchor", "regularizer_weight": 2.0},
+    "tcp": {"tcp": True, "init": "random", "regularizer": "anchor", "optimizer": "adam", "epochs": 50},
+    # The heads of these three, on a frozen image tower. docs/methods.md lists what that leaves out.
+    "actionclip": _VIDEO | {"temporal_layers": 6, "lr": 5e-5, "weight_decay": 0.2, "epochs": 50, "batch_size": 128},
+    "xclip": _VIDEO | {"lr": 8e-5, "weight_decay": 0.001, "epochs": 30, "label_smoothing": 0.1},
+    "a5": _VIDEO | _A5_CONTEXT | _A5_HEAD | {"lr": 1e-4, "weight_decay": 0.01, "batch_size": 64},
 }
 
 METHOD = Parameter("pre", "The preset that supplies the other defaults.", kind=OneOf(PRESETS))

@@ -27,8 +27,11 @@ class Schedule(Part):
     weight_decay = Parameter(5e-4, "On every trained tensor.", kind=Real(0))
 
     def learning_rate(self, epoch: int) -> float:
-        """As published, the cosine starts after the warm-up but has the whole run's period, so it never reaches 0."""
-        if epoch == 1:
-            return WARM_UP_RATE
-        peak: float = self.lr
-        return peak / 2 * (1 + math.cos(math.pi * (epoch - 2) / self.epochs))
+        return scheduled_rate(epoch, self.epochs, self.lr)
+
+
+def scheduled_rate(epoch: int, epochs: int, peak: float) -> float:
+    """As published, the cosine starts after the warm-up but has the whole run's period, so it never reaches 0."""
+    if epoch == 1:
+        return WARM_UP_RATE
+    return peak / 2 * (1 + math.cos(math.pi * (epoch - 2) / epochs))

@@ -7,7 +7,7 @@ from pretune.features.needs import Needs
 from pretune.parts.context import PUBLISHED_RANDOM_STD
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import PROMPTED, Parameter
 from pretune.parts.core.part import Part
 from pretune.parts.deep import DEPTH, too_deep
 
@@ -17,6 +17,7 @@ class Vision(Part):
 
     family = "vision"
     order = 50
+    requires = PROMPTED
 
     vision = Parameter(
         "none", "Prompts in the image tower: free vectors, or a linear map of each layer's text prompts."

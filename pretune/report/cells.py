@@ -8,7 +8,8 @@ def percent(accuracy: float | None) -> str:
 
 
 def score_text(score: Score) -> str:
-    return f"Base {percent(score.base)}, New {percent(score.new)}, H {percent(score.h)}"
+    halves = f"Base {percent(score.base)}, New {percent(score.new)}, H {percent(score.h)}"
+    return halves if score.all is None else f"{halves}, All {percent(score.all)}"
 
 
 def all_class_text(accuracy: float | None, balanced: float | None) -> str:

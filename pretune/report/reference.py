@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pretune.config.settings import SETTINGS
 from pretune.kinds import Value, spell
-from pretune.parts.core.parameter import TRAINED
+from pretune.parts.core.parameter import PROMPTED, TRAINED
 from pretune.parts.core.registry import BUILT_IN
 from pretune.parts.presets import PRESETS
 
@@ -18,6 +18,8 @@ _PRESET_COLUMNS = (
     "depth",
     "vision",
     "regularizer",
+    "head",
+    "optimizer",
     "lr",
     "epochs",
     "batch_size",
@@ -30,7 +32,9 @@ def help_text() -> str:
     lines += [f"{key}: {setting.kind}" for key, setting in SETTINGS.items()]
     parameters = ["Parameters, for --set or under 'parameters:':"]
     for name, parameter in BUILT_IN.parameters.items():
-        needs = f" (needs {parameter.when.text})" if parameter.when.text not in ("", TRAINED.text) else ""
+        needs = (
+            f" (needs {parameter.when.text})" if parameter.when.text not in ("", TRAINED.text, PROMPTED.text) else ""
+        )
         parameters.append(f"{name}: {parameter.kind}{needs}")
     # A paragraph that starts with \b is not re-wrapped.
     return "\n\n".join("\b\n" + "\n  ".join(paragraph) for paragraph in (lines, parameters))

@@ -49,27 +49,30 @@ def signed(points: float) -> Number:
 
 def standings_sheet(verdict: Verdict, space: Space) -> Sheet:
     balanced = verdict.metric == "balanced"
-    scores = (
-        ["Val balanced", "Test balanced", "Test accuracy"] if balanced else ["Val H", "Test Base", "Test New", "Test H"]
-    )
+    val = "Val H" if verdict.val_metric == "h" else "Val balanced"
+    tests = ["Test balanced", "Test accuracy"] if balanced else ["Test Base", "Test New", "Test H", "Test All"]
+
+    def test_scores(test: Figures) -> list[Cell]:
+        return [test.balanced, test.base] if balanced else [test.base, test.new, test.h, test.all]
+
     rows: list[list[Cell]] = [
         [
             each.name,
             each.runs,
             each.val,
-            *((each.test.balanced, each.test.base) if balanced else (each.test.base, each.test.new, each.test.h)),
+            *test_scores(each.test),
             "" if each.kind == "zeroshot" else settings_text(each.params, space.searched),
         ]
         for each in verdict.standings
     ]
-    return Sheet(["Configuration", "Runs", *scores, "Settings"], rows)
+    return Sheet(["Configuration", "Runs", val, *tests, "Settings"], rows)
 
 
 def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
     """Return test scores as papers give them: a row for each configuration on each data set, and for its average."""
     balanced, several = any(each.test.balanced for each in standings), any(each.datasets for each in standings)
     shots = len({each.shots for each in standings} - {None}) > 1
-    scores = ["Balanced", "Accuracy"] if balanced else ["Base", "New", "H of means", "Mean of Hs", "H by seed"]
+    scores = ["Balanced", "Accuracy"] if balanced else ["Base", "New", "H of means", "Mean of Hs", "H by seed", "All"]
     wanted = {"Shots": shots, "Data": several, "Mean of Hs": several}
     headings = [name for name in ("Configuration", "Shots", "Data", "Runs", *scores) if wanted.get(name, True)]
 
@@ -79,7 +82,7 @@ def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
         for data, part, mean_of_hs in [*parts, ("average", each.test, each.mean_of_hs)]:
             cells: dict[str, Cell] = {"Configuration": name, "Shots": each.shots, "Data": data, "Runs": each.runs}
             cells |= {"Balanced": part.balanced, "Accuracy": part.base, "Base": part.base, "New": part.new}
-            cells |= {"H of means": part.h_of_means, "Mean of Hs": mean_of_hs, "H by seed": part.h}
+            cells |= {"H of means": part.h_of_means, "Mean of Hs": mean_of_hs, "H by seed": part.h, "All": part.all}
             yield [cells[heading] for heading in headings]
 
     return Sheet(headings, [row for each in standings for row in rows(each)])

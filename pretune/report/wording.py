@@ -9,6 +9,7 @@ from pretune.runs.decision.verdict import Comparison, Verdict
 
 _SELECTION = {
     "val": "Chosen on validation images of all the classes (select_on: val).",
+    "base": "Chosen on validation images of the base classes, without any new class (select_on: base).",
     "base_folds": "Chosen on folds of the base classes, without any new class (select_on: base_folds).",
     "none": "Nothing was chosen (select_on: none).",
 }
@@ -30,13 +31,15 @@ def unconfirmed_leaders(verdict: Verdict) -> Iterator[str]:
         yield f"Now leading on one seed, but not confirmed and so left out of this verdict: {some(trials)}."
 
 
-def metric_name(verdict: Verdict) -> str:
-    return "H" if verdict.metric == "h" else "balanced accuracy"
+def metric_name(verdict: Verdict, split: str) -> str:
+    metric = verdict.metric if split == "test" else verdict.val_metric
+    return "H" if metric == "h" else "balanced accuracy"
 
 
 def headline(verdict: Verdict) -> str:
-    best, metric = verdict.best, metric_name(verdict)
+    best = verdict.best
     test = best.test.h if verdict.metric == "h" else best.test.balanced
+    metric = metric_name(verdict, "test" if test else "val")
     score = f"test {metric} {cell_text(test)}" if test else f"validation {metric} {cell_text(best.val)}"
     if not verdict.confirmed:
         return f"Best on one seed, unconfirmed: {best.name}, with {score}."
@@ -68,7 +71,8 @@ def caveats(verdict: Verdict) -> Iterator[str]:
     if ahead:
         unpaired = "val" in verdict.redrawn and any(each.kind == "zeroshot" for each in ahead)
         remark = " Zero-shot was scored on one draw of those images." if unpaired else ""
-        yield f"Ahead of it on validation {metric_name(verdict)}: {', '.join(each.name for each in ahead)}.{remark}"
+        names = ", ".join(each.name for each in ahead)
+        yield f"Ahead of it on validation {metric_name(verdict, 'val')}: {names}.{remark}"
     yield from unconfirmed_leaders(verdict)
     if verdict.confirmed and "train" not in verdict.redrawn:
         yield "Every seed trained on the same images, so other training images could give another result."
@@ -77,6 +81,6 @@ def caveats(verdict: Verdict) -> Iterator[str]:
     if verdict.compared_on == "val":
         yield "There are no test scores to compare, and validation scores flatter what was chosen on them."
     elif verdict.confirmed:
-        yield f"Differences are in test {metric_name(verdict)}. The intervals cover both seeds and test images."
+        yield f"Differences are in test {metric_name(verdict, 'test')}. The intervals cover both seeds and test images."
     else:
         yield "These intervals cover the test images alone, and seeds can differ by several points more."

@@ -32,7 +32,9 @@ def label(record: Record) -> str:
 def settings_text(params: Params, names: Iterable[str]) -> str:
     """Return the named parameters that apply, briefly. Zero-shot is known by its template."""
     if params["method"] == "zeroshot":
-        return f"'{params['template']}'" if params["template"] else f"({OWN_TEMPLATE} template)"
+        template = f"'{params['template']}'" if params["template"] else f"({OWN_TEMPLATE} template)"
+        weight = params.get("description_weight")
+        return f"{template} description_weight={brief(weight)}" if weight else template
     return " ".join(f"{name}={brief(params[name])}" for name in names if params.get(name) is not None)
 
 

@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 PROBE: Params = {"method": "linear_probe"}
 
 Role = Literal["trial", "baseline", "confirmation", "refit", "probe", "train"]
+Proposer = Literal["random", "tpe", "enqueue"]
 State = Literal["running", "complete", "pruned", "failed"]
 
 
@@ -31,7 +32,7 @@ class Record:
     number: int
     params: Params
     seed: int
-    proposer: Literal["random", "tpe"] | None = None
+    proposer: Proposer | None = None
     state: State = "running"
     started: float = 0.0
     ended: float = 0.0

@@ -100,6 +100,11 @@ class StoredSearch:
     def on_all_classes(self) -> bool:
         return all(listing.base_count == len(listing.classes) for listing in self.listings.values())
 
+    @property
+    def validates_new(self) -> bool:
+        """Whether its validation scores have a New and an H."""
+        return not self.on_all_classes and self.settings.select_on != "base"
+
     @cached_property
     def table(self) -> list[Standing]:
         """A grid's cells, each over its seeds. Other searches have none."""

@@ -19,7 +19,8 @@ from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, differing_splits
 from pretune.features.needs import Needs
 from pretune.features.reader import Extractors, Reader
-from pretune.features.sentences import name_warnings
+from pretune.features.sentences import description_sentences, name_warnings
+from pretune.features.texts import Described, description_features
 from pretune.model.feasibility import check_configurations
 from pretune.parts.core.parameter import Params
 from pretune.runs.observer import Observer
@@ -71,6 +72,8 @@ class Inputs:
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 self._observer.note(warning)
             check_configurations(self._representatives, self.spec.registry, self.backbone, selection)
+            if descriptions := self.spec.descriptions:
+                description_sentences(descriptions.of(selection.classes), self.backbone.text.tokenizer)
 
     def fix_precision(self, precision: str) -> None:
         """Make every machine compute in this one, whatever it would choose."""
@@ -121,7 +124,7 @@ class Inputs:
     def _task(self, name: str, draw: Draw, extractors: Extractors | None) -> Task:
         settings, selection = self.spec.settings, self._selections[name][draw]
         augment = settings.augment or selection.dataset.augment
-        views = min(1 if augment == "none" else self._views, self._epochs)
+        views = min(1 if augment == "none" else self._views, self._wanted_views)
         if self.spec.searching and self.on_all_classes:
             views = max(1, views)  # the linear probe trains even if no prompt does
         if augment == "reference" and views < self._epochs and not self._tasks and name == next(iter(self._selections)):
@@ -140,18 +143,26 @@ class Inputs:
             selection.pixel_range,
             extractors,
         )
+        like = next((earlier[name] for earlier in self._tasks.values()), None)
         task = build_task(
-            selection,
+            selection.without_new_val() if settings.select_on == "base" else selection,
             reader,
             self._needs(selection),
             augment=augment,
             views=views,
             progress=partial(self._progress, which),
             folds=settings.select_on == "base_folds",
-            like=next((earlier[name] for earlier in self._tasks.values()), None),
+            like=like,
             among=tasks,
         )
-        return replace(task, provenance=self._provenance(selection))
+        described = like.described if like else self._described(selection)
+        return replace(task, provenance=self._provenance(selection), described=described)
+
+    def _described(self, selection: Selection) -> Described:
+        if not self.spec.descriptions:
+            return {}
+        self._observer.stage("Encoding the descriptions")
+        return description_features(self.spec.descriptions.of(selection.classes), self.backbone.text.to(self.compute))
 
     def _needs(self, selection: Selection) -> set[Needs]:
         registry, tokenizer = self.spec.registry, self.backbone.text.tokenizer
@@ -164,7 +175,7 @@ class Inputs:
     def _provenance(self, selection: Selection) -> Provenance:
         settings = self.spec.settings
         departs = {
-            "views": self._views < self._epochs,
+            "views": self._views < self._wanted_views,
             "augment": settings.augment not in (None, "reference"),
             "resize": settings.resize != "backbone",
         }
@@ -204,9 +215,15 @@ class Inputs:
     def _epochs(self) -> int:
         return max(int(params.get("epochs", 0)) for params in self._representatives)
 
+    @cached_property
+    def _wanted_views(self) -> int:
+        """A fresh one for each epoch, and those that any part is fitted to."""
+        selection = next(iter(self._first.values()))
+        return max(self._epochs, Needs.of_all(self._needs(selection)).views)
+
     @property
     def _views(self) -> int:
-        return self._epochs if self.spec.settings.views == "all" else self.spec.settings.views
+        return self._wanted_views if self.spec.settings.views == "all" else self.spec.settings.views
 
 
 def load_inputs(spec: Spec, observer: Observer) -> Inputs:

@@ -52,6 +52,8 @@ class RunResult:
     prompt: str | None
     run_id: str | None
     error: str | None
+    chosen: dict[str, float]
+    """What the parameters that were `auto` came to."""
 
     @classmethod
     def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
@@ -82,6 +84,7 @@ class RunResult:
             _text(folder.prompt_path(record)),
             run_id(record, None),
             record.error,
+            outcome.chosen if outcome else {},
         )
 
 
@@ -123,7 +126,9 @@ class SearchResult:
         best = None
         if search.best:
             whole = trial(fitted(search.best, search.records) or search.best)
-            best = replace(trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets)
+            best = replace(
+                trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets, chosen=whole.chosen
+            )
         return cls(
             str(search.folder.path),
             tracker.uri,

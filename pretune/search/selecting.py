@@ -59,6 +59,8 @@ def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observe
             "on new ones. For a classifier of them all, use --space classifier or --set base_classes=all."
         )
 
+    of_descriptions = [*spec.descriptions.warnings(classes)] if spec.descriptions else []
+
     opened: dict[Example, Picture] = {}
     scale: PixelScale = EACH if spec.edition == 1 else settings.pixel_scale
     for shots, seed in draws:
@@ -78,9 +80,8 @@ def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observe
         scale = selection.pixel_range  # measured once, for all the draws
         yield DataCheck(
             selection,
-            [*problems.broken_errors(selection)]
-            or [*problems.training_errors(selection, folds=settings.select_on == "base_folds")],
-            [*problems.image_warnings(selection), *problems.training_warnings(selection, shots)],
+            [*problems.broken_errors(selection)] or [*problems.training_errors(selection, settings.select_on)],
+            [*problems.image_warnings(selection), *problems.training_warnings(selection, shots), *of_descriptions],
             [*notes, *problems.scale_notes(selection)],
         )
 

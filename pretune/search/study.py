@@ -7,7 +7,6 @@ import random
 import warnings
 from collections.abc import Hashable
 from itertools import islice
-from typing import Literal
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -16,8 +15,8 @@ from optuna.trial import TrialState
 from pretune.config.settings import Settings
 from pretune.config.space import Choice, Dimension, Space
 from pretune.kinds import Value
-from pretune.parts.core.parameter import Params
-from pretune.runs.records import Record
+from pretune.parts.core.parameter import Params, same_configuration
+from pretune.runs.records import Proposer, Record
 from pretune.runs.rungs import rung_objectives
 from pretune.seeds import derive_seed
 
@@ -31,11 +30,14 @@ def startup_trials(trials: int) -> int:
 
 
 class Study:
+    """Proposes trials, and hears how they ended."""
+
     def __init__(self, space: Space, settings: Settings, records: list[Record]) -> None:
         self._space, self._settings = space, settings
         self._seen: set[Hashable] = set()
         self._open: dict[int, optuna.Trial] = {}
         self._ended = 0
+        self._enqueued = list(settings.enqueue or [])
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.optuna = optuna.create_study(direction="maximize")
         for record in records:
@@ -43,21 +45,23 @@ class Study:
             if record.state != "running":
                 self.tell(record)
 
-    def ask(self, number: int) -> tuple[Params, Literal["random", "tpe"]] | None:
+    def ask(self, number: int) -> tuple[Params, Proposer] | None:
         """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
         startup = startup_trials(self._settings.trials)
         by_tpe = self._settings.sampler == "tpe" and self._ended >= startup
         for attempt in range(_ATTEMPTS):
+            if given := self._enqueued and self._enqueued.pop(0):
+                self.optuna.enqueue_trial({name: given[name] for name in given if name in self._space.searched})
             # Seeding each proposal makes a resumed search go on as if it had never stopped.
             self.optuna.sampler = _sampler(
                 by_tpe, derive_seed(self._settings.seed, "sampler", number, attempt), attempt
             )
             trial = self.optuna.ask()
             params = self._sample(trial)
-            if (identity := self._space.identity(params)) not in self._seen:
-                self._seen.add(identity)
+            if self._space.identity(params) not in self._seen:
+                self._mark_seen(params)
                 self._open[number] = trial
-                return params, "tpe" if by_tpe else "random"
+                return params, "enqueue" if given else "tpe" if by_tpe else "random"
             self.optuna.tell(trial, state=TrialState.FAIL)  # which samplers ignore
 
         generator = random.Random(derive_seed(self._settings.seed, "unseen", number))
@@ -90,7 +94,12 @@ class Study:
         self.optuna.sampler = optuna.samplers.RandomSampler()
         self.optuna.enqueue_trial({name: params[name] for name in searched})
         self._open[number] = self.optuna.ask({name: _distribution(each) for name, each in searched.items()})
+        self._mark_seen(params)
+
+    def _mark_seen(self, params: Params) -> None:
+        """A trial that has all of an enqueued configuration's values, where they apply, has been its one run."""
         self._seen.add(self._space.identity(params))
+        self._enqueued = [given for given in self._enqueued if not same_configuration(given, params)]
 
     def _sample(self, trial: optuna.Trial) -> Params:
         def pick(name: str, dimension: Dimension) -> Value:

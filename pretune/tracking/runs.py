@@ -55,6 +55,7 @@ def log_record(
     if record.outcome:
         metrics += [(name, value, record.epochs) for name, value in _scores("test", record.outcome.test)]
         metrics += [("epochs", record.epochs, 0), ("trainable_parameters", record.outcome.trainable_parameters, 0)]
+        metrics += [(f"chosen/{name}", value, 0) for name, value in record.outcome.chosen.items()]
         if cost := record.outcome.cost:
             metrics += [("flops_per_image", cost.flops, 0), ("milliseconds_per_image", cost.milliseconds, 0)]
         if (balanced := _balanced(record.outcome).get("test")) is not None:

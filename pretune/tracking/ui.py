@@ -106,9 +106,8 @@ def _one_search(store: Store, search: StoredSearch) -> dict[str, str]:
             f"MLflow at {store.uri} does not hold the search in {search.folder.path}. Give the --tracking-uri that "
             "it ran with, or run it again with this store, which logs its runs without retraining them."
         )
-    scores = (
-        ["val/balanced", "test/balanced"] if search.on_all_classes else ["val/h", "test/h", "test/base", "test/new"]
-    )
+    tests = ["test/balanced"] if search.on_all_classes else ["test/h", "test/base", "test/new", "test/all"]
+    scores = ["val/h" if search.validates_new else "val/balanced", *tests]
     rows = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}' AND {_NO_PARTS}",
         "orderByKey": f"metrics.`{scores[0]}`",

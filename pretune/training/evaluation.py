@@ -1,27 +1,48 @@
-"""The base-to-new protocol: each half's images compete among that half's names alone."""
+"""The base-to-new protocol: each half's images compete among that half's names alone, and then among all."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pretune.training.history import DivergedError
-from pretune.training.scores import HalfResult
+from pretune.training.scores import HalfResult, Score, score
 
 
-def evaluate_half(batches: Iterable[Tensor], labels: Tensor) -> HalfResult | None:
-    """Score batches of logits against labels that count from the half's first class. No images give `None`."""
+@dataclass(frozen=True)
+class Evaluation:
+    """How a split fared. A half without images has no result."""
+
+    base: HalfResult | None
+    new: HalfResult | None
+    score: Score
+    predicted: list[int]
+    """The class that each image was given among its own half's, as a place in all the classes."""
+
+
+def evaluate(logits: Tensor, labels: Tensor, base_count: int) -> Evaluation:
+    """Score logits for all the classes, of which the first so many are the base ones."""
+    logits, is_base = logits.cpu(), labels < base_count
+    base = evaluate_half(logits[is_base, :base_count], labels[is_base])
+    new = evaluate_half(logits[~is_base, base_count:], labels[~is_base] - base_count)
+    among_all = evaluate_half(logits, labels)
+    predicted = torch.zeros_like(labels)
+    if base:
+        predicted[is_base] = torch.tensor(base.predicted)
+    if new:
+        predicted[~is_base] = base_count + torch.tensor(new.predicted)
+    return Evaluation(base, new, score(base, new, among_all.accuracy if among_all else None), predicted.tolist())
+
+
+def evaluate_half(logits: Tensor, labels: Tensor) -> HalfResult | None:
+    """Score logits against labels that count from the half's first class. No images give `None`."""
     if not len(labels):
         return None
-    choices, confidence, done = [], 0.0, 0
-    for batch in batches:
-        if not batch.isfinite().all():
-            raise DivergedError("Training diverged: its logits became NaN. Use a lower lr.")
-        logits, truth = batch.cpu(), labels[done : done + len(batch)]
-        choices.append(logits.argmax(dim=1))
-        confidence += logits.softmax(dim=1).gather(1, truth[:, None]).sum().item()
-        done += len(batch)
-    images, predicted = labels.bincount(), torch.cat(choices)
+    if not logits.isfinite().all():
+        raise DivergedError("Training diverged: its logits became NaN. Use a lower lr.")
+    logits = logits.cpu()
+    confidence = logits.softmax(dim=1).gather(1, labels[:, None]).sum().item()
+    images, predicted = labels.bincount(), logits.argmax(dim=1)
     hits = labels[predicted == labels].bincount(minlength=len(images))
     balanced = (hits.double() / images)[images > 0].mean().item()
     return HalfResult(

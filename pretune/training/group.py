@@ -67,7 +67,10 @@ class TrainerGroup:
 
     def products(self) -> dict[str, Product]:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
-        return {name: trainer.product(self._latest[name]) for name, trainer in self._tested.items()}
+        return {
+            name: trainer.product(self._latest[name], _mean_choices(self._validated[name]))
+            for name, trainer in self._tested.items()
+        }
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -87,6 +90,11 @@ class TrainerGroup:
     def _trainers(self) -> list[Trainer]:
         trainers = (trainer for each in self._validated.values() for trainer in each)
         return [*dict.fromkeys([*trainers, *self._tested.values()])]
+
+
+def _mean_choices(trainers: list[Trainer]) -> dict[str, float]:
+    choices = [trainer.parts.chosen() for trainer in trainers]
+    return {name: fmean(each[name] for each in choices) for name in choices[0]}
 
 
 def _mean(points: list[Point]) -> Point:

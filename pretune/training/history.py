@@ -1,7 +1,7 @@
 """What a trial leaves behind, epoch by epoch and at its end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from pretune.data.provenance import Provenance
@@ -34,6 +34,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class Outcome:
+    """A run's scores and costs when it ended."""
+
     val: Score
     test: Score
     objective: float
@@ -43,6 +45,8 @@ class Outcome:
     balanced: Balanced | None
     provenance: Provenance
     cost: Cost | None = None
+    chosen: dict[str, float] = field(default_factory=dict)
+    """What the parameters that were `auto` came to. A mean over data sets has none."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         )
         if balanced
         else None,
+        chosen=outcomes[0].chosen if len(outcomes) == 1 else {},
         provenance=Provenance.of_all([each.provenance for each in outcomes]),
         cost=Cost(round(fmean(each.flops for each in costs)), round(fmean(each.milliseconds for each in costs), 2))
         if costs

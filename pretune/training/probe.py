@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pretune.backbone.compute import Compute
+from pretune.features.logistic import fit_logistic, with_ones
 from pretune.training.evaluation import evaluate_half
 from pretune.training.history import Outcome, Product
 from pretune.training.scores import Balanced, HalfResult, objective, score
@@ -22,7 +22,7 @@ def fit_probe(task: Task, compute: Compute) -> Product:
     weight = features.new_zeros(features.shape[1], len(task.classes.names))
     fits = []
     for penalty in _PENALTIES:
-        weight = _minimised(weight, features, labels, penalty)
+        weight = fit_logistic(weight, features, labels, penalty, _ITERATIONS)
         val = _scored(weight, task.val, compute)
         assert val
         fits.append((objective(val, None), val, weight))
@@ -30,28 +30,14 @@ def fit_probe(task: Task, compute: Compute) -> Product:
     test = _scored(weight, task.test, compute)
     balanced = Balanced(round(val.balanced, 2), round(test.balanced, 2) if test else None)
     provenance = compute.stamp(task.provenance)
-    outcome = Outcome(score(val, None), score(test, None), best, weight.numel(), len(views), balanced, provenance)
+    scores = [score(each, None, each.accuracy if each else None) for each in (val, test)]
+    outcome = Outcome(scores[0], scores[1], best, weight.numel(), len(views), balanced, provenance)
     return Product(outcome, None, test.predicted if test else [])
 
 
-def _minimised(start: Tensor, features: Tensor, labels: Tensor, penalty: float) -> Tensor:
-    weight, shares = start.clone().requires_grad_(), 1 / labels.bincount(minlength=start.shape[1]).clamp(min=1)
-    optimizer = torch.optim.LBFGS([weight], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = functional.cross_entropy(features @ weight, labels, shares) + penalty / 2 * weight[:-1].square().sum()
-        value.backward()
-        return value.detach()
-
-    optimizer.step(loss)
-    return weight.detach()
-
-
 def _scored(weight: Tensor, split: Split, compute: Compute) -> HalfResult | None:
-    return evaluate_half([_features(split, 0, compute) @ weight], torch.tensor(split.labels))
+    return evaluate_half(_features(split, 0, compute) @ weight, torch.tensor(split.labels))
 
 
 def _features(split: Split, view: int, compute: Compute) -> Tensor:
-    """With a column of ones, whose weights are the biases."""
-    return functional.pad(torch.tensor(split.views[view].features, device=compute.device), (0, 1), value=1)
+    return with_ones(torch.tensor(split.views[view].features, device=compute.device))

@@ -1,7 +1,7 @@
 """Base, New and H, and the one number that a search maximises."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from statistics import fmean
 
 # Scores have two decimals, so a tie-break under 0.01 can never overturn a difference in H.
@@ -15,6 +15,8 @@ class Score:
     base: float | None = None
     new: float | None = None
     h: float | None = None
+    all: float | None = None
+    """Of all the images with all the names competing. Results of format 1 lack it."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Balanced:
 
 @dataclass(frozen=True)
 class HalfResult:
+    """How one half's images fared among that half's names."""
+
     accuracy: float
     confidence: float
     """The mean probability given to the right class."""
@@ -39,9 +43,9 @@ def harmonic_mean(a: float, b: float) -> float:
     return 2 * a * b / (a + b) if a + b else 0.0
 
 
-def score(base: HalfResult | None, new: HalfResult | None) -> Score:
+def score(base: HalfResult | None, new: HalfResult | None, among_all: float | None = None) -> Score:
     h = harmonic_mean(base.accuracy, new.accuracy) if base and new else None
-    accuracies = (base.accuracy if base else None, new.accuracy if new else None, h)
+    accuracies = (base.accuracy if base else None, new.accuracy if new else None, h, among_all)
     return Score(*(None if accuracy is None else round(accuracy, 2) for accuracy in accuracies))
 
 
@@ -53,11 +57,11 @@ def mean_accuracy(accuracies: Sequence[float | None]) -> float | None:
 
 def mean_score(scores: Sequence[Score]) -> Score:
     """H is the mean of the Hs, and not the H of the means."""
-    return Score(*(mean_accuracy([getattr(each, part) for each in scores]) for part in ("base", "new", "h")))
+    return Score(*(mean_accuracy(column) for column in zip(*map(astuple, scores), strict=True)))
 
 
 def objective(base: HalfResult, new: HalfResult | None) -> float:
-    """Return H, or without new classes the balanced accuracy. Rounding to two decimals gives that figure back.
+    """Return H, or without a new half the balanced accuracy. Rounding to two decimals gives that figure back.
 
     Confidence breaks ties: a few validation images tie often, and ASHA lets ties through.
     """

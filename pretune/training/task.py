@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from pretune.errors import InputError
 from pretune.features.images import Images, bytes_needed, read_images
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader, View
-from pretune.features.texts import template_features
+from pretune.features.texts import Described, template_features
 from pretune.parts.core.part import Part
 from pretune.training.cost import measure
 from pretune.training.history import Cost
@@ -34,6 +34,10 @@ class Split:
     views: list[Images]
     """The same images, seen in several ways. Validation and test images have one view."""
     labels: NDArray[np.int64]
+
+    def below(self, label: int) -> Self:
+        rows = np.flatnonzero(self.labels < label)
+        return type(self)([view.take(rows.tolist()) for view in self.views], self.labels[rows])
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Task:
     paced_as: int | None = None
     """A fold's epoch has as many steps as one over so many shots: those of all the base classes."""
     pixel_range: PixelScale = None
+    described: Described = field(default_factory=dict)
 
     def frozen_text(self, part: Part) -> NDArray[np.float32]:
         templates = part.needs().templates

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pretune.errors import InputError
 from pretune.kinds import spell
 from pretune.parts.core.merging import NONE
-from pretune.parts.core.parameter import Parameter
-from pretune.parts.core.part import Part
+from pretune.parts.core.parameter import PROMPTED, WITH_SHOTS, Condition, Parameter
+from pretune.parts.core.part import Part, Parts
 
 
 def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
@@ -33,7 +33,7 @@ def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
         earlier.add(name)
 
     switched: type[Part] = type(part.__name__, (part,), {})
-    switched.parameters = parameters
+    switched.parameters, switched.requires = parameters, _requirement(part)
     return switched
 
 
@@ -52,6 +52,14 @@ def _check_names(part: type[Part], relatives: list[type[Part]], known: Sequence[
     for name in part.parameters:
         if isinstance(getattr(part, name, None), Parameter) and name in dir(Part({})):
             raise name_taken(name, "a hook or an attribute of Part")
+
+
+def _requirement(part: type[Part]) -> Condition:
+    """Its hooks show where it can be on."""
+    alone = Parts([part({})])
+    if alone.having(Part.vectors, Part.class_vectors, Part.fuse):
+        return PROMPTED
+    return WITH_SHOTS if alone.having(Part.scores) and not alone.having(Part.build) else part.requires
 
 
 def _switch(part: type[Part], relatives: list[type[Part]]) -> Parameter:

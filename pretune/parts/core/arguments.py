@@ -19,6 +19,8 @@ class Towers:
     text: "TextTower"
     image: "ImageTower | None"
     """A trial has it only if some part needs pixels or patch tokens."""
+    frames: int = 1
+    """How many of each video are encoded."""
 
     @property
     def text_width(self) -> int:
@@ -79,6 +81,13 @@ class Batch:
             raise _not_asked_for("patches")
         return torch.from_numpy(np.stack(self.images.patches)).to(self.device, non_blocking=True).float()
 
+    @cached_property
+    def frames(self) -> Tensor:
+        """The frozen tower's raw feature of each frame: [images, frames, feature width]. Stills may have only one."""
+        if self.images.frames is None:
+            raise _not_asked_for("frames")
+        return torch.tensor(self.images.frames, device=self.device)
+
 
 @dataclass(frozen=True)
 class LabelledBatch(Batch):
@@ -103,6 +112,57 @@ class Output:
     """What turns a cosine into a logit."""
     trained: Tensor
     """For each class, its place among those that were trained on, or -1."""
+
+
+@dataclass(frozen=True)
+class Shots:
+    """All that was trained on, as the image side now sees it."""
+
+    features: Tensor
+    """Unit features: [views, shots, feature width]."""
+    labels: Tensor
+    class_sizes: Tensor
+    scale: float
+    frozen_text: dict[str, Tensor]
+    """The base classes' raw features, by the `template` of some part's `needs`."""
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """Return features and labels with each view of each shot as a row of its own."""
+        return self.features.flatten(0, 1), self.labels.repeat(len(self.features))
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Some images' logits outside training, for any list of classes."""
+
+    logits: Tensor
+    image: Tensor
+    scale: float
+    trained: Tensor
+    """These four are as in `Output`."""
+    frozen_text: dict[str, Tensor]
+    """The classes' raw features, by the `template` of some part's `needs`."""
+    frozen_image: Tensor | None
+    """The frozen tower's unit features, if some part needs `features`."""
+
+    def cut(self, images: Tensor, classes: slice) -> Self:
+        return type(self)(
+            self.logits[images, classes],
+            self.image[images],
+            self.scale,
+            self.trained[classes],
+            {template: text[classes] for template, text in self.frozen_text.items()},
+            None if self.frozen_image is None else self.frozen_image[images],
+        )
+
+    def redivided(self, among: Tensor, logits: Tensor) -> Tensor:
+        """Return logits in which the classes of a mask keep their total probability, and divide it by other logits.
+
+        So whatever changes the order within one kind of class cannot favour that kind as a whole.
+        """
+        result = self.logits.clone()
+        result[:, among] = self.logits[:, among].logsumexp(dim=1, keepdim=True) + logits.log_softmax(dim=1)
+        return result
 
 
 def _not_asked_for(form: str) -> LookupError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pretune.kinds import OneOf, spell
-from pretune.parts.core.parameter import ALWAYS, TRAINED, Condition, Parameter, Params
+from pretune.parts.core.parameter import ALWAYS, Condition, Parameter, Params
 from pretune.parts.core.part import Part
 
 NONE = "none"
@@ -19,7 +19,12 @@ def merged_parameters(parts: Sequence[type[Part]]) -> dict[str, Parameter]:
     for part in parts:
         for name, parameter in part.parameters.items():
             declarations[name][part] = parameter
-    return {name: _merged(name, declared, parts) for name, declared in declarations.items()}
+    waiting = {name: _merged(name, declared, parts) for name, declared in declarations.items()}
+    ordered: dict[str, Parameter] = {}
+    while waiting:  # one that several parts share comes after all their switches
+        name = next(name for name, each in waiting.items() if not waiting.keys() & each.when.reads)
+        ordered[name] = waiting.pop(name)
+    return ordered
 
 
 def _merged(name: str, declared: _Declarations, parts: Sequence[type[Part]]) -> Parameter:
@@ -27,7 +32,7 @@ def _merged(name: str, declared: _Declarations, parts: Sequence[type[Part]]) -> 
     if name == part.key():
         members = [each.name for each in parts if each.family == name]
         kind = OneOf(tuple(dict.fromkeys([first.default, *members]))) if members else first.kind
-        return Parameter(first.default, first.help, when=_both(TRAINED, first.when), kind=kind)
+        return Parameter(first.default, first.help, when=_both(part.requires, first.when), kind=kind)
 
     when = _any_of(declared)
     if all(each.default == first.default for each in declared.values()):
@@ -46,9 +51,10 @@ def _any_of(declared: _Declarations) -> Condition:
     for part, parameter in declared.items():
         alike[part.key(), parameter.when].append(part)
     conditions = [_both(_on(parts), when) for (_, when), parts in alike.items()]
-    if TRAINED in conditions:
-        return TRAINED
-    text = "; or ".join(each.text for each in conditions)
+    requirements = {part.requires for part in declared}
+    if len(requirements) == 1 and requirements <= set(conditions):  # one of them is on wherever any can be
+        return requirements.pop()
+    text = "; or ".join(dict.fromkeys(each.text for each in conditions))
     reads = tuple(name for each in conditions for name in each.reads)
     return Condition(text, reads, lambda params: any(each.holds(params) for each in conditions))
 
@@ -60,7 +66,7 @@ def _on(parts: list[type[Part]]) -> Condition:
     elif key in first.parameters:
         text = f"{key} to be on"
     else:
-        return TRAINED
+        return first.requires
     return Condition(text, (key,), lambda params: any(part.is_on(params) for part in parts))
 
 

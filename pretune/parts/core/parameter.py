@@ -25,7 +25,14 @@ class Condition:
 
 
 ALWAYS = Condition("", (), lambda params: True)
-TRAINED = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
+_UNTRAINED = ("zeroshot", "gda", "tip_adapter", "clap")
+_UNPROMPTED = (*_UNTRAINED, "actionclip", "xclip")
+WITH_SHOTS = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
+TRAINED = Condition("a method with epochs", ("method",), lambda params: params["method"] not in _UNTRAINED)
+PROMPTED = Condition("a method with a context", ("method",), lambda params: params["method"] not in _UNPROMPTED)
+UNPROMPTED = Condition("a method without a context", ("method",), lambda params: not PROMPTED.holds(params))
+
+AUTO = "auto"
 
 
 class Parameter:
@@ -34,6 +41,9 @@ class Parameter:
     Without a `kind`, the default sets the type: a flag, a whole number, a real number or text. A list of words is a
     choice, whose first word is the default. `when` names the values that earlier parameters must have for it to apply.
     A default of `None` is left to `fill`, which gets the other values, the tokenizer and the data's template.
+
+    One that only `scores` reads needs no training, and may be `auto`. Each trial then `tries` some values on validation
+    images: on those of the trained classes, or of the others if it is `for_unseen`. Without any, the first holds.
     """
 
     def __init__(
@@ -44,8 +54,11 @@ class Parameter:
         when: Mapping[str, Value] | Condition = ALWAYS,
         kind: Kind | None = None,
         fill: Callable[[Params, Tokenizer, str | None], Value | None] | None = None,
+        tries: Sequence[float] = (),
+        for_unseen: bool = False,
     ) -> None:
-        self.kind = kind or _kind_of(default)
+        self.kind = kind or (Real(-_LARGEST, or_word=AUTO) if tries else _kind_of(default))
+        self.tries, self.for_unseen = tuple(tries), for_unseen
         self.default: Any = default[0] if isinstance(default, list | tuple) else default
         self.help = help
         self.when = when if isinstance(when, Condition) else _equal_to(when)
@@ -59,7 +72,10 @@ class Parameter:
 
     def __get__(self, part: Any, owner: type) -> Any:
         """Return a part's value, or `None` where the parameter does not apply."""
-        return self if part is None else part.params.get(self._name)
+        if part is None:
+            return self
+        value = part.params.get(self._name)
+        return part.chosen[self._name] if self.tries and value == AUTO else value
 
 
 def same_configuration(one: Params, other: Params) -> bool:

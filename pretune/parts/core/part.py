@@ -1,20 +1,23 @@
 """The one interface through which an idea acts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Towers, Vectors
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Shots, Towers, Vectors
 from pretune.parts.core.lazy import Tensor, torch
-from pretune.parts.core.parameter import TRAINED, Parameter, Params
+from pretune.parts.core.parameter import AUTO, TRAINED, Condition, Parameter, Params
+
+if TYPE_CHECKING:
+    from pretune.backbone.text_tower import OwnVectors
 
 
 class Part:
     """One idea. Its hooks stand here in the order in which they are called, and each defaults to changing nothing.
 
     A part of a `family` is on when the parameter of that name has the part's `name` as its value. Any other is on
-    when the parameter of its own name is true or non-zero or, if there is no such parameter, in all training.
+    when the parameter of its own name is true or non-zero or, if there is no such parameter, wherever it can be.
     """
 
     name: ClassVar[str]
@@ -22,10 +25,19 @@ class Part:
     family: ClassVar[str | None] = None
     order: ClassVar[int] = 100
     """Lower ones act first, and draw their first weights first."""
+    requires: ClassVar[Condition] = TRAINED
+    """Where it can be on."""
     parameters: ClassVar[dict[str, Parameter]] = {}
+    rate_factor: ClassVar[float] = 1
+    """Its weights train at so many times the learning rate."""
+    cross_entropy_factor: ClassVar[float] = 1
+    fits: ClassVar[tuple[str, ...]] = ()
+    """The names of the tensors that `fit` returns."""
 
     weights: Any = None
     """What `build` returned."""
+    fitted: dict[str, Tensor]
+    """What `fit` returned."""
     frozen_text: Tensor
     """For `loss` and `gradients`: the base classes' unit features under the templates of `needs`."""
 
@@ -37,6 +49,9 @@ class Part:
         self.params = params
         self.state: dict[str, Any] = {}
         """Tensors and numbers, other than weights, that a checkpoint must keep."""
+        free = {name: each for name, each in self.parameters.items() if each.tries and params.get(name) == AUTO}
+        self.chosen: dict[str, float] = {name: each.tries[0] for name, each in free.items()}
+        """What its parameters that are `auto` stand at."""
 
     @classmethod
     def key(cls) -> str:
@@ -47,7 +62,7 @@ class Part:
     def is_on(cls, params: Params) -> bool:
         if cls.family:
             return params.get(cls.family) == cls.name
-        return bool(params.get(cls.name)) if cls.name in cls.parameters else TRAINED.holds(params)
+        return bool(params.get(cls.name)) if cls.name in cls.parameters else cls.requires.holds(params)
 
     def check(self, towers: Towers) -> list[str]:
         """Return the reasons why this backbone cannot run it."""
@@ -60,6 +75,10 @@ class Part:
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
         """Return what the text tower reads for each class. One part does this."""
         raise NotImplementedError
+
+    def frozen_features(self, features: Tensor, described: Tensor) -> Tensor:
+        """Change some classes' frozen text features, given their descriptions' unit ones, or zeros."""
+        return features
 
     def build(self, towers: Towers, classes: list[str]) -> Any:
         """Return what to train on these classes: a `torch.nn.Module`, a `torch.nn.Parameter`, or nothing."""
@@ -75,6 +94,14 @@ class Part:
     def vectors(self, vectors: Vectors) -> Vectors:
         """Change what the towers receive. A saved prompt holds the result, and needs this part no more."""
         return vectors
+
+    def pool(self, frames: Tensor) -> Tensor:
+        """Return each video's feature from its frames' raw ones, in place of their mean. One part may do this."""
+        raise NotImplementedError
+
+    def class_vectors(self, frozen_text: dict[str, Tensor]) -> "OwnVectors":
+        """Return vectors of each class's own for one text layer, given `Scored.frozen_text`. One part may do this."""
+        raise NotImplementedError
 
     def fuse(self, context: Tensor, batch: Batch) -> Tensor:
         """Return a context for each image: [images, context_length, text width]."""
@@ -100,6 +127,14 @@ class Part:
     def after_epoch(self, epoch: int, weights: list[Tensor]) -> None:
         """Act on all the trained weights, before they are validated."""
 
+    def fit(self, shots: Shots) -> dict[str, Tensor]:
+        """Return what follows from the shots without any training step. The prompt file keeps it."""
+        return {}
+
+    def scores(self, scored: Scored) -> Tensor:
+        """Return other logits in validation, testing and prediction, but not in training."""
+        return scored.logits
+
 
 class Parts(tuple[Part, ...]):
     """The parts that are on in one configuration, in the order in which they act."""
@@ -110,7 +145,10 @@ class Parts(tuple[Part, ...]):
 
     def for_inference(self) -> Self:
         """Return those that see images or classes, and so cannot be folded into a prompt's vectors."""
-        return self.having(Part.fuse, Part.logits)
+        return self.having(Part.frozen_features, Part.pool, Part.class_vectors, Part.fuse, Part.logits, Part.scores)
+
+    def chosen(self) -> dict[str, float]:
+        return {name: value for part in self for name, value in part.chosen.items()}
 
     def names(self) -> dict[str, str]:
         return {part.key(): part.name for part in self}

@@ -6,7 +6,7 @@ from typing import Any
 from pretune.kinds import Integer, Real
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.parameter import ALWAYS, Condition, Parameter
+from pretune.parts.core.parameter import ALWAYS, PROMPTED, Condition, Parameter
 from pretune.parts.core.part import Part
 
 
@@ -23,6 +23,7 @@ class Encoder(Part):
 
     family = "encoder"
     order = 20
+    requires = PROMPTED
 
     encoder = Parameter("none", "The network that the context passes through.")
     shared = Parameter(True, "One network for the whole context, rather than one a token.")

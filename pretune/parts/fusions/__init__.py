@@ -4,7 +4,7 @@ from typing import Any
 
 from pretune.parts.core.arguments import Batch, Towers
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import PROMPTED, Parameter
 from pretune.parts.core.part import Part
 
 FUSION_SKIP = Parameter(False, "Add the context to the fusion's output, which would otherwise replace it.")
@@ -15,6 +15,7 @@ class Fusion(Part):
 
     family = "fusion"
     order = 30
+    requires = PROMPTED
 
     fusion = Parameter("none", "How each image changes the context.")
 

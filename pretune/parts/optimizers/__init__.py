@@ -10,4 +10,4 @@ class Optimizer(Part):
     family = "optimizer"
     order = 65
 
-    optimizer = Parameter("sgd", "What takes the steps. The published methods all use sgd, with a momentum of 0.9.")
+    optimizer = Parameter("sgd", "What takes the steps. sgd has a momentum of 0.9, and adam an epsilon of 0.001.")

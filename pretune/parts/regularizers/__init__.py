@@ -6,7 +6,7 @@ from pretune.features.needs import Needs
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Batch, Output
 from pretune.parts.core.lazy import Tensor
-from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import PROMPTED, Parameter
 from pretune.parts.core.part import Part
 from pretune.parts.zero_shot import template_parameter
 
@@ -34,6 +34,7 @@ class Regularizer(Part):
 
     family = "regularizer"
     order = 80
+    requires = PROMPTED
 
     regularizer = Parameter("none", "KgCoOp's loss, ProGrad's rule, or PromptSRC's losses.")
     regularizer_weight = weight_parameter(1.0)

@@ -14,7 +14,7 @@ _LEADERS = 10
 
 
 def leaderboard_section(search: StoredSearch) -> Section:
-    settings, trials, balanced = search.settings, ended_trials(search.records), search.on_all_classes
+    settings, trials, scores = search.settings, ended_trials(search.records), _score_headings(search)
     choosing = settings.chooses
     if choosing:
         trials.sort(key=lambda trial: merit(trial, settings), reverse=True)
@@ -29,7 +29,7 @@ def leaderboard_section(search: StoredSearch) -> Section:
     def row(record: Record, rank: int | None = None) -> list[Cell]:
         untrained = record.role != "trial" and record.params["method"] in ("zeroshot", "linear_probe")
         cells: list[Cell] = [subject(record), record.state, record.epochs or None]
-        cells += _scores(record, fitted(record, refits) or record, balanced)
+        cells += map(_scores(record, fitted(record, refits) or record).get, scores)
         if draws["Shots"]:
             cells.append(record.shots)
         if draws["Seed"]:
@@ -37,9 +37,6 @@ def leaderboard_section(search: StoredSearch) -> Section:
         cells += [None if untrained else value_cell(record.params.get(name)) for name in search.space.searched]
         return [rank, *cells] if choosing else cells
 
-    scores = ["Val balanced", "Test balanced", "Test accuracy"]
-    if not balanced:
-        scores = ["Val H", "Val Base", "Val New", "Test H", "Test Base", "Test New"]
     headings = ["Run", "State", "Epochs", *scores, *filter(draws.get, draws), *search.space.searched]
     if choosing:
         headings.insert(0, "Rank")
@@ -54,6 +51,8 @@ def pareto_section(search: StoredSearch) -> Section:
     title, trials = "Base against New", ranked(search.records)
     if search.on_all_classes:
         return Section.absent(title, "Every class was trained on, so there is no New.", "half")
+    if not search.validates_new:
+        return Section.absent(title, "No new class was validated on (select_on: base).", "half")
     if not trials:
         return Section.absent(title, "No trial is complete.", "half")
     front = pareto_front(trials)
@@ -94,13 +93,29 @@ def _halves(record: Record) -> tuple[float, float]:
     return record.outcome.val.base or 0.0, record.outcome.val.new or 0.0
 
 
-def _scores(record: Record, tested: Record, balanced: bool) -> list[Cell]:
+def _score_headings(search: StoredSearch) -> list[str]:
+    if search.on_all_classes:
+        return ["Val balanced", "Test balanced", "Test accuracy"]
+    val = ["Val H", "Val Base", "Val New"] if search.validates_new else ["Val balanced"]
+    return [*val, "Test H", "Test Base", "Test New", "Test All"]
+
+
+def _scores(record: Record, tested: Record) -> dict[str, Cell]:
     if not (record.outcome and tested.outcome):
-        return [None] * (3 if balanced else 6)
-    val, test = record.outcome.val, tested.outcome.test
-    if record.outcome.balanced and tested.outcome.balanced:
-        return [record.outcome.balanced.val, tested.outcome.balanced.test, test.base]
-    return [val.h, val.base, val.new, test.h, test.base, test.new]
+        return {}
+    val, test, balanced = record.outcome.val, tested.outcome.test, tested.outcome.balanced
+    return {
+        "Val balanced": round(record.outcome.objective, 2),
+        "Val H": val.h,
+        "Val Base": val.base,
+        "Val New": val.new,
+        "Test balanced": balanced.test if balanced else None,
+        "Test accuracy": test.base,
+        "Test H": test.h,
+        "Test Base": test.base,
+        "Test New": test.new,
+        "Test All": test.all,
+    }
 
 
 def _caption(search: StoredSearch, trials: list[Record]) -> str:

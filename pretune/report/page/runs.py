@@ -29,7 +29,7 @@ def merit(record: Record, settings: Settings) -> tuple[int, int, float]:
 
 
 def metric(search: StoredSearch) -> str:
-    return "balanced accuracy" if search.on_all_classes else "H"
+    return "H" if search.validates_new else "balanced accuracy"
 
 
 def value_cell(value: Value | None) -> Cell:

@@ -25,7 +25,7 @@ def verdict_section(search: StoredSearch) -> Section:
     if verdict.comparisons:
         sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict)] for each in verdict.comparisons]
         split = "test" if verdict.compared_on == "test" else "validation"
-        heading = f"Paired difference in {split} {wording.metric_name(verdict)}, in points"
+        heading = f"Paired difference in {split} {wording.metric_name(verdict, verdict.compared_on)}, in points"
         strips = Strips.around_zero([*map(_marks, verdict.comparisons)])
         blocks.append(Table(Sheet([heading], sentences), caveats, strips))
     else:
@@ -79,7 +79,7 @@ def _comparisons(verdict: Verdict) -> Sheet:
         [
             verdict.best.name,
             each.rival,
-            f"{verdict.compared_on} {wording.metric_name(verdict)}",
+            f"{verdict.compared_on} {wording.metric_name(verdict, verdict.compared_on)}",
             *(None if points is None else signed(points) for points in (each.difference, each.low, each.high)),
             "yes" if each.within_noise else "no",
             "yes" if verdict.confirmed else "no",

@@ -1,6 +1,7 @@
 """The best prompt's context, as the words nearest to it. This alone needs the backbone."""
 
 from pretune.errors import InputError
+from pretune.parts.core.parameter import UNPROMPTED
 from pretune.report.page.blocks import Section, Table
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.runs.naming import label
@@ -14,8 +15,8 @@ _WORDS = 5
 def words_section(search: StoredSearch, backbone: str | None, observer: Observer) -> Section:
     if not (winner := search.winner):
         return Section.absent(_TITLE, search.why_no_winner())
-    if winner.params["method"] == "zeroshot":
-        return Section.absent(_TITLE, "The best prompt is a fixed template, and has no learned vectors.")
+    if UNPROMPTED.holds(winner.params):
+        return Section.absent(_TITLE, "The best prompt's text is a fixed template, and has no learned vectors.")
     from pretune.inference.backbone import matching_backbone
     from pretune.inference.nearest import nearest_words
     from pretune.model.saved import Prompt

@@ -31,6 +31,7 @@ class Figures:
     h_of_means: float | None
     """The H of the mean Base and the mean New, which is what papers print for a data set."""
     balanced: Spread | None
+    all: Spread | None
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ def standing_of(group: RunGroup) -> Standing:
 def figures_of(outcomes: Sequence[Outcome]) -> Figures:
     base, new, h = (spread([getattr(outcome.test, part) for outcome in outcomes]) for part in ("base", "new", "h"))
     balanced = spread([outcome.balanced.test for outcome in outcomes if outcome.balanced])
-    return Figures(base, new, h, round(harmonic_mean(base.mean, new.mean), 2) if base and new else None, balanced)
+    h_of_means = round(harmonic_mean(base.mean, new.mean), 2) if base and new else None
+    among_all = [outcome.test.all for outcome in outcomes]
+    # Runs of format 1 lack it, and a mean over the other seeds would not compare.
+    return Figures(base, new, h, h_of_means, balanced, None if None in among_all else spread(among_all))
 
 
 def spread(values: Sequence[float | None]) -> Spread | None:

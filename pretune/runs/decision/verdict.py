@@ -34,6 +34,8 @@ class Verdict:
     confirmed: bool
     """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
     metric: Literal["h", "balanced"]
+    val_metric: Literal["h", "balanced"]
+    """It differs from `metric` where only the base classes were validated on."""
     compared_on: Literal["test", "val"]
     """Validation images stand in where there are no test scores, and flatter whatever was chosen on them."""
     best: Standing
@@ -84,6 +86,7 @@ def verdict_of(
     return Verdict(
         confirmed=len(best.ended) > 1,
         metric="balanced" if any(run.outcome and run.outcome.balanced for run in best.runs) else "h",
+        val_metric="balanced" if any(run.outcome and run.outcome.val.h is None for run in best.runs) else "h",
         compared_on="test" if tested else "val",
         best=standings[0],
         standings=standings,

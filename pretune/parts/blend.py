@@ -1,0 +1,45 @@
+"""Blending with the frozen model, after WiSE-FT (Wortsman et al., 2022)."""
+
+from dataclasses import replace
+
+from pretune.features.needs import Needs
+from pretune.kinds import Real
+from pretune.parts.core.arguments import Scored
+from pretune.parts.core.lazy import Tensor, functional
+from pretune.parts.core.parameter import AUTO, Parameter
+from pretune.parts.core.part import Part
+from pretune.parts.zero_shot import template_parameter
+
+_SHARE = Real(0, at_most=1, or_word=AUTO)
+
+
+class Blend(Part):
+    """It blends logits, since a context or an encoder has no frozen weights to go back to."""
+
+    name = "blend"
+    order = 74
+
+    blend = Parameter(False, "Mix the logits with the frozen model's, outside training.")
+    blend_trained = Parameter(
+        AUTO, "The frozen model's share among the trained classes.", kind=_SHARE, tries=(0, 0.25, 0.5, 0.75, 1)
+    )
+    blend_unseen = Parameter(
+        AUTO,
+        "Its share among the other classes, and between the two kinds.",
+        kind=_SHARE,
+        tries=(0.5, 0, 0.25, 0.75, 1),
+        for_unseen=True,
+    )
+    template = template_parameter()
+
+    def needs(self) -> Needs:
+        return Needs(features=True, template=self.template)
+
+    def scores(self, scored: Scored) -> Tensor:
+        assert scored.frozen_image is not None
+        text = functional.normalize(scored.frozen_text[self.template], dim=-1)
+        frozen = scored.scale * scored.frozen_image @ text.T
+        is_trained = scored.trained >= 0
+        of_trained = scored.logits.lerp(frozen, self.blend_trained)[:, is_trained]
+        blended = replace(scored, logits=scored.logits.lerp(frozen, self.blend_unseen))
+        return blended.redivided(is_trained, of_trained)

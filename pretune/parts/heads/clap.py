@@ -1,0 +1,55 @@
+"""CLAP, the class-adaptive linear probe (Silva-Rodríguez et al., 2024)."""
+
+from pretune.features.needs import Needs
+from pretune.parts.core.arguments import Shots
+from pretune.parts.core.lazy import Tensor, functional, torch
+from pretune.parts.heads import SHARES, Head, strength_parameter
+from pretune.parts.schedule import scheduled_rate
+from pretune.parts.zero_shot import template_parameter
+
+_EPOCHS, _BATCH, _RATE, _MOMENTUM = 300, 256, 0.1, 0.9
+
+
+class Clap(Head):
+    """Prototypes start at the frozen text, and each is held there as firmly as zero-shot is right about its class."""
+
+    name = "clap"
+    fits = (*Head.fits, "prototypes")
+    replaces = True
+
+    head_strength = strength_parameter(SHARES)
+    template = template_parameter()
+
+    def needs(self) -> Needs:
+        return Needs(views=20, template=self.template)
+
+    def fit(self, shots: Shots) -> dict[str, Tensor]:
+        (rows, labels), text = shots.rows(), shots.frozen_text[self.template]
+        holds = _mean_confidence(_logits(rows, text, shots.scale), labels)
+        shares = 1 / shots.class_sizes.clamp(min=1)
+        prototypes = text.clone().requires_grad_()
+        optimizer = torch.optim.SGD([prototypes], _RATE, _MOMENTUM)
+        steps = max(1, len(shots.labels) // _BATCH)
+        for epoch in range(1, _EPOCHS + 1):
+            optimizer.param_groups[0]["lr"] = scheduled_rate(epoch, _EPOCHS, _RATE)
+            for batch in torch.randperm(len(rows)).to(rows.device).split(_BATCH)[:steps]:
+                error = functional.cross_entropy(_logits(rows[batch], prototypes, shots.scale), labels[batch], shares)
+                drift = (prototypes - text).square().sum(dim=1)
+                optimizer.zero_grad()
+                (error + (holds * drift).mean()).backward()
+                optimizer.step()
+        return super().fit(shots) | {"prototypes": prototypes.detach()}
+
+    def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        return _logits(image, self.fitted["prototypes"], scale)
+
+
+def _logits(image: Tensor, prototypes: Tensor, scale: float) -> Tensor:
+    return scale * image @ functional.normalize(prototypes, dim=-1).T
+
+
+def _mean_confidence(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return each class's mean probability over its own rows."""
+    own = logits.softmax(dim=1).gather(1, labels[:, None])[:, 0]
+    sums = own.new_zeros(logits.shape[1]).index_add(0, labels, own)
+    return sums / labels.bincount(minlength=logits.shape[1]).clamp(min=1)

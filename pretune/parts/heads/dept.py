@@ -1,0 +1,55 @@
+"""DePT's second classifier (Zhang et al., 2024)."""
+
+from pretune.features.needs import Needs
+from pretune.parts.core.arguments import LabelledBatch, Output, Towers
+from pretune.parts.core.lazy import Module, Tensor, functional, nn, torch
+from pretune.parts.core.parameter import TRAINED
+from pretune.parts.heads import SHARES, Head, strength_parameter
+
+_LOSS_SHARE = 0.7
+# The published rate suits raw features. Ours are unit ones, and CLIP's raw ones are about so long.
+_RAW_LENGTH = 10
+
+
+class Dept(Head):
+    """One linear layer classifies both the images and their classes' learned text, and is trained with the prompt."""
+
+    name = "dept"
+    rate_factor = 6.5
+    cross_entropy_factor = 1 - _LOSS_SHARE
+    replaces = True
+
+    head_strength = strength_parameter(SHARES)
+
+    def check(self, towers: Towers) -> list[str]:
+        if TRAINED.holds(self.params):
+            return super().check(towers)
+        return [f"head: dept is trained, and method: {self.params['method']} has no epochs. Use another of either."]
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def build(self, towers: Towers, classes: list[str]) -> Module:
+        width = towers.feature_width
+        sides = {
+            side: nn.ParameterDict({"scale": torch.ones(width), "shift": torch.zeros(width)})
+            for side in ("image", "text")
+        }
+        return nn.ModuleDict({**sides, "linear": nn.Linear(width, len(classes))})
+
+    def loss(self, output: Output, batch: LabelledBatch) -> Tensor:
+        labels = batch.labels
+        if output.text.dim() == 2:
+            text = output.text.index_select(0, labels)
+        else:
+            text = output.text.take_along_dim(labels[:, None, None], dim=1)[:, 0]
+        logits = torch.cat([self._classified("image", output.image), self._classified("text", text)])
+        return _LOSS_SHARE * functional.cross_entropy(logits, labels.repeat(2))
+
+    def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        return self._classified("image", image)
+
+    def _classified(self, side: str, features: Tensor) -> Tensor:
+        own = self.weights[side]
+        logits: Tensor = self.weights.linear(_RAW_LENGTH * features * own["scale"] + own["shift"])
+        return logits

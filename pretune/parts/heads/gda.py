@@ -1,0 +1,99 @@
+"""Gaussian discriminant analysis (Wang et al., 2024)."""
+
+from dataclasses import replace
+
+from pretune.errors import InputError
+from pretune.features.needs import Needs
+from pretune.parts.core.arguments import Scored, Shots
+from pretune.parts.core.lazy import Tensor, functional, torch
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.heads import Head, strength_parameter
+from pretune.parts.zero_shot import template_parameter
+
+_STRENGTHS = (1, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 3, 10, 30, 100, 300)
+# An unseen class is modelled on so many rows nearest to its text feature, which itself counts as so many more.
+_NEIGHBOURS, _TEXT_ROWS = 64, 16
+_NO_SPREAD = 1e-9
+
+
+class Gda(Head):
+    """Each class is a Gaussian around its mean, and all share one covariance."""
+
+    name = "gda"
+    fits = (*Head.fits, "weight", "bias", "rows")
+
+    head_strength = strength_parameter(_STRENGTHS)
+    gda_shrinkage = Parameter(True, "Shrink the covariance towards a sphere.")
+    gda_unseen = Parameter(False, "Model each unseen class too, on the shots nearest to its name.")
+    template = template_parameter(when={"gda_unseen": True})
+
+    _latest_unseen: tuple[Tensor, Tensor, tuple[Tensor, Tensor]] | None = None
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), template=self.template if self.gda_unseen else None)
+
+    def fit(self, shots: Shots) -> dict[str, Tensor]:
+        rows, labels = shots.rows()
+        x, counts = rows.double(), len(shots.features) * shots.class_sizes
+        sums = x.new_zeros(len(counts), x.shape[1]).index_add(0, labels, x)
+        means = sums / counts.clamp(min=1)[:, None]
+        centred = x - means[labels]
+        if centred.square().sum() < _NO_SPREAD:
+            raise InputError(
+                "head: gda needs some class with two different images or views. Raise shots, or set an augment."
+            )
+        if self.gda_shrinkage:
+            precision = _inverse(_shrunk(centred)) * x.shape[1]
+        else:
+            weighted = centred / (counts[labels, None] - 1).clamp(min=1)
+            precision = _inverse(weighted.T @ centred / (counts > 0).sum())
+        weight, bias = _discriminant(means, precision)
+        return super().fit(shots) | {"weight": weight, "bias": bias, "rows": rows if self.gda_unseen else rows[:0]}
+
+    def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        return functional.linear(image, self.fitted["weight"], self.fitted["bias"])
+
+    def scores(self, scored: Scored) -> Tensor:
+        scored, unseen = replace(scored, logits=super().scores(scored)), ~self.knows(scored)
+        if not (self.gda_unseen and unseen.any()):
+            return scored.logits
+        text = functional.normalize(scored.frozen_text[self.template][unseen], dim=-1)
+        own = functional.linear(scored.image, *self._of_unseen(text))
+        return scored.redivided(unseen, scored.logits[:, unseen] + self.head_strength * own)
+
+    def _of_unseen(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        """It takes an inverse for each class, so the latest result is kept."""
+        rows, latest = self.fitted["rows"], self._latest_unseen
+        if not (latest and latest[0] is rows and torch.equal(latest[1], text)):
+            latest = self._latest_unseen = rows, text, _unseen_discriminant(rows, text)
+        return latest[2]
+
+
+def _unseen_discriminant(rows: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+    nearest = (text @ rows.T).topk(min(_NEIGHBOURS, len(rows)), dim=1).indices
+    means, total = [], text.new_zeros(text.shape[1], text.shape[1], dtype=torch.float64)
+    for feature, places in zip(text.double(), nearest, strict=True):
+        neighbours = rows[places].double()
+        means.append((neighbours.sum(dim=0) + _TEXT_ROWS * feature) / (len(places) + _TEXT_ROWS))
+        total += torch.linalg.inv(_shrunk(neighbours - feature))
+    return _discriminant(torch.stack(means), text.shape[1] * total / len(text))
+
+
+def _shrunk(centred: Tensor) -> Tensor:
+    """Return (n - 1) S + trace(S) I, where S is the covariance of these n rows."""
+    scatter = centred.T @ centred
+    sphere = torch.eye(len(scatter), dtype=scatter.dtype, device=scatter.device)
+    return scatter + sphere * scatter.trace() / (len(centred) - 1)
+
+
+def _inverse(matrix: Tensor) -> Tensor:
+    """Return the pseudo-inverse, which leaves out the directions that it would in single precision, as published."""
+    inverse: Tensor = torch.linalg.pinv(matrix, rtol=len(matrix) * torch.finfo(torch.float32).eps, hermitian=True)
+    return inverse
+
+
+def _discriminant(means: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+    """Return weights and biases. What all the classes share is taken out, since it would only cost precision."""
+    weight = means @ precision
+    bias = -(weight * means).sum(dim=1) / 2
+    return (weight - weight.mean(dim=0)).float(), (bias - bias.mean()).float()

@@ -1,0 +1,31 @@
+"""A linear probe as a head."""
+
+from pretune.kinds import Real
+from pretune.parts.core.arguments import Shots
+from pretune.parts.core.lazy import Tensor
+from pretune.parts.core.parameter import Parameter
+from pretune.parts.heads import Head, strength_parameter
+
+_ITERATIONS = 200
+
+
+class Linear(Head):
+    """Logistic regression on every view of every shot."""
+
+    name = "linear"
+    fits = (*Head.fits, "weight")
+
+    head_strength = strength_parameter((1, 0.1, 0.2, 0.5, 2, 5, 10, 20))
+    linear_penalty = Parameter(1e-5, "The L2 penalty on its weights.", kind=Real(0))
+
+    def fit(self, shots: Shots) -> dict[str, Tensor]:
+        from pretune.features.logistic import fit_logistic, with_ones
+
+        rows, labels = shots.rows()
+        start = rows.new_zeros(rows.shape[1] + 1, len(shots.class_sizes))
+        weight = fit_logistic(start, with_ones(rows), labels, self.linear_penalty, _ITERATIONS)
+        return super().fit(shots) | {"weight": weight}
+
+    def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        weight = self.fitted["weight"]
+        return image @ weight[:-1] + weight[-1]

@@ -1,0 +1,39 @@
+"""Tip-Adapter, in its form without training (Zhang et al., 2022)."""
+
+from pretune.kinds import Real
+from pretune.parts.core.arguments import Shots
+from pretune.parts.core.lazy import Tensor, functional, torch
+from pretune.parts.core.parameter import AUTO, Parameter
+from pretune.parts.heads import Head, strength_parameter
+
+# Each image meets every shot, so only so many do at once.
+_AT_ONCE = 512
+
+
+class TipAdapter(Head):
+    """Each shot votes for its class, the more the nearer it is. A class with fewer shots has heavier votes."""
+
+    name = "tip_adapter"
+    fits = (*Head.fits, "keys", "labels", "votes")
+
+    head_strength = strength_parameter((2, 0.1, 0.5, 1, 3, 5, 10, 20, 50))
+    tip_sharpness = Parameter(
+        AUTO,
+        "How fast a shot's vote fades with distance.",
+        kind=Real(0, or_word=AUTO),
+        tries=(5.5, 1, 2, 3.5, 8, 12, 20, 35),
+    )
+
+    def fit(self, shots: Shots) -> dict[str, Tensor]:
+        sizes = shots.class_sizes.float()
+        keys = functional.normalize(shots.features.mean(dim=0), dim=-1)
+        votes = sizes[sizes > 0].mean() / sizes.clamp(min=1)
+        return super().fit(shots) | {"keys": keys, "labels": shots.labels, "votes": votes}
+
+    def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        keys, labels, votes = (self.fitted[name] for name in ("keys", "labels", "votes"))
+        sums = []
+        for some in image.split(_AT_ONCE):
+            nearness = torch.exp(self.tip_sharpness * (keys @ some.T - 1))
+            sums.append(some.new_zeros(len(votes), len(some)).index_add(0, labels, nearness).T)
+        return votes * torch.cat(sums)

@@ -1,0 +1,54 @@
+"""The choices that need no training. Each trial makes them on validation images, so they cost no trials."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pretune.model.scorer import final_logits
+from pretune.parts.core.arguments import Scored
+from pretune.parts.core.part import Part, Parts
+
+
+def choose(parts: Parts, batches: Sequence[Scored], labels: Tensor, classes: range, *, unseen: bool) -> None:
+    """Set the parameters that are `auto` for one half's `classes`, on those classes' images and names alone.
+
+    A part's own parameters are tried in every combination. Several parts take turns, twice.
+    """
+    free = {part: names for part in parts if (names := _free(part, unseen))}
+    is_inside = (labels >= classes.start) & (labels < classes.stop)
+    if not (free and is_inside.any()):
+        return
+    masks = is_inside.split([len(batch.logits) for batch in batches])
+    half = [batch.cut(mask, slice(classes.start, classes.stop)) for batch, mask in zip(batches, masks, strict=True)]
+    truth = labels[is_inside] - classes.start
+
+    def merit(part: Part, values: dict[str, float]) -> tuple[float, float]:
+        part.chosen |= values
+        return _merit(torch.cat([final_logits(parts, batch) for batch in half]), truth)
+
+    trials = {part: _combinations(part, names) for part, names in free.items()}
+    for part in free:  # so that no earlier validation has a say
+        part.chosen |= trials[part][0]
+    for part in [*reversed(free)] * min(2, len(free)):
+        merits = [merit(part, values) for values in trials[part]]
+        part.chosen |= trials[part][merits.index(max(merits))]
+
+
+def _free(part: Part, unseen: bool) -> list[str]:
+    return [name for name in part.chosen if part.parameters[name].for_unseen == unseen]
+
+
+def _combinations(part: Part, names: list[str]) -> list[dict[str, float]]:
+    every = product(*(part.parameters[name].tries for name in names))
+    return [dict(zip(names, values, strict=True)) for values in every]
+
+
+def _merit(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Return the balanced accuracy, and to break its many ties the log-likelihood. Rounding errors decide nothing."""
+    shares = 1 / labels.bincount()[labels].double()
+    is_right = logits.argmax(dim=1) == labels
+    losses = functional.cross_entropy(logits, labels, reduction="none")
+    return round(shares[is_right].sum().item(), 9), round(-(shares * losses).sum().item(), 4)

@@ -1,0 +1,123 @@
+"""A model between two steps, as inference would find it: fitted to the shots, with its free choices made."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pretune.features.needs import Needs
+from pretune.model.candidates import Candidates
+from pretune.model.model import Model
+from pretune.model.scorer import Scorer, final_logits
+from pretune.parts.core.arguments import Shots, Towers
+from pretune.parts.core.part import Part, Parts
+from pretune.seeds import derive_seed
+from pretune.training.choosing import choose
+from pretune.training.cost import measure
+from pretune.training.evaluation import Evaluation, evaluate
+from pretune.training.history import Cost
+from pretune.training.seeding import seeded
+from pretune.training.task import Split, Task
+
+
+class Evaluator:
+    """Scores a trial's model as it stands. Call `forget` whenever its weights change."""
+
+    def __init__(self, model: Model, parts: Parts, task: Task, towers: Towers, seed: int) -> None:
+        self._model, self._parts, self._task, self._towers, self._seed = model, parts, task, towers, seed
+        self._device = towers.text.compute.device
+        self.base_candidates = self._candidates(task.classes.base)
+        self._scorers: dict[bool, Scorer] = {}
+        self._is_fitted = self._has_chosen = False
+
+    @property
+    def fitted_views(self) -> int:
+        return min(Needs.of_all(self._parts.needs()).views, len(self._task.train.views))
+
+    @property
+    def images_through_networks(self) -> int:
+        """How many each validation passes through a network, if any."""
+        scorer, task = self._unfitted(self.base_candidates), self._task
+        refitted = self.fitted_views * len(task.train.labels) if scorer.changes_image_features else 0
+        return len(task.val.labels) + refitted if scorer.works_on_each_image else 0
+
+    def forget(self) -> None:
+        self._scorers, self._has_chosen = {}, False
+
+    def scorer(self, *, with_new: bool = True) -> Scorer:
+        if with_new not in self._scorers:
+            scorer = self._unfitted(self._all_candidates if with_new else self.base_candidates)
+            if not self._is_fitted or (scorer.changes_image_features and not self._scorers):
+                self._fit(scorer)
+            self._scorers[with_new] = scorer
+        return self._scorers[with_new]
+
+    def validate(self) -> Evaluation:
+        """Make the free choices, and then score the images that they were made on."""
+        classes, select_on = self._task.classes, self._task.provenance.select_on
+        if select_on == "base":
+            result = self._validated(self._task.val, with_new=False, choose_unseen=False)
+            return replace(result, score=replace(result.score, all=None)) if classes.new else result
+        return self._validated(self._task.val, with_new=True, choose_unseen=select_on != "none")
+
+    def settle(self, for_unseen: Mapping[str, float]) -> None:
+        """Unless it was validated, make the free choices on base images alone, and take the others as given."""
+        if self._has_chosen or not self._parts.chosen():
+            return
+        for part in self._parts:
+            part.chosen |= {name: for_unseen[name] for name in part.chosen if name in for_unseen}
+        self._validated(self._task.val.below(self._task.classes.base_count), with_new=False, choose_unseen=False)
+
+    def test(self) -> Evaluation:
+        split, classes = self._task.test, self._task.classes
+        batches = [logits.cpu() for logits in self.scorer().logits(split.views[0])]
+        logits = torch.cat(batches) if batches else torch.empty(0, len(classes.names))
+        return evaluate(logits, torch.tensor(split.labels), classes.base_count)
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Of classifying one more image among all the classes, once all that serves every image is computed."""
+        image, scorer = self._task.val.views[0].take([0]), self.scorer()
+        if image.pixels:  # of a video, one frame
+            image = replace(image, pixels=[image.pixels[0][:1]])
+        if scorer.works_on_each_image:  # packed as a prediction would pack them
+            scorer = replace(scorer, candidates=self._candidates(self._task.classes.names))
+        own, forms = measure(lambda: next(scorer.logits(image))), scorer.needs
+        frozen = self._task.frozen_cost if forms.features or forms.patches else Cost()
+        return Cost(own.flops + frozen.flops, round(own.milliseconds + frozen.milliseconds, 2))
+
+    def _validated(self, split: Split, *, with_new: bool, choose_unseen: bool) -> Evaluation:
+        classes, labels = self._task.classes, torch.tensor(split.labels)
+        batches, placed = [*self.scorer(with_new=with_new).scored(split.views[0])], labels.to(self._device)
+        choose(self._parts, batches, placed, range(classes.base_count), unseen=False)
+        if choose_unseen:
+            choose(self._parts, batches, placed, range(classes.base_count, len(classes.names)), unseen=True)
+        self._has_chosen = True
+        logits = torch.cat([final_logits(self._parts, batch) for batch in batches])
+        return evaluate(logits, labels, classes.base_count)
+
+    def _fit(self, scorer: Scorer) -> None:
+        train, towers = self._task.train, self._towers
+        views = [scorer.image_features(view) for view in train.views[: self.fitted_views]]
+        features: Tensor = torch.stack(views) if views else torch.empty(0, len(train.labels), towers.feature_width)
+        labels = torch.tensor(train.labels, device=self._device)
+        sizes = labels.bincount(minlength=self._task.classes.base_count)
+        for part in self._parts.having(Part.fit):
+            its_views = features[: part.needs().views]
+            shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
+            with seeded(derive_seed(self._seed, "fit"), self._device), torch.enable_grad():
+                part.fitted = part.fit(shots)
+        self._is_fitted = True
+
+    def _unfitted(self, candidates: Candidates) -> Scorer:
+        return Scorer(self._model.final_vectors(), self._parts.for_inference(), candidates, self._towers)
+
+    @cached_property
+    def _all_candidates(self) -> Candidates:
+        new = self._task.classes.new
+        return self.base_candidates.joined(self._candidates(new)) if new else self.base_candidates
+
+    def _candidates(self, names: list[str]) -> Candidates:
+        return Candidates.of(names, self._task.classes.base, self._parts, self._towers.text, self._task.described)
