@@ -68,17 +68,29 @@ def image_feature(stock, frames, prompts=None):
     return normalize(sum(stock.read_image(image_tokens(stock, frame, prompts)) for frame in frames), dim=0)
 
 
-def text_feature(stock, frame, sentence, context=None, deep=None):
+def text_feature(stock, frame, sentence, context=None, deep=None, own=None):
     ids = [*frame.start, *sentence, frame.end]
     end, ids = len(ids) - 1, ids + [frame.pad] * (frame.positions - len(ids))
     x = torch.stack([context[-1 - token] if token < 0 else stock.words[token] for token in ids]) + stock.positions
     for depth, layer in enumerate(stock.text_layers):
-        if deep is not None and 1 <= depth <= len(deep):
-            x = torch.stack(
-                [deep[depth - 1][-1 - token] if token < 0 else row for token, row in zip(ids, x, strict=True)]
-            )
+        vectors = deep[depth - 1] if deep is not None and 1 <= depth <= len(deep) else None
+        if own is not None and depth == own[0]:
+            vectors = own[1]
+        if vectors is not None:
+            x = torch.stack([vectors[-1 - token] if token < 0 else row for token, row in zip(ids, x, strict=True)])
         x = layer(x[None])[0]
     return stock.read_text(x, end)
+
+
+def class_vectors(stock, frame, parts, names):
+    """Return TCP's layer and vectors for each class."""
+    for part in parts.having(Part.class_vectors):
+        first, _, second, _ = part.weights
+        sentences = [frame.encode(part.template.format(name.replace("_", " "))) for name in names]
+        hidden = first(normalize(torch.stack([text_feature(stock, frame, each) for each in sentences])))
+        tokens = second(hidden * torch.sigmoid(1.702 * hidden))
+        return [(part.tcp_layer - 1, each.view(-1, stock.words.shape[1])) for each in tokens]
+    return [None] * len(names)
 
 
 def forward(stock, backbone, parts, vectors, names, clips):
@@ -93,6 +105,7 @@ def forward(stock, backbone, parts, vectors, names, clips):
             ]
         sentences = parts.sentences(names, frame)
         images.append(image_feature(stock, frames, vectors.vision))
-        texts.append(torch.stack([text_feature(stock, frame, each, context, vectors.deep) for each in sentences]))
+        pairs = zip(sentences, class_vectors(stock, frame, parts, names), strict=True)
+        texts.append(torch.stack([text_feature(stock, frame, each, context, vectors.deep, own) for each, own in pairs]))
     image, text = torch.stack(images), normalize(torch.stack(texts), dim=-1)
     return image, text, stock.model.logit_scale.exp() * (image[:, None] * text).sum(dim=-1)

@@ -35,19 +35,22 @@ from pretune.parts.regularizers.prograd import without_conflict
 from pretune.runs.observer import Observer
 from pretune.training.cost import measure
 
+
+def tiny_preset(method):
+    """Return a method at the sizes of the tiny models."""
+    params = BUILT_IN.configure({"method": method})
+    most = {"depth": 2, "tcp_layer": 2, "context_length": 4, "temporal_layers": 1}
+    return {"method": method} | {name: limit for name, limit in most.items() if (params.get(name) or 0) > limit}
+
+
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}
+EVERYTHING_ELSE = {"fusion": "add", "tcp": True, "tcp_layer": 2, "vision": "independent", "temporal": True}
 EXAMPLES = [
-    *(
-        {"method": "coop"} | switched_on(part)
-        for part in BUILT_IN.parts
-        if switched_on(part)
-    ),
-    *(
-        {"method": name} | {key: 2 for key, value in (("depth", "depth"), ("tcp_layer", "tcp")) if value in preset}
-        for name, preset in PRESETS.items()
-        if "epochs" in BUILT_IN.configure({"method": name})
-    ),
+    *({"method": "coop"} | switched_on(part) for part in BUILT_IN.parts if switched_on(part)),
+    *(tiny_preset(name) for name in PRESETS if "epochs" in BUILT_IN.configure({"method": name})),
     EVERYTHING | {"class_position": "middle", "shared": False},
+    EVERYTHING_ELSE | {"head": "gda", "gda_unseen": True, "blend": True, "description_weight": 0.5},
+    {"fusion": "add", "head": "dept"},
 ]
 
 
@@ -136,6 +139,8 @@ def assert_near(actual, expected):
         {"method": "maple", "depth": 3},
         {"method": "qnet", "depth": 2, "class_position": "front"},
         EVERYTHING | {"class_position": "middle"},
+        {"method": "tcp", "tcp_layer": 3},
+        {"method": "cocoop", "tcp": True, "tcp_layer": 2, "depth": 3, "class_position": "middle"},
     ],
     ids=label,
 )

@@ -79,7 +79,7 @@ def test_defaults_set_the_types_and_a_plugin_belongs_to_its_search_alone(space):
         (part("name = 'mine'", "loss = pretune.Parameter(1.0)"), "'loss' is taken"),
         (part("name = 'mine'", "mine = pretune.Parameter(0.5)"), "must be off unless"),
         (part("family, name = 'optimizer', 'mine'"), "must be off unless"),
-        (part("family, name = 'method', 'mine'"), "must be off unless"),
+        (part("family, name = 'method', 'mine'"), "the name 'method' is taken"),
         (part("name = 'mine'", "x = pretune.Parameter(1, when={'y': 1})"), "Declare that parameter before it"),
         (encoder("def loss(self, output, batch): return output.logits"), r"loss of 'mine' has shape \[2, 3\]"),
         (encoder("def logits(self, output): return output.image"), r"must have \[2, 3\]"),

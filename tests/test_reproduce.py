@@ -101,7 +101,8 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
     result = json.loads(printed.out)
     rows = {(row["name"], row["data"]): row for row in result["rows"]}
     assert (len(rows), result["comparable"]) == (5 * 3, False)
-    assert rows["encoder=mlp residual=false", "eurosat"]["published"] == {"base": 82.33, "new": 60.2, "h": 69.55}
+    published = rows["encoder=mlp residual=false", "eurosat"]["published"]
+    assert published == {"base": 82.33, "new": 60.2, "h": 69.55, "all": None}
     assert {row["published"] is None for key, row in rows.items() if key[1] != "eurosat"} == {True}
     for words in ("NOT COMPARABLE", "split or backbone", "views=1", "epochs=3", "82.3", "mean of Hs", "data is"):
         assert words in printed.err

@@ -147,7 +147,8 @@ def test_a_version_1_search_with_a_plugin_extends_and_exports(images, tracking_u
     assert SearchFolder(out).records()[:-1] == before
     assert (result.trials[3].error, result.trials[3].params["encoder"]) == (None, "my_gru")
     assert (result.trials[1].params["hidden"], result.trials[1].test.h) == (8, 47.06)
-    assert pretune.load_prompt(result.trials[1].prompt, backbone=BUNDLED).evaluate(images).test == result.trials[1].test
+    evaluated = pretune.load_prompt(result.trials[1].prompt, backbone=BUNDLED).evaluate(images).test
+    assert replace(evaluated, all=None) == result.trials[1].test
     export(out, Observer())
     assert (out / "export/plugins/my_encoder.py").read_bytes() == (out / "my_encoder.py").read_bytes()
 

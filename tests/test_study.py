@@ -12,6 +12,7 @@ from pretune.cluster.resources import allocate
 from pretune.config.settings import Settings
 from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
+from pretune.errors import InputError
 from pretune.kinds import OneOf
 from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.records import Record, ranked
@@ -208,4 +209,44 @@ def test_few_configurations_show_each_part_with_each_of_its_own_values():
     shown = [*space.part_by_part()]
     assert {(each.get("vision"), each.get("depth")) for each in shown} >= {("coupled", 3), ("independent", 1)}
     assert {(each.get("regularizer"), each.get("template")) for each in shown} >= {("self", "the {}"), ("self", None)}
-    assert len(shown) < 1000 < space.count(2000)
+    assert len(shown) < 2000 < space.count(4000)
+
+
+ENQUEUED = {"encoder": ["none", "mlp", "bilstm"], "lr": {"low": 1e-3, "high": 0.1}, "trials": 6}
+
+
+def test_enqueued_configurations_run_first_and_once_and_the_rest_of_them_is_sampled():
+    spec = load_spec(None, ENQUEUED | {"enqueue": [{"encoder": "mlp", "lr": 0.05}, {"encoder": "none"}]})
+    whole = optimise(spec)
+    assert [record.proposer for record in whole[:3]] == ["enqueue", "enqueue", "tpe"]
+    assert [record.params["encoder"] for record in whole[:2]] == ["mlp", "none"]
+    assert whole[0].params["lr"] == 0.05 != whole[1].params["lr"]
+    assert [record.params for record in optimise(spec, optimise(spec, until=1))] == [each.params for each in whole]
+
+    later = load_spec(None, ENQUEUED | {"trials": 8, "enqueue": [{"encoder": "mlp", "lr": 0.05}, {"lr": 0.007}]})
+    assert later.identity() == spec.identity()
+    added = optimise(later, whole)[6:]
+    assert ([record.proposer for record in added], added[0].params["lr"]) == (["enqueue", "tpe"], 0.007)
+
+
+@pytest.mark.parametrize(
+    ("enqueue", "message"),
+    [
+        ([{"lr": 0.5}], "lr: 0.5 is outside the space"),
+        ([{"epochs": 5}], "epochs: 5 is outside the space"),
+        ([{"encodr": "mlp"}], "encodr is no parameter. Did you mean"),
+        ([{"lr": [0.01, 0.02]}], "lr: got a list"),
+        (["mlp"], "a list of maps"),
+    ],
+    ids=str,
+)
+def test_an_enqueued_value_must_lie_in_the_space(enqueue, message):
+    with pytest.raises(InputError, match=message):
+        load_spec(None, ENQUEUED | {"enqueue": enqueue})
+
+
+def test_an_override_wins_over_an_enqueued_value(tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "enqueue: [{encoder: mlp, lr: 0.01}]\nparameters: {encoder: mlp, lr: [0.01, 1]}"
+    )
+    assert load_spec(tmp_path / "space.yaml", {"encoder": "none"}).settings.enqueue == [{"lr": 0.01}]

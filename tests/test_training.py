@@ -88,9 +88,7 @@ def test_every_encoder_weight_is_trained_and_saved(without_onednn, make_trainer,
     torch.testing.assert_close(other.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "given", [examples.switched_on(part) for part in BUILT_IN.parts], ids=str
-)
+@pytest.mark.parametrize("given", [examples.switched_on(part) for part in BUILT_IN.parts], ids=str)
 def test_a_restored_trainer_ends_as_an_uninterrupted_one(without_onednn, make_trainer, given):
     first, second = (make_trainer(epochs=5, **given) for _ in range(2))
     for _ in range(4):
@@ -184,6 +182,7 @@ def test_each_half_competes_among_its_own_names_and_images_count_equally(make_tr
     base = (every[labels < 3, :3].argmax(dim=1) == labels[labels < 3]).float().mean().item()
     new = (every[labels >= 3, 3:].argmax(dim=1) == labels[labels >= 3] - 3).float().mean().item()
     assert (test.base, test.new) == pytest.approx((100 * base, 100 * new), abs=0.01)
+    assert test.all == pytest.approx(100 * (every.argmax(dim=1) == labels).float().mean().item(), abs=0.01)
     assert score(HalfResult(75, 0, 0), HalfResult(100, 0, 0)) == Score(75.0, 100.0, 85.71)
 
 

@@ -136,7 +136,7 @@ def test_a_published_split_is_marked_so_unless_new_was_trained_on(prompt, images
     (folder / "split.json").rename(folder / BENCHMARKS["dtd"].listing)
     monkeypatch.setitem(BENCHMARKS, "dtd", replace(BENCHMARKS["dtd"], sizes=[48, 36, 36], listing_sha256=None))
     result = prompt.evaluate(folder)
-    assert (result.provenance.published_split, result.test) == (True, Score(new=result.accuracy))
+    assert (result.provenance.published_split, result.test) == (True, Score(new=result.accuracy, all=result.accuracy))
     with pytest.warns(UserWarning, match="New includes classes that the prompt was trained on: cat"):
         assert not prompt.evaluate(folder, overrides={"base_classes": ["dog", "river"]}).provenance.published_split
 

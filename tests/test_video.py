@@ -1,5 +1,6 @@
 """Videos in class folders."""
 
+import re
 import sys
 
 import av
@@ -7,6 +8,9 @@ import numpy as np
 import plain
 import pytest
 import torch
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock
+from PIL import Image
+from torch.nn import functional
 
 import pretune
 from pretune.data.video import decode_video
@@ -64,6 +68,55 @@ def test_frames_are_encoded_apart_and_averaged_with_and_without_prompts(deep_cli
         (trainer.model.vision, trainer.evaluator.scorer(with_new=False).score(Batch(images, "cpu")).image),
     ):
         torch.testing.assert_close(actual, torch.stack([plain.image_feature(stock, each, prompts) for each in frames]))
+
+
+@pytest.mark.parametrize("given", [{"method": "xclip"}, {"method": "ivlp", "depth": 2, "temporal": True}], ids=str)
+def test_a_temporal_head_starts_at_mean_pooling_and_is_then_the_published_formula(
+    deep_clip, make_trainer, videos, given
+):
+    trainer = make_trainer(deep_clip, data=videos, temporal_spread=1.0, **given)
+    stock, images = plain.OpenClip(deep_clip.identity.name), trainer.task.train.views[0]
+    clips = make_trainer(deep_clip, data=videos, method="ivlp", depth=2).task.train.views[0].pixels
+    prompts, head = trainer.model().vision, trainer.model.temporal
+    normalise = deep_clip.image.preprocess.normalise
+
+    def raw_frames(clip):
+        frames = [stock.read_image(plain.image_tokens(stock, each, prompts)) for each in normalise(torch.tensor(clip))]
+        return torch.stack(frames).expand(4, -1)
+
+    def features():
+        return trainer.evaluator.scorer().image_features(images)
+
+    frames = torch.stack([*map(raw_frames, clips)])
+    torch.testing.assert_close(features(), functional.normalize(frames.mean(dim=1)))
+
+    for weight in head.parameters():
+        weight.detach().normal_(0, 0.2)
+    [ours], block = head, ResidualAttentionBlock(64, 8, act_layer=QuickGELU)
+    names = {"self_attn": "attn", "norm": "ln_", "linear1": "mlp.c_fc", "linear2": "mlp.c_proj"}
+    renamed = {
+        re.sub("|".join(names), lambda found: names[found[0]], key): each for key, each in ours.state_dict().items()
+    }
+    block.load_state_dict(renamed)
+    expected = frames + block(frames + head.positions - head.positions.mean(dim=0))
+    torch.testing.assert_close(features(), functional.normalize(expected.mean(dim=1)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_temporal_head_learns_an_order_of_frames_that_their_mean_cannot_show(clip_name, tmp_path):
+    generator = np.random.default_rng(0)
+    for index in range(30):
+        fading = np.linspace(1, 0.1, 4)[:, None, None, None] * generator.uniform(100, 255, (16, 32, 3))
+        write_video(tmp_path / f"clips/darker/{index}.mkv", fading)
+        write_video(tmp_path / f"clips/lighter/{index}.mkv", fading[::-1])
+    overrides = {"data": tmp_path / "clips", "backbone": clip_name, "base_classes": "all", "frames": 4}
+    overrides |= {"augment": "none", "epochs": 40, "lr": 0.003, "batch_size": 8}
+    pooled = pretune.run_training(overrides=overrides | {"method": "coop"}, out=tmp_path / "mean")
+    run = pretune.run_training(overrides=overrides | {"method": "xclip", "temporal_spread": 1}, out=tmp_path / "head")
+    assert run.test.base >= 90 > 70 > pooled.test.base
+    prompt = pretune.load_prompt(run.prompt)
+    assert prompt.evaluate(tmp_path / "clips").test == run.test
+    assert prompt.predict([Image.new("RGB", (32, 16))])[0].label in ("darker", "lighter")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -16,6 +16,10 @@ def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
         raise InputError(f"{part!r} is not a part. Give a subclass of pretune.Part that has a name.")
     if part.fuse is not Part.fuse and part.family != "fusion":
         raise InputError(f"the part '{part.name}' has a fuse, and only one can act. Give it the family 'fusion'.")
+    if Parts([part({})]).having(Part.pool, Part.class_vectors):
+        raise InputError(
+            f"the part '{part.name}' has a pool or class_vectors, which only pretune's own may. Remove it."
+        )
     relatives = [each for each in known if part.family and each.family == part.family]
     _check_names(part, relatives, known)
 
@@ -57,7 +61,7 @@ def _check_names(part: type[Part], relatives: list[type[Part]], known: Sequence[
 def _requirement(part: type[Part]) -> Condition:
     """Its hooks show where it can be on."""
     alone = Parts([part({})])
-    if alone.having(Part.vectors, Part.class_vectors, Part.fuse):
+    if alone.having(Part.vectors, Part.fuse):
         return PROMPTED
     return WITH_SHOTS if alone.having(Part.scores) and not alone.having(Part.build) else part.requires
 
@@ -65,8 +69,7 @@ def _requirement(part: type[Part]) -> Condition:
 def _switch(part: type[Part], relatives: list[type[Part]]) -> Parameter:
     if not part.family:
         return Parameter(False)
-    # `method` has no such declaration. It is closed to other parts, as is any family that cannot be off.
-    return relatives[0].parameters.get(part.family, Parameter("")) if relatives else Parameter(NONE)
+    return relatives[0].parameters[part.family] if relatives else Parameter(NONE)
 
 
 def _shared(name: str, parameter: Parameter, relatives: list[type[Part]], known: Sequence[type[Part]]) -> Parameter:
