@@ -1,5 +1,6 @@
 """The baseline: what CoOp's code does, on open_clip's own towers. Every step encodes the images and every position."""
 
+from functools import partial
 from typing import Any
 
 import open_clip
@@ -24,6 +25,9 @@ class PlainLoop:
         sentences = [f"a photo of a {name}." for name in names]
         self._ids = open_clip.tokenize(sentences, model.context_length).to(compute.device)
         self._words = self._text.token_embedding(self._ids)
+        self._poolings, frozen_text = trainer.parts.having(Part.pool), trainer.evaluator.base_candidates.frozen_text
+        self._own = [partial(part.class_vectors, frozen_text) for part in trainer.parts.having(Part.class_vectors)]
+        self._fixed_text = trainer.evaluator.base_candidates.fixed_text
         self.optimizer = torch.optim.SGD(self.prompt.parameters(), 0.002, momentum=0.9, weight_decay=5e-4)
 
     def step(self, pixels: Tensor, labels: Tensor, cached: Tensor | None = None) -> None:
@@ -46,6 +50,8 @@ class PlainLoop:
 
     def _images(self, pixels: Tensor, prompts: Tensor | None) -> Tensor:
         visual = self.model.visual
+        for part in self._poolings:  # the pixels are [clips, frames, 3, height, width]
+            return functional.normalize(part.pool(visual(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])), dim=-1)
         if prompts is None:
             return functional.normalize(visual(pixels).float(), dim=-1)
         x = visual._embeds(pixels)
@@ -58,15 +64,19 @@ class PlainLoop:
         return functional.normalize((visual.ln_post(x[:, 0]) @ visual.proj).float(), dim=-1)
 
     def _classes(self, context: Tensor, vectors: Vectors) -> Tensor:
-        text = self._text
+        if self._fixed_text is not None:
+            return functional.normalize(self._fixed_text, dim=-1)
+        text, own = self._text, [class_vectors() for class_vectors in self._own]
 
         def placed(x: Tensor, vectors: Tensor) -> Tensor:
-            return torch.cat([x[:, :1], vectors.expand(len(x), -1, -1), x[:, 1 + len(vectors) :]], dim=1)
+            return torch.cat([x[:, :1], vectors.expand(len(x), -1, -1), x[:, 1 + vectors.shape[-2] :]], dim=1)
 
         x = placed(self._words, context) + text.positional_embedding
         for layer, block in enumerate(text.transformer.resblocks):
             if vectors.deep is not None and 1 <= layer <= len(vectors.deep):
                 x = placed(x, vectors.deep[layer - 1])
+            if own and layer == own[0].layer:
+                x = placed(x, own[0].vectors)
             x = block(x, attn_mask=text.attn_mask)
         x = text.ln_final(x)
         if text.attn_mask is None:  # SigLIP

@@ -17,13 +17,17 @@ from pretune.backbone.compute import Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
+from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.provenance import Provenance
 from pretune.features.images import Images
+from pretune.features.needs import Needs
+from pretune.features.texts import template_features
 from pretune.parts.core.registry import BUILT_IN
 from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer
 
 ARCHITECTURES = {"clip": "ViT-B-16-quickgelu", "siglip": "ViT-B-16-SigLIP"}
+FRAMES = 8
 
 logging.disable(logging.WARNING)  # open_clip's, that the weights are random
 
@@ -54,13 +58,19 @@ def trainer_for(model: Any, classes: int, compute: Compute, shots: int = 0, **gi
     """Return a method at its published settings, on random images: so many a class, or else one batch."""
     stock = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length))
     params = BUILT_IN.configure({"context_length": 2 if given["method"] == "maple" else 4} | given)
+    params = BUILT_IN.fill(params, stock.text.tokenizer, PLAIN_TEMPLATE)
+    needs = BUILT_IN.parts_of(params).needs()
     count, generator = classes * shots or params["batch_size"], np.random.default_rng(0)
     features = generator.standard_normal((count, stock.text.feature_width), np.float32)
     pixels = [*generator.integers(0, 256, (count, 1, 3, 224, 224), np.uint8)] if given["method"] == "maple" else None
-    images = Images(features / np.linalg.norm(features, axis=1, keepdims=True), pixels)
+    frames = generator.standard_normal((count, FRAMES, stock.text.feature_width), np.float32)
+    units = features / np.linalg.norm(features, axis=1, keepdims=True)
+    images = Images(units, pixels, frames=frames if Needs.of_all(needs).frames else None)
     split, identity = Split([images], np.arange(count) % classes), BackboneIdentity("random", "")
     arranged = arrange(class_names(classes), {}, "all")
-    task = Task(arranged, split, split, split, identity, "backbone", 1, Provenance(), stock.image)
+    wanted = {each.templates for each in needs if each.templates}
+    texts = {templates: template_features(templates, arranged.base, stock.text).numpy() for templates in wanted}
+    task = Task(arranged, split, split, split, identity, "backbone", FRAMES, Provenance(), stock.image, texts)
     return Trainer(params, task, stock.text.to(compute), seed=1)
 
 
