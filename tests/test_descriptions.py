@@ -128,7 +128,7 @@ def test_predict_takes_them_only_where_they_would_act(cli, train, file, images):
     def predict(run, *more, status=0):
         return cli("predict", run.prompt, images / "images/0/0.png", "--json", *more, status=status)
 
-    refused = predict(train(method="coop", epochs=2), "--descriptions", file, status=2)
+    refused = predict(train(method="kgcoop", epochs=2), "--descriptions", file, status=2)
     assert "--set blend=true" in " ".join(refused.stderr.split())
     run = train(method="coop", epochs=2, blend=True)
     assert predict(run).stdout != predict(run, "--descriptions", file).stdout

@@ -301,6 +301,27 @@ def test_under_val_the_new_classes_do_reach_the_choice(train):
     assert train(**given).objective != train(with_other_new_classes, **given).objective
 
 
+def test_a_preset_fixes_the_strength_of_its_own_head_alone():
+    strengths = [BUILT_IN.configure({"method": "dept", "head": head})["head_strength"] for head in ("dept", "gda")]
+    assert strengths == [0.7, "auto"]
+
+
+def test_classes_with_one_name_keep_their_own_rows_of_the_head(clip_name, images, tmp_path):
+    overrides = {"data": images, "backbone": clip_name, "method": "gda", "views": 2, "head_strength": 1000}
+    alike = dict.fromkeys(["sea or lake", "dog"], "cat")
+    plain = pretune.run_training(overrides=overrides, out=tmp_path / "plain")
+    renamed = pretune.run_training(overrides=overrides | {"class_names": alike}, out=tmp_path / "renamed")
+    assert renamed.test.base == plain.test.base > 70
+    with pytest.warns(UserWarning, match="tokenise alike"):
+        assert pretune.load_prompt(renamed.prompt).evaluate(images).test == renamed.test
+
+
+def test_gda_on_one_view_of_one_shot_is_refused_before_any_image_is_encoded(clip_name, images):
+    spec = load_spec(None, {"data": images, "backbone": clip_name, "method": "gda", "shots": 1, "augment": "none"})
+    with pytest.raises(InputError, match="head: gda needs some class with 2 shots or views"):
+        load_inputs(spec, Observer())
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

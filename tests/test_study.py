@@ -245,6 +245,15 @@ def test_an_enqueued_value_must_lie_in_the_space(enqueue, message):
         load_spec(None, ENQUEUED | {"enqueue": enqueue})
 
 
+def test_an_enqueued_configuration_gets_a_method_under_which_its_values_apply():
+    enqueue = [{"method": "gda", "lr": 0.05}, {"encoder": "mlp", "lr": 0.02}]
+    spec = load_spec(None, ENQUEUED | {"method": ["gda", "clap", "tip_adapter", "coop"], "enqueue": enqueue})
+    study = Study(spec.space, spec.settings, [])
+    (first, _), (second, proposer) = study.ask(0), study.ask(1)
+    assert (first["method"], second["method"], second["lr"], proposer) == ("gda", "coop", 0.02, "enqueue")
+    assert spec.notes == ["enqueue: lr is dropped where the other values leave it idle."]
+
+
 def test_an_override_wins_over_an_enqueued_value(tmp_path):
     (tmp_path / "space.yaml").write_text(
         "enqueue: [{encoder: mlp, lr: 0.01}]\nparameters: {encoder: mlp, lr: [0.01, 1]}"

@@ -62,7 +62,10 @@ class Reconciler:
                 if not is_overruled:
                     problem = f"{name}: {spell(given[name])} is outside the space. Add it to {name} under parameters."
                     self._refuse("enqueue", problem)
-            kept.append({name: value for name, value in given.items() if name not in outside})
+            inside = {name: value for name, value in given.items() if name not in outside}
+            idle = [name for name in self._space.narrowed(inside).idle() if name in inside]
+            self.notes += [f"enqueue: {name} is dropped where the other values leave it idle." for name in idle]
+            kept.append({name: value for name, value in inside.items() if name not in idle})
         self._values["enqueue"] = [each for each in kept if each]
 
     def _protocol(self, *, chooses: bool) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
@@ -19,6 +19,9 @@ class Choice:
 
     values: tuple[Value, ...]
 
+    def draw(self, generator: random.Random) -> Value:
+        return generator.choice(self.values)
+
 
 @dataclass(frozen=True)
 class Range:
@@ -31,6 +34,11 @@ class Range:
     @property
     def is_real(self) -> bool:
         return not isinstance(self.low, int)
+
+    def draw(self, generator: random.Random) -> Value:
+        low, high = (self.low, self.high) if self.is_real else (self.low, self.high + 1)
+        value = math.exp(generator.uniform(math.log(low), math.log(high))) if self.log else generator.uniform(low, high)
+        return value if self.is_real else min(max(math.floor(value), self.low), self.high)
 
 
 Dimension = Choice | Range
@@ -59,6 +67,10 @@ class Space:
         """Return one configuration. `pick` is asked only about parameters that apply to it."""
         return next(self._walk(lambda name, dimension: [pick(name, dimension)]))
 
+    def completed(self, given: Mapping[str, Value], generator: random.Random) -> Params:
+        """Return a configuration with the given values, wherever they apply, and random ones for the rest."""
+        return self.sample(lambda name, dimension: given[name] if name in given else dimension.draw(generator))
+
     def configurations(self, generator: random.Random) -> Iterator[Params]:
         """Yield every configuration, lazily. A real range, which has no end, gives one random value each time."""
 
@@ -67,9 +79,7 @@ class Space:
                 return dimension.values
             if isinstance(dimension.low, int):
                 return range(dimension.low, int(dimension.high) + 1)
-            if dimension.log:
-                return [math.exp(generator.uniform(math.log(dimension.low), math.log(dimension.high)))]
-            return [generator.uniform(dimension.low, dimension.high)]
+            return [dimension.draw(generator)]
 
         return self._walk(values)
 
@@ -109,6 +119,10 @@ class Space:
         if isinstance(dimension, Range):
             return not isinstance(value, str) and dimension.low <= value <= dimension.high
         return value in dimension.values if dimension else name in self.fixed and self.fixed[name] == value
+
+    def narrowed(self, given: Mapping[str, Value]) -> Self:
+        searched = {name: dimension for name, dimension in self.searched.items() if name not in given}
+        return type(self)({**self.fixed, **given}, searched, self.registry)
 
     def idle(self) -> list[str]:
         """Return the given parameters that apply to no configuration."""

@@ -26,7 +26,7 @@ from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import BUILT_IN, Registry
-from pretune.parts.descriptions import READS_FROZEN_TEXT, USUAL_WEIGHT
+from pretune.parts.descriptions import USUAL_WEIGHT, reads_frozen_text_once_saved
 from pretune.runs.observer import Observer
 
 _IN_MEMORY = 128
@@ -138,9 +138,9 @@ class Classifier:
 
 
 def _weighing_descriptions(prompt: Prompt) -> Prompt:
-    if not READS_FROZEN_TEXT.holds(prompt.params):
+    if not reads_frozen_text_once_saved(prompt.params):
         raise InputError(
-            "This prompt never reads the frozen text, so descriptions would change nothing. "
+            "This prompt reads no frozen text when it predicts, so descriptions would change nothing. "
             "Train one with --set blend=true, or leave them out."
         )
     weight = prompt.params.get("description_weight") or USUAL_WEIGHT

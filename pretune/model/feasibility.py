@@ -1,5 +1,6 @@
 """Whether a backbone can run some configurations, found out before any image is encoded."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -29,6 +30,17 @@ def check_configurations(
         template_sentences(template, classes.base, tokenizer)
     for template in dict.fromkeys(filter(None, (part.needs().template for part in parts))):
         template_sentences(template, classes.names, tokenizer)
+
+
+def check_shots(configurations: Iterable[Params], registry: Registry, selection: Selection, views: int) -> None:
+    most = views * max(Counter(picture.example.label for picture in selection.shots).values(), default=0)
+    for params in configurations:
+        for part in registry.parts_of(params):
+            if most < part.fewest_rows:
+                raise InputError(
+                    f"{part.key()}: {part.name} needs some class with {part.fewest_rows} shots or views at least. "
+                    "Raise shots, or raise views and set an augment."
+                )
 
 
 def check_parts(

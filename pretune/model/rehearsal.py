@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from pretune.features.images import Images
 from pretune.model.model import Model
+from pretune.model.scorer import final_logits
 from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Shots, Towers
 from pretune.parts.core.parameter import TRAINED
 from pretune.parts.core.part import Part, Parts
@@ -72,9 +73,11 @@ class Rehearsal:
         trained = torch.tensor([*range(count - 1), -1])
         frozen_image = self._units(_IMAGES) if part.needs().features else None
         scored = Scored(output.logits, output.image, 1.0, trained, frozen_text, frozen_image)
-        scores = part.scores(scored)
+        scores = final_logits(Parts([part]), scored)
         yield from _misshapen(part, "scores", scores, [*output.logits.shape])
-        if not torch.allclose(scores, loaded.scores(scored)):
+        if not scores.isfinite().all():
+            yield f"The scores of '{part.name}' are not finite. Its fit gets only the views that its needs ask for."
+        elif not torch.allclose(scores, final_logits(Parts([loaded]), scored)):
             yield f"'{part.name}' would give other scores once saved and loaded. Return all that it keeps from its fit."
 
     def _output(self, *copies: int) -> Output:

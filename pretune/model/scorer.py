@@ -113,6 +113,7 @@ class Scorer:
 
 @torch.no_grad()
 def final_logits(parts: Parts, scored: Scored) -> Tensor:
+    """The parts get a copy, since the same logits serve many tries."""
     for part in parts.having(Part.scores):
-        scored = replace(scored, logits=part.scores(scored))
+        scored = replace(scored, logits=part.scores(replace(scored, logits=scored.logits.clone())))
     return scored.logits

@@ -2,16 +2,21 @@
 
 from pretune.kinds import Real
 from pretune.parts.core.lazy import Tensor, functional
-from pretune.parts.core.parameter import Condition, Parameter
+from pretune.parts.core.parameter import UNPROMPTED, Condition, Parameter, Params
 from pretune.parts.core.part import Part
 
 USUAL_WEIGHT = 0.5
 
-READS_FROZEN_TEXT = Condition(
+_READS_FROZEN_TEXT = Condition(
     "a use for the frozen text, such as blend, tcp or a regularizer",
     ("template", "ensemble"),
     lambda params: "template" in params or "ensemble" in params,
 )
+
+
+def reads_frozen_text_once_saved(params: Params) -> bool:
+    """A regulariser, and `clap` beside a prompt, are done with it by then."""
+    return UNPROMPTED.holds(params) or any(params.get(name) for name in ("blend", "tcp", "gda_unseen"))
 
 
 class Descriptions(Part):
@@ -19,7 +24,7 @@ class Descriptions(Part):
 
     name = "description_weight"
     order = 86
-    requires = READS_FROZEN_TEXT
+    requires = _READS_FROZEN_TEXT
 
     description_weight = Parameter(
         0.0,

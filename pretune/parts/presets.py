@@ -1,11 +1,19 @@
 """The published methods, as presets of the parts' parameters."""
 
-from pretune.kinds import OneOf
-from pretune.parts.core.parameter import Parameter, Params
+from collections.abc import Callable
+
+from pretune.kinds import OneOf, Value
+from pretune.parts.core.parameter import AUTO, Parameter, Params
+
+
+def _with_head(head: str, strength: float) -> Callable[[Params], Value]:
+    """A strength means something else to every other head."""
+    return lambda params: strength if params["head"] == head else AUTO
+
 
 _IVLP = {"depth": 9, "vision": "independent", "lr": 0.0025, "epochs": 20, "batch_size": 4}
 _MAPLE = {"context_length": 2, "depth": 9, "vision": "coupled", "lr": 0.0035, "epochs": 5, "batch_size": 4}
-_DEPT = {"head": "dept", "head_strength": 0.7, "lr": 0.0035, "epochs": 10, "batch_size": 4}
+_DEPT = {"head": "dept", "head_strength": _with_head("dept", 0.7), "lr": 0.0035, "epochs": 10, "batch_size": 4}
 _A5_CONTEXT = {"context_length": 32, "init": "random", "class_position": "middle"}
 _A5_HEAD = {"temporal": True, "temporal_residual": False, "temporal_spread": 0.01}
 _VIDEO = {"optimizer": "adamw", "temporal_layers": 1}
@@ -26,7 +34,7 @@ PRESETS: dict[str, Params] = {
     # GDA's base-to-new script.
     "gda": {"head": "gda", "gda_shrinkage": False, "gda_unseen": True},
     "tip_adapter": {"head": "tip_adapter"},
-    "clap": {"head": "clap", "head_strength": 1.0},
+    "clap": {"head": "clap", "head_strength": _with_head("clap", 1.0)},
     # On KgCoOp.
     "dept": _DEPT | {"regularizer": "anchor", "regularizer_weight": 2.0},
     "tcp": {"tcp": True, "init": "random", "regularizer": "anchor", "optimizer": "adam", "epochs": 50},

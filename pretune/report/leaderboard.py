@@ -52,7 +52,7 @@ def _leaders(result: SearchResult, space: Space) -> Table:
     others = [each for each in result.trials if each.state == "complete" and each.number != best_number]
     leaders = [*best, *sorted(others, key=_objective, reverse=True)][:_LEADERS]
     balanced = any(run.balanced for run in (*result.trials, *result.baselines))
-    val = ">Val\nBase" if result.select_on == "base" else ">Val\nH"
+    val = ">Val\nbalanced" if result.select_on == "base" else ">Val\nH"
     grid = table(["Run", *(_ALL_CLASSES if balanced else (val, *_HALVES)), "Settings"])
     grid.columns[0].no_wrap = True
     for rows in (leaders, [*result.baselines, *result.probes[:1]]):
@@ -65,16 +65,12 @@ def _leaders(result: SearchResult, space: Space) -> Table:
 
 
 def _objective(run: RunResult) -> float:
-    return run.balanced.val if run.balanced else _validated(run) or 0
-
-
-def _validated(run: RunResult) -> float | None:
-    return run.val.base if run.val.h is None else run.val.h
+    return run.objective or 0
 
 
 def _scores(run: RunResult, balanced: bool) -> tuple[float | None, ...]:
     if not balanced:
-        return _validated(run), run.test.base, run.test.new, run.test.h, run.test.all
+        return run.objective, run.test.base, run.test.new, run.test.h, run.test.all
     return (run.balanced.val, run.balanced.test, run.test.base) if run.balanced else (None,) * 3
 
 

@@ -21,7 +21,7 @@ from pretune.features.needs import Needs
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
 from pretune.features.texts import Described, description_features
-from pretune.model.feasibility import check_configurations
+from pretune.model.feasibility import check_configurations, check_shots
 from pretune.parts.core.parameter import Params
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing, Manifest
@@ -72,6 +72,7 @@ class Inputs:
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 self._observer.note(warning)
             check_configurations(self._representatives, self.spec.registry, self.backbone, selection)
+            check_shots(self._representatives, self.spec.registry, selection, self._views_of(selection))
             if descriptions := self.spec.descriptions:
                 description_sentences(descriptions.of(selection.classes), self.backbone.text.tokenizer)
 
@@ -124,14 +125,11 @@ class Inputs:
     def _task(self, name: str, draw: Draw, extractors: Extractors | None) -> Task:
         settings, selection = self.spec.settings, self._selections[name][draw]
         augment = settings.augment or selection.dataset.augment
-        views = min(1 if augment == "none" else self._views, self._wanted_views)
+        views = self._views_of(selection)
         if self.spec.searching and self.on_all_classes:
             views = max(1, views)  # the linear probe trains even if no prompt does
-        if augment == "reference" and views < self._epochs and not self._tasks and name == next(iter(self._selections)):
-            self._observer.note(
-                f"Up to {self._epochs} epochs cycle through {views} views of each shot. "
-                "The published protocol has a fresh view every epoch: --set views=all."
-            )
+        if augment in ("reference", "mild") and not self._tasks and name == next(iter(self._selections)):
+            self._note_few_views(views)
         tasks = len(self._selections) * len(self._selections[name])
         which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
         reader = Reader(
@@ -158,11 +156,27 @@ class Inputs:
         described = like.described if like else self._described(selection)
         return replace(task, provenance=self._provenance(selection), described=described)
 
+    def _note_few_views(self, views: int) -> None:
+        if views < self._epochs:
+            self._observer.note(
+                f"Up to {self._epochs} epochs cycle through {views} views of each shot. "
+                "The published protocol has a fresh view every epoch: --set views=all."
+            )
+        elif views < self._wanted_views:
+            self._observer.note(
+                f"Heads are fitted to {views} views of each shot. As published, they have up to "
+                f"{self._wanted_views}: --set views=all."
+            )
+
     def _described(self, selection: Selection) -> Described:
         if not self.spec.descriptions:
             return {}
         self._observer.stage("Encoding the descriptions")
         return description_features(self.spec.descriptions.of(selection.classes), self.backbone.text.to(self.compute))
+
+    def _views_of(self, selection: Selection) -> int:
+        augment = self.spec.settings.augment or selection.dataset.augment
+        return min(1 if augment == "none" else self._views, self._wanted_views)
 
     def _needs(self, selection: Selection) -> set[Needs]:
         registry, tokenizer = self.spec.registry, self.backbone.text.tokenizer

@@ -44,6 +44,8 @@ class RunResult:
     val: Score
     test: Score
     balanced: Balanced | None
+    objective: float | None
+    """The validation figure that it was ranked by."""
     datasets: dict[str, DatasetResult]
     provenance: Provenance | None
     trainable_parameters: int | None
@@ -76,6 +78,7 @@ class RunResult:
             outcome.val if outcome else Score(),
             outcome.test if outcome else Score(),
             outcome.balanced if outcome else None,
+            round(outcome.objective, 2) if outcome else None,
             parts,
             outcome.provenance if outcome else None,
             outcome.trainable_parameters if outcome else None,

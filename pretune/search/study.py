@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 from pretune.config.settings import Settings
 from pretune.config.space import Choice, Dimension, Space
 from pretune.kinds import Value
-from pretune.parts.core.parameter import Params, same_configuration
+from pretune.parts.core.parameter import Params
 from pretune.runs.records import Proposer, Record
 from pretune.runs.rungs import rung_objectives
 from pretune.seeds import derive_seed
@@ -47,11 +47,12 @@ class Study:
 
     def ask(self, number: int) -> tuple[Params, Proposer] | None:
         """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
+        if enqueued := self._next_enqueued(number):
+            self._reopen(number, enqueued)
+            return enqueued, "enqueue"
         startup = startup_trials(self._settings.trials)
         by_tpe = self._settings.sampler == "tpe" and self._ended >= startup
         for attempt in range(_ATTEMPTS):
-            if given := self._enqueued and self._enqueued.pop(0):
-                self.optuna.enqueue_trial({name: given[name] for name in given if name in self._space.searched})
             # Seeding each proposal makes a resumed search go on as if it had never stopped.
             self.optuna.sampler = _sampler(
                 by_tpe, derive_seed(self._settings.seed, "sampler", number, attempt), attempt
@@ -61,7 +62,7 @@ class Study:
             if self._space.identity(params) not in self._seen:
                 self._mark_seen(params)
                 self._open[number] = trial
-                return params, "enqueue" if given else "tpe" if by_tpe else "random"
+                return params, "tpe" if by_tpe else "random"
             self.optuna.tell(trial, state=TrialState.FAIL)  # which samplers ignore
 
         generator = random.Random(derive_seed(self._settings.seed, "unseen", number))
@@ -89,6 +90,15 @@ class Study:
         else:
             self.optuna.tell(trial, record.outcome.objective)
 
+    def _next_enqueued(self, number: int) -> Params | None:
+        """What it leaves out is drawn at random, until all that it gives applies."""
+        generator = random.Random(derive_seed(self._settings.seed, "enqueue", number))
+        for given in self._enqueued:
+            for params in (self._space.completed(given, generator) for _ in range(_CANDIDATES)):
+                if given.items() <= params.items() and self._space.identity(params) not in self._seen:
+                    return params
+        return None
+
     def _reopen(self, number: int, params: Params) -> None:
         searched = {name: dimension for name, dimension in self._space.searched.items() if name in params}
         self.optuna.sampler = optuna.samplers.RandomSampler()
@@ -97,9 +107,9 @@ class Study:
         self._mark_seen(params)
 
     def _mark_seen(self, params: Params) -> None:
-        """A trial that has all of an enqueued configuration's values, where they apply, has been its one run."""
+        """A trial that has all of an enqueued configuration's values has been its one run."""
         self._seen.add(self._space.identity(params))
-        self._enqueued = [given for given in self._enqueued if not same_configuration(given, params)]
+        self._enqueued = [given for given in self._enqueued if not given.items() <= params.items()]
 
     def _sample(self, trial: optuna.Trial) -> Params:
         def pick(name: str, dimension: Dimension) -> Value:

@@ -32,7 +32,8 @@ def choose(parts: Parts, batches: Sequence[Scored], labels: Tensor, classes: ran
     trials = {part: _combinations(part, names) for part, names in free.items()}
     for part in free:  # so that no earlier validation has a say
         part.chosen |= trials[part][0]
-    for part in [*reversed(free)] * min(2, len(free)):
+    # The last part goes first, since it has the last word on the logits.
+    for part in [*reversed(free)] * (2 if len(free) > 1 else 1):
         merits = [merit(part, values) for values in trials[part]]
         part.chosen |= trials[part][merits.index(max(merits))]
 

@@ -30,7 +30,10 @@ class Evaluator:
         self._device = towers.text.compute.device
         self.base_candidates = self._candidates(task.classes.base)
         self._scorers: dict[bool, Scorer] = {}
-        self._is_fitted = self._has_chosen = False
+        """By whether they have the new classes. They hold until the weights change, as do the choices."""
+        self._has_chosen = False
+        self._is_fitted = False
+        """The fit outlasts a step, unless that changes the image features."""
 
     @property
     def fitted_views(self) -> int:
@@ -108,7 +111,7 @@ class Evaluator:
             its_views = features[: part.needs().views]
             shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
             with seeded(derive_seed(self._seed, "fit"), self._device), torch.enable_grad():
-                part.fitted = part.fit(shots)
+                part.fitted = {name: tensor.detach() for name, tensor in part.fit(shots).items()}
         self._is_fitted = True
 
     def _unfitted(self, candidates: Candidates) -> Scorer:
@@ -117,7 +120,8 @@ class Evaluator:
     @cached_property
     def _all_candidates(self) -> Candidates:
         new = self._task.classes.new
-        return self.base_candidates.joined(self._candidates(new)) if new else self.base_candidates
+        return self.base_candidates.joined(self._candidates(new, trained=False)) if new else self.base_candidates
 
-    def _candidates(self, names: list[str]) -> Candidates:
-        return Candidates.of(names, self._task.classes.base, self._parts, self._towers.text, self._task.described)
+    def _candidates(self, names: list[str], *, trained: bool = True) -> Candidates:
+        trained_on = self._task.classes.base if trained else []
+        return Candidates.of(names, trained_on, self._parts, self._towers.text, self._task.described)

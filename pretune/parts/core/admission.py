@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 
 from pretune.errors import InputError
 from pretune.kinds import spell
@@ -80,6 +81,8 @@ def _shared(name: str, parameter: Parameter, relatives: list[type[Part]], known:
     if kind is None:
         raise name_taken(name, "another part's parameter")
     try:
-        return Parameter(kind.parse(spell(parameter.default)), when=parameter.when, kind=kind)
+        shared = copy(parameter)
+        shared.default, shared.kind = kind.parse(spell(parameter.default)), kind
     except InputError as error:
         raise InputError(f"the default of '{name}', which its family shares: {error}") from None
+    return shared

@@ -31,6 +31,8 @@ class Part:
     rate_factor: ClassVar[float] = 1
     """Its weights train at so many times the learning rate."""
     cross_entropy_factor: ClassVar[float] = 1
+    fewest_rows: ClassVar[int] = 0
+    """Some class must have so many shots, with each view counted."""
     fits: ClassVar[tuple[str, ...]] = ()
     """The names of the tensors that `fit` returns."""
 

@@ -57,7 +57,8 @@ class Registry:
     def default_for(self, name: str, earlier: Params) -> Any:
         """Return the value of a parameter that the user left alone, given those declared before it."""
         preset = PRESETS.get(earlier.get("method", ""), {})
-        return preset[name] if name in preset else self.parameters[name].default_given(earlier)
+        default = preset.get(name, self.parameters[name].default)
+        return default(earlier) if callable(default) else default
 
     def configure(self, given: Mapping[str, Value]) -> Params:
         """Complete some values with their method's preset, and leave out those that do not apply."""

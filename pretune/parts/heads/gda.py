@@ -21,6 +21,7 @@ class Gda(Head):
 
     name = "gda"
     fits = (*Head.fits, "weight", "bias", "rows")
+    fewest_rows = 2
 
     head_strength = strength_parameter(_STRENGTHS)
     gda_shrinkage = Parameter(True, "Shrink the covariance towards a sphere.")
@@ -39,9 +40,7 @@ class Gda(Head):
         means = sums / counts.clamp(min=1)[:, None]
         centred = x - means[labels]
         if centred.square().sum() < _NO_SPREAD:
-            raise InputError(
-                "head: gda needs some class with two different images or views. Raise shots, or set an augment."
-            )
+            raise InputError("head: gda needs a spread, and each class's shots all look alike. Raise shots.")
         if self.gda_shrinkage:
             precision = _inverse(_shrunk(centred)) * x.shape[1]
         else:
