@@ -243,3 +243,20 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
     assert result.provenance.precision is None
     prompt = Prompt.load(Path(result.winner.prompt))
     assert (prompt.clean_text, prompt.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)
+
+
+def test_the_best_space_decides_alike_whatever_the_new_classes_are_called(search, tracking_uri, cli):
+    given = {"space": "best", "tcp_layer": 2, "trials": 4, "confirm.seeds": 2, "shots": 4}
+    result, renamed = search(**given), search(**given, class_names={"owl": "a b c", "forest": "harbour"})
+    runs, others = ([*each.trials, *each.confirmations] for each in (result, renamed))
+    assert [(run.params, run.chosen, run.objective) for run in runs] == [
+        (run.params, run.chosen, run.objective) for run in others
+    ]
+    assert [run.test.new for run in runs] != [run.test.new for run in others]
+    assert [run.params["head"] for run in result.trials[:3]] == ["gda", "gda", "linear"]
+    assert {(run.val.new, run.val.all) for run in runs} == {(None, None)}
+
+    metrics = MlflowClient(tracking_uri).get_run(result.best.run_id).data.metrics
+    assert (metrics["test/all"], "val/new" in metrics) == (result.best.test.all, False)
+    cli("report", result.out)
+    assert f"{result.best.test.all:.1f}" in (Path(result.out) / "report/report.html").read_text()

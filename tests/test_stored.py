@@ -135,6 +135,17 @@ def test_a_version_1_export_serves_what_it_served_and_its_configuration_trains(i
     assert run.params.items() >= Prompt.load(folder / "prompt.safetensors").params.items()
 
 
+def test_a_version_2_prompt_keeps_its_head_its_blend_its_descriptions_and_its_networks(images):
+    search = StoredSearch.open(STORED / "best-v2")
+    best = search.best
+    assert (best.number, best.outcome.chosen) == (1, {"blend_trained": 0, "head_strength": 3})
+    path = search.folder.prompt_path(best)
+    assert [*Prompt.load(path).parts] == ["tcp", "temporal", "blend", "head", "description_weight"]
+    assert [*Prompt.load(path).described] == ["cat", "dog"]
+    evaluated = pretune.load_prompt(path, backbone=BUNDLED).evaluate(images).test
+    assert evaluated == best.outcome.test == Score(base=94.44, new=44.44, h=60.44, all=61.11)
+
+
 def test_a_version_1_search_with_a_plugin_extends_and_exports(images, tracking_uri, tmp_path):
     out = shutil.copytree(STORED / "plugin-v1", tmp_path / "out")
     spec, _ = find_search(out / "space.yaml", {"data": images, "backbone": BUNDLED, "trials": 4}, [out])
