@@ -18,7 +18,9 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.linear import FrozenProducts
 from pretune.backbone.loading import load_backbone
 from pretune.config.spec import load_spec
-from pretune.features.reader import BATCH, Reader, View
+from pretune.features.needs import Needs
+from pretune.features.reader import BATCH, Reader
+from pretune.features.views import View
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 
@@ -44,7 +46,7 @@ def main() -> None:
         reader = Reader(backbone, compute, "backbone", 1, as_published=False)
         for count in _COUNTS:
             views = [View(shots[at % len(shots)], "reference", count + at) for at in range(count)]
-            rate = count / median_seconds(partial(reader.features, [views], lambda *_: None), 1)
+            rate = count / median_seconds(partial(reader.read, [views], Needs(features=True), lambda *_: None), 1)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             print(
                 f"{count} images: {rate:.1f} a second, {rate / stock:.0%} and {rate / bare:.0%} of those, {peak:.2f} GB"

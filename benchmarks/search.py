@@ -26,8 +26,8 @@ from pretune.config.editions import earlier_file
 from pretune.config.layers import SHIPPED
 from pretune.config.spec import load_spec
 from pretune.data.inspection import Picture
-from pretune.features.reader import Framing, View
-from pretune.parts.schedule import Schedule
+from pretune.features.views import Framing, View
+from pretune.parts.schedule import scheduled_rate
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 
@@ -62,7 +62,7 @@ def plain_run(data: str, backbone: str) -> float:
 
     start, loop = time.perf_counter(), PlainLoop(model, trainer, classes.base, compute)
     for epoch in range(1, EPOCHS + 1):
-        loop.optimizer.param_groups[0]["lr"] = Schedule({"lr": 0.002, "epochs": EPOCHS}).learning_rate(epoch)
+        loop.optimizer.param_groups[0]["lr"] = scheduled_rate(epoch, EPOCHS, 0.002)
         for rows in torch.randperm(len(selection.shots)).split(_BATCH)[: max(1, len(selection.shots) // _BATCH)]:
             batch = [selection.shots[row] for row in rows]
             labels = torch.tensor([each.example.label for each in batch], device=compute.device)

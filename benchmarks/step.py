@@ -1,12 +1,18 @@
-"""Time training steps on the CPU beside the plain loop of `baseline.py`."""
+"""Time training steps on the CPU beside the plain loops of `baseline.py` and `tuned_baseline.py`.
 
+With the argument `towers`, time only the methods that tune inside the towers.
+"""
+
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from baseline import PlainLoop
 from torch.nn import functional
-from workload import class_names, median_seconds, random_model, step_of, trainer_for
+from tuned_baseline import PlainTuning
+from workload import class_names, median_seconds, random_clips, random_model, step_of, trainer_for
 
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU, best_compute
@@ -14,6 +20,7 @@ from pretune.backbone.linear import FrozenLinear
 from pretune.training.cost import measure
 
 CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip", "maple", 50), ("siglip", "pre", 5))
+TUNED = ("mmrl", "skip_tuning", "lora")
 _SHARING = 4
 
 
@@ -22,7 +29,9 @@ def compare(model: Any, method: str, classes: int) -> str:
     plain = PlainLoop(model, trainer_for(model, classes, CPU, method=method), class_names(classes), CPU)
     [images], tower = trainer.task.train.views, trainer.task.image_tower
     assert tower
-    clips = np.concatenate(images.pixels) if images.pixels else np.zeros((len(images), 3, 224, 224), np.uint8)
+    clips = (
+        np.concatenate(random_clips(len(images))) if images.pixels else np.zeros((len(images), 3, 224, 224), np.uint8)
+    )
     pixels = tower.preprocess.normalise(torch.tensor(clips))
     labels = torch.tensor(trainer.task.train.labels)
     cached = None if images.pixels else torch.tensor(images.features)
@@ -45,6 +54,22 @@ def compare(model: Any, method: str, classes: int) -> str:
         f"{method}, {classes} classes, batch {len(labels)} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
         f"| {whole / fast:.1f} | {text_only / fast:.1f} | {whole / same_library:.1f} | {halved:.3f} s | {error:.0e} |"
     )
+
+
+def compare_tuned(model: Any, method: str) -> str:
+    def both(**given: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        ours, theirs = (trainer_for(model, 50, CPU, method=method, batch_size=4, **given) for _ in range(2))
+        assert ours.task.image_tower
+        pixels = ours.task.image_tower.preprocess.normalise(torch.tensor(np.concatenate(random_clips(4))))
+        plain, labels = PlainTuning(model, theirs, class_names(50)), torch.tensor(ours.task.train.labels)
+        return lambda: plain.step(pixels, labels), step_of(ours)
+
+    # Without dropout and at one rate, the loss after a step shows that they do the same work.
+    slow, fast = ([step() for _ in range(2)][-1].item() for step in both(lora_dropout=0.0, tuning_image_rate=1.0))
+    steps = both()
+    times = [[median_seconds(step, 1) for step in steps] for _ in range(6)]  # in turns, since a machine's speed drifts
+    plain, own = np.median(times[1:], axis=0)
+    return f"| {method} | {plain:.2f} s | {own:.2f} s | {plain / own:.1f} | {abs(slow - fast):.0e} |"
 
 
 def product_rate(model: Any) -> str:
@@ -83,9 +108,15 @@ def shared_step(model: Any) -> float:
 
 def main() -> None:
     keep_freed_memory()  # for both sides
-    models = {family: random_model(family) for family in ("clip", "siglip")}
+    models = {"clip": random_model("clip")}
     print(f"B/16, float32, {torch.get_num_threads()} threads\n")
-    print("| Step | Plain | Cached | pretune | Ratio | To the cached | Without oneDNN | bfloat16 | Gradient error |")
+    print("| 50 classes, batch 4 | Plain | pretune | Ratio | Difference in the loss |")
+    for method in TUNED:
+        print(compare_tuned(models["clip"], method), flush=True)
+    if sys.argv[1:] == ["towers"]:
+        return
+    models["siglip"] = random_model("siglip")
+    print("\n| Step | Plain | Cached | pretune | Ratio | To the cached | Without oneDNN | bfloat16 | Gradient error |")
     for family, method, classes in CASES:
         print(f"| {family} {compare(models[family], method, classes)}", flush=True)
     print(f"\npre, 5 classes: {shared_step(models['clip']):.3f} s a trial if {_SHARING} share a pass")

@@ -13,8 +13,9 @@ import open_clip
 import torch
 from safetensors.torch import save_file
 
-from pretune.backbone.compute import Compute
+from pretune.backbone.compute import CPU, Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
+from pretune.backbone.image_tower import Clip
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.dataset import PLAIN_TEMPLATE
@@ -54,18 +55,26 @@ def saved_model(folder: Path, config: dict[str, Any] | None = None) -> str:
     return f"local-dir:{folder}"
 
 
+def random_clips(count: int) -> list[Clip]:
+    """Return the same images at every call."""
+    return [*np.random.default_rng(1).integers(0, 256, (count, 1, 3, 224, 224), np.uint8)]
+
+
 def trainer_for(model: Any, classes: int, compute: Compute, shots: int = 0, **given: Any) -> Trainer:
     """Return a method at its published settings, on random images: so many a class, or else one batch."""
     stock = wrap_open_clip(model, open_clip.SimpleTokenizer(context_length=model.context_length))
     params = BUILT_IN.configure({"context_length": 2 if given["method"] == "maple" else 4} | given)
     params = BUILT_IN.fill(params, stock.text.tokenizer, PLAIN_TEMPLATE)
     needs = BUILT_IN.parts_of(params).needs()
+    forms = Needs.of_all(needs)
     count, generator = classes * shots or params["batch_size"], np.random.default_rng(0)
     features = generator.standard_normal((count, stock.text.feature_width), np.float32)
-    pixels = [*generator.integers(0, 256, (count, 1, 3, 224, 224), np.uint8)] if given["method"] == "maple" else None
+    pixels = random_clips(count) if forms.pixels else None
     frames = generator.standard_normal((count, FRAMES, stock.text.feature_width), np.float32)
     units = features / np.linalg.norm(features, axis=1, keepdims=True)
-    images = Images(units, pixels, frames=frames if Needs.of_all(needs).frames else None)
+    images = Images(units, pixels, frames=frames if forms.frames else None)
+    if forms.hidden:
+        images = Images.of_clips(random_clips(count), forms, stock.image, CPU)
     split, identity = Split([images], np.arange(count) % classes), BackboneIdentity("random", "")
     arranged = arrange(class_names(classes), {}, "all")
     wanted = {each.templates for each in needs if each.templates}

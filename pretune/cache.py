@@ -1,7 +1,8 @@
-"""What pretune keeps between runs: SQLite files of keys and values, which several processes may fill at once."""
+"""What pretune keeps between runs: SQLite files, and folders of arrays. Several processes may fill them at once."""
 
 import os
 import re
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -10,11 +11,14 @@ from pathlib import Path
 
 import platformdirs
 
+from pretune.atomic import write_atomically
 from pretune.errors import InputError, cause_of
 from pretune.paths import user_path
 
 # `PRETUNE_CACHE` may name a folder that holds other things, which `clear` must spare.
 _OWN_FILE = re.compile(r"(features|pictures)-v\d+[\w-]*\.sqlite")
+_OWN_FOLDER = re.compile(r"(pixels|hidden)-v\d+[\w-]*")
+_LABEL = "pretune-holds.txt"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class CacheFile:
-    """What `pretune cache` shows of one file. Its fields are those of `cache --json`."""
+    """What `pretune cache` shows of one file or folder. Its fields are those of `cache --json`."""
 
     path: str
     holds: str
@@ -66,14 +70,30 @@ def open_cache(name: str, holds: str) -> Iterator[Cache]:
         ) from error
 
 
+def label_folder(name: str, holds: str) -> None:
+    """Mark a folder as the cache's own."""
+    assert _OWN_FOLDER.fullmatch(name)
+    if not (label := cache_folder() / name / _LABEL).exists():
+        write_atomically(label, holds.encode())
+
+
 def cache_files() -> list[CacheFile]:
-    return [_describe(path) for path in sorted(cache_folder().glob("*.sqlite")) if _OWN_FILE.fullmatch(path.name)]
+    files = [path for path in sorted(cache_folder().glob("*.sqlite")) if _OWN_FILE.fullmatch(path.name)]
+    labelled = (label.parent for label in sorted(cache_folder().glob(f"*/{_LABEL}")))
+    return [*map(_describe, files), *(_describe_folder(path) for path in labelled if _OWN_FOLDER.fullmatch(path.name))]
 
 
 def clear(files: Iterable[CacheFile]) -> None:
     for file in files:
+        if Path(file.path).is_dir():
+            shutil.rmtree(file.path)
         for path in (file.path, f"{file.path}-journal"):
             Path(path).unlink(missing_ok=True)
+
+
+def _describe_folder(path: Path) -> CacheFile:
+    sizes = [entry.stat().st_size for entry in os.scandir(path) if entry.name != _LABEL and entry.name[0] != "."]
+    return CacheFile(str(path), (path / _LABEL).read_text("utf-8"), len(sizes), sum(sizes))
 
 
 def _describe(path: Path) -> CacheFile:

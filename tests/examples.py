@@ -9,6 +9,10 @@ from pretune.parts.core.registry import BUILT_IN
 _ENABLING = [{}, {"layers": 2}, {"ensemble": False}, {"gda_unseen": True}, {"method": "zeroshot"}]
 # What else a part needs before it can act on a tiny model.
 _SETTING = {"tcp": {"tcp_layer": 2}, "description_weight": {"regularizer": "anchor"}}
+_SETTING |= {"schedule": {"batch_size": 2}}
+_SETTING |= {"mmrl": {"tuning_from": 2}, "layers": {"tuning_from": 2}, "prototypes": {"prototype_steps": 3}}
+# Three classes are too few to skip any.
+_TESTED_APART = ("skip_classes",)
 # For parameters that are text, or whose neighbouring values do too little.
 _OTHER_VALUES = {
     "context_length": [8, 2],
@@ -20,6 +24,7 @@ _OTHER_VALUES = {
     "average": [True],
     "head_strength": [0.35],
     "temporal_spread": [3.0],
+    "steps_per_shot": [2],
 }
 
 
@@ -41,7 +46,7 @@ def other_values(name, value):
 def switched_on(part):
     """Return what turns a part on, which is nothing for one that is on in all training."""
     if part.family:
-        return {part.family: part.name}
+        return _SETTING.get(part.name, {}) | {part.family: part.name}
     switch = {part.name: other_values(part.name, False)[0]} if part.name in part.parameters else {}
     return _SETTING.get(part.name, {}) | switch
 
@@ -50,7 +55,7 @@ def changes():
     """Return configurations, each with changes to it. Between them they change each parameter of each part."""
     found = defaultdict(list)
     for part in BUILT_IN.parts:
-        for name in [each for each in part.parameters if each != part.family]:
+        for name in [each for each in part.parameters if each != part.family and part.name not in _TESTED_APART]:
             start = {key: value for key, value in switched_on(part).items() if (key, name) != (part.name, part.name)}
             given = next(start | more for more in _ENABLING if name in BUILT_IN.configure(start | more))
             found[*given.items()] += [{name: value} for value in other_values(name, BUILT_IN.configure(given)[name])]

@@ -15,7 +15,7 @@ class OpenClip:
         self.model = open_clip.create_model(name).eval().requires_grad_(False)
         self.words, self.positions = self.model.token_embedding.weight, self.model.positional_embedding
         self.text_layers = [
-            lambda x, block=block: block(x, attn_mask=self.model.attn_mask)
+            lambda x, block=block: block(x, attn_mask=torch.full([x.shape[1]] * 2, -torch.inf).triu(1))
             for block in self.model.transformer.resblocks
         ]
         self.image_layers = self.model.visual.transformer.resblocks
@@ -53,22 +53,37 @@ class Siglip:
         return self.vision.head(self.vision.post_layernorm(x[None]))[0]
 
 
-def image_tokens(stock, pixels, prompts):
+def through(layer, depth, x, inserted, place):
+    """Run a layer with any of MMRL's tokens at that place. Return the other tokens, and then those."""
+    if inserted is None or depth < inserted[0]:
+        return layer(x[None])[0], None
+    tokens = inserted[1][depth - inserted[0]]
+    before, own, after = layer(torch.cat([x[:place], tokens, x[place:]])[None])[0].tensor_split(
+        [place, place + len(tokens)]
+    )
+    return torch.cat([before, after]), own
+
+
+def image_tokens(stock, pixels, prompts, inserted=None):
+    return image_and_inserted_tokens(stock, pixels, prompts, inserted)[0]
+
+
+def image_and_inserted_tokens(stock, pixels, prompts, inserted):
     count = 0 if prompts is None else prompts.shape[1]
     x = stock.embed(pixels, prompts[0] if count else torch.zeros(0))
     patches = len(x) - count
     for depth, layer in enumerate(stock.image_layers):
         if count and 1 <= depth < len(prompts):
             x = torch.cat([x[:patches], prompts[depth]])
-        x = layer(x[None])[0]
-    return x[:patches]
+        x, own = through(layer, depth, x, inserted, int(isinstance(stock, OpenClip)))
+    return x[:patches], own
 
 
-def image_feature(stock, frames, prompts=None):
-    return normalize(sum(stock.read_image(image_tokens(stock, frame, prompts)) for frame in frames), dim=0)
+def image_feature(stock, frames, prompts=None, inserted=None):
+    return normalize(sum(stock.read_image(image_tokens(stock, frame, prompts, inserted)) for frame in frames), dim=0)
 
 
-def text_feature(stock, frame, sentence, context=None, deep=None, own=None):
+def text_feature(stock, frame, sentence, context=None, deep=None, own=None, inserted=None):
     ids = [*frame.start, *sentence, frame.end]
     end, ids = len(ids) - 1, ids + [frame.pad] * (frame.positions - len(ids))
     x = torch.stack([context[-1 - token] if token < 0 else stock.words[token] for token in ids]) + stock.positions
@@ -78,7 +93,7 @@ def text_feature(stock, frame, sentence, context=None, deep=None, own=None):
             vectors = own[1]
         if vectors is not None:
             x = torch.stack([vectors[-1 - token] if token < 0 else row for token, row in zip(ids, x, strict=True)])
-        x = layer(x[None])[0]
+        x, _ = through(layer, depth, x, inserted, len(frame.start))
     return stock.read_text(x, end)
 
 
@@ -93,9 +108,9 @@ def class_vectors(stock, frame, parts, names):
     return [None] * len(names)
 
 
-def forward(stock, backbone, parts, vectors, names, clips):
+def forward(stock, backbone, parts, vectors, names, clips, inserted=None):
     """Return unit image features, unit text features for each image, and logits."""
-    frame, images, texts = backbone.text.tokenizer, [], []
+    frame, images, texts, inserted = backbone.text.tokenizer, [], [], inserted or {}
     for clip in clips:
         frames, context = backbone.image.preprocess.normalise(torch.tensor(clip)), vectors.context
         for fusion in parts.having(Part.fuse):
@@ -104,8 +119,15 @@ def forward(stock, backbone, parts, vectors, names, clips):
                 0
             ]
         sentences = parts.sentences(names, frame)
-        images.append(image_feature(stock, frames, vectors.vision))
+        images.append(image_feature(stock, frames, vectors.vision, inserted.get("image")))
         pairs = zip(sentences, class_vectors(stock, frame, parts, names), strict=True)
-        texts.append(torch.stack([text_feature(stock, frame, each, context, vectors.deep, own) for each, own in pairs]))
+        texts.append(
+            torch.stack(
+                [
+                    text_feature(stock, frame, each, context, vectors.deep, own, inserted.get("text"))
+                    for each, own in pairs
+                ]
+            )
+        )
     image, text = torch.stack(images), normalize(torch.stack(texts), dim=-1)
     return image, text, stock.model.logit_scale.exp() * (image[:, None] * text).sum(dim=-1)

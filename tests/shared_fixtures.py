@@ -216,7 +216,7 @@ def make_task(images, look):
     def make(backbone, folder=images, needs=None, *, augment="light", views=2, resize="backbone", progress=None):
         selection = look(folder).accepted(Observer().note)
         reader = Reader(backbone, CPU, resize, 4, selection.dataset.benchmark)
-        progress = progress or Observer().images
+        progress = progress or (lambda done, total: None)
         return build_task(
             selection, reader, needs or [Needs(features=True)], augment=augment, views=views, progress=progress
         )

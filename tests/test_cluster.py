@@ -135,6 +135,20 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     assert StoredSearch.open(Path(result["out"])).records == search.records
 
 
+def test_a_worker_on_another_machine_gets_a_copy_of_the_hidden_states(user, tracking_uri):
+    cluster = user.cluster("cluster")
+    cluster.add_worker("a")
+    (user.marks / "hurry").touch()
+    backbone = tiny.write_open_clip(user.disk / "deeper", vision={"layers": 2})
+    options = [*user.search, "--backbone", backbone, "--tracking-uri", tracking_uri, "--json", "--trials", "2"]
+    options += [f"--set={each}" for each in ("tuning=lora", "tuning_from=[1,2]", "epochs=2", "concurrency=1")]
+    own = {"PRETUNE_CACHE": str(user.disk / "cache")}
+    joined = user.start("search", *options, "--address", cluster.address, "--out=out", **cluster.variables | own)
+    result = json.loads(joined.ends(0).stdout)
+    assert [trial["error"] for trial in result["trials"]] == [None, None]
+    assert essence(result) == essence(json.loads(user.start("search", *options, "--out=alone", **own).ends(0).stdout))
+
+
 def test_a_late_worker_gets_trials_and_a_killed_ones_trial_goes_on_elsewhere(user, tracking_uri):
     cluster = user.cluster("cluster")
     cluster.add_worker("a")

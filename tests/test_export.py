@@ -306,7 +306,9 @@ def test_every_kind_of_backbone_is_bundled_whole(kind, hub, siglip_name, tmp_pat
 
 
 def test_a_copy_that_differs_is_refused(clip, tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "save_backbone", lambda _, folder: tiny.write_open_clip(folder, quick_gelu=False))
+    monkeypatch.setattr(
+        bundle, "save_backbone", lambda _, folder, changed: tiny.write_open_clip(folder, quick_gelu=False)
+    )
     with pytest.raises(InputError, match="differs in its weights"):
         bundle.bundle_backbone(clip, tiny.CLASSES, tmp_path)
 

@@ -20,7 +20,7 @@ def encoded(make_task, monkeypatch, tmp_path):
 
     def count(*arguments, **options):
         totals = [0]
-        make_task(*arguments, progress=lambda doing, done, total: totals.append(done), **options)
+        make_task(*arguments, progress=lambda done, total: totals.append(done), **options)
         return totals[-1]
 
     return count

@@ -39,7 +39,8 @@ from pretune.training.cost import measure
 def tiny_preset(method):
     """Return a method at the sizes of the tiny models."""
     params = BUILT_IN.configure({"method": method})
-    most = {"depth": 2, "tcp_layer": 2, "context_length": 4, "temporal_layers": 1}
+    most = {"depth": 2, "tcp_layer": 2, "context_length": 4, "temporal_layers": 1, "tuning_from": 2}
+    most |= {"steps_per_shot": 3, "prototype_steps": 3}
     return {"method": method} | {name: limit for name, limit in most.items() if (params.get(name) or 0) > limit}
 
 
@@ -51,6 +52,9 @@ EXAMPLES = [
     EVERYTHING | {"class_position": "middle", "shared": False},
     EVERYTHING_ELSE | {"head": "gda", "gda_unseen": True, "blend": True, "description_weight": 0.5},
     {"fusion": "add", "head": "dept"},
+    EVERYTHING | {"tuning": "lora", "tuning_from": 2, "head": "prototypes", "prototype_steps": 3, "blend": True},
+    EVERYTHING_ELSE | {"tuning": "mmrl", "tuning_from": 2, "skip_classes": True, "label_smoothing": 0.1},
+    {"method": "mmrl", "tuning_from": 1, "temporal": True, "head": "gda", "description_weight": 0.5},
 ]
 
 
@@ -79,7 +83,7 @@ def stock(backbone):
 
 @pytest.fixture(scope="module")
 def clips(backbone, make_task):
-    return make_task(backbone, needs=[Needs(pixels=True)]).train.views[0].pixels
+    return [*map(np.array, make_task(backbone, needs=[Needs(pixels=True)]).train.views[0].pixels)]
 
 
 def frozen_weights(backbone):

@@ -20,7 +20,9 @@ from pretune.data.pixel_range import EACH, Extent, range_of
 from pretune.errors import InputError
 from pretune.export import serving
 from pretune.export.bundle import bundle_backbone
-from pretune.features.reader import Reader, View
+from pretune.features.needs import Needs
+from pretune.features.reader import Reader
+from pretune.features.views import View
 from pretune.model.saved import Prompt
 from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
@@ -126,7 +128,9 @@ def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, 
     views, encoded = [*map(View, look(scans).selection.test)], []
     for scale in (EACH, (0, 4095), (0.0, 4095.0), (0, 65535)):
         totals = [0]
-        Reader(clip, CPU, "backbone", 1, False, scale).features([views], lambda done, _, to=totals: to.append(done))
+        Reader(clip, CPU, "backbone", 1, False, scale).read(
+            [views], Needs(features=True), lambda done, _, to=totals: to.append(done)
+        )
         encoded.append(totals[-1])
     assert encoded == [17, 16, 0, 16]
     fingerprints = [look(scans, pixel_range=given).selection.fingerprint() for given in (None, [0, 4095], [0, 9000])]

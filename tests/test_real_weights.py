@@ -77,6 +77,11 @@ def test_siglip_equals_transformers_on_lower_case_text(name, photos, real_data, 
     assert_equals_stock(load_backbone(name).text, embedding, lambda texts: encode([text.lower() for text in texts]))
 
 
+@pytest.mark.parametrize("name", [CLIP, SIGLIP])
+def test_the_image_tower_in_pretunes_own_layers_equals_the_librarys(name):
+    assert load_backbone(served(name)).image.takes_changes
+
+
 @pytest.mark.parametrize(
     ("template", "base", "new"),
     [({"template": "a photo of a {}."}, 59.0, 54.0), ({}, 55.5, 67.5)],

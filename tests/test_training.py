@@ -63,7 +63,7 @@ def test_every_parameter_changes_the_result(without_onednn, make_trainer, deep_c
 @pytest.mark.parametrize("family", sorted(FAMILIES))
 def test_no_two_parts_of_a_family_give_the_same_result(without_onednn, make_trainer, uneven, family):
     names = BUILT_IN.parameters[family].kind.names
-    results = [trained(make_trainer(data=uneven, average=False, **{family: name})) for name in names]
+    results = [trained(make_trainer(data=uneven, average=False, tuning_from=1, **{family: name})) for name in names]
     assert all((one - other).abs().max() > 1e-4 for one, other in combinations(results, 2))
 
 
@@ -89,8 +89,8 @@ def test_every_encoder_weight_is_trained_and_saved(without_onednn, make_trainer,
 
 
 @pytest.mark.parametrize("given", [examples.switched_on(part) for part in BUILT_IN.parts], ids=str)
-def test_a_restored_trainer_ends_as_an_uninterrupted_one(without_onednn, make_trainer, given):
-    first, second = (make_trainer(epochs=5, **given) for _ in range(2))
+def test_a_restored_trainer_ends_as_an_uninterrupted_one(without_onednn, make_trainer, deep_clip, given):
+    first, second = (make_trainer(deep_clip, epochs=5, **given) for _ in range(2))
     for _ in range(4):
         first.advance(validate=False)
     torch.save(first.save(), file := io.BytesIO())

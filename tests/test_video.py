@@ -61,8 +61,8 @@ def test_a_phone_video_is_turned_upright(tmp_path):
 def test_frames_are_encoded_apart_and_averaged_with_and_without_prompts(deep_clip, make_trainer, videos):
     trainer = make_trainer(deep_clip, data=videos, method="promptsrc", depth=2)
     stock, images = plain.OpenClip(deep_clip.identity.name), trainer.task.train.views[0]
-    assert {len(clip) for clip in images.pixels} == {1, 4}
-    frames = [deep_clip.image.preprocess.normalise(torch.tensor(clip)) for clip in images.pixels]
+    assert {clip.shape[0] for clip in images.pixels} == {1, 4}
+    frames = [deep_clip.image.preprocess.normalise(torch.tensor(np.array(clip))) for clip in images.pixels]
     for prompts, actual in (
         (None, torch.tensor(images.features)),
         (trainer.model.vision, trainer.evaluator.scorer(with_new=False).score(Batch(images, "cpu")).image),
@@ -87,7 +87,7 @@ def test_a_temporal_head_starts_at_mean_pooling_and_is_then_the_published_formul
     def features():
         return trainer.evaluator.scorer().image_features(images)
 
-    frames = torch.stack([*map(raw_frames, clips)])
+    frames = torch.stack([raw_frames(np.array(clip)) for clip in clips])
     torch.testing.assert_close(features(), functional.normalize(frames.mean(dim=1)))
 
     for weight in head.parameters():

@@ -1,5 +1,6 @@
 """Models in open_clip's format."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ import timm
 from open_clip.push_to_hf_hub import save_for_hf
 from torch import Tensor, nn
 
+from pretune.backbone.anatomy import Anatomy, named_weights, split_attention
 from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.names import HUB, LOCAL
 from pretune.backbone.preprocess import Preprocess
-from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
-from pretune.backbone.text_tower import TextTower, folded
+from pretune.backbone.stock import StockModel, UnsupportedModelError
+from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.errors import InputError, suggest
 
@@ -39,8 +41,11 @@ def load_open_clip(name: str) -> StockModel:
     return wrap_open_clip(model, tokenizer)
 
 
-def save_open_clip(name: str, folder: Path) -> None:
-    save_for_hf(*_create(name), folder, safe_serialization=True)
+def save_open_clip(name: str, folder: Path, changed: Mapping[str, Mapping[str, Tensor]]) -> None:
+    model, tokenizer, config = _create(name)
+    if changed:
+        wrap_open_clip(model, tokenizer).overwrite(changed)
+    save_for_hf(model, tokenizer, config, folder, safe_serialization=True)
 
 
 def _create(name: str) -> tuple[Any, Any, dict[str, Any]]:
@@ -72,22 +77,24 @@ def wrap_open_clip(model: Any, tokenizer: Any) -> StockModel:
     preprocess = Preprocess(
         (width, height), _FITS[config["resize_mode"]], config["interpolation"], (*config["mean"],), (*config["std"],)
     )
+    anatomy = _text_anatomy(getattr(model, "text", model))
     return StockModel(
         model,
-        _text_tower(model, tokenizer),
+        _text_tower(model, tokenizer, anatomy),
         ImageTower(model.visual, preprocess, _blocks(model.visual)),
         lambda sentence: model.encode_text(tokenizer([sentence]))[0],
+        anatomy,
     )
 
 
 def _blocks(visual: Any) -> Blocks | None:
     if type(visual) is open_clip.transformer.VisionTransformer:
         tokens, width = visual.positional_embedding.shape
-        return Blocks([*visual.transformer.resblocks], visual.ln_pre, width, tokens)
+        return Blocks([*visual.transformer.resblocks], visual.ln_pre, width, tokens, _image_anatomy)
     trunk: Any = getattr(visual, "trunk", None)
     if type(trunk) is timm.models.VisionTransformer:
         tokens = trunk.patch_embed.num_patches + trunk.num_prefix_tokens
-        return Blocks([*trunk.blocks], trunk.norm_pre, trunk.embed_dim, tokens)
+        return Blocks([*trunk.blocks], trunk.norm_pre, trunk.embed_dim, tokens, _timm_anatomy)
     return None
 
 
@@ -104,37 +111,54 @@ def _check_supported(config: dict[str, Any]) -> None:
         raise UnsupportedModelError(f"its text tower uses {', '.join(f'{key}={text[key]}' for key in unusual)}")
 
 
-def _text_tower(model: Any, tokenizer: Any) -> TextTower:
+def _text_tower(model: Any, tokenizer: Any, anatomy: Anatomy) -> TextTower:
     text = getattr(model, "text", model)  # CLIP holds the tower's parts itself; CustomTextCLIP holds the tower
-    blocks = text.transformer.resblocks
-    weights: dict[str, Tensor] = {
-        "tokens": text.token_embedding.weight.detach(),
-        "positions": text.positional_embedding.detach(),
-        **named_weights({"norm": text.ln_final}),
-    }
-    if isinstance(text.text_projection, nn.Linear):
-        weights |= named_weights({"head": text.text_projection})
-    elif text.text_projection is not None:
-        weights["head.weight"] = text.text_projection.detach().T.contiguous()
-    width = weights["tokens"].shape[1]
-    for layer, block in enumerate(blocks):
-        parts = {"norm1": block.ln_1, "out": block.attn.out_proj, "norm2": block.ln_2}
-        weights |= named_weights({**parts, "up": block.mlp.c_fc, "down": block.mlp.c_proj}, f"{layer}.")
-        for kind, fused in (("weight", block.attn.in_proj_weight), ("bias", block.attn.in_proj_bias)):
-            weights[f"{layer}.query.{kind}"] = fused.detach()[:width]
-            weights[f"{layer}.key_value.{kind}"] = fused.detach()[width:]
-    activation = _activation_name(blocks[0].mlp.gelu)
     return TextTower(
-        _wrap_tokenizer(tokenizer),
-        folded(weights, activation),
-        layers=len(blocks),
-        heads=blocks[0].attn.num_heads,
-        activation=activation,
-        norm_eps=text.ln_final.eps,
+        **anatomy.fields(),
+        tokenizer=_wrap_tokenizer(tokenizer),
         causal=text.attn_mask is not None,
         reads_last_position=(model.text_pool_type if text is model else text.pool_type) == "last",
         logit_scale=model.logit_scale.exp().item(),
     )
+
+
+def _text_anatomy(text: Any) -> Anatomy:
+    views = {"tokens": text.token_embedding.weight.detach(), "positions": text.positional_embedding.detach()}
+    return _anatomy(views, text.transformer.resblocks, text.ln_final, text.text_projection)
+
+
+def _image_anatomy(visual: Any) -> Anatomy:
+    views = named_weights({"patches": visual.conv1, "entry_norm": visual.ln_pre})
+    views |= {"class": visual.class_embedding.detach(), "positions": visual.positional_embedding.detach()}
+    return _anatomy(views, visual.transformer.resblocks, visual.ln_post, visual.proj)
+
+
+def _anatomy(embeddings: dict[str, Tensor], blocks: Any, norm: Any, head: Any) -> Anatomy:
+    views = embeddings | named_weights({"norm": norm})
+    if isinstance(head, nn.Linear):
+        views |= named_weights({"head": head})
+    elif head is not None:
+        views["head.weight"] = head.detach().T
+    for layer, block in enumerate(blocks):
+        parts = {"norm1": block.ln_1, "out": block.attn.out_proj, "norm2": block.ln_2}
+        views |= named_weights({**parts, "up": block.mlp.c_fc, "down": block.mlp.c_proj}, f"{layer}.")
+        views |= split_attention(block.attn.in_proj_weight, block.attn.in_proj_bias, f"{layer}.")
+    return Anatomy(views, len(blocks), blocks[0].attn.num_heads, _activation_name(blocks[0].mlp.gelu), norm.eps)
+
+
+def _timm_anatomy(visual: Any) -> Anatomy:
+    trunk, first = visual.trunk, visual.trunk.blocks[0]
+    views = named_weights({"patches": trunk.patch_embed.proj, "entry_norm": trunk.norm_pre, "norm": trunk.norm})
+    views["positions"] = trunk.pos_embed.detach()[0]
+    if trunk.cls_token is not None:
+        views["class"] = trunk.cls_token.detach()[0, 0]
+    views |= named_weights({"head": getattr(visual.head, "proj", trunk.head)})
+    for layer, block in enumerate(trunk.blocks):
+        parts = {"norm1": block.norm1, "out": block.attn.proj, "norm2": block.norm2}
+        views |= named_weights({**parts, "up": block.mlp.fc1, "down": block.mlp.fc2}, f"{layer}.")
+        views |= split_attention(block.attn.qkv.weight, block.attn.qkv.bias, f"{layer}.")
+    activation = _activation_name(first.mlp.act)
+    return Anatomy(views, len(trunk.blocks), first.attn.num_heads, activation, first.norm1.eps, trunk.attn_pool)
 
 
 def _wrap_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -150,6 +174,6 @@ def _wrap_tokenizer(tokenizer: Any) -> Tokenizer:
 
 
 def _activation_name(module: nn.Module) -> str:
-    if not isinstance(module, nn.GELU):
-        return "quick_gelu"
-    return "gelu_pytorch_tanh" if module.approximate == "tanh" else "gelu"
+    if isinstance(module, nn.GELU):
+        return "gelu_pytorch_tanh" if module.approximate == "tanh" else "gelu"
+    return {"GELU": "gelu", "GELUTanh": "gelu_pytorch_tanh"}.get(type(module).__name__, "quick_gelu")  # timm's own

@@ -2,7 +2,7 @@
 
 import html
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from pretune.backbone.anatomy import Anatomy, named_weights
 from pretune.backbone.image_tower import Blocks, ImageTower
 from pretune.backbone.preprocess import Preprocess
-from pretune.backbone.stock import StockModel, UnsupportedModelError, named_weights
-from pretune.backbone.text_tower import ACTIVATIONS, TextTower, folded
+from pretune.backbone.stock import StockModel, UnsupportedModelError
+from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
+from pretune.backbone.transformer import ACTIVATIONS
 
 _CLASSES = {"clip": ("CLIPModel", "CLIPImageProcessor"), "siglip": ("SiglipModel", "SiglipImageProcessor")}
 
@@ -46,13 +48,19 @@ def _read(folder: Path) -> tuple[Any, Any, Any]:
     return model, tokenizer, getattr(transformers, processor_class).from_pretrained(folder)
 
 
-def save_transformers(source: Path, folder: Path) -> None:
-    for part in _read(source):
+def save_transformers(source: Path, folder: Path, changed: Mapping[str, Mapping[str, Tensor]]) -> None:
+    parts = _read(source)
+    if changed:
+        _wrap(*parts).overwrite(changed)
+    for part in parts:
         part.save_pretrained(folder)
 
 
 def load_transformers(folder: Path) -> StockModel:
-    model, tokenizer, processor = _read(folder)
+    return _wrap(*_read(folder))
+
+
+def _wrap(model: Any, tokenizer: Any, processor: Any) -> StockModel:
     positions = model.config.text_config.max_position_embeddings
 
     def framed(sentence: str) -> list[int]:
@@ -60,11 +68,20 @@ def load_transformers(folder: Path) -> StockModel:
 
     bare = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
     wrapped = Tokenizer.wrap(bare, framed, tokenizer.decode, tokenizer.unk_token_id, _cleaning(model, tokenizer))
+    anatomy, is_clip = _text_anatomy(model), model.config.model_type == "clip"
+    text = TextTower(
+        **anatomy.fields(),
+        tokenizer=wrapped,
+        causal=is_clip,
+        reads_last_position=not is_clip,
+        logit_scale=model.logit_scale.exp().item(),
+    )
     return StockModel(
         model,
-        _text_tower(model, wrapped),
+        text,
         _image_tower(model, _preprocess(processor, model)),
         lambda sentence: model.get_text_features(input_ids=torch.tensor([framed(sentence)])).pooler_output[0],
+        anatomy,
     )
 
 
@@ -96,7 +113,8 @@ def _image_tower(model: Any, preprocess: Preprocess) -> ImageTower:
     tower = model.vision_model
     tokens, width = tower.embeddings.position_embedding.weight.shape
     entry_norm = tower.pre_layrnorm if model.config.model_type == "clip" else nn.Identity()
-    return ImageTower(_Pooled(model), preprocess, Blocks([*tower.encoder.layers], entry_norm, width, tokens))
+    blocks = Blocks([*tower.encoder.layers], entry_norm, width, tokens, _image_anatomy)
+    return ImageTower(_Pooled(model), preprocess, blocks)
 
 
 def _preprocess(processor: Any, model: Any) -> Preprocess:
@@ -110,31 +128,32 @@ def _preprocess(processor: Any, model: Any) -> Preprocess:
     )
 
 
-def _text_tower(model: Any, tokenizer: Tokenizer) -> TextTower:
-    text, config = model.text_model, model.config.text_config
+def _text_anatomy(model: Any) -> Anatomy:
+    text = model.text_model
+    head = model.text_projection if model.config.model_type == "clip" else text.head
+    views = named_weights({"norm": text.final_layer_norm, "head": head})
+    return _anatomy(views | {"tokens": text.embeddings.token_embedding.weight.detach()}, text, "text")
+
+
+def _image_anatomy(pooled: Any) -> Anatomy:
+    tower = pooled.tower
+    parts = {"patches": tower.embeddings.patch_embedding, "norm": tower.post_layernorm, "head": pooled.projection}
+    views = named_weights(parts)
+    if hasattr(tower, "pre_layrnorm"):  # CLIP's
+        views |= named_weights({"entry_norm": tower.pre_layrnorm})
+        views["class"] = tower.embeddings.class_embedding.detach()
+    return _anatomy(views, tower, "image")
+
+
+def _anatomy(ends: dict[str, Tensor], tower: Any, side: str) -> Anatomy:
+    config, layers = tower.config, tower.encoder.layers
     if config.hidden_act not in ACTIVATIONS:
-        raise UnsupportedModelError(f"its text tower uses hidden_act={config.hidden_act}")
-    is_clip = model.config.model_type == "clip"
-    weights = {
-        "tokens": text.embeddings.token_embedding.weight.detach(),
-        "positions": text.embeddings.position_embedding.weight.detach(),
-        **named_weights({"norm": text.final_layer_norm, "head": model.text_projection if is_clip else text.head}),
-    }
-    for layer, block in enumerate(text.encoder.layers):
+        raise UnsupportedModelError(f"its {side} tower uses hidden_act={config.hidden_act}")
+    views = ends | {"positions": tower.embeddings.position_embedding.weight.detach()}
+    for layer, block in enumerate(layers):
         attention = block.self_attn
-        parts = {"norm1": block.layer_norm1, "query": attention.q_proj, "out": attention.out_proj}
-        parts |= {"norm2": block.layer_norm2, "up": block.mlp.fc1, "down": block.mlp.fc2}
-        weights |= named_weights(parts, f"{layer}.")
-        weights[f"{layer}.key_value.weight"] = torch.cat([attention.k_proj.weight, attention.v_proj.weight])
-        weights[f"{layer}.key_value.bias"] = torch.cat([attention.k_proj.bias, attention.v_proj.bias])
-    return TextTower(
-        tokenizer,
-        folded(weights, config.hidden_act),
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        activation=config.hidden_act,
-        norm_eps=config.layer_norm_eps,
-        causal=is_clip,
-        reads_last_position=not is_clip,
-        logit_scale=model.logit_scale.exp().item(),
-    )
+        parts = {"query": attention.q_proj, "key": attention.k_proj, "value": attention.v_proj}
+        parts |= {"norm1": block.layer_norm1, "out": attention.out_proj, "norm2": block.layer_norm2}
+        views |= named_weights({**parts, "up": block.mlp.fc1, "down": block.mlp.fc2}, f"{layer}.")
+    pool = getattr(tower, "head", None) if side == "image" else None
+    return Anatomy(views, len(layers), config.num_attention_heads, config.hidden_act, config.layer_norm_eps, pool)

@@ -1,4 +1,4 @@
-"""Products with frozen weights.
+"""The towers' matrix products.
 
 On x86, torch sends float32 products to MKL, which runs at about half of oneDNN's rate on AMD's processors.
 Nearly all of pretune's time goes into these products, so they are sent to oneDNN, which torch also ships.
@@ -20,16 +20,16 @@ _TYPICAL_ROWS = 256
 
 @dataclass(frozen=True)
 class FrozenLinear:
-    """Like `functional.linear`, in the weight's precision, with a gradient to the input alone."""
+    """Like `functional.linear`, in the weight's precision."""
 
     weight: Tensor
     bias: Tensor | None = None
     packs: bool = True
-    """Whether to keep a copy in oneDNN's layout for each direction. That changes no result, and suits few rows."""
+    """Whether to keep a copy in oneDNN's layout for each direction, which suits few rows and a weight that stays."""
 
     def __call__(self, input: Tensor) -> Tensor:
         if _suits_onednn(self.weight):
-            return _OneDnnLinear.apply(input.to(self.weight.dtype), self)  # type: ignore[no-any-return]
+            return _OneDnnLinear.apply(input.to(self.weight.dtype), self, self.weight, self.bias)  # type: ignore[no-any-return]
         return functional.linear(input.to(self.weight.dtype), self.weight, self.bias)
 
     @cached_property
@@ -47,12 +47,11 @@ class FrozenProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_unpacked_linear if func is functional.linear else func)(*args, **(kwargs or {}))
+        return (linear if func is functional.linear else func)(*args, **(kwargs or {}))
 
 
-def _unpacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.requires_grad or (bias is not None and bias.requires_grad):
-        return functional.linear(input, weight, bias)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For a weight that serves once. If it is being trained, it gets its gradient."""
     return FrozenLinear(weight, bias, packs=False)(input)
 
 
@@ -92,10 +91,20 @@ class _OneDnnLinear(torch.autograd.Function):
     """Lets gradients through oneDNN's product, which has no derivative of its own."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, layer: FrozenLinear) -> Tensor:
+    def forward(ctx: Any, input: Tensor, layer: FrozenLinear, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The weight and the bias are the layer's own, and are arguments so that autograd sees them."""
         ctx.layer = layer
-        return _product(input, layer.forwards, layer.bias)
+        if weight.requires_grad:
+            ctx.save_for_backward(input)
+        return _product(input, layer.forwards, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _product(gradient, ctx.layer.backwards, None), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wants_input, _, wants_weight, wants_bias = ctx.needs_input_grad
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        of_input = _product(gradient, ctx.layer.backwards, None) if wants_input else None
+        of_weight = None
+        if wants_weight:
+            [input] = ctx.saved_tensors
+            of_weight = _product(rows.T, input.reshape(len(rows), -1).T, None)
+        return of_input, None, of_weight, rows.sum(dim=0) if wants_bias else None

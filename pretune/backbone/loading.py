@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,17 +50,17 @@ def load_backbone(name: str) -> Backbone:
     return Backbone(BackboneIdentity(name, _fingerprint(stock)), stock.text, stock.image)
 
 
-def save_backbone(name: str, folder: Path) -> None:
-    """Write all that `local-dir:` needs to load this backbone without a network or a cache."""
+def save_backbone(name: str, folder: Path, changed: Mapping[str, Mapping[str, torch.Tensor]] = {}) -> None:
+    """Write all that `local-dir:` needs to load this backbone without a network, with any towers' changed weights."""
     with _without_logging(), torch.random.fork_rng(devices=[]):
         if source := _transformers_folder(name):
             from pretune.backbone.from_transformers import save_transformers
 
-            save_transformers(source, folder)
+            save_transformers(source, folder, changed)
         else:
             from pretune.backbone.from_open_clip import save_open_clip
 
-            save_open_clip(name, folder)
+            save_open_clip(name, folder, changed)
 
 
 def _load_stock(name: str) -> StockModel:

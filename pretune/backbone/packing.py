@@ -5,7 +5,7 @@ alone gathers the tokens into groups of equal size.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
 
@@ -43,6 +43,12 @@ class Attention:
         )
         return _select(attended.transpose(1, 2).reshape(copies, -1, width), self.output_index)
 
+    def without(self, is_hidden: Tensor) -> Self:
+        """Return it with some keys, given as a mask of the list, out of every query's sight."""
+        by_group = is_hidden if self.key_index is None else is_hidden[self.key_index]
+        visible = ~by_group.view(self.groups, 1, 1, -1)
+        return replace(self, mask=visible if self.mask is None else self.mask & visible)
+
     def to(self, device: str) -> Self:
         tensors = (self.query_index, self.key_index, self.mask, self.output_index)
         return type(self)(self.groups, *(None if tensor is None else tensor.to(device) for tensor in tensors))
@@ -61,6 +67,11 @@ class Packing:
     attention: Attention
     read_attention: Attention
     """For the last layer, where only the tokens that are read ask anything."""
+
+    def sentences(self, x: Tensor) -> list[Tensor]:
+        """Take the list's [tokens, width] apart into each sentence's [positions, width]."""
+        owners = torch.tensor(self.owners, device=x.device)
+        return [x[(owners == _SHARED) | (owners == owner)] for owner in range(len(self.read))]
 
     def places_of(self, other: Self) -> list[int]:
         """Return where each token stands here, of a packing of the same sentences that shares fewer tokens."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from pretune.backbone.anatomy import Anatomy
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.text_tower import TextTower
 
@@ -22,12 +23,11 @@ class StockModel:
     image: ImageTower
     encode_text: Callable[[str], Tensor]
     """The library's own way from a sentence to its feature, against which `text` is checked."""
+    text_anatomy: Anatomy
 
-
-def named_weights(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Tensor]:
-    """Return the modules' weights and biases under the names that `TextTower` gives them."""
-    return {
-        f"{prefix}{name}.{kind}": weight.detach()
-        for name, module in modules.items()
-        for kind, weight in module.named_parameters()
-    }
+    def overwrite(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Write the `image` and `text` towers' changed weights into the library's model."""
+        self.text_anatomy.overwrite(weights.get("text", {}))
+        if "image" in weights:
+            assert self.image.blocks
+            self.image.blocks.anatomy(self.image.module).overwrite(weights["image"])

@@ -1,41 +1,36 @@
 """The one prompted text tower, into which every source's weights are loaded."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from pretune.backbone.compute import CPU, Compute, tokens_a_chunk
-from pretune.backbone.linear import FrozenLinear
+from pretune.backbone.compute import tokens_a_chunk
 from pretune.backbone.packing import Attention, Packing, pack_bidirectional, pack_causal
 from pretune.backbone.tokenizer import Ids, Tokenizer
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": functional.silu,  # on the weights of `folded`
-}
-_QUICK_GELU_SCALE = 1.702
+from pretune.backbone.transformer import UNCHANGED, Changes, Transformer
 
 
-def folded(weights: dict[str, Tensor], activation: str) -> dict[str, Tensor]:
-    """QuickGELU is silu(s x) / s. With s moved into the layers on either side, it is one pass rather than three."""
-    scales = {"up.weight": _QUICK_GELU_SCALE, "up.bias": _QUICK_GELU_SCALE, "down.weight": 1 / _QUICK_GELU_SCALE}
-    scaled = (name for name in weights if activation == "quick_gelu" and name.partition(".")[2] in scales)
-    return weights | {name: weights[name] * scales[name.partition(".")[2]] for name in scaled}
+@dataclass(frozen=True)
+class Inserted:
+    """The places of `Changes.tokens` in a chunk. They are there from the start, and unseen until their first layer."""
+
+    tokens: Tensor
+    numbers: Tensor
+    attention_before: Attention
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Sentences that pass through the tower together."""
 
-    frozen: Tensor  # [tokens, width]: position embeddings, plus the token's own outside the slots
+    frozen: Tensor  # [tokens, width]: position embeddings, plus the token's own outside the slots; or a later state
     slot_tokens: Tensor  # the tokens that are context vectors
     slot_numbers: Tensor  # and which vector each of them is
     slot_owners: Tensor  # and whose sentence it stands in
@@ -43,6 +38,8 @@ class Chunk:
     copies: int  # how many contexts may pass through it together
     attention: Attention
     read_attention: Attention
+    inserted: Inserted | None = None
+    start: int = 0  # the layer that `frozen` enters
     below: "Chunk | None" = None  # the same sentences, sharing their slots, for the layers before `OwnVectors`
     places_below: Tensor | None = None  # where each token stands in that
 
@@ -58,59 +55,62 @@ class OwnVectors:
 
 
 @dataclass(frozen=True)
-class TextTower:
-    """A frozen pre-norm Transformer whose sentences may hold context vectors among their tokens."""
+class FrozenStates:
+    """Sentences without slots, as they enter one layer."""
+
+    layer: int
+    states: list[Tensor]
+    """For each sentence, [positions, width]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTower(Transformer):
+    """Its sentences may hold context vectors among their tokens, whose embeddings are the weight `tokens`."""
 
     tokenizer: Tokenizer
-    weights: dict[str, Tensor]
-    """`tokens`, `positions`, and the `.weight` and `.bias` of `norm`, of `head` (which may be absent) and of each
-    layer's `N.norm1`, `N.query`, `N.key_value`, `N.out`, `N.norm2`, `N.up` and `N.down`."""
-    layers: int
-    heads: int
-    activation: str
-    norm_eps: float
     causal: bool
     reads_last_position: bool
     """Whether the feature is read at the last padded position, as SigLIP's is, rather than at the end token."""
     logit_scale: float
-    compute: Compute = CPU
-
-    @property
-    def width(self) -> int:
-        return self.weights["tokens"].shape[1]
-
-    @property
-    def feature_width(self) -> int:
-        return len(self.weights.get("head.weight", self.weights["tokens"].T))
-
-    def to(self, compute: Compute) -> Self:
-        """Move the tower. Only the layers' products drop in precision; the sums between them stay in float32."""
-        if compute == self.compute:
-            return self
-        weights = {
-            name: weight.to(compute.device, compute.dtype if name[0].isdigit() and "norm" not in name else None)
-            for name, weight in self.weights.items()
-        }
-        return replace(self, weights=weights, compute=compute)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         return self.weights["tokens"][list(ids)]
 
-    def prepare(self, sentences: Sequence[Ids], max_tokens: int | None = None, *, apart: bool = False) -> list[Chunk]:
-        """Do all the work on unframed sentences that does not depend on the context. `apart` allows `OwnVectors`."""
-        frame = self.tokenizer
+    def prepare(
+        self,
+        sentences: Sequence[Ids],
+        max_tokens: int | None = None,
+        *,
+        apart: bool = False,
+        inserted: int = 0,
+        start: FrozenStates | None = None,
+    ) -> list[Chunk]:
+        """Do all the work on unframed sentences that does not depend on the context.
+
+        `apart` allows `OwnVectors`, and `inserted` so many `Changes.tokens`. A `start` spares the layers below it.
+        """
         max_tokens = max_tokens or tokens_a_chunk(self.width, self.layers)
-        rows = [(*frame.start, *sentence, frame.end) for sentence in sentences]
-        reads = [frame.positions - 1 if self.reads_last_position else len(row) - 1 for row in rows]
-        rows = [row + (frame.pad,) * (frame.positions - len(row)) for row in rows]
-        if self.causal:
-            rows = [row[: read + 1] for row, read in zip(rows, reads, strict=True)]
-            if apart:
-                return [*self._chunks_apart(rows, max_tokens)]
-            packings = pack_causal(rows, max_tokens)
-        else:
-            packings = pack_bidirectional(rows, reads, max_tokens)
-        return [self._embed_chunk(packing, max_tokens) for packing in packings]
+        rows, chunks, first = self._rows(sentences, inserted), [], 0
+        for packing in self._packings(rows, max_tokens, inserted, apart=apart):
+            own = slice(first, first + len(packing.read))
+            first = own.stop
+            chunk = self._chunk(packing, max_tokens, inserted, start and replace(start, states=start.states[own]))
+            if apart and self.causal:
+                [shared] = pack_causal(rows[own], len(packing.ids))
+                places = torch.tensor(shared.places_of(packing), device=self.compute.device)
+                chunk = replace(chunk, below=self._chunk(shared, max_tokens, inserted), places_below=places)
+            chunks.append(chunk)
+        return chunks
+
+    def frozen_states(self, sentences: Sequence[Ids], layer: int) -> FrozenStates:
+        max_tokens, states = tokens_a_chunk(self.width, self.layers), []
+        for packing in self._packings(self._rows(sentences), max_tokens):
+            chunk = self._chunk(packing, max_tokens)
+            x = chunk.frozen[None]
+            for below in range(layer):
+                x = self._layer(below, x, chunk.attention, UNCHANGED)
+            states += packing.sentences(x[0])
+        return FrozenStates(layer, states)
 
     def encode(
         self,
@@ -118,6 +118,7 @@ class TextTower:
         context: Tensor | None = None,
         deep: Tensor | None = None,
         own: OwnVectors | None = None,
+        changes: Changes = UNCHANGED,
     ) -> Tensor:
         """Return the sentences' unnormalised features.
 
@@ -128,80 +129,94 @@ class TextTower:
         pass, so the gradient is exact and memory grows with neither the sentences nor the images.
         """
         if context is None or context.dim() == 2:
-            return self.encode(chunks, (chunks[0].frozen[:0] if context is None else context)[None], deep, own)[0]
-        again = partial(checkpoint, self._encode_chunk, use_reentrant=False, preserve_rng_state=False)
+            one = chunks[0].frozen[:0] if context is None else context
+            return self.encode(chunks, one[None], deep, own, changes)[0]
+        once = partial(self._encode_chunk, changes=self._ready(changes))
+        again = partial(checkpoint, once, use_reentrant=False, preserve_rng_state=bool(changes.additions))
         features, first = [], 0
         for chunk in chunks:
             its_own = own and replace(own, vectors=own.vectors[first : first + len(chunk.read)])
             first += len(chunk.read)
             *earlier, last = context.split(chunk.copies)
-            run = self._encode_chunk if chunk is chunks[-1] else again
+            run = once if chunk is chunks[-1] else again
             passes = [again(chunk, part, deep, its_own) for part in earlier]
             features.append(torch.cat([*passes, run(chunk, last, deep, its_own)]))
         return torch.cat(features, dim=1)
 
-    def _chunks_apart(self, rows: list[Ids], max_tokens: int) -> Iterator[Chunk]:
-        first = 0
-        for packing in pack_causal(rows, max_tokens, share_slots=False):
-            [shared] = pack_causal(rows[first : first + len(packing.read)], len(packing.ids))
-            first += len(packing.read)
-            places = torch.tensor(shared.places_of(packing), device=self.compute.device)
-            chunk, below = (self._embed_chunk(each, max_tokens) for each in (packing, shared))
-            yield replace(chunk, below=below, places_below=places)
+    def _rows(self, sentences: Sequence[Ids], inserted: int = 0) -> list[Ids]:
+        """Frame the sentences, and pad them up to the token that is read."""
+        frame = self.tokenizer
+        rows = [(*frame.start, *[frame.pad] * inserted, *sentence, frame.end) for sentence in sentences]
+        return [self._padded(row, inserted) for row in rows] if self.reads_last_position else rows
 
-    def _embed_chunk(self, packing: Packing, max_tokens: int) -> Chunk:
-        device = self.compute.device
-        ids = torch.tensor(packing.ids, device=device)
-        is_slot = ids < 0
-        words = self.weights["tokens"][ids.clamp(min=0)].masked_fill(is_slot[:, None], 0)
-        return Chunk(
-            frozen=words + self.weights["positions"][packing.positions],
-            slot_tokens=is_slot.nonzero()[:, 0],
-            slot_numbers=-1 - ids[is_slot],
-            slot_owners=torch.tensor(packing.owners, device=device)[is_slot],
-            read=torch.tensor(packing.read, device=device),
-            copies=max(1, max_tokens // len(ids)),
-            attention=packing.attention.to(device),
-            read_attention=packing.read_attention.to(device),
+    def _padded(self, row: Ids, inserted: int) -> Ids:
+        return row + (self.tokenizer.pad,) * (self.tokenizer.positions + inserted - len(row))
+
+    def _packings(
+        self, rows: list[Ids], max_tokens: int, inserted: int = 0, *, apart: bool = False
+    ) -> Iterator[Packing]:
+        if self.causal:
+            return pack_causal(rows, max_tokens, share_slots=not apart)
+        return pack_bidirectional(
+            [self._padded(row, inserted) for row in rows], [len(row) - 1 for row in rows], max_tokens
         )
 
-    def _encode_chunk(self, whole: Chunk, contexts: Tensor, deep: Tensor | None, own: OwnVectors | None) -> Tensor:
+    def _chunk(self, packing: Packing, max_tokens: int, inserted: int = 0, start: FrozenStates | None = None) -> Chunk:
+        device = self.compute.device
+        ids, owners = torch.tensor(packing.ids, device=device), torch.tensor(packing.owners, device=device)
+        is_slot, attention = ids < 0, packing.attention.to(device)
+        # Inserted tokens follow the start token, and leave the others their positions.
+        positions = torch.tensor(packing.positions, device=device)
+        numbers = positions - len(self.tokenizer.start)
+        is_inserted = (numbers >= 0) & (numbers < inserted)
+        positions = positions - numbers.clamp(0, inserted)
+        if start:
+            frozen = pad_sequence(start.states, batch_first=True)[owners.clamp(min=0), positions]
+        else:
+            words = self.weights["tokens"][ids.clamp(min=0)].masked_fill(is_slot[:, None], 0)
+            frozen = words + self.weights["positions"][positions]
+        places = None
+        if inserted:
+            places = Inserted(is_inserted.nonzero()[:, 0], numbers[is_inserted], attention.without(is_inserted))
+        return Chunk(
+            frozen=frozen,
+            slot_tokens=is_slot.nonzero()[:, 0],
+            slot_numbers=-1 - ids[is_slot],
+            slot_owners=owners[is_slot],
+            read=torch.tensor(packing.read, device=device),
+            copies=max(1, max_tokens // len(ids)),
+            attention=attention,
+            read_attention=packing.read_attention.to(device),
+            inserted=places,
+            start=start.layer if start else 0,
+        )
+
+    def _encode_chunk(
+        self, whole: Chunk, contexts: Tensor, deep: Tensor | None, own: OwnVectors | None, changes: Changes
+    ) -> Tensor:
         chunk = whole.below or whole
         x = chunk.frozen.expand(len(contexts), -1, -1)  # [contexts, tokens, width]
         x = x.index_add(1, chunk.slot_tokens, contexts.index_select(1, chunk.slot_numbers))
-        for layer in range(self.layers):
+        for layer in range(chunk.start, self.layers):
             if deep is not None and 1 <= layer <= len(deep):
-                vectors = deep[layer - 1].index_select(0, chunk.slot_numbers)
-                x = x.index_copy(1, chunk.slot_tokens, vectors.expand(len(x), -1, -1))
+                x = _overwritten(x, chunk.slot_tokens, deep[layer - 1], chunk.slot_numbers)
             if own and layer == own.layer:
                 chunk = whole
                 x = x if chunk.places_below is None else x.index_select(1, chunk.places_below)
                 rows = chunk.slot_owners * own.vectors.shape[1] + chunk.slot_numbers
-                vectors = own.vectors.flatten(0, 1).index_select(0, rows)
-                x = x.index_copy(1, chunk.slot_tokens, vectors.expand(len(x), -1, -1))
-            asking = normed = self._norm(f"{layer}.norm1", x)
+                x = _overwritten(x, chunk.slot_tokens, own.vectors.flatten(0, 1), rows)
             attention = chunk.attention
-            if layer == self.layers - 1:
-                x, asking = x.index_select(1, chunk.read), normed.index_select(1, chunk.read)
-                attention = chunk.read_attention
-            queries, keys_values = self._linear(f"{layer}.query", asking), self._linear(f"{layer}.key_value", normed)
-            x = x + self._linear(f"{layer}.out", attention(queries, keys_values, self.heads))
-            hidden = self._linear(f"{layer}.up", self._norm(f"{layer}.norm2", x))
-            x = x + self._linear(f"{layer}.down", ACTIVATIONS[self.activation](hidden))
-        x = self._norm("norm", x)
-        return self._linear("head", x) if "head.weight" in self.weights else x
-
-    def _linear(self, name: str, x: Tensor) -> Tensor:
-        return self._linears[name](x)
-
-    @cached_property
-    def _linears(self) -> dict[str, FrozenLinear]:
-        names = (name.removesuffix(".weight") for name in self.weights if name.endswith(".weight"))
-        return {name: FrozenLinear(self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")) for name in names}
-
-    def _norm(self, name: str, x: Tensor) -> Tensor:
-        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return functional.layer_norm(x, weight.shape, weight, bias, self.norm_eps)
+            if chunk.inserted and layer < changes.first:
+                attention = chunk.inserted.attention_before
+            elif chunk.inserted and changes.tokens is not None:
+                x = _overwritten(
+                    x, chunk.inserted.tokens, changes.tokens[layer - changes.first], chunk.inserted.numbers
+                )
+            if layer < self.layers - 1:
+                x = self._layer(layer, x, attention, changes)
+            else:
+                x = self._layer(layer, x, chunk.read_attention, changes, chunk.read)
+        return self._projected(self._norm("norm", x, changes), changes)
 
     def __getstate__(self) -> dict[str, Any]:
         # Ray shares NumPy arrays between a node's workers without copying them, but copies tensors.
@@ -214,3 +229,8 @@ class TextTower:
             vars(self).update(
                 state, weights={name: torch.from_numpy(array) for name, array in state["weights"].items()}
             )
+
+
+def _overwritten(x: Tensor, tokens: Tensor, vectors: Tensor, rows: Tensor) -> Tensor:
+    """Return each copy of the list with those tokens replaced by these rows of the vectors."""
+    return x.index_copy(1, tokens, vectors.index_select(0, rows).expand(len(x), -1, -1))

@@ -15,7 +15,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Delete these files. Do so while no pretune runs.")] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Show or clear the cache of image features, which $PRETUNE_CACHE moves."""
+    """Show or clear the cache of image features, pixels and hidden states, which $PRETUNE_CACHE moves."""
     from rich.filesize import decimal
 
     from pretune import cache

@@ -41,6 +41,8 @@ def export(
     print(f"Prompt:     {result.prompt}")
     print(f"Config:     {result.config}{'' if result.repeats else ' (on another training seed)'}")
     print(f"Model:      {result.model} ({'with' if result.bundled else 'without'} its backbone)")
+    if result.merged:
+        print(f"Merged:     {result.merged} (the backbone with the tuned weights in it)")
     if not balanced:
         print("The prompt was trained on the base classes alone. --refit trains it on all.")
     print(f"Serve it: mlflow models serve -m {shlex.quote(result.model)} --env-manager local")

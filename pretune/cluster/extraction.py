@@ -6,10 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import ray
 import torch
-from numpy.typing import NDArray
 from ray.exceptions import RayError, RayTaskError
 
 from pretune.allocator import keep_freed_memory
@@ -20,7 +18,10 @@ from pretune.cluster.failures import failure_of
 from pretune.cluster.resources import Share
 from pretune.config.settings import Settings
 from pretune.errors import InputError
-from pretune.features.reader import Framing, View
+from pretune.features.images import encoded
+from pretune.features.needs import Form
+from pretune.features.reader import Job
+from pretune.features.views import Framing, View
 from pretune.training.failure import ATTEMPTS
 
 
@@ -32,8 +33,8 @@ class Extractor:
         keep_freed_memory()
         self._tower, self._compute = tower, compute
 
-    def encode(self, framing: Framing, views: list[View]) -> NDArray[np.float32]:
-        return framing.encode([*map(framing.clip, views)], self._tower, self._compute)
+    def encode(self, framing: Framing, job: Job) -> dict[Form, Any]:
+        return encoded([*map(framing.clip, job.views)], job.forms, self._tower, self._compute)
 
     def ready(self) -> None:
         pass
@@ -59,18 +60,19 @@ class ClusterExtractors:
         compute: Compute = ray.get(probe)
         return compute
 
-    def encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        waiting, failures = deque(range(len(batches))), Counter[int | None]()
+    def encode(self, framing: Framing, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
+        waiting, failures = deque(range(len(jobs))), Counter[int | None]()
         while left := len(waiting) + sum(at is not None for _, at in self._busy.values()):
             for _ in range(min(left, self._capacity.openings(self._share)) - len(self._idle) - len(self._busy)):
                 self._start_worker()
             while self._idle and waiting:
                 worker, at = self._idle.pop(), waiting.popleft()
-                self._busy[worker.encode.remote(framing, [*map(_with_content, batches[at])])] = worker, at
+                job = replace(jobs[at], views=[*map(_with_content, jobs[at].views)])
+                self._busy[worker.encode.remote(framing, job)] = worker, at
             for call in ray.wait([*self._busy], timeout=1)[0]:
                 worker, place = self._busy.pop(call)
                 try:
-                    features = ray.get(call)
+                    arrays = ray.get(call)
                 except RayError as error:
                     ray.kill(worker)
                     failures[place] += 1
@@ -82,7 +84,7 @@ class ClusterExtractors:
                     continue
                 self._idle.append(worker)
                 if place is not None:
-                    yield place, features
+                    yield place, arrays
 
     def release(self) -> None:
         """Give the workers' resources back, for trials."""

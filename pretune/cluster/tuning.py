@@ -17,6 +17,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from pretune.cluster.capacity import Capacity
+from pretune.cluster.copying import DriverCache
 from pretune.cluster.failures import failure_of
 from pretune.cluster.ray_patches import replaced
 from pretune.cluster.resources import Share
@@ -28,7 +29,7 @@ from pretune.training.execution import Assignment, EpochReport, RunQueue, Worklo
 
 def run_on_tune(queue: RunQueue, workload: Workload, capacity: Capacity, share: Share) -> None:
     """Run all that the queue has left on the Ray that is connected."""
-    worker = tune.with_parameters(Worker, workload=workload, threads=max(1, int(share.cpu)))
+    worker = tune.with_parameters(Worker, workload=workload, threads=max(1, int(share.cpu)), cache=DriverCache.here())
     running: dict[str, Assignment] = {}
     with (
         tempfile.TemporaryDirectory(prefix="pretune-") as scratch,

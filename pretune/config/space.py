@@ -109,9 +109,11 @@ class Space:
 
     def part_by_part(self) -> Iterator[Params]:
         """Yield enough configurations to show each part with every choice and end of its own parameters."""
-        groups = (self._with_conditions(part.parameters) & self.searched.keys() for part in self.registry.parts)
+        parts = self.registry.parts
+        groups = (self._with_conditions([*part.parameters, *part.also_reads]) & self.searched.keys() for part in parts)
+        listed = {name for part in parts for name, parameter in part.parameters.items() if parameter.listed}
         for varied in dict.fromkeys(map(frozenset, groups)):
-            yield from self._ends_of(varied)
+            yield from self._ends_of(varied, listed)
 
     def holds(self, name: str, value: Value) -> bool:
         """Tell whether a parameter is searched over this value, or fixed at it."""
@@ -162,8 +164,10 @@ class Space:
                 found.update(parameter.when.reads)
         return found
 
-    def _ends_of(self, varied: Collection[str]) -> Iterator[Params]:
+    def _ends_of(self, varied: Collection[str], listed: Collection[str] = ()) -> Iterator[Params]:
         def values(name: str, dimension: Dimension) -> Iterable[Value]:
+            if name in varied and name in listed and isinstance(dimension, Range):
+                return range(int(dimension.low), int(dimension.high) + 1)
             ends = dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high)
             return ends if name in varied else ends[:1]
 

@@ -1,8 +1,10 @@
 """A copy of the backbone that needs no network, and proof that it is the same model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from pretune.backbone.loading import Backbone, load_backbone, save_backbone
 from pretune.backbone.names import LOCAL
@@ -12,15 +14,19 @@ from pretune.errors import InputError, cause_of
 _ODD_TEXT = "A Photo of  2 café-dogs (small), isn't it? 猫"
 
 
-def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> None:
-    name = original.identity.name
+def write_backbone(name: str, folder: Path, changed: Mapping[str, Mapping[str, Tensor]] = {}) -> None:
     try:
-        save_backbone(name, folder)
+        save_backbone(name, folder, changed)
     except SafetensorError as error:
         raise OSError(f"The backbone's weights could not be written: {cause_of(error)}.") from error
     # safetensors lets only the owner read its files, and a server often runs as someone else.
     for file in folder.glob("*.safetensors"):
         file.chmod(folder.stat().st_mode & 0o666)
+
+
+def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> None:
+    name = original.identity.name
+    write_backbone(name, folder)
     copy = load_backbone(f"{LOCAL}{folder}")
     if not original.text.tokenizer.cleans:
         copy = copy.with_text_as_typed()

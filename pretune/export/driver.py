@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL, BackboneIdentity
 from pretune.errors import InputError
 from pretune.export import refit as refitting
@@ -11,6 +12,7 @@ from pretune.export.bundle import bundle_backbone
 from pretune.export.choice import choose, doubts
 from pretune.export.configuration import CONFIG_FILE, carry_descriptions, document_of, write_config
 from pretune.export.destination import replacing
+from pretune.export.merging import MERGED_FOLDER, can_merge, write_merged
 from pretune.export.model import MODEL_FOLDER, write_model
 from pretune.export.plugins import carry_plugins, runs_added_parts
 from pretune.inference.backbone import matching_backbone
@@ -44,6 +46,8 @@ class Export:
     repeats: bool
     """Whether training the configuration gives the exported prompt."""
     notes: list[str]
+    merged: str | None
+    """The backbone with the tuned weights in it, if the prompt has any."""
 
 
 def export(
@@ -82,7 +86,8 @@ def export(
             f"training {CONFIG_FILE}, uses today's: the same, except on SigLIP 2 and for images of more than 8 bits."
         )
 
-    with replacing(out, (PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER)) as new:
+    entries = [PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
+    with replacing(out, entries) as new:
         plugins = carry_plugins(search, stored, new, partial(lacking, to_serve=runs_added_parts(stored)))
         if stored.described:
             carry_descriptions(search, new, lacking)
@@ -90,8 +95,10 @@ def export(
             refitting.check_data(search, choice, observer)
         # The latest start knows of a move that the prompt does not.
         name, copy = backbone or search.settings.backbone, new / "backbone" if bundle else None
-        if backbone or refit or bundle:
-            name = _verified_backbone(stored, name, copy, observer)
+        loaded = None
+        if backbone or refit or bundle or can_merge(stored):
+            loaded = _verified_backbone(stored, name, copy, observer)
+            name = loaded.identity.name
         elif name.startswith(LOCAL) and not Path(name.removeprefix(LOCAL)).is_dir():
             note(f"The model cannot be served while {name} is missing. If it has moved, export with --backbone.")
         prompt = replace(stored, backbone=BackboneIdentity(name, stored.backbone.fingerprint))
@@ -103,6 +110,9 @@ def export(
             prompt, trial = refitting.refit(new / CONFIG_FILE, stored.select_on, observer)
         unchanged = not refit and prompt.backbone == stored.backbone
         (new / PROMPT_FILE).write_bytes(choice.prompt.read_bytes() if unchanged else prompt.to_bytes())
+        if loaded and can_merge(prompt):
+            observer.stage("Merging the tuned weights")
+            write_merged(prompt, loaded, new / MERGED_FOLDER)
         observer.stage("Writing the MLflow model")
         served = [new / path for path in plugins] if runs_added_parts(prompt) else []
         write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)
@@ -123,13 +133,14 @@ def export(
         bundled=bundle,
         repeats=repeats,
         notes=notes,
+        merged=str(out / MERGED_FOLDER) if can_merge(prompt) else None,
     )
 
 
-def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: Observer) -> str:
-    """Return the full name of a backbone that has the prompt's weights, having made any copy of it."""
+def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: Observer) -> Backbone:
+    """Return a backbone that has the prompt's weights, having made any copy of it."""
     backbone = matching_backbone(prompt, name, observer)
     if copy:
         observer.stage("Bundling the backbone")
         bundle_backbone(backbone, prompt.names, copy)
-    return backbone.identity.name
+    return backbone

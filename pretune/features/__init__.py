@@ -1,1 +1,1 @@
-"""What parts need of images, computed once: features in the cache, and pixels and patch tokens in memory."""
+"""What parts need of images, computed once and kept in the cache."""

@@ -1,46 +1,63 @@
 """Images in the forms that prompts take them in."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.image_tower import Clip, ImageTower
-from pretune.data.inspection import Progress
-from pretune.features.needs import Needs
-from pretune.features.reader import Reader, View
+from pretune.backbone.image_tower import Clip, ImageTower, by_clip, mean_of_frames, unit_means
+from pretune.features.needs import Form, Needs
+from pretune.features.stored_arrays import StoredArray
+
+Large = Sequence[NDArray[Any] | StoredArray]
+"""An array for each image. `np.asarray` maps one that is on disk."""
 
 
 @dataclass(frozen=True)
 class Images:
-    """NumPy arrays, which Ray shares between workers without copying."""
+    """The small forms are NumPy arrays, which Ray shares between workers without copying."""
 
     features: NDArray[np.float32] | None = None
     """The frozen tower's unit features: [images, width]."""
-    pixels: Sequence[Clip] | None = None
-    patches: Sequence[NDArray[np.float16]] | None = None
+    pixels: Large | None = None
+    patches: Large | None = None
     """The frozen tower's last tokens: for each image, [tokens, width]."""
     frames: NDArray[np.float32] | None = None
     """The frozen tower's raw feature of each frame: [images, frames, width]."""
+    hidden: Mapping[int, Large] = field(default_factory=dict)
+    """By the number of layers passed, the frozen tower's tokens: for each image, [frames, tokens, width]."""
     placed: Tensor | None = None
     """In a training batch, the features, already on the device."""
 
+    @classmethod
+    def of_forms(cls, forms: Mapping[Form, Any]) -> Self:
+        hidden = {form: arrays for form, arrays in forms.items() if isinstance(form, int)}
+        return cls(**{form: arrays for form, arrays in forms.items() if isinstance(form, str)}, hidden=hidden)
+
+    @classmethod
+    def of_clips(cls, clips: list[Clip], needs: Needs, tower: ImageTower, compute: Compute) -> Self:
+        """Compute the forms without the cache."""
+        return cls.of_forms(encoded(clips, needs.forms, tower, compute))
+
+    @property
+    def forms(self) -> dict[Form, Any]:
+        named = {"features": self.features, "pixels": self.pixels, "patches": self.patches, "frames": self.frames}
+        every: list[tuple[Form, Any]] = [*named.items(), *self.hidden.items()]
+        return {form: arrays for form, arrays in every if arrays is not None}
+
     def __len__(self) -> int:
-        return next(len(form) for form in (self.features, self.pixels, self.patches, self.frames) if form is not None)
+        return len(next(iter(self.forms.values())))
 
     def take(self, rows: Sequence[int]) -> Self:
-        return type(self)(
-            None if self.features is None else self.features[list(rows)],
-            None if self.pixels is None else [self.pixels[row] for row in rows],
-            None if self.patches is None else [self.patches[row] for row in rows],
-            None if self.frames is None else self.frames[list(rows)],
-        )
+        def taken(arrays: Any) -> Any:
+            return arrays[list(rows)] if isinstance(arrays, np.ndarray) else [arrays[row] for row in rows]
+
+        return self.of_forms({form: taken(arrays) for form, arrays in self.forms.items()})
 
     def batches(self, size: int, device: str) -> Iterator[Self]:
         """The features of all go to the device in one transfer."""
@@ -50,64 +67,40 @@ class Images:
             yield replace(batch, placed=None if placed is None else placed[first : first + size])
 
     def joined(self, other: Self) -> Self:
-        return type(self)(
-            None if self.features is None or other.features is None else np.vstack([self.features, other.features]),
-            None if self.pixels is None else [*self.pixels, *(other.pixels or ())],
-            None if self.patches is None else [*self.patches, *(other.patches or ())],
-            None if self.frames is None or other.frames is None else np.vstack([self.frames, other.frames]),
-        )
+        def both(first: Any, second: Any) -> Any:
+            return np.vstack([first, second]) if isinstance(first, np.ndarray) else [*first, *second]
 
-    @classmethod
-    def of_clips(cls, clips: list[Clip], forms: Needs, tower: ImageTower, compute: Compute) -> Self:
-        """Compute the forms without the cache."""
-        return cls(
-            tower.encode(clips, compute).cpu().numpy() if forms.features else None,
-            clips if forms.pixels else None,
-            [*tower.patch_tokens(clips, compute).half().cpu().numpy()] if forms.patches else None,
-            tower.encode_frames(clips, compute).cpu().numpy() if forms.frames else None,
-        )
+        return self.of_forms({form: both(arrays, other.forms[form]) for form, arrays in self.forms.items()})
+
+    def stored_arrays(self) -> Iterator[StoredArray]:
+        lists = (arrays for arrays in self.forms.values() if isinstance(arrays, list))
+        return (array for arrays in lists for array in arrays if isinstance(array, StoredArray))
 
 
-def read_images(
-    reader: Reader, groups: Sequence[Sequence[View]], forms: Needs, progress: Callable[[str, int, int], None]
-) -> list[Images]:
-    """Features come through the cache. Pixels and patch tokens are too large for it, and stay in memory."""
-    cached = _read_cached(reader, groups, forms, lambda done, total: progress("Encoding images", done, total))
-    if not (forms.pixels or forms.patches):
-        return cached
-
-    doing = "Encoding patches" if forms.patches else "Decoding images"
-    uncached, done, total = replace(forms, features=False, frames=False), 0, sum(map(len, groups))
-    result = []
-    for group, encoded in zip(groups, cached, strict=True):
-        pixels: list[Clip] = []
-        patches: list[NDArray[np.float16]] = []
-        for clips in reader.clips(group):
-            progress(doing, done, total)
-            batch = Images.of_clips(clips, uncached, reader.backbone.image, reader.compute)
-            pixels += batch.pixels or []
-            patches += batch.patches or []
-            done += len(clips)
-        result.append(
-            replace(encoded, pixels=pixels if forms.pixels else None, patches=patches if forms.patches else None)
-        )
-    progress(doing, total, total)
-    return result
+def encoded(clips: list[Clip], forms: Collection[Form], tower: ImageTower, compute: Compute) -> dict[Form, Any]:
+    """Return each form's arrays, from one pass that goes no deeper than they need."""
+    layers = len(tower.blocks.layers) if tower.blocks else 0
+    depths = {
+        form: form if isinstance(form, int) else layers for form in forms if form == "patches" or isinstance(form, int)
+    }
+    to_the_end = "features" in forms or "frames" in forms
+    arrays: dict[Form, Any] = {"pixels": clips} if "pixels" in forms else {}
+    if not (depths or to_the_end):
+        return arrays
+    frames, states = tower.frozen_pass(clips, compute, set(depths.values()), to_the_end=to_the_end)
+    if frames is not None and "features" in forms:
+        arrays["features"] = unit_means(frames, clips).cpu().numpy()
+    if frames is not None and "frames" in forms:
+        arrays["frames"] = by_clip(frames, clips).cpu().numpy()
+    for form, depth in depths.items():
+        if form == "patches":
+            arrays[form] = [*mean_of_frames(states[depth], clips).half().cpu().numpy()]
+        else:
+            by_image = states[depth].cpu().split([len(clip) for clip in clips])
+            arrays[form] = [each.numpy().astype(hidden_type(compute)) for each in by_image]
+    return arrays
 
 
-def _read_cached(reader: Reader, groups: Sequence[Sequence[View]], forms: Needs, progress: Progress) -> list[Images]:
-    """An image's feature follows from its frames', so no image passes the tower twice."""
-    if forms.frames:
-        by_group = reader.features(groups, progress, each_frame=True)
-        means = (functional.normalize(torch.from_numpy(frames).mean(dim=1), dim=-1) for frames in by_group)
-        return [Images(mean.numpy(), frames=frames) for mean, frames in zip(means, by_group, strict=True)]
-    if forms.features:
-        return [*map(Images, reader.features(groups, progress))]
-    return [Images() for _ in groups]
-
-
-def bytes_needed(reader: Reader, views: Sequence[View], forms: Needs) -> int:
-    tower = reader.backbone.image
-    width, height = tower.preprocess.size
-    pixels = 3 * width * height * sum(map(reader.frames_of, views)) if forms.pixels else 0
-    return pixels + (2 * tower.blocks.tokens * tower.blocks.width * len(views) if tower.blocks and forms.patches else 0)
+def hidden_type(compute: Compute) -> str:
+    """Under a lower precision the next product would round a hidden state anyway, so half the space will do."""
+    return "float32" if compute.dtype == torch.float32 else "float16"

@@ -4,6 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
+Form = str | int
+"""`features`, `frames`, `pixels` or `patches`; or a number of layers, for the hidden state after them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
@@ -13,6 +16,8 @@ class Needs:
     patches: bool = False
     pixels: bool = False
     frames: bool = False
+    hidden: tuple[int, ...] = ()
+    """The frozen image tower's states after so many layers."""
     views: int = 0
     """How many views of each shot `fit` gets, if the search has so many."""
     templates: tuple[str, ...] = ()
@@ -27,6 +32,19 @@ class Needs:
                 raise ValueError(f"the template '{template}' has no {{}} for the class name")
         object.__setattr__(self, "templates", tuple(templates))
 
+    @property
+    def forms(self) -> list[Form]:
+        return [*(name for name in ("features", "frames", "pixels", "patches") if getattr(self, name)), *self.hidden]
+
+    @property
+    def passes_image_tower(self) -> bool:
+        """Whether a trial itself sends the images through it."""
+        return self.pixels or bool(self.hidden)
+
+    @property
+    def has_large_forms(self) -> bool:
+        return self.passes_image_tower or self.patches
+
     @classmethod
     def of_all(cls, needs: Collection[Self]) -> Self:
         """Return the forms that any of them wants, without the templates."""
@@ -35,5 +53,6 @@ class Needs:
             patches=any(each.patches for each in needs),
             pixels=any(each.pixels for each in needs),
             frames=any(each.frames for each in needs),
+            hidden=tuple(sorted({depth for each in needs for depth in each.hidden})),
             views=max((each.views for each in needs), default=0),
         )

@@ -1,64 +1,38 @@
-"""What prompts need of images: features, each computed once and kept in the cache; pixels; and patch tokens."""
+"""Views in the forms that prompts need. Each is computed once, and then comes from the cache."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch.nn import functional
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.image_tower import Clip, ImageTower
+from pretune.backbone.image_tower import Clip
 from pretune.backbone.loading import Backbone
-from pretune.backbone.preprocess import Preprocess
-from pretune.cache import open_cache
-from pretune.data.decoding import decode
-from pretune.data.files import is_video
-from pretune.data.inspection import DECODING_THREADS, Picture, Progress
-from pretune.data.pixel_range import EACH, PixelScale
-from pretune.data.video import decode_video
-from pretune.errors import InputError
-from pretune.seeds import derive_seed
+from pretune.cache import Cache, open_cache
+from pretune.data.inspection import DECODING_THREADS, Progress
+from pretune.data.pixel_range import PixelScale
+from pretune.features.images import Images, encoded, hidden_type
+from pretune.features.needs import Form, Needs
+from pretune.features.shelves import FileShelf, RowShelf
+from pretune.features.stored_arrays import Folder, StoredArray
+from pretune.features.views import Framing, View
 
 BATCH = {"cpu": 8, "cuda": 128}
 
-
-@dataclass(frozen=True)
-class View:
-    """One way of seeing one image or video."""
-
-    picture: Picture
-    augment: str = "none"
-    number: int = 0
+_Shelves = Mapping[Form, RowShelf | FileShelf]
 
 
 @dataclass(frozen=True)
-class Framing:
-    """How a view becomes pixels, and those become what the cache keeps."""
+class Job:
+    """Views to encode together, and the forms that they lack."""
 
-    preprocess: Preprocess
-    frames: int
-    as_published: bool
-    pixel_range: PixelScale = None
-    each_frame: bool = False
-
-    def encode(self, clips: list[Clip], tower: ImageTower, compute: Compute) -> NDArray[np.float32]:
-        if self.each_frame:
-            return tower.encode_frames(clips, compute).expand(-1, self.frames, -1).cpu().numpy()
-        return tower.encode(clips, compute).cpu().numpy()
-
-    def clip(self, view: View) -> Clip:
-        file = _unchanged_file(view.picture)
-        if is_video(view.picture.example.name):
-            images = decode_video(file, self.frames)
-        else:
-            images = [decode(file, self.pixel_range, as_published=self.as_published)]
-        # One seed, so that all of a video's frames are cropped and flipped alike.
-        seed = derive_seed(view.picture.digest, view.number)
-        # Contiguous, or older NumPy would have Ray copy it to every worker.
-        return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
+    views: list[View]
+    forms: tuple[Form, ...]
 
 
 class Extractors(Protocol):
@@ -67,8 +41,8 @@ class Extractors(Protocol):
     @property
     def compute(self) -> Compute: ...
 
-    def encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Yield each batch's place and its features, in any order."""
+    def encode(self, framing: Framing, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
+        """Yield each job's place and its arrays, in any order."""
 
 
 @dataclass(frozen=True)
@@ -83,84 +57,92 @@ class Reader:
     pixel_range: PixelScale = None
     extractors: Extractors | None = None
 
-    def features(
-        self, groups: Sequence[Sequence[View]], progress: Progress, *, each_frame: bool = False
-    ) -> list[NDArray[np.float32]]:
-        """Return unit features [views, width] for each group, and report how many of the uncached ones are done.
+    def read(self, groups: Sequence[Sequence[View]], needs: Needs, progress: Progress) -> list[Images]:
+        """Return each group's images, and report how many of the uncached views are done.
 
-        With `each_frame` they are raw, and [views, frames, width].
         Groups never share a batch, so that not even the rounding of one split depends on another's images.
         """
-        framing = replace(self._framing, each_frame=each_frame)
-        recipe = repr((astuple(framing.preprocess), self.as_published))
-        if each_frame:
-            recipe += f" each of {self.frames} frames"
-        keyed = [[(self._key(view, recipe), view) for view in group] for group in groups]
-        compute, encode = (
-            (self.extractors.compute, self.extractors.encode) if self.extractors else (self.compute, self._encode)
-        )
-        identity, precision = self.backbone.identity, compute.precision
-        with open_cache(
-            f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
-        ) as cache:
-            known = {key: feature for group in keyed for key, _ in group if (feature := cache.get(key))}
-            cached, wanted = len(known), len({key for group in keyed for key, _ in group})
-            batches = [*_batches(keyed, known, BATCH[compute.device])]
-            if batches:
-                progress(0, wanted - cached)
-            for at, features in encode(framing, [[*batch.values()] for batch in batches]):
-                new = {key: feature.astype("<f4").tobytes() for key, feature in zip(batches[at], features, strict=True)}
-                cache.add(new.items())
-                known |= new
-                progress(len(known) - cached, wanted - cached)
-        width = self.backbone.text.feature_width
-        shape = (self.frames, width) if each_frame else (width,)
-        return [
-            np.array([np.frombuffer(known[key], "<f4") for key, _ in group], np.float32).reshape(-1, *shape)
-            for group in keyed
-        ]
+        identity, precision = self.backbone.identity, self._encoder.compute.precision
+        name, holds = f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
+        with open_cache(name, holds) as cache:
+            shelves: _Shelves = {**self._row_shelves(needs, cache), **self._file_shelves(needs)}
+            jobs = [*self._jobs(groups, shelves)]
+            done, total = 0, sum(len(job.views) for job in jobs)
+            if jobs:
+                progress(done, total)
+            for at, arrays in self._encoder.encode(self._framing, jobs):
+                for form in jobs[at].forms:
+                    shelves[form].add(jobs[at].views, arrays[form])
+                done += len(jobs[at].views)
+                progress(done, total)
+        return [_images({form: shelf.read(group) for form, shelf in shelves.items()}) for group in groups]
+
+    def stored_arrays(self, views: Sequence[View], needs: Needs) -> list[StoredArray]:
+        """Return the files that reading these will leave in the cache."""
+        return [array for shelf in self._file_shelves(needs).values() for array in shelf.read(views)]
 
     def clips(self, views: Sequence[View]) -> Iterator[list[Clip]]:
-        """Yield the views' pixels, a batch at a time."""
+        """Yield the views' pixels, a batch at a time and without the cache."""
         size = BATCH[self.compute.device]
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             for first in range(0, len(views), size):
                 yield list(pool.map(self._framing.clip, views[first : first + size]))
 
-    def frames_of(self, view: View) -> int:
-        return self.frames if is_video(view.picture.example.name) else 1
+    def encode(self, framing: Framing, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
+        """Do in this process what `Extractors` do."""
+        with ThreadPoolExecutor(DECODING_THREADS) as pool:
+            for at, job in enumerate(jobs):
+                yield at, encoded([*pool.map(framing.clip, job.views)], job.forms, self.backbone.image, self.compute)
 
     @property
+    def _encoder(self) -> Extractors:
+        return self.extractors or self
+
+    @cached_property
     def _framing(self) -> Framing:
         preprocess = self.backbone.image.preprocess.with_resize(self.resize)
         return Framing(preprocess, self.frames, self.as_published, self.pixel_range)
 
-    def _encode(self, framing: Framing, batches: Sequence[list[View]]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        with ThreadPoolExecutor(DECODING_THREADS) as pool:
-            for at, views in enumerate(batches):
-                yield at, framing.encode([*pool.map(framing.clip, views)], self.backbone.image, self.compute)
+    def _row_shelves(self, needs: Needs, cache: Cache) -> dict[Form, RowShelf]:
+        """An image's feature follows from its frames', so only one of the two is kept."""
+        width, key = self.backbone.text.feature_width, self._framing.key
+        if needs.frames:
+            of_frames = partial(key, variant=f" each of {self.frames} frames")
+            return {"frames": RowShelf(cache, of_frames, (self.frames, width))}
+        return {"features": RowShelf(cache, key, (width,))} if needs.features else {}
 
-    def _key(self, view: View, recipe: str) -> bytes:
-        picture = view.picture
-        parts: list[object] = [picture.digest, view.augment, view.number, recipe]
-        if is_video(picture.example.name):
-            parts.append(self.frames)
-        if picture.extent and self.pixel_range != EACH:
-            parts += map(float, picture.extent.range_under(self.pixel_range))
-        return hashlib.sha256(repr(tuple(parts)).encode()).digest()
+    def _file_shelves(self, needs: Needs) -> dict[Form, FileShelf]:
+        framing, identity, compute = self._framing, self.backbone.identity, self._encoder.compute
+        width, height = framing.preprocess.size
+        shelves: dict[Form, FileShelf] = {}
+        if needs.pixels:
+            folder = Folder("pixels-v1", "decoded pixels", "uint8")
+            shelves["pixels"] = FileShelf(folder, framing.key, lambda view: (framing.frames_of(view), 3, height, width))
+        if not (blocks := self.backbone.image.blocks):
+            return shelves
+        name, tokens = f"hidden-v1-{identity.fingerprint}-{compute.precision}", (blocks.tokens, blocks.width)
+        if needs.patches:
+            folder = Folder(f"{name}-patches", f"patch tokens from {identity.name}", "float16")
+            shelves["patches"] = FileShelf(folder, framing.key, lambda _: tokens)
+        for depth in needs.hidden:
+            folder = Folder(f"{name}-{depth}", f"states after layer {depth} of {identity.name}", hidden_type(compute))
+            shelves[depth] = FileShelf(folder, framing.key, lambda view: (framing.frames_of(view), *tokens))
+        return shelves
+
+    def _jobs(self, groups: Sequence[Sequence[View]], shelves: _Shelves) -> Iterator[Job]:
+        seen, size = set[bytes](), BATCH[self._encoder.compute.device]
+        for group in groups:
+            by_forms = defaultdict[tuple[Form, ...], list[View]](list)
+            for view in group:
+                if (key := self._framing.key(view)) not in seen:
+                    seen.add(key)
+                    by_forms[tuple(form for form, shelf in shelves.items() if not shelf.has(view))].append(view)
+            by_forms.pop((), None)
+            for forms, views in by_forms.items():
+                yield from (Job(views[first : first + size], forms) for first in range(0, len(views), size))
 
 
-def _batches(groups: list[list[tuple[bytes, View]]], known: Iterable[bytes], size: int) -> Iterator[dict[bytes, View]]:
-    seen = set(known)
-    for group in groups:
-        missing = [*{key: view for key, view in group if key not in seen}.items()]
-        seen.update(key for key, _ in missing)
-        yield from (dict(missing[first : first + size]) for first in range(0, len(missing), size))
-
-
-def _unchanged_file(picture: Picture) -> bytes:
-    """A file that changed since it was hashed would leave a wrong feature in the cache for good."""
-    file = picture.example.read()
-    if hashlib.sha256(file).hexdigest() != picture.digest:
-        raise InputError(f"{picture.example.location} changed while pretune was reading it. Run the command again.")
-    return file
+def _images(forms: dict[Form, Any]) -> Images:
+    if "frames" in forms:
+        forms["features"] = functional.normalize(torch.from_numpy(forms["frames"]).mean(dim=1), dim=-1).numpy()
+    return Images.of_forms(forms)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import torch
@@ -17,10 +18,11 @@ from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelScale
 from pretune.data.problems import unlabelled_warnings
 from pretune.errors import InputError
-from pretune.features.images import Images, read_images
-from pretune.features.reader import BATCH, Reader, View
+from pretune.features.images import Images
+from pretune.features.reader import BATCH, Reader
 from pretune.features.sentences import name_warnings
 from pretune.features.texts import description_features
+from pretune.features.views import View
 from pretune.inference.backbone import matching_backbone
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer
@@ -29,7 +31,7 @@ from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.descriptions import USUAL_WEIGHT, reads_frozen_text_once_saved
 from pretune.runs.observer import Observer
 
-_IN_MEMORY = 128
+_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -77,16 +79,21 @@ class Classifier:
         scale = scale or self.prompt.pixel_range
         scorer = self._scorer(names)  # a name that is too long should not wait for the images
         reader = Reader(self.backbone, self.compute, self.prompt.resize, self.prompt.frames, as_published, scale)
-        views = [*map(View, pictures)]
+        views, needs = [*map(View, pictures)], scorer.needs
         if not scorer.works_on_each_image:
-            [images] = read_images(reader, [views], scorer.needs, self.observer.images)
+            [images] = reader.read([views], needs, partial(self.observer.images, "Encoding images"))
             return torch.cat([*scorer.logits(images)]).cpu()
-        batches: list[Tensor] = []
-        for first in range(0, len(views), _IN_MEMORY):
-            self.observer.images("Classifying images", first, len(views))
-            [images] = read_images(reader, [views[first : first + _IN_MEMORY]], scorer.needs, lambda *_: None)
+        if needs.has_large_forms:  # which serve once, and so stay out of the cache
+            parts = (Images.of_clips(each, needs, self.backbone.image, self.compute) for each in reader.clips(views))
+        else:
+            groups = (views[first : first + _AT_ONCE] for first in range(0, len(views), _AT_ONCE))
+            parts = (reader.read([group], needs, lambda *_: None)[0] for group in groups)
+        batches, done = list[Tensor](), 0
+        self.observer.images("Classifying images", done, len(views))
+        for images in parts:
             batches += scorer.logits(images)
-        self.observer.images("Classifying images", len(views), len(views))
+            done += len(images)
+            self.observer.images("Classifying images", done, len(views))
         return torch.cat(batches).cpu()
 
     def predict_files(self, pictures: Sequence[Picture], names: list[str]) -> list[Prediction]:

@@ -57,13 +57,15 @@ def check_parts(
 
 
 def _distinct(parts: Iterable[Part]) -> Parts:
-    found = {(type(part), *map(part.params.get, ["method", *part.parameters])): part for part in parts}
+    found = {
+        (type(part), *map(part.params.get, ["method", *part.parameters, *part.also_reads])): part for part in parts
+    }
     return Parts(found.values())
 
 
 def _problems(part: Part, towers: Towers) -> list[str]:
     needs, key = part.needs(), part.key()
-    if towers.vision_width or not (needs.pixels or needs.patches):
+    if towers.vision_width or not needs.has_large_forms:
         return part.check(towers)
     return [
         f"{key}: {part.params[key]} needs a plain Vision Transformer, and this image tower is a ResNet or another "

@@ -1,7 +1,7 @@
 """A user's part on random numbers, so that a slip in it stops the search before it starts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +67,7 @@ class Rehearsal:
         frozen_text = {template: self._units(count)} if template else {}
         features = self._units(min(_VIEWS, part.needs().views), count)
         shots = Shots(features, torch.arange(count), torch.ones(count, dtype=torch.long), 1.0, frozen_text)
+        shots = replace(shots, text=self._units(count) if part.follows_text else None)
         part.fitted = loaded.fitted = part.fit(shots)
         if set(part.fitted) != set(part.fits):
             yield f"The fit of '{part.name}' returns {sorted(part.fitted)}. List exactly those names in its fits."

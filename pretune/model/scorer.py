@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pretune.backbone.image_tower import by_clip, unit_means
+from pretune.backbone.transformer import UNCHANGED, Changes
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.model.candidates import Candidates
-from pretune.parts.core.arguments import Batch, Output, Scored, Towers, Vectors
+from pretune.model.candidates import Candidates, adjusted
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Towers, Vectors
 from pretune.parts.core.part import Part, Parts
 
 # Images a batch in inference, when a prompt needs nothing but their features, and when it runs a network on each.
@@ -34,33 +37,34 @@ class Scorer:
 
     @property
     def changes_image_features(self) -> bool:
-        return bool(self.parts.having(Part.pool)) or self.vectors.vision is not None
+        return bool(self.parts.having(Part.pool)) or self.needs.passes_image_tower
 
-    @property
+    @cached_property
     def needs(self) -> Needs:
         """The forms in which it takes images."""
-        is_prompted = self.vectors.vision is not None
-        own = Needs(features=not is_prompted, pixels=is_prompted)
-        return Needs.of_all([own, *(part.needs() for part in self.parts)])
+        needs = Needs.of_all([Needs(pixels=self.vectors.vision is not None), *(part.needs() for part in self.parts)])
+        return needs if needs.passes_image_tower else replace(needs, features=True)
 
     @cached_property
     def shared_text(self) -> Tensor:
         """The classes' features without a fusion, which serve every image."""
-        return self._text(self.vectors.context)
+        return self._text(self.vectors.context, self.candidates)
 
-    def score(self, batch: Batch) -> Output:
-        """Return what training sees."""
-        image, scale = self._image(batch), self.towers.text.logit_scale
-        context = self.vectors.context
+    def score(self, batch: Batch, skipping: Part | None = None) -> Output:
+        """Return what training sees. In a step, one part may be `skipping` classes."""
+        (image, second), scale = self._image(batch), self.towers.text.logit_scale
+        context, kept = self.vectors.context, None
         for part in self.parts:
             context = part.fuse(context, batch)
-        if context is self.vectors.context:
-            text = self.shared_text
-            logits = scale * image @ text.T
+        if skipping:
+            assert isinstance(batch, LabelledBatch)
+            kept = skipping.step_classes(image, batch.labels)
+            some = self._text(context, self.candidates.only(kept))
+            text = skipping.frozen_text.expand(*some.shape[:-2], -1, -1).index_copy(-2, kept, some)
         else:
-            text = self._text(context)
-            logits = scale * torch.einsum("iw,icw->ic", image, text)
-        output = Output(image, text, logits, scale, self.candidates.trained)
+            text = self.shared_text if context is self.vectors.context else self._text(context, self.candidates)
+        second_logits = None if second is None else _logits(second, text, scale)
+        output = Output(image, text, _logits(image, text, scale), scale, self.candidates.trained, second_logits, kept)
         for part in self.parts:
             output = replace(output, logits=part.logits(output))
         return output
@@ -75,11 +79,12 @@ class Scorer:
             with torch.no_grad():
                 output = self.score(batch)
             frozen = None if images.features is None else batch.features
-            yield Scored(output.logits, output.image, output.scale, output.trained, self.candidates.frozen_text, frozen)
+            text, second = self.candidates.frozen_text, output.second_logits
+            yield Scored(output.logits, output.image, output.scale, output.trained, text, frozen, second)
 
     @torch.no_grad()
     def image_features(self, images: Images) -> Tensor:
-        return torch.cat([*map(self._image, self._batches(images))])
+        return torch.cat([self._image(batch)[0] for batch in self._batches(images)])
 
     def _batches(self, images: Images) -> Iterator[Batch]:
         size = _AT_ONCE_THROUGH_NETWORKS if self.works_on_each_image else _AT_ONCE
@@ -87,28 +92,44 @@ class Scorer:
             rows = range(first, min(first + size, len(images)))
             yield Batch(images.take(rows), self.towers.text.compute.device)
 
-    def _image(self, batch: Batch) -> Tensor:
-        prompts, pooling = self.vectors.vision, self.parts.having(Part.pool)
-        if prompts is None and not pooling:
-            return batch.features
-        if prompts is None:
-            frames = batch.frames
-        else:
-            tower, pixels, compute = self.towers.image, batch.images.pixels, self.towers.text.compute
-            assert tower
-            assert pixels is not None
-            if not pooling:
-                return tower.encode(pixels, compute, prompts)
-            frames = tower.encode_frames(pixels, compute, prompts)
-        [part] = pooling
-        return functional.normalize(part.pool(frames), dim=-1)
+    @cached_property
+    def _changes(self) -> dict[str, Changes | None]:
+        return {side: self.parts.changes(side) for side in ("image", "text")}
 
-    def _text(self, context: Tensor) -> Tensor:
-        candidates, features = self.candidates, self.candidates.fixed_text
+    def _image(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Return the images' unit features, and any second ones."""
+        pooling = self.parts.having(Part.pool)
+        if not self.needs.passes_image_tower:
+            return functional.normalize(pooling[0].pool(batch.frames), dim=-1) if pooling else batch.features, None
+
+        tower, compute, prompts = self.towers.image, self.towers.text.compute, self.vectors.vision
+        start = max(self.needs.hidden, default=0)
+        arrays = batch.images.hidden[start] if start else batch.images.pixels
+        assert tower
+        assert arrays is not None
+        clips = [*map(np.asarray, arrays)]
+        if changes := self._changes["image"]:
+            frames, *others = tower.changed_frames(clips, start, compute, changes, prompts).unbind(1)
+        else:
+            frames, others = tower.frames(clips, compute, prompts), []
+        second = unit_means(others[0], clips) if others else None
+        if pooling:
+            return functional.normalize(pooling[0].pool(by_clip(frames, clips)), dim=-1), second
+        return unit_means(frames, clips), second
+
+    def _text(self, context: Tensor, candidates: Candidates) -> Tensor:
+        features = candidates.fixed_text
         if features is None:
-            own = [part.class_vectors(candidates.frozen_text) for part in self.parts.having(Part.class_vectors)]
-            features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, *own)
+            owns = (part.class_vectors(candidates.frozen_text) for part in self.parts.having(Part.class_vectors))
+            changes = self._changes["text"] or UNCHANGED
+            features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, next(owns, None), changes)
+            features = adjusted(features, candidates.described, self.parts)
         return functional.normalize(features, dim=-1)
+
+
+def _logits(image: Tensor, text: Tensor, scale: float) -> Tensor:
+    """With a fusion, each image has text features of its own."""
+    return scale * image @ text.T if text.dim() == 2 else scale * torch.einsum("iw,icw->ic", image, text)
 
 
 @torch.no_grad()

@@ -17,6 +17,11 @@ _DEPT = {"head": "dept", "head_strength": _with_head("dept", 0.7), "lr": 0.0035,
 _A5_CONTEXT = {"context_length": 32, "init": "random", "class_position": "middle"}
 _A5_HEAD = {"temporal": True, "temporal_residual": False, "temporal_spread": 0.01}
 _VIDEO = {"optimizer": "adamw", "temporal_layers": 1}
+# These two train for a number of steps. Their epochs only cut that into parts, for pruning and checkpoints.
+_BY_STEPS = {"optimizer": "adamw", "lr": 2e-4, "weight_decay": 0.01, "epochs": 20}
+_SECOND_STAGE = {"head": "prototypes", "head_strength": _with_head("prototypes", 1.0)}
+_SKIPPING = {"skip_classes": True, "one_class_batches": True, "batch_size": 4}
+_SKIP_RATES = {"lr": 2e-5, "warm_up_rate": 1e-6, "tuning_rate": 1.0, "tuning_image_rate": 0.25}
 
 # Published values: these never change.
 PRESETS: dict[str, Params] = {
@@ -42,6 +47,17 @@ PRESETS: dict[str, Params] = {
     "actionclip": _VIDEO | {"temporal_layers": 6, "lr": 5e-5, "weight_decay": 0.2, "epochs": 50, "batch_size": 128},
     "xclip": _VIDEO | {"lr": 8e-5, "weight_decay": 0.001, "epochs": 30, "label_smoothing": 0.1},
     "a5": _VIDEO | _A5_CONTEXT | _A5_HEAD | {"lr": 1e-4, "weight_decay": 0.01, "batch_size": 64},
+    "lora": _BY_STEPS | {"tuning": "lora", "steps_per_shot": 500},
+    "2sfs": _BY_STEPS | _SECOND_STAGE | {"tuning": "norms", "steps_per_shot": 180},
+    "mmrl": {
+        "tuning": "mmrl",
+        "regularizer": "cosine",
+        "optimizer": "adamw",
+        "lr": 1e-3,
+        "epochs": 10,
+        "batch_size": 4,
+    },
+    "skip_tuning": _SKIPPING | _SKIP_RATES | {"tuning": "layers", "epochs": 20},
 }
 
 METHOD = Parameter("pre", "The preset that supplies the other defaults.", kind=OneOf(PRESETS))

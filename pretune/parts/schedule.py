@@ -1,37 +1,111 @@
-"""The schedule that these methods share: an epoch of warm-up, and then a cosine."""
+"""How long and how fast any optimiser trains: CoOp's schedule of epochs, or CLIP-LoRA's budget of steps."""
 
 import math
+from dataclasses import dataclass
 
 from pretune.kinds import Integer, Real
+from pretune.parts.core.arguments import Pace
+from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.core.parameter import Condition, Parameter
 from pretune.parts.core.part import Part
 
-WARM_UP_RATE = 1e-5
+WARM_UP_RATE, LAST_RATE = 1e-5, 1e-6
 PAST_WARM_UP = Condition("epochs above 1", ("epochs",), lambda params: params["epochs"] > 1)
+_BY_EPOCHS = Condition("no steps_per_shot", ("steps_per_shot",), lambda params: not params.get("steps_per_shot"))
 
 
 class Schedule(Part):
-    """How long and how fast any optimiser trains."""
+    """The parameters of every trained method."""
 
     name = "schedule"
     order = 60
 
-    epochs = Parameter(50, "Passes over the shots.", kind=Integer(1, 10_000))
+    epochs = Parameter(50, "Passes over the shots, or equal parts of any steps_per_shot.", kind=Integer(1, 10_000))
     lr = Parameter(
         0.002,
-        "The learning rate after the first epoch, which warms up.",
+        "The learning rate after any warm-up.",
         when=PAST_WARM_UP,
         kind=Real(0, low_allowed=False),
     )
     batch_size = Parameter(32, "Images a step.", kind=Integer(1, 65_536))
     weight_decay = Parameter(5e-4, "On every trained tensor.", kind=Real(0))
+    steps_per_shot = Parameter(
+        0,
+        "If above 0, training takes so many steps for each shot of a class, without a warm-up.",
+        when=PAST_WARM_UP,
+        kind=Integer(0, 100_000),
+    )
+    warm_up_rate = Parameter(WARM_UP_RATE, "The learning rate of the first epoch.", when=_BY_EPOCHS, kind=Real(0))
+    one_class_batches = Parameter(False, "Fill each batch from one class, if every class has that many shots.")
 
-    def learning_rate(self, epoch: int) -> float:
-        return scheduled_rate(epoch, self.epochs, self.lr)
+    def pace(self, labels: Tensor, paced_as: int) -> Pace:
+        if self.steps_per_shot:
+            steps = self.steps_per_shot * shots_a_class(labels.bincount())
+            return _ByBudget(self, labels, math.ceil(steps / self.epochs))
+        return _ByEpochs(self, labels, max(1, paced_as // self.batch_size))
 
 
-def scheduled_rate(epoch: int, epochs: int, peak: float) -> float:
+@dataclass(frozen=True)
+class _ByEpochs:
+    """An epoch has one view and one rate. A fold passes over its shots several times in each."""
+
+    schedule: Schedule
+    labels: Tensor
+    steps: int
+
+    def passes(self, epoch: int) -> list[tuple[int, Tensor]]:
+        return [(epoch - 1, rows) for rows in self._shuffles()]
+
+    def rate(self, epoch: int, step: int) -> float:
+        return scheduled_rate(epoch, self.schedule.epochs, self.schedule.lr, self.schedule.warm_up_rate)
+
+    def _shuffles(self) -> list[Tensor]:
+        shuffles, left = [], self.steps
+        while left:
+            shuffles.append(self._batches()[:left])
+            left -= len(shuffles[-1])
+        return shuffles
+
+    def _batches(self) -> Tensor:
+        """As published, a short last batch is dropped unless it is the only one."""
+        size = min(self.schedule.batch_size, len(self.labels))
+        rows = torch.randperm(len(self.labels))
+        if self.schedule.one_class_batches:
+            by_class = [rows[self.labels[rows] == label] for label in self.labels.unique()]
+            if min(map(len, by_class)) >= size:
+                batches = torch.cat([_whole_batches(own, size) for own in by_class])
+                return batches[torch.randperm(len(batches))]
+        return _whole_batches(rows, size)
+
+
+class _ByBudget(_ByEpochs):
+    """Each pass takes the next view, and each step its own rate."""
+
+    def passes(self, epoch: int) -> list[tuple[int, Tensor]]:
+        shuffles = self._shuffles()
+        return [*enumerate(shuffles, (epoch - 1) * len(shuffles))]
+
+    def rate(self, epoch: int, step: int) -> float:
+        return falling_rate((epoch - 1 + step / self.steps) / self.schedule.epochs, self.schedule.lr)
+
+
+def _whole_batches(rows: Tensor, size: int) -> Tensor:
+    return rows[: len(rows) // size * size].view(-1, size)
+
+
+def shots_a_class(class_sizes: Tensor) -> int:
+    """Return the mean, of the classes that have any."""
+    return round(class_sizes[class_sizes > 0].double().mean().item())
+
+
+def scheduled_rate(epoch: int, epochs: int, peak: float, warm_up: float = WARM_UP_RATE) -> float:
     """As published, the cosine starts after the warm-up but has the whole run's period, so it never reaches 0."""
     if epoch == 1:
-        return WARM_UP_RATE
+        return warm_up
     return peak / 2 * (1 + math.cos(math.pi * (epoch - 2) / epochs))
+
+
+def falling_rate(done: float, peak: float) -> float:
+    """Return the rate on a cosine from the peak to `LAST_RATE`, once that share of the steps is done."""
+    last = min(peak, LAST_RATE)
+    return last + (peak - last) / 2 * (1 + math.cos(math.pi * done))

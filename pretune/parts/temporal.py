@@ -6,7 +6,7 @@ from pretune.features.needs import Needs
 from pretune.kinds import Integer, Real
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.parameter import PROMPTED, TRAINED, UNPROMPTED, Parameter, Params
+from pretune.parts.core.parameter import TRAINED, VIDEO_HEADS, Condition, Parameter, Params
 from pretune.parts.core.part import Part
 
 _HEADS = 8
@@ -17,7 +17,11 @@ class Temporal(Part):
 
     name = "temporal"
     order = 55
-    requires = PROMPTED
+    requires = Condition(
+        f"a method with epochs, other than {' and '.join(VIDEO_HEADS)}",
+        ("method",),
+        lambda params: TRAINED.holds(params) and params["method"] not in VIDEO_HEADS,
+    )
 
     temporal = Parameter(False, "Pool a video's frames with a Transformer. actionclip and xclip always do.")
     temporal_layers = Parameter(1, "Its depth.", kind=Integer(1, 12))
@@ -26,8 +30,7 @@ class Temporal(Part):
 
     @classmethod
     def is_on(cls, params: Params) -> bool:
-        """A method that has epochs and no context has nothing else to train."""
-        return super().is_on(params) or (TRAINED.holds(params) and UNPROMPTED.holds(params))
+        return super().is_on(params) or params["method"] in VIDEO_HEADS
 
     def needs(self) -> Needs:
         return Needs(frames=True)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.features.sentences import template_sentences
 from pretune.kinds import Text, Value
-from pretune.parts.core.parameter import ALWAYS, UNPROMPTED, Condition, Parameter
+from pretune.parts.core.arguments import Towers
+from pretune.parts.core.parameter import ALWAYS, UNPROMPTED, VIDEO_HEADS, Condition, Parameter
 from pretune.parts.core.part import Part
 
 
@@ -25,8 +26,15 @@ class ZeroShot(Part):
     name = "zeroshot"
     order = 85
     requires = UNPROMPTED
+    also_reads = ("tuning",)
 
     template = template_parameter()
+
+    def check(self, towers: Towers) -> list[str]:
+        method = self.params["method"]
+        if self.params.get("tuning") != "none" or method in VIDEO_HEADS:
+            return []
+        return [f"method: {method} has no context, so tuning: none leaves it nothing to train. Use another of either."]
 
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
         return template_sentences(self.template, classes, tokenizer)

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import metadata
+from itertools import chain
 
 import torch
 
@@ -20,6 +21,7 @@ from pretune.data.selection import Selection, differing_splits
 from pretune.features.needs import Needs
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
+from pretune.features.stored_arrays import check_room
 from pretune.features.texts import Described, description_features
 from pretune.model.feasibility import check_configurations, check_shots
 from pretune.parts.core.parameter import Params
@@ -27,7 +29,7 @@ from pretune.runs.observer import Observer
 from pretune.runs.records import Listing, Manifest
 from pretune.search.selecting import select_all
 from pretune.training.execution import Workload
-from pretune.training.task import Task, Tasks, build_task, provenance
+from pretune.training.task import Task, Tasks, build_task, provenance, view_groups
 from pretune.version import __version__
 
 _LIBRARIES = ("torch", "torchvision", "open_clip_torch", "transformers", "pillow", "ray", "optuna", "mlflow")
@@ -116,45 +118,52 @@ class Inputs:
         return Workload(tasks, tower, self.spec.registry, settings.precision, settings.cuda_graphs)
 
     def tasks(self, draws: list[Draw], extractors: Extractors | None = None) -> Tasks:
+        if not self._tasks:
+            self._check_room(extractors)
         for draw in draws:
             if draw not in self._tasks:
                 self._tasks[draw] = {name: self._task(name, draw, extractors) for name in self._selections}
         torch.cuda.empty_cache()
         return {draw: self._tasks[draw] for draw in draws}
 
+    def _check_room(self, extractors: Extractors | None) -> None:
+        """For every draw at once, so that a search cannot run out of disk when it comes to its confirmation."""
+        arrays, folds = [], self.spec.settings.select_on == "base_folds"
+        for drawn in self._selections.values():
+            needs = Needs.of_all(self._needs(next(iter(drawn.values()))))
+            for selection in map(self._seen, drawn.values()) if needs.has_large_forms else ():
+                groups = view_groups(selection, self._augment_of(selection), self._views_of(selection), folds=folds)
+                arrays += self._reader(selection, extractors).stored_arrays([*chain(*groups)], needs)
+        if statement := check_room(arrays):
+            self._observer.note(statement)
+
     def _task(self, name: str, draw: Draw, extractors: Extractors | None) -> Task:
-        settings, selection = self.spec.settings, self._selections[name][draw]
-        augment = settings.augment or selection.dataset.augment
-        views = self._views_of(selection)
-        if self.spec.searching and self.on_all_classes:
-            views = max(1, views)  # the linear probe trains even if no prompt does
+        selection = self._selections[name][draw]
+        augment, views = self._augment_of(selection), self._views_of(selection)
         if augment in ("reference", "mild") and not self._tasks and name == next(iter(self._selections)):
             self._note_few_views(views)
-        tasks = len(self._selections) * len(self._selections[name])
-        which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if tasks > 1 else ""
-        reader = Reader(
-            self.backbone,
-            self.compute,
-            settings.resize,
-            settings.frames,
-            selection.dataset.benchmark,
-            selection.pixel_range,
-            extractors,
-        )
+        has_several = len(self._selections) * len(self._selections[name]) > 1
+        which = f" ({name}, {draw.shots} shots, seed {draw.seed})" if has_several else ""
         like = next((earlier[name] for earlier in self._tasks.values()), None)
         task = build_task(
-            selection.without_new_val() if settings.select_on == "base" else selection,
-            reader,
+            self._seen(selection),
+            self._reader(selection, extractors),
             self._needs(selection),
             augment=augment,
             views=views,
-            progress=partial(self._progress, which),
-            folds=settings.select_on == "base_folds",
+            progress=partial(self._observer.images, f"Encoding images{which}"),
+            folds=self.spec.settings.select_on == "base_folds",
             like=like,
-            among=tasks,
         )
         described = like.described if like else self._described(selection)
         return replace(task, provenance=self._provenance(selection), described=described)
+
+    def _seen(self, selection: Selection) -> Selection:
+        return selection.without_new_val() if self.spec.settings.select_on == "base" else selection
+
+    def _reader(self, selection: Selection, extractors: Extractors | None) -> Reader:
+        resize, frames, as_published = self.spec.settings.resize, self.spec.settings.frames, selection.dataset.benchmark
+        return Reader(self.backbone, self.compute, resize, frames, as_published, selection.pixel_range, extractors)
 
     def _note_few_views(self, views: int) -> None:
         if views < self._epochs:
@@ -174,17 +183,18 @@ class Inputs:
         self._observer.stage("Encoding the descriptions")
         return description_features(self.spec.descriptions.of(selection.classes), self.backbone.text.to(self.compute))
 
+    def _augment_of(self, selection: Selection) -> str:
+        return self.spec.settings.augment or selection.dataset.augment
+
     def _views_of(self, selection: Selection) -> int:
-        augment = self.spec.settings.augment or selection.dataset.augment
-        return min(1 if augment == "none" else self._views, self._wanted_views)
+        views = min(1 if self._augment_of(selection) == "none" else self._views, self._wanted_views)
+        # The linear probe trains even if no prompt does.
+        return max(1, views) if self.spec.searching and self.on_all_classes else views
 
     def _needs(self, selection: Selection) -> set[Needs]:
         registry, tokenizer = self.spec.registry, self.backbone.text.tokenizer
         filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in self._representatives)
         return {needs for params in filled for needs in registry.parts_of(params).needs()}
-
-    def _progress(self, which: str, doing: str, done: int, total: int) -> None:
-        self._observer.images(doing + which, done, total)
 
     def _provenance(self, selection: Selection) -> Provenance:
         settings = self.spec.settings

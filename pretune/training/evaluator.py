@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Evaluator:
         """By whether they have the new classes. They hold until the weights change, as do the choices."""
         self._has_chosen = False
         self._is_fitted = False
-        """The fit outlasts a step, unless that changes the image features."""
+        """The fit outlasts a step, unless that changes what it was fitted to."""
 
     @property
     def fitted_views(self) -> int:
@@ -52,7 +53,7 @@ class Evaluator:
     def scorer(self, *, with_new: bool = True) -> Scorer:
         if with_new not in self._scorers:
             scorer = self._unfitted(self._all_candidates if with_new else self.base_candidates)
-            if not self._is_fitted or (scorer.changes_image_features and not self._scorers):
+            if not self._is_fitted or (self._fit_goes_stale(scorer) and not self._scorers):
                 self._fit(scorer)
             self._scorers[with_new] = scorer
         return self._scorers[with_new]
@@ -83,13 +84,17 @@ class Evaluator:
     def cost(self) -> Cost:
         """Of classifying one more image among all the classes, once all that serves every image is computed."""
         image, scorer = self._task.val.views[0].take([0]), self.scorer()
-        if image.pixels:  # of a video, one frame
-            image = replace(image, pixels=[image.pixels[0][:1]])
+        # Of a video, one frame.
+        pixels = image.pixels and [np.asarray(image.pixels[0])[:1]]
+        hidden = {depth: [np.asarray(states[0])[:1]] for depth, states in image.hidden.items()}
+        image = replace(image, pixels=pixels, hidden=hidden)
         if scorer.works_on_each_image:  # packed as a prediction would pack them
             scorer = replace(scorer, candidates=self._candidates(self._task.classes.names))
         own, forms = measure(lambda: next(scorer.logits(image))), scorer.needs
-        frozen = self._task.frozen_cost if forms.features or forms.patches else Cost()
-        return Cost(own.flops + frozen.flops, round(own.milliseconds + frozen.milliseconds, 2))
+        frozen, share = self._task.frozen_cost, float(forms.features or forms.patches)
+        if forms.hidden and not share:
+            share = max(forms.hidden) / self._towers.transformer("image").layers
+        return Cost(own.flops + round(share * frozen.flops), round(own.milliseconds + share * frozen.milliseconds, 2))
 
     def _validated(self, split: Split, *, with_new: bool, choose_unseen: bool) -> Evaluation:
         classes, labels = self._task.classes, torch.tensor(split.labels)
@@ -110,9 +115,15 @@ class Evaluator:
         for part in self._parts.having(Part.fit):
             its_views = features[: part.needs().views]
             shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
+            if part.follows_text:
+                with torch.no_grad():
+                    shots = replace(shots, text=scorer.shared_text[: len(sizes)])
             with seeded(derive_seed(self._seed, "fit"), self._device), torch.enable_grad():
                 part.fitted = {name: tensor.detach() for name, tensor in part.fit(shots).items()}
         self._is_fitted = True
+
+    def _fit_goes_stale(self, scorer: Scorer) -> bool:
+        return scorer.changes_image_features or any(part.follows_text for part in self._parts)
 
     def _unfitted(self, candidates: Candidates) -> Scorer:
         return Scorer(self._model.final_vectors(), self._parts.for_inference(), candidates, self._towers)

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.data.draw import Draw
+from pretune.features.stored_arrays import StoredArray
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
 from pretune.training.failure import RunFailure
@@ -28,6 +29,11 @@ class Workload:
         """Return it with its tower on this machine's best device."""
         compute = best_compute(self.precision, self.cuda_graphs, gpu)
         return replace(self, tower=self.tower.to(compute))
+
+    def stored_arrays(self) -> list[StoredArray]:
+        """Return what must be in a machine's cache before it can train."""
+        tasks = (task for by_name in self.tasks.values() for task in by_name.values())
+        return [array for task in tasks for images in task.all_images() for array in images.stored_arrays()]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Everything that a trial needs and that is the same for all trials: the classes, the images, and what is frozen."""
 
-import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,15 +12,15 @@ from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.draw import Draw
-from pretune.data.inspection import Picture
+from pretune.data.inspection import Picture, Progress
 from pretune.data.pixel_range import PixelScale
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection
-from pretune.errors import InputError
-from pretune.features.images import Images, bytes_needed, read_images
+from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.features.reader import Reader, View
+from pretune.features.reader import Reader
 from pretune.features.texts import Described, template_features
+from pretune.features.views import View
 from pretune.parts.core.part import Part
 from pretune.training.cost import measure
 from pretune.training.history import Cost
@@ -67,6 +66,10 @@ class Task:
     pixel_range: PixelScale = None
     described: Described = field(default_factory=dict)
 
+    def all_images(self) -> list[Images]:
+        spare = [] if self.plain_shots is None else [self.plain_shots]
+        return [*self.train.views, *self.val.views, *self.test.views, *spare]
+
     def frozen_text(self, part: Part) -> NDArray[np.float32]:
         templates = part.needs().templates
         if templates not in self.texts:
@@ -85,26 +88,17 @@ def build_task(
     *,
     augment: str,
     views: int,
-    progress: Callable[[str, int, int], None],
+    progress: Progress,
     folds: bool = False,
     like: Task | None = None,
-    among: int = 1,
 ) -> Task:
     """The needs are those of all the parts that will be trained on this task.
 
-    `like` is another draw of the same data, which lends what no draw changes. `among` so many tasks share the memory.
+    `like` is another draw of the same data, which lends what no draw changes.
     """
     backbone, compute, forms = reader.backbone, reader.compute, Needs.of_all(needs)
-    groups = [
-        *([View(picture, augment, number) for picture in selection.shots] for number in range(views)),
-        *(
-            [*map(View, each)]
-            for each in (selection.shots if folds else [], selection.val, [] if like else selection.test)
-        ),
-    ]
-    if not like:
-        _check_memory(reader, [view for group in groups[:-1] for view in group] * among + groups[-1], forms)
-    *train, plain_shots, val, test = read_images(reader, groups, forms, progress)
+    *groups, tested = view_groups(selection, augment, views, folds=folds)
+    *train, plain_shots, val, test = reader.read([*groups, [] if like else tested], forms, progress)
     drawn: dict[str, Any] = {
         "train": Split(train, _labels(selection.shots)),
         "val": Split([val], _labels(selection.val)),
@@ -128,7 +122,7 @@ def build_task(
         backbone=backbone.identity,
         resize=reader.resize,
         frames=reader.frames,
-        image_tower=backbone.image if forms.pixels or forms.patches else None,
+        image_tower=backbone.image if forms.has_large_forms else None,
         texts=texts,
         frozen_cost=frozen_cost,
         template=selection.dataset.template,
@@ -140,19 +134,11 @@ def provenance(selection: Selection, backbone: BackboneIdentity) -> Provenance:
     return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
 
 
-def _check_memory(reader: Reader, views: list[View], forms: Needs) -> None:
-    needed = bytes_needed(reader, views, forms)
-    # A search holds them twice: here, and in Ray's object store.
-    if (
-        needed
-        and hasattr(os, "sysconf")
-        and needed > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3)
-    ):
-        raise InputError(
-            f"Vision prompts and cross-attention keep every view in memory. These {len(views):,} need "
-            f"{needed / 1e9:.1f} GB, and the limit here is {room / 1e9:.1f} GB, a third of the memory. "
-            "Lower views, shots, val_shots, test_shots or frames."
-        )
+def view_groups(selection: Selection, augment: str, views: int, *, folds: bool) -> list[list[View]]:
+    """Return the shots in each of their views, and then the plain shots, the validation and the test images."""
+    augmented = [[View(picture, augment, number) for picture in selection.shots] for number in range(views)]
+    plain = (selection.shots if folds else [], selection.val, selection.test)
+    return [*augmented, *([*map(View, pictures)] for pictures in plain)]
 
 
 def _labels(pictures: Sequence[Picture]) -> NDArray[np.int64]:

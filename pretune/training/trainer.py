@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,11 @@ from torch.nn import functional
 from pretune.backbone.text_tower import TextTower
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.model.candidates import adjusted
+from pretune.model.candidates import adjusted, described_rows
 from pretune.model.model import Model
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer
-from pretune.parts.core.arguments import LabelledBatch, Towers
+from pretune.parts.core.arguments import LabelledBatch, Pace, Towers
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import BUILT_IN, Registry
@@ -51,13 +51,14 @@ class Trainer:
         for part in self.parts:
             if part.needs().templates:
                 text = torch.tensor(task.frozen_text(part), device=device)
-                part.frozen_text = adjusted(text, task.classes.base, self.parts, task.described)
+                part.frozen_text = adjusted(text, described_rows(task.classes.base, task.described, tower), self.parts)
         self._weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
         self._rates = [torch.zeros((), device=device) for _ in self._by_rate_factor]
         self._labels = torch.tensor(task.train.labels, device=device)
         self._class_sizes = self._labels.bincount(minlength=task.classes.base_count)
+        self._views_seen = 0
         self.evaluator = Evaluator(self.model, self.parts, task, self._towers, seed)
 
     @cached_property
@@ -78,8 +79,8 @@ class Trainer:
     def epochs_between_points(self) -> int:
         """Validating costs about a step. Or, if each image passes a tower, a third of training on as many images."""
         if images := self.evaluator.images_through_networks:
-            return math.ceil(_TRAINING_A_VALIDATION * images / 3 / len(self._labels))
-        return math.ceil(_TRAINING_A_VALIDATION / self._steps_an_epoch)
+            return math.ceil(_TRAINING_A_VALIDATION * images / 3 / self._images_an_epoch)
+        return math.ceil(_TRAINING_A_VALIDATION / self._pace.steps)
 
     def advance(self, *, validate: bool = True) -> Point:
         """Train an epoch, unless there are none to train."""
@@ -96,12 +97,14 @@ class Trainer:
         self.evaluator.forget()
         batch = LabelledBatch(images, self.tower.compute.device, labels, self._class_sizes)
         scorer = Scorer(self.model(), self.parts.for_inference(), self.evaluator.base_candidates, self._towers)
-        output = scorer.score(batch)
+        output = scorer.score(batch, *self.parts.having(Part.step_classes))
 
         logits, targets = output.logits, labels
         for part in self.parts:
             logits, targets = part.cross_entropy_inputs(logits, targets, batch)
-        loss = math.prod(part.cross_entropy_factor for part in self.parts) * functional.cross_entropy(logits, targets)
+        if output.kept is not None:
+            logits, targets = _among(output.kept, logits, targets)
+        loss = math.prod(part.cross_entropy_factor() for part in self.parts) * functional.cross_entropy(logits, targets)
         for part in self.parts.having(Part.loss):
             loss = loss + part.loss(output, batch)
 
@@ -121,12 +124,13 @@ class Trainer:
         self.evaluator.settle(for_unseen)
         test = self.evaluator.test()
         balanced = Balanced(round(point.objective, 2), round(test.base.balanced, 2) if test.base else None)
+        fitted = (part.fitted[name] for part in self.parts for name in part.learns)
         outcome = Outcome(
             point.val,
             test.score,
             point.objective,
-            trainable_parameters=sum(weight.numel() for weight in self._weights),
-            views=max(min(self.epoch, len(self.task.train.views)), self.evaluator.fitted_views),
+            trainable_parameters=sum(weight.numel() for weight in (*self._weights, *fitted)),
+            views=max(min(self._views_seen, len(self.task.train.views)), self.evaluator.fitted_views),
             balanced=None if self.task.classes.new else balanced,
             provenance=self.tower.compute.stamp(self.task.provenance),
             cost=self.evaluator.cost,
@@ -157,6 +161,7 @@ class Trainer:
         """Return all that changes in training. Random numbers derive from the epoch, so they need no saving."""
         return {
             "epoch": self.epoch,
+            "views_seen": self._views_seen,
             "model": self.model.state_dict(),
             "parts": [part.state for part in self.parts],
             "optimizer": self.optimizer.state_dict(),
@@ -164,7 +169,7 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.epoch = state["epoch"]
+        self.epoch, self._views_seen = state["epoch"], state["views_seen"]
         self.evaluator.forget()
         for part, own in zip(self.parts, state["parts"], strict=True):
             part.state = own
@@ -175,13 +180,8 @@ class Trainer:
     def _train_epoch(self) -> float:
         self.epoch += 1
         self.evaluator.forget()
-        [schedule] = self.parts.having(Part.learning_rate)
-        self._set_rate(schedule.learning_rate(self.epoch))
-        view = self.task.train.views[(self.epoch - 1) % len(self.task.train.views)]
         with self._seeded():
-            rows = torch.stack(self._batches())
-            images = view.take(rows.flatten().tolist()).batches(rows.shape[1], self.tower.compute.device)
-            loss = torch.stack([*map(self._captured_step or self.step, images, self._labels[rows])]).mean()
+            loss = torch.stack([*self._steps()]).mean()
         if not loss.isfinite():
             raise DivergedError(f"Training diverged: its loss became NaN in epoch {self.epoch}. Use a lower lr.")
         for part in self.parts:
@@ -193,31 +193,43 @@ class Trainer:
         forms = Needs.of_all(self.parts.needs())
         # cuDNN replaces a recurrent layer's dropout state after each epoch's seed, which a graph would not follow.
         reseeded = any(isinstance(module, torch.nn.RNNBase) and module.dropout for module in self.model.modules())
+        varies = self.parts.having(Part.changes, Part.step_classes)
         # A user's hook may do in Python what a graph would do only once.
-        suits = not (forms.pixels or forms.patches or forms.frames or reseeded or self._has_added_parts)
+        suits = not (forms.has_large_forms or forms.frames or varies or reseeded or self._has_added_parts)
         return CapturedStep(self.step) if self.tower.compute.graphs and suits else None
 
-    def _batches(self) -> list[Tensor]:
-        """As published, a short last batch is dropped unless it is the only one. A fold passes several times."""
-        count, size, batches = len(self._labels), self.params["batch_size"], list[Tensor]()
-        while len(batches) < self._steps_an_epoch:
-            batches += torch.randperm(count).split(size)[: max(1, count // size)]
-        return batches[: self._steps_an_epoch]
+    def _steps(self) -> Iterator[Tensor]:
+        """Take an epoch's steps, and yield their losses."""
+        views, step, done = self.task.train.views, self._captured_step or self.step, 0
+        for view, rows in self._pace.passes(self.epoch):
+            self._views_seen = view + 1
+            images = views[view % len(views)].take(rows.flatten().tolist())
+            batches = images.batches(rows.shape[1], self.tower.compute.device)
+            for batch, labels in zip(batches, self._labels[rows], strict=True):
+                self._set_rate(self._pace.rate(self.epoch, done))
+                yield step(batch, labels)
+                done += 1
+
+    @cached_property
+    def _pace(self) -> Pace:
+        [part], labels = self.parts.having(Part.pace), torch.tensor(self.task.train.labels)
+        return part.pace(labels, self.task.paced_as or len(labels))
 
     @property
-    def _steps_an_epoch(self) -> int:
-        return max(1, int((self.task.paced_as or len(self._labels)) // self.params["batch_size"]))
+    def _images_an_epoch(self) -> int:
+        return max(len(self._labels), self._pace.steps * min(self.params["batch_size"], len(self._labels)))
 
     def _gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(self._scaler.scale(loss), self._weights, retain_graph=True, materialize_grads=True)
 
     @cached_property
     def _by_rate_factor(self) -> dict[float, list[Tensor]]:
-        factors = {part.key(): part.rate_factor for part in self.parts}
+        parts = {part.key(): part for part in self.parts}
         groups = defaultdict[float, list[Tensor]](list)
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
-                groups[factors[name.partition(".")[0]]].append(weight)
+                key, _, own_name = name.partition(".")
+                groups[parts[key].rate_factor(own_name)].append(weight)
         return groups
 
     def _set_rate(self, rate: float) -> None:
@@ -227,3 +239,10 @@ class Trainer:
 
     def _seeded(self) -> AbstractContextManager[None]:
         return seeded(derive_seed(self.seed, self.epoch), self.tower.compute.device)
+
+
+def _among(kept: Tensor, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the cross-entropy's inputs without the classes that a step left out."""
+    if targets.dim() == 1:
+        return logits[:, kept], torch.searchsorted(kept, targets)
+    return logits[:, kept], functional.normalize(targets[:, kept], p=1)

@@ -1,14 +1,15 @@
-"""What a part's hooks receive."""
+"""What a part's hooks receive and return."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from pretune.parts.core.lazy import Tensor, torch
 
 if TYPE_CHECKING:
     from pretune.backbone.image_tower import ImageTower
     from pretune.backbone.text_tower import TextTower
+    from pretune.backbone.transformer import Transformer
     from pretune.features.images import Images
 
 
@@ -18,7 +19,7 @@ class Towers:
 
     text: "TextTower"
     image: "ImageTower | None"
-    """A trial has it only if some part needs pixels or patch tokens."""
+    """A trial has it only if some part needs pixels, hidden states or patch tokens."""
     frames: int = 1
     """How many of each video are encoded."""
 
@@ -37,6 +38,13 @@ class Towers:
         """Of a patch token. It is zero without a plain Vision Transformer."""
         return self.image.blocks.width if self.image and self.image.blocks else 0
 
+    def transformer(self, side: str) -> "Transformer":
+        """Return the `image` or the `text` tower, as `Changes` know it."""
+        if side == "text":
+            return self.text
+        assert self.image
+        return self.image.transformer(self.text.compute)
+
 
 @dataclass(frozen=True)
 class Vectors:
@@ -54,6 +62,20 @@ class Vectors:
 
     def detached(self) -> Self:
         return type(self)(**{name: tensor.detach() for name, tensor in self.by_name().items()})
+
+
+class Pace(Protocol):
+    """The steps of one training. Epochs count from 1."""
+
+    @property
+    def steps(self) -> int:
+        """In each epoch."""
+
+    def passes(self, epoch: int) -> list[tuple[int, Tensor]]:
+        """Draw the epoch's passes over the shots. Each is a view's number, and the shots' rows as [steps, batch]."""
+
+    def rate(self, epoch: int, step: int) -> float:
+        """Return the learning rate of an epoch's step, counted from 0."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +101,11 @@ class Batch:
 
         if self.images.patches is None:
             raise _not_asked_for("patches")
-        return torch.from_numpy(np.stack(self.images.patches)).to(self.device, non_blocking=True).float()
+        return (
+            torch.from_numpy(np.stack([*map(np.asarray, self.images.patches)]))
+            .to(self.device, non_blocking=True)
+            .float()
+        )
 
     @cached_property
     def frames(self) -> Tensor:
@@ -112,6 +138,10 @@ class Output:
     """What turns a cosine into a logit."""
     trained: Tensor
     """For each class, its place among those that were trained on, or -1."""
+    second_logits: Tensor | None = None
+    """Those of the images' second features, if the image tower's changes give any."""
+    kept: Tensor | None = None
+    """The classes that this step encoded, unless it encoded all."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +155,8 @@ class Shots:
     scale: float
     frozen_text: dict[str, Tensor]
     """The base classes' raw features, by the `template` of some part's `needs`."""
+    text: Tensor | None = None
+    """Their unit features as the text side now has them, for a part that `follows_text`."""
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """Return features and labels with each view of each shot as a row of its own."""
@@ -144,6 +176,7 @@ class Scored:
     """The classes' raw features, by the `template` of some part's `needs`."""
     frozen_image: Tensor | None
     """The frozen tower's unit features, if some part needs `features`."""
+    second_logits: Tensor | None = None
 
     def cut(self, images: Tensor, classes: slice) -> Self:
         return type(self)(
@@ -153,6 +186,7 @@ class Scored:
             self.trained[classes],
             {template: text[classes] for template, text in self.frozen_text.items()},
             None if self.frozen_image is None else self.frozen_image[images],
+            None if self.second_logits is None else self.second_logits[images, classes],
         )
 
     def redivided(self, among: Tensor, logits: Tensor) -> Tensor:

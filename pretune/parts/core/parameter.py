@@ -26,11 +26,17 @@ class Condition:
 
 ALWAYS = Condition("", (), lambda params: True)
 _UNTRAINED = ("zeroshot", "gda", "tip_adapter", "clap")
-_UNPROMPTED = (*_UNTRAINED, "actionclip", "xclip")
+VIDEO_HEADS = ("actionclip", "xclip")
+_UNPROMPTED = (*_UNTRAINED, *VIDEO_HEADS, "lora", "2sfs", "mmrl", "skip_tuning")
 WITH_SHOTS = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
 TRAINED = Condition("a method with epochs", ("method",), lambda params: params["method"] not in _UNTRAINED)
 PROMPTED = Condition("a method with a context", ("method",), lambda params: params["method"] not in _UNPROMPTED)
 UNPROMPTED = Condition("a method without a context", ("method",), lambda params: not PROMPTED.holds(params))
+PROMPTED_OR_TUNED = Condition(
+    "a method with a context, or a tuning",
+    ("method", "tuning"),
+    lambda params: PROMPTED.holds(params) or params.get("tuning", "none") != "none",
+)
 
 AUTO = "auto"
 
@@ -44,6 +50,8 @@ class Parameter:
 
     One that only `scores` reads needs no training, and may be `auto`. Each trial then `tries` some values on validation
     images: on those of the trained classes, or of the others if it is `for_unseen`. Without any, the first holds.
+
+    If `needs` differs for every whole number in a range, and not only at its ends, the parameter is `listed`.
     """
 
     def __init__(
@@ -56,9 +64,10 @@ class Parameter:
         fill: Callable[[Params, Tokenizer, str | None], Value | None] | None = None,
         tries: Sequence[float] = (),
         for_unseen: bool = False,
+        listed: bool = False,
     ) -> None:
         self.kind = kind or (Real(-_LARGEST, or_word=AUTO) if tries else _kind_of(default))
-        self.tries, self.for_unseen = tuple(tries), for_unseen
+        self.tries, self.for_unseen, self.listed = tuple(tries), for_unseen, listed
         self.default: Any = default[0] if isinstance(default, list | tuple) else default
         self.help = help
         self.when = when if isinstance(when, Condition) else _equal_to(when)

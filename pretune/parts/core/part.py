@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Shots, Towers, Vectors
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Pace, Scored, Shots, Towers, Vectors
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.core.parameter import AUTO, TRAINED, Condition, Parameter, Params
 
 if TYPE_CHECKING:
     from pretune.backbone.text_tower import OwnVectors
+    from pretune.backbone.transformer import Changes
 
 
 class Part:
@@ -28,13 +29,18 @@ class Part:
     requires: ClassVar[Condition] = TRAINED
     """Where it can be on."""
     parameters: ClassVar[dict[str, Parameter]] = {}
-    rate_factor: ClassVar[float] = 1
-    """Its weights train at so many times the learning rate."""
-    cross_entropy_factor: ClassVar[float] = 1
+    also_reads: ClassVar[tuple[str, ...]] = ()
+    """Other parts' parameters on which its `check` or its `needs` depend."""
     fewest_rows: ClassVar[int] = 0
     """Some class must have so many shots, with each view counted."""
     fits: ClassVar[tuple[str, ...]] = ()
     """The names of the tensors that `fit` returns."""
+    learns: ClassVar[tuple[str, ...]] = ()
+    """Those of them that come from gradient steps, and so count as trained."""
+    merges: ClassVar[bool] = False
+    """Whether its `changes` are only weights once it is trained, and so fit into a checkpoint of the backbone."""
+    follows_text: ClassVar[bool] = False
+    """Whether `fit` reads the learned text, and so must be repeated whenever that changes."""
 
     weights: Any = None
     """What `build` returned."""
@@ -89,16 +95,28 @@ class Part:
         """Return the optimiser. One part does this."""
         raise NotImplementedError
 
-    def learning_rate(self, epoch: int) -> float:
-        """Return the rate of an epoch, counted from 1. One part does this."""
+    def pace(self, labels: Tensor, paced_as: int) -> Pace:
+        """Return how these shots are trained on, in epochs as long as for so many. One part does this."""
         raise NotImplementedError
+
+    def rate_factor(self, weight_name: str) -> float:
+        """Return at how many times the learning rate one of its weights trains."""
+        return 1
 
     def vectors(self, vectors: Vectors) -> Vectors:
         """Change what the towers receive. A saved prompt holds the result, and needs this part no more."""
         return vectors
 
+    def changes(self, side: str) -> "Changes | None":
+        """Return what differs inside the `image` or the `text` tower. One part may do this."""
+        raise NotImplementedError
+
     def pool(self, frames: Tensor) -> Tensor:
         """Return each video's feature from its frames' raw ones, in place of their mean. One part may do this."""
+        raise NotImplementedError
+
+    def step_classes(self, image: Tensor, labels: Tensor) -> Tensor:
+        """Return the classes that a step encodes, in order. The others keep `frozen_text`. One part may do this."""
         raise NotImplementedError
 
     def class_vectors(self, frozen_text: dict[str, Tensor]) -> "OwnVectors":
@@ -116,6 +134,9 @@ class Part:
     def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
         """Change what the cross-entropy compares. Targets are labels, or rows of probabilities."""
         return logits, targets
+
+    def cross_entropy_factor(self) -> float:
+        return 1
 
     def loss(self, output: Output, batch: LabelledBatch) -> Tensor | float:
         """Return a term to add to the cross-entropy."""
@@ -147,7 +168,11 @@ class Parts(tuple[Part, ...]):
 
     def for_inference(self) -> Self:
         """Return those that see images or classes, and so cannot be folded into a prompt's vectors."""
-        return self.having(Part.frozen_features, Part.pool, Part.class_vectors, Part.fuse, Part.logits, Part.scores)
+        hooks = (Part.frozen_features, Part.changes, Part.pool, Part.class_vectors, Part.fuse, Part.logits, Part.scores)
+        return self.having(*hooks)
+
+    def changes(self, side: str) -> "Changes | None":
+        return next((part.changes(side) for part in self.having(Part.changes)), None)
 
     def chosen(self) -> dict[str, float]:
         return {name: value for part in self for name, value in part.chosen.items()}
@@ -158,7 +183,7 @@ class Parts(tuple[Part, ...]):
     def needs(self) -> set[Needs]:
         """Return what they need in training. Images that no part sends through the tower are known by features."""
         needs = {part.needs() for part in self}
-        return needs | {Needs(features=not Needs.of_all(needs).pixels)}
+        return needs | {Needs(features=not Needs.of_all(needs).passes_image_tower)}
 
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
         [part] = self.having(Part.sentences)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pretune.features.needs import Needs
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Scored, Shots, Towers
-from pretune.parts.core.lazy import Tensor
+from pretune.parts.core.lazy import Tensor, functional
 from pretune.parts.core.parameter import AUTO, WITH_SHOTS, Parameter
 from pretune.parts.core.part import Part
 
@@ -14,8 +14,12 @@ SHARES = (0.7, 0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 0.9, 1)
 
 
 def strength_parameter(tries: Sequence[float]) -> Parameter:
-    help = "What the head's logits are multiplied by. For clap and dept it is their share, up to 1."
+    help = "What the head's logits are multiplied by. For clap, dept and prototypes it is their share, up to 1."
     return Parameter(AUTO, help, kind=Real(0, or_word=AUTO), tries=tries)
+
+
+def prototype_logits(image: Tensor, prototypes: Tensor, scale: float) -> Tensor:
+    return scale * image @ functional.normalize(prototypes, dim=-1).T
 
 
 class Head(Part):

@@ -3,7 +3,7 @@
 from pretune.features.needs import Needs
 from pretune.parts.core.arguments import Shots
 from pretune.parts.core.lazy import Tensor, functional, torch
-from pretune.parts.heads import SHARES, Head, strength_parameter
+from pretune.parts.heads import SHARES, Head, prototype_logits, strength_parameter
 from pretune.parts.schedule import scheduled_rate
 from pretune.parts.zero_shot import template_parameter
 
@@ -15,6 +15,7 @@ class Clap(Head):
 
     name = "clap"
     fits = (*Head.fits, "prototypes")
+    learns = ("prototypes",)
     replaces = True
 
     head_strength = strength_parameter(SHARES)
@@ -25,7 +26,7 @@ class Clap(Head):
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         (rows, labels), text = shots.rows(), shots.frozen_text[self.template]
-        holds = _mean_confidence(_logits(rows, text, shots.scale), labels)
+        holds = _mean_confidence(prototype_logits(rows, text, shots.scale), labels)
         shares = 1 / shots.class_sizes.clamp(min=1)
         prototypes = text.clone().requires_grad_()
         optimizer = torch.optim.SGD([prototypes], _RATE, _MOMENTUM)
@@ -33,7 +34,8 @@ class Clap(Head):
         for epoch in range(1, _EPOCHS + 1):
             optimizer.param_groups[0]["lr"] = scheduled_rate(epoch, _EPOCHS, _RATE)
             for batch in torch.randperm(len(rows)).to(rows.device).split(_BATCH)[:steps]:
-                error = functional.cross_entropy(_logits(rows[batch], prototypes, shots.scale), labels[batch], shares)
+                logits = prototype_logits(rows[batch], prototypes, shots.scale)
+                error = functional.cross_entropy(logits, labels[batch], shares)
                 drift = (prototypes - text).square().sum(dim=1)
                 optimizer.zero_grad()
                 (error + (holds * drift).mean()).backward()
@@ -41,11 +43,7 @@ class Clap(Head):
         return super().fit(shots) | {"prototypes": prototypes.detach()}
 
     def head_logits(self, image: Tensor, scale: float) -> Tensor:
-        return _logits(image, self.fitted["prototypes"], scale)
-
-
-def _logits(image: Tensor, prototypes: Tensor, scale: float) -> Tensor:
-    return scale * image @ functional.normalize(prototypes, dim=-1).T
+        return prototype_logits(image, self.fitted["prototypes"], scale)
 
 
 def _mean_confidence(logits: Tensor, labels: Tensor) -> Tensor:

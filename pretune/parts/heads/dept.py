@@ -6,7 +6,7 @@ from pretune.parts.core.lazy import Module, Tensor, functional, nn, torch
 from pretune.parts.core.parameter import TRAINED
 from pretune.parts.heads import SHARES, Head, strength_parameter
 
-_LOSS_SHARE = 0.7
+_LOSS_SHARE, _RATE_FACTOR = 0.7, 6.5
 # The published rate suits raw features. Ours are unit ones, and CLIP's raw ones are about so long.
 _RAW_LENGTH = 10
 
@@ -15,8 +15,6 @@ class Dept(Head):
     """One linear layer classifies both the images and their classes' learned text, and is trained with the prompt."""
 
     name = "dept"
-    rate_factor = 6.5
-    cross_entropy_factor = 1 - _LOSS_SHARE
     replaces = True
 
     head_strength = strength_parameter(SHARES)
@@ -36,6 +34,12 @@ class Dept(Head):
             for side in ("image", "text")
         }
         return nn.ModuleDict({**sides, "linear": nn.Linear(width, len(classes))})
+
+    def rate_factor(self, weight_name: str) -> float:
+        return _RATE_FACTOR
+
+    def cross_entropy_factor(self) -> float:
+        return 1 - _LOSS_SHARE
 
     def loss(self, output: Output, batch: LabelledBatch) -> Tensor:
         labels = batch.labels

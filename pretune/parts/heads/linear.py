@@ -14,6 +14,7 @@ class Linear(Head):
 
     name = "linear"
     fits = (*Head.fits, "weight")
+    learns = ("weight",)
 
     head_strength = strength_parameter((1, 0.1, 0.2, 0.5, 2, 5, 10, 20))
     linear_penalty = Parameter(1e-5, "The L2 penalty on its weights.", kind=Real(0))

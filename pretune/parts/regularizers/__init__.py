@@ -1,4 +1,4 @@
-"""Ways to keep a learned prompt near the frozen model, which acts as a teacher."""
+"""Ways to keep what is learned near the frozen model, which acts as a teacher."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ from pretune.features.needs import Needs
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Batch, Output
 from pretune.parts.core.lazy import Tensor
-from pretune.parts.core.parameter import PROMPTED, Parameter
+from pretune.parts.core.parameter import PROMPTED_OR_TUNED, Parameter
 from pretune.parts.core.part import Part
 from pretune.parts.zero_shot import template_parameter
 
@@ -34,9 +34,9 @@ class Regularizer(Part):
 
     family = "regularizer"
     order = 80
-    requires = PROMPTED
+    requires = PROMPTED_OR_TUNED
 
-    regularizer = Parameter("none", "KgCoOp's loss, ProGrad's rule, or PromptSRC's losses.")
+    regularizer = Parameter("none", "KgCoOp's loss, MMRL's, ProGrad's rule, or PromptSRC's losses.")
     regularizer_weight = weight_parameter(1.0)
     ensemble = ensemble_parameter(False)
     template = template_parameter(when={"ensemble": False})

@@ -1,0 +1,71 @@
+"""From a way of seeing an image to its pixels."""
+
+import hashlib
+from dataclasses import astuple, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pretune.backbone.image_tower import Clip
+from pretune.backbone.preprocess import Preprocess
+from pretune.data.decoding import decode
+from pretune.data.files import is_video
+from pretune.data.inspection import Picture
+from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.video import decode_video
+from pretune.errors import InputError
+from pretune.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class View:
+    """One way of seeing one image or video."""
+
+    picture: Picture
+    augment: str = "none"
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a view becomes pixels."""
+
+    preprocess: Preprocess
+    frames: int
+    as_published: bool
+    pixel_range: PixelScale = None
+
+    def clip(self, view: View) -> Clip:
+        file = _unchanged_file(view.picture)
+        if is_video(view.picture.example.name):
+            images = decode_video(file, self.frames)
+        else:
+            images = [decode(file, self.pixel_range, as_published=self.as_published)]
+        # One seed, so that all of a video's frames are cropped and flipped alike.
+        seed = derive_seed(view.picture.digest, view.number)
+        return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
+
+    def frames_of(self, view: View) -> int:
+        return self.frames if is_video(view.picture.example.name) else 1
+
+    def key(self, view: View, variant: str = "") -> bytes:
+        """Return what the cache knows it by: all that decides its pixels."""
+        picture = view.picture
+        parts: list[object] = [picture.digest, view.augment, view.number, self._recipe + variant]
+        if is_video(picture.example.name):
+            parts.append(self.frames)
+        if picture.extent and self.pixel_range != EACH:
+            parts += map(float, picture.extent.range_under(self.pixel_range))
+        return hashlib.sha256(repr(tuple(parts)).encode()).digest()
+
+    @cached_property
+    def _recipe(self) -> str:
+        return repr((astuple(self.preprocess), self.as_published))
+
+
+def _unchanged_file(picture: Picture) -> bytes:
+    """A file that changed since it was hashed would leave a wrong feature in the cache for good."""
+    file = picture.example.read()
+    if hashlib.sha256(file).hexdigest() != picture.digest:
+        raise InputError(f"{picture.example.location} changed while pretune was reading it. Run the command again.")
+    return file

@@ -1,0 +1,12 @@
+"""Layer-norm tuning, the first stage of 2SFS (Farina et al., 2025)."""
+
+from pretune.parts.tuning import Replacing
+
+
+class Norms(Replacing):
+    """The gain and the bias of every layer norm."""
+
+    name = "norms"
+
+    def tunes(self, name: str) -> bool:
+        return "norm" in name
