@@ -42,7 +42,7 @@ def filled(backbone, **given):
     ],
 )
 def test_trainable_parameters_at_width_512(clip, given, count):
-    wide = replace(clip.text, weights={"tokens": torch.zeros(49408, 512)})
+    wide = replace(clip.text, weights={"tokens": torch.zeros(49408, 512), "positions": torch.zeros(77, 512)})
     assert sum(weight.numel() for weight in model_of(filled(clip, **given), wide).parameters()) == count
 
 
@@ -85,7 +85,8 @@ def test_the_context_counts_tokens_and_is_laid_out_as_published(clip, given, sta
 
 @pytest.mark.parametrize(("embeddings", "expected"), [(0.01, 0.02), (0.18, 0.18)])
 def test_a_random_start_is_scaled_to_the_backbone(clip, embeddings, expected):
-    tower = replace(clip.text, weights={"tokens": embeddings * torch.randn(100, 512)})
+    weights = {"tokens": embeddings * torch.randn(100, 512), "positions": torch.zeros(77, 512)}
+    tower = replace(clip.text, weights=weights)
     model = model_of(filled(clip, method="coop", init="random", context_length=16), tower)
     assert model.context.std().item() == pytest.approx(expected, rel=0.05)
 

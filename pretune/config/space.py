@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
+from pretune.parts.core.part import variant_of
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.presets import PRESETS
 
@@ -112,8 +113,13 @@ class Space:
         parts = self.registry.parts
         groups = (self._with_conditions([*part.parameters, *part.also_reads]) & self.searched.keys() for part in parts)
         listed = {name for part in parts for name, parameter in part.parameters.items() if parameter.listed}
+        shown: set[Hashable] = set()
         for varied in dict.fromkeys(map(frozenset, groups)):
-            yield from self._ends_of(varied, listed)
+            for params in self._ends_of(varied, listed):
+                variants = {variant_of(part, params) for part in parts}
+                if not variants <= shown:
+                    shown |= variants
+                    yield params
 
     def holds(self, name: str, value: Value) -> bool:
         """Tell whether a parameter is searched over this value, or fixed at it."""

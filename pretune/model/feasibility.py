@@ -12,7 +12,7 @@ from pretune.features.sentences import template_sentences
 from pretune.model.rehearsal import Rehearsal
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.parameter import Params
-from pretune.parts.core.part import Part, Parts
+from pretune.parts.core.part import Part, Parts, variant_of
 from pretune.parts.core.registry import Registry
 
 
@@ -57,9 +57,7 @@ def check_parts(
 
 
 def _distinct(parts: Iterable[Part]) -> Parts:
-    found = {
-        (type(part), *map(part.params.get, ["method", *part.parameters, *part.also_reads])): part for part in parts
-    }
+    found = {variant_of(type(part), part.params): part for part in parts}
     return Parts(found.values())
 
 

@@ -1,6 +1,6 @@
 """The one interface through which an idea acts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
@@ -157,6 +157,12 @@ class Part:
     def scores(self, scored: Scored) -> Tensor:
         """Return other logits in validation, testing and prediction, but not in training."""
         return scored.logits
+
+
+def variant_of(part: type[Part], params: Params) -> Hashable:
+    """Return all of a configuration that this part's checks and needs depend on."""
+    names = ["method", *part.parameters, *part.also_reads]
+    return part, part.is_on(params), *map(params.get, names)
 
 
 class Parts(tuple[Part, ...]):
