@@ -113,7 +113,7 @@ class Space:
         parts = self.registry.parts
         groups = (self._with_conditions([*part.parameters, *part.also_reads]) & self.searched.keys() for part in parts)
         listed = {name for part in parts for name, parameter in part.parameters.items() if parameter.listed}
-        shown: set[Hashable] = set()
+        shown: set[tuple[object, ...]] = set()
         for varied in dict.fromkeys(map(frozenset, groups)):
             for params in self._ends_of(varied, listed):
                 variants = {variant_of(part, params) for part in parts}

@@ -1,6 +1,6 @@
 """The one interface through which an idea acts."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
@@ -159,7 +159,7 @@ class Part:
         return scored.logits
 
 
-def variant_of(part: type[Part], params: Params) -> Hashable:
+def variant_of(part: type[Part], params: Params) -> tuple[object, ...]:
     """Return all of a configuration that this part's checks and needs depend on."""
     names = ["method", *part.parameters, *part.also_reads]
     return part, part.is_on(params), *map(params.get, names)
