@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas
 import pytest
 from mlflow import pyfunc
+from PIL import Image
 
 import pretune
 from pretune.config.spec import load_spec
@@ -144,6 +145,15 @@ def test_a_version_2_prompt_keeps_its_head_its_blend_its_descriptions_and_its_ne
     assert [*Prompt.load(path).described] == ["cat", "dog"]
     evaluated = pretune.load_prompt(path, backbone=BUNDLED).evaluate(images).test
     assert evaluated == best.outcome.test == Score(base=94.44, new=44.44, h=60.44, all=61.11)
+
+
+@pytest.mark.parametrize(
+    ("tuning", "river"), [("lora", 0.06098), ("norms", 0.07461), ("mmrl", 0.07977), ("layers", 0.01645)]
+)
+def test_a_version_2_prompt_keeps_what_it_tuned(tuning, river):
+    prompt = pretune.load_prompt(STORED / f"tuned-v2/{tuning}.safetensors", backbone=BUNDLED)
+    [prediction] = prompt.predict([Image.new("RGB", (16, 16), "teal")])
+    assert prediction.probabilities["river"] == pytest.approx(river, abs=2e-5)
 
 
 def test_a_version_1_search_with_a_plugin_extends_and_exports(images, tracking_uri, tmp_path):
