@@ -174,7 +174,7 @@ def test_the_link_lists_this_search_alone_best_first_with_telling_names_scores_a
     assert len({row[NAME] for row in rows}) == len(rows)
     for row in rows:
         run = runs[row["id"]]
-        assert {half: float(row[f"metrics.`test/{half}`"]) for half in ("base", "new", "h")} == vars(run.test)
+        assert {name: float(row[f"metrics.`test/{name}`"]) for name in ("base", "new", "h", "all")} == vars(run.test)
         if run.role == "trial":
             assert row[NAME].startswith(f"trial {run.number} {'(pruned) ' * (run.state == 'pruned')}context_length=")
             assert f"encoder={run.params['encoder']}" in row[NAME]

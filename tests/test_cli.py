@@ -71,7 +71,7 @@ def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, fresh_cl
     assert [trial["number"] for trial in result["trials"]] == list(range(6))
     assert result["best"] in result["trials"]
     assert result["best"].keys() >= {"number", "state", "params", "epochs", "val", "test", "prompt", "run_id"}
-    assert result["best"]["test"].keys() == {"base", "new", "h"}
+    assert result["best"]["test"].keys() == {"base", "new", "h", "all"}
     assert result["tracking_uri"] == f"sqlite:///{result['out']}/mlflow.db"
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
     progress = done.stderr.partition("Starting Ray\n")[2].partition("\n\n")[0].splitlines()
