@@ -97,7 +97,7 @@ class Bench:
         for at in swapped:
             examples[at] = replace(examples[at], label=(examples[at].label + generator.randrange(1, count)) % count)
         [answers] = self._search(dataset, examples).answers.values()
-        suspected = {answers.images[at] for at in answers.suspects()[: round(_SUSPECTED * len(examples))]}
+        suspected = {answers.images[at] for at in answers.suspects[: round(_SUSPECTED * len(examples))]}
         return fmean(examples[at].location in suspected for at in swapped)
 
     def _search(self, dataset: Dataset, examples: list[Example]) -> StoredSearch:

@@ -97,8 +97,9 @@ def _read(file: Path, identity: BackboneIdentity, original: Callable[[], Backbon
     def encode(text: str) -> list[int]:
         with open_cache("tokens-v1", "the tokens of class names", must_keep=False) as known:
             key = json.dumps([identity.fingerprint, file.stem, text]).encode()
-            ids = known.get(key) or json.dumps(original().text.tokenizer.encode(text)).encode()
-            known.add([(key, ids)])
+            if not (ids := known.get(key)):
+                ids = json.dumps(original().text.tokenizer.encode(text)).encode()
+                known.add([(key, ids)])
         return list(json.loads(ids))
 
     frame = about["frame"] | {"start": tuple(about["frame"]["start"])}

@@ -36,14 +36,13 @@ def predict(
     from pretune.inference.classifier import Classifier, candidate_names
     from pretune.inference.inputs import UnlabelledImages
     from pretune.inference.locating import load_saved
-    from pretune.inference.predictions import Question, check_false_alarms
+    from pretune.inference.predictions import Question, false_alarm_rate
     from pretune.report.predictions import prediction_table, write_csv, write_json, write_json_lines
 
     notes: list[str] = []
     saved, registry = load_saved(prompt, notes.append), flags.registry_with(plugins)
     sentences = flags.descriptions_in(descriptions)
-    question = Question(candidate_names(saved, flags.class_list(classes)), top, false_alarms)
-    check_false_alarms(false_alarms, saved)
+    question = Question(candidate_names(saved, flags.class_list(classes)), top, false_alarm_rate(false_alarms, saved))
     with display(notes, redraws=not (forms and sys.stdout.isatty())) as observer:
         compute = compute_on(device, observer.note)
         found = UnlabelledImages(images, observer, skip_broken=skip_broken)

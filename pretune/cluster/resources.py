@@ -39,16 +39,9 @@ class Share:
 def allocate(settings: Settings, nodes: Nodes) -> Share:
     """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
     sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
-    gpu, cards = settings.gpu if settings.may_use_gpu else 0.0, count_cards(nodes)
-    if gpu is None and settings.device == "cuda" and not cards:
-        gpu = 1 / _WORKERS_A_CARD  # which a cluster may yet bring
-    elif gpu is None:
-        # Ray fills one card before the next, so a share is as large as it takes for the trials to cover them all.
-        gpu = (
-            math.floor(100 / min(max(1, settings.trials_at_once(cards) // cards), _WORKERS_A_CARD)) / 100
-            if cards
-            else 0.0
-        )
+    gpu = settings.gpu if settings.may_use_gpu else 0.0
+    if gpu is None:
+        gpu = _share_of_a_card(settings, count_cards(nodes))
     usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
     cpu = settings.cpu
     if cpu is None and gpu:
@@ -63,6 +56,14 @@ def allocate(settings: Settings, nodes: Nodes) -> Share:
 
 def count_cards(nodes: Nodes) -> int:
     return sum(int(gpus) for cores, gpus in _sizes(nodes) if cores)
+
+
+def _share_of_a_card(settings: Settings, cards: int) -> float:
+    """Ray fills one card before the next, so a share is as large as it takes for the trials to cover them all."""
+    if not cards:
+        return 1 / _WORKERS_A_CARD if settings.device == "cuda" else 0.0  # a cluster may yet bring one
+    workers = min(max(1, settings.trials_at_once(cards) // cards), _WORKERS_A_CARD)
+    return math.floor(100 / workers) / 100
 
 
 def _sizes(nodes: Nodes) -> list[tuple[float, float]]:

@@ -19,7 +19,7 @@ from pretune.export.onnx_model import ONNX_FOLDER, check_exportable, write_onnx
 from pretune.export.plugins import carry_plugins, runs_added_parts
 from pretune.inference.backbone import matching_backbone
 from pretune.inference.classifier import candidate_names
-from pretune.inference.predictions import USUAL_FALSE_ALARMS, check_false_alarms
+from pretune.inference.predictions import false_alarm_rate
 from pretune.model.saved import Prompt
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
@@ -88,7 +88,7 @@ def export(
 
     if device:
         compute_on(device, observer.note)  # only a refit computes, but a wrong name should not pass
-    check_false_alarms(false_alarms, stored)
+    rate = false_alarm_rate(false_alarms, stored)
     if false_alarms is not None and not onnx:
         raise InputError("--false-alarms is folded into the ONNX model, so it needs --onnx. Add that, or leave it out.")
     for doubt in doubts(search):
@@ -136,7 +136,6 @@ def export(
             write_merged(prompt, loaded, new / MERGED_FOLDER)
         if loaded and onnx:
             observer.stage("Writing the ONNX model")
-            rate = USUAL_FALSE_ALARMS if false_alarms is None else false_alarms
             write_onnx(prompt, loaded, registry, rate, new / ONNX_FOLDER)
         observer.stage("Writing the MLflow model")
         write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)

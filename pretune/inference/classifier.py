@@ -24,7 +24,7 @@ from pretune.features.sentences import name_warnings
 from pretune.features.texts import description_features
 from pretune.features.views import View
 from pretune.inference.backbone import matching_backbone, quick_backbone
-from pretune.inference.predictions import USUAL_FALSE_ALARMS, Prediction, Question
+from pretune.inference.predictions import Prediction, Question
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer, final_logits
 from pretune.parts.core.arguments import Scored, Towers
@@ -170,8 +170,7 @@ class Classifier:
         if not calibration or (scored.trained < 0).any():
             return [None] * len(scored.image)
         nearness = calibration.nearness(scored.image, scored.trained)
-        rate = USUAL_FALSE_ALARMS if question.false_alarms is None else question.false_alarms
-        return (nearness < calibration.threshold(rate)).tolist()
+        return (nearness < calibration.threshold(question.false_alarms)).tolist()
 
 
 def _weighing_descriptions(prompt: Prompt) -> Prompt:

@@ -18,7 +18,7 @@ from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.inputs import open_pictures
 from pretune.inference.locating import load_saved
 from pretune.inference.nearest import Word, nearest_words
-from pretune.inference.predictions import Prediction, Question, check_false_alarms
+from pretune.inference.predictions import Prediction, Question, false_alarm_rate
 from pretune.inference.settings import evaluation_spec
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
@@ -58,9 +58,8 @@ class LoadedPrompt:
         """Classify PIL images, or image and video files by their paths, among any class names."""
         if isinstance(images, Image.Image | str | Path) or isinstance(classes, str):
             raise InputError("predict takes lists, as in predict([image], ['cat', 'dog']).")
-        classifier, question = self._classifier, Question(candidate_names(self._saved, classes), top, false_alarms)
-        check_false_alarms(false_alarms, self._saved)
-        predictions = []
+        question = Question(candidate_names(self._saved, classes), top, false_alarm_rate(false_alarms, self._saved))
+        classifier, predictions = self._classifier, []
         for are_open, run in groupby(images, lambda image: isinstance(image, Image.Image)):
             if are_open:
                 predictions += classifier.predict_images(cast(Iterable[Image.Image], run), question)

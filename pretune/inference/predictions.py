@@ -32,7 +32,7 @@ class Question:
 
     names: list[str]
     top: int | None = None
-    false_alarms: float | None = None
+    false_alarms: float = USUAL_FALSE_ALARMS
     """The share of the classes' own images that may be called unknown."""
 
     def __post_init__(self) -> None:
@@ -40,9 +40,10 @@ class Question:
             raise InputError(f"top is {self.top}, but it counts classes. Give 1 or more.")
 
 
-def check_false_alarms(share: float | None, prompt: "Prompt") -> None:
+def false_alarm_rate(share: float | None, prompt: "Prompt") -> float:
+    """Return the share that the user gave, once it is checked, or else the usual one."""
     if share is None:
-        return
+        return USUAL_FALSE_ALARMS
     if not prompt.calibration:
         raise InputError(
             "This prompt cannot tell unknown images, and so raises no false alarms. Leave that rate out, or make a "
@@ -50,3 +51,4 @@ def check_false_alarms(share: float | None, prompt: "Prompt") -> None:
         )
     if not 0 <= share < 1:
         raise InputError(f"The rate of false alarms is {share:g}, but it is a share below 1. For 5%, give 0.05.")
+    return share

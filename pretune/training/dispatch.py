@@ -20,7 +20,7 @@ def places_for(workload: Workload, device: str) -> int:
     tower, tasks = workload.tower, next(iter(workload.tasks.values())).values()
     classes = max(task.classes.base_count for task in tasks)
     tokens = _SHARED_TOKENS + classes * _TOKENS_A_CLASS if tower.causal else classes * tower.tokenizer.positions
-    if device == "cpu" and any(len(task.marks) for task in tasks):
+    if device == "cpu" and any(task.is_pooled for task in tasks):
         return 1  # a cross-validated run's own trainers fill the pass
     room = _CPU_TOKENS if device == "cpu" else tokens_a_chunk(tower.width, tower.layers)
     return max(1, min(room // tokens, _MOST_PLACES[device]))

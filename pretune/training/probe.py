@@ -21,7 +21,7 @@ _ITERATIONS = 200
 
 def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> Product:
     """Train on every view of every shot, with all classes weighing alike. Validation chooses the L2 penalty."""
-    validated = [fold.task for fold in image_folds(task, fold_seed)] if len(task.marks) else [task]
+    validated = [fold.task for fold in image_folds(task, fold_seed)] if task.is_pooled else [task]
     labels = torch.cat([torch.tensor(each.val.labels) for each in validated])
     fits = []
     for weights in zip(*(_path(each, compute) for each in validated), strict=True):

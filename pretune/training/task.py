@@ -77,6 +77,11 @@ class Task:
     marks: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     """For cross-validation, the `Picture.marks` of the shots and then of the spare images."""
 
+    @property
+    def is_pooled(self) -> bool:
+        """Whether its shots are validated on in folds, having no validation images beside them."""
+        return len(self.marks) > 0
+
     def all_images(self) -> list[Images]:
         plain = [] if self.plain_shots is None else [self.plain_shots]
         splits = [self.train, self.val, self.test, *([self.spare] if self.spare else [])]

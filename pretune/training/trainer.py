@@ -59,9 +59,8 @@ class Trainer:
         with seeded(derive_seed(seed, 0), device):
             self.model = Model(self.parts, self._towers, task.classes.base)
         self._trainable = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
-        if self.epochs and not (
-            self._has_added_parts or tower.compute.dtype == torch.float16
-        ):  # which scales gradients
+        scales_gradients = tower.compute.dtype == torch.float16
+        if self.epochs and not (self._has_added_parts or scales_gradients):
             self.model.lighten(self.epochs * self._pace.steps)
         self.model.to(device)
         for part in self.parts:

@@ -15,7 +15,7 @@ _PAIRS, _TILES_A_PAIR, _SUSPECT_TILES = 3, 8, 24
 
 
 def mistake_sections(answers: Answers, name: str, source: str, observer: Observer) -> list[Section]:
-    suspects, sheet = answers.suspects(), _suspect_sheet(answers)
+    suspects, sheet = answers.suspects, _suspect_sheet(answers)
     if not suspects:
         nothing = Paragraph("Every image was given its own label.", "quiet")
         return [
@@ -46,7 +46,7 @@ def _worst_pairs(answers: Answers, examples: dict[str, Example]) -> list[Block]:
     commonest = (found for found in answers.confusions().most_common() if found[0][0] != found[0][1])
     blocks: list[Block] = [Paragraph("The commonest confusions, each with its clearest cases.", "quiet")]
     for (true, taken), count in islice(commonest, _PAIRS):
-        places = (at for at in answers.suspects() if (labels[at], predicted[at]) == (true, taken))
+        places = (at for at in answers.suspects if (labels[at], predicted[at]) == (true, taken))
         title = f"{names[true]} taken for {names[taken]}: {count:,} of {(labels == true).sum():,} images"
         blocks.append(Gallery(title, "taken for", _tiles(answers, places, examples, _TILES_A_PAIR)))
     return blocks
@@ -74,6 +74,6 @@ def _suspect_sheet(answers: Answers) -> Sheet:
                 for each in (held_out.of_label, held_out.confidence)
             ),
         ]
-        for at in answers.suspects()
+        for at in answers.suspects
     ]
     return Sheet(["Image", "Label", "Likelier label", "Probability of label", "Probability of likelier label"], rows)

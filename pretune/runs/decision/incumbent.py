@@ -2,13 +2,10 @@
 
 import math
 from dataclasses import replace
-from statistics import NormalDist
 
-from pretune.runs.decision.intervals import contributions
+from pretune.runs.decision.intervals import Z_95, contributions
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Record, ranked
-
-_STANDARD_ERRORS = NormalDist().inv_cdf(0.975)
 
 
 def standing_trial(records: list[Record], folder: SearchFolder, listings: dict[str, Listing]) -> Record | None:
@@ -31,4 +28,4 @@ def _leads(trial: Record, first: Record, folder: SearchFolder, listings: dict[st
         differences = contributions(ours, pool) - contributions(theirs, pool)
         lead += differences.sum()
         variance += (differences**2).sum()  # as in McNemar's test, which a few images cannot make certain
-    return lead > _STANDARD_ERRORS * math.sqrt(variance)
+    return lead > Z_95 * math.sqrt(variance)

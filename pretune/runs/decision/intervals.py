@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from pretune.runs.records import Listing
 
 _QUANTILE = 0.975  # of a 95% interval
+Z_95 = NormalDist().inv_cdf(_QUANTILE)
+"""How many standard errors a 95% interval reaches either way."""
 _ROUNDING = 1e-9
 
 Floats = NDArray[np.float64]
@@ -24,7 +26,7 @@ def half_width(differences: Sequence[float], image_variance: float) -> float:
 
     count = len(differences)
     seeds = float(stdtrit(count - 1, _QUANTILE)) * stdev(differences) / math.sqrt(count) if count > 1 else 0.0
-    return math.hypot(seeds, NormalDist().inv_cdf(_QUANTILE) * math.sqrt(image_variance))
+    return math.hypot(seeds, Z_95 * math.sqrt(image_variance))
 
 
 def contributions(predicted: NDArray[np.int64], listing: Listing) -> Floats:

@@ -4,16 +4,15 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pretune.runs.decision.intervals import Z_95
 from pretune.runs.records import Listing
 from pretune.training.history import HeldOut
 
-_Z = NormalDist().inv_cdf(0.975)
 _BINS = 10
 
 Labels = NDArray[np.int64]
@@ -37,8 +36,8 @@ class Estimate:
         present = sizes[sizes > 0]
         share = float(np.mean(np.bincount(labels, predicted == labels)[sizes > 0] / present))
         count = len(present) ** 2 / float(np.sum(1 / present))
-        middle = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-        reach = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
+        middle = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+        reach = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2)) / (1 + Z_95**2 / count)
         balanced, low, high = (round(100 * each, 2) for each in (share, max(0.0, middle - reach), middle + reach))
         return cls(balanced, low, high, len(labels), len(present))
 
@@ -90,14 +89,15 @@ class Answers:
         test = Estimate.of(predicted[pooled:], labels[pooled:]) if self.listing.images else None
         validated = Estimate.of(predicted[:pooled], labels[:pooled])
         error = calibration_error(self.held_out.confidence, predicted == labels)
-        return Quality(test, validated, round(error, 4), len(self.listing.classes), fitted_images, len(self.suspects()))
+        return Quality(test, validated, round(error, 4), len(self.listing.classes), fitted_images, len(self.suspects))
 
     def confusions(self) -> Counter[tuple[int, int]]:
         """Count the images by their label and their answer."""
         return Counter(zip(self.labels.tolist(), self.predicted.tolist(), strict=True))
 
+    @cached_property
     def suspects(self) -> list[int]:
-        """Return the images that have a likelier label than their own, from the highest odds down."""
+        """The images that have a likelier label than their own, from the highest odds down."""
         wrong = np.flatnonzero(self.predicted != self.labels)
         odds_against = self.held_out.of_label[wrong] / self.held_out.confidence[wrong]
         return [*map(int, wrong[odds_against.argsort(kind="stable")])]
