@@ -139,7 +139,7 @@ class _Reports(_Unpickled, tune.Callback):
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         shift = self._running[trial.trial_id]
-        _send(trial, shift.hear(dict(result.pop("reports"))))  # or Tune would keep every prompt in memory
+        _send(trial, shift.hear(result.pop("news")))  # or Tune would keep every prompt in memory
         if not shift.runs:
             del self._running[trial.trial_id]
 

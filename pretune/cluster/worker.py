@@ -17,7 +17,7 @@ from pretune.training.execution import Workload
 
 
 class Worker(tune.Trainable):
-    """A `Crew` as Tune wants it. A step lasts until some run has ended an epoch."""
+    """A `Crew` as Tune wants it. A step lasts until its runs have news."""
 
     def setup(  # type: ignore[override]
         self, config: dict[str, Any], workload: Workload, threads: int, cache: DriverCache
@@ -39,13 +39,12 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         orders, self._orders = self._orders, Orders()
-        reports = self._crew.step(orders)
+        news = self._crew.step(orders)
         if self._is_new and ray.get_gpu_ids() and (fault := gpu_fault()):  # on a node unlike the one that was probed
-            first = next(iter(reports))
-            reports[first] = replace(reports[first], note=f"Its worker computes on the CPU: {fault}.")
+            key, report = news[0]
+            news[0] = key, replace(report, note=f"Its worker computes on the CPU: {fault}.")
         self._is_new = False
-        # In a tuple, since Tune takes any dictionary in a result for more metrics.
-        return {"reports": (*reports.items(),), "done": not len(self._crew)}
+        return {"news": news, "done": not len(self._crew)}
 
     @cached_property
     def _crew(self) -> Crew:

@@ -1,11 +1,15 @@
 """The runs that one worker trains side by side. Every executor drives this, which is why their results are equal."""
 
+import time
 from dataclasses import dataclass, field
 
 from pretune.training.dispatch import Orders
-from pretune.training.execution import EpochReport, RunKey, Workload
+from pretune.training.execution import EpochReport, News, RunKey, Workload
 from pretune.training.runner import Runner
 from pretune.training.sharing import SharedPasses, Step, Work
+
+# A worker stands idle while the driver hears its news, so what needs no answer is gathered for so long.
+_SECONDS_OF_NEWS = 1.0
 
 
 @dataclass
@@ -29,27 +33,36 @@ class Crew:
     def __len__(self) -> int:
         return len(self._members)
 
-    def step(self, orders: Orders) -> dict[RunKey, EpochReport]:
-        """Train until some runs have news. The others are left waiting for the next pass."""
+    def step(self, orders: Orders) -> News:
+        """Train until some run's news cannot wait. The others are left waiting for the next pass."""
         for key in orders.prune:
             self._members[key].is_pruned = True
         for run, checkpoint in orders.add:
             self._members[run.key] = _Member(Runner(run, self._workload, checkpoint))
-        while not (reports := self._advance()):
-            self._passes.take([step for member in self._members.values() for step in member.waiting])
-            for member in self._members.values():
-                member.waiting = []
-        for key, report in reports.items():
+        news, due = News(), time.monotonic() + _SECONDS_OF_NEWS
+        while True:
+            news += (latest := self._advance())
+            if not latest:
+                self._take_pass()
+            elif time.monotonic() > due or any(self._members[key].runner.is_urgent(each) for key, each in latest):
+                break
+        for key, report in news:
             if report.is_last:
                 del self._members[key]
-        return reports
+        return news
 
-    def _advance(self) -> dict[RunKey, EpochReport]:
-        reports = {}
+    def _take_pass(self) -> None:
+        self._passes.take([step for member in self._members.values() for step in member.waiting])
+        for member in self._members.values():
+            member.waiting = []
+
+    def _advance(self) -> News:
+        news = News()
         for key, member in self._members.items():
             member.epoch = member.epoch or member.runner.epoch(pruned=member.is_pruned)
             try:
                 member.waiting = member.waiting or next(member.epoch)
             except StopIteration as end:
-                reports[key], member.epoch = end.value, None
-        return reports
+                news.append((key, end.value))
+                member.epoch = None
+        return news

@@ -1,11 +1,11 @@
 """Which of a queue's runs train together. A `Shift` is the driver's side of a worker's `Crew`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from pretune.backbone.compute import tokens_a_chunk
-from pretune.training.execution import Assignment, EpochReport, RunKey, RunQueue, Workload
+from pretune.training.execution import Assignment, News, RunKey, RunQueue, Workload
 from pretune.training.failure import RunFailure
 
 # On a CPU, a pass of so many tokens keeps the cores busy, and more would only cost memory.
@@ -75,9 +75,9 @@ class Shift:
         """Companions are taken only now, so that none waits for a worker that is yet to come."""
         return Orders(add=[(self._first, self._queue.checkpoint_of(self._first)), *self._companions()])
 
-    def hear(self, reports: Mapping[RunKey, EpochReport]) -> Orders:
+    def hear(self, news: News) -> Orders:
         pruned = []
-        for key, report in reports.items():
+        for key, report in news:
             self._queue.report(self.runs[key], report)
             if report.is_last:
                 self._leave(key)

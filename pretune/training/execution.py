@@ -74,6 +74,10 @@ class EpochReport:
         return bool(self.products or self.error)
 
 
+News = list[tuple[RunKey, EpochReport]]
+"""Some runs' reports, in the order in which they were made."""
+
+
 class RunQueue(Protocol):
     """Hands out runs, and hears what becomes of them."""
 

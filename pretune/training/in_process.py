@@ -23,8 +23,8 @@ def _train(shift: Shift, crew: Crew) -> None:
     orders = shift.begin()
     while shift.runs:
         try:
-            reports = crew.step(orders)
+            news = crew.step(orders)
         except Exception as error:  # it ends this shift alone, as it would on a worker
             shift.lose(RunFailure.of(error))
             return
-        orders = shift.hear(reports)
+        orders = shift.hear(news)

@@ -32,6 +32,10 @@ class Runner:
         note, self._note = self._note, None
         return replace(report, note=note)
 
+    def is_urgent(self, report: EpochReport) -> bool:
+        """Tell whether the queue must hear a report before the run goes on."""
+        return not report.point or report.is_last or bool(report.checkpoint) or report.point.epoch in self._run.rungs
+
     def _epoch(self) -> Work[EpochReport]:
         point = yield from self._group.advancing(self._run.rungs, shares=self._run.shares)
         if self._group.finished:
