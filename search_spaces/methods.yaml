@@ -1,11 +1,13 @@
-# The methods that prompt only the text and see only cached features, in one search. Each also runs as a baseline.
+# The methods that prompt only the text and see only cached features, in one search.
+# Each gets as many trials as the others, and also runs as a baseline.
 #
 #   pretune search --space methods --data path/to/images
 
 data: digits
 backbone: ViT-B-16:openai
 trials: 24
-confirm: {top: 3, seeds: 3}
+equal_budget: method # add equal_time: 5m for equal training time instead
+confirm: {seeds: 3} # each method's best
 
 parameters:
   method: [coop, pre, kgcoop, prograd]

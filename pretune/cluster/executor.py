@@ -13,7 +13,7 @@ from pretune.cluster.local_ray import local_ray
 from pretune.config.settings import Settings
 from pretune.config.spec import Spec
 from pretune.runs.observer import Observer
-from pretune.training.execution import RunQueue, Workload
+from pretune.training.execution import RunQueue, Workloads
 
 if TYPE_CHECKING:
     from pretune.cluster.capacity import Capacity
@@ -27,7 +27,7 @@ class RayExecutor(ExitStack):
         super().__init__()
         self._spec, self._address, self._log_file, self._observer = spec, address, log_file, observer
 
-    def run(self, queue: RunQueue, workload: Workload) -> None:
+    def run(self, queue: RunQueue, workloads: Workloads) -> None:
         capacity, settings = self._capacity, self._usable(self._spec.settings)
         from pretune.cluster.gpu_share import measured_gpu_share
         from pretune.cluster.tuning import run_on_tune
@@ -35,9 +35,9 @@ class RayExecutor(ExitStack):
         # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
         share = capacity.share(settings)
         if settings.pack and share.gpu:
-            gpu = measured_gpu_share(self._spec, workload) or share.gpu
+            gpu = max(measured_gpu_share(self._spec, each) or share.gpu for each in workloads.values())
             share = capacity.share(replace(settings, gpu=gpu))
-        run_on_tune(queue, workload, capacity, share)
+        run_on_tune(queue, workloads, capacity, share)
 
     def extractors(self, tower: ImageTower, settings: Settings) -> "ClusterExtractors":
         capacity = self._capacity

@@ -54,7 +54,7 @@ class JobSubmission:
         """`more` has variables as NAME=VALUE, or as NAME for its value here."""
         settings = spec.settings
         needed: list[str] = []
-        if not settings.backbone.startswith(LOCAL):
+        if not all(name.startswith(LOCAL) for name in spec.backbones):
             needed += _FOR_THE_HUB
         if tracking_uri:
             needed += _FOR_MLFLOW

@@ -26,13 +26,14 @@ from pretune.cluster.worker import Worker
 from pretune.errors import InputError
 from pretune.interrupts import deferred_interrupts
 from pretune.training.dispatch import Dispatcher, Orders, Shift, places_for
-from pretune.training.execution import RunQueue, Workload
+from pretune.training.execution import RunQueue, Workloads
 
 
-def run_on_tune(queue: RunQueue, workload: Workload, capacity: Capacity, share: Share) -> None:
+def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share: Share) -> None:
     """Run all that the queue has left on the Ray that is connected."""
-    worker = tune.with_parameters(Worker, workload=workload, threads=max(1, int(share.cpu)), cache=DriverCache.here())
-    places = places_for(workload, "cuda" if share.gpu else "cpu")
+    threads = max(1, int(share.cpu))
+    worker = tune.with_parameters(Worker, workloads=workloads, threads=threads, cache=DriverCache.here())
+    places = min(places_for(each, "cuda" if share.gpu else "cpu") for each in workloads.values())
     dispatcher = Dispatcher(queue, capacity.slots(share), places, capacity.cards if share.gpu else 0)
     running: dict[str, Shift] = {}
     with (

@@ -13,21 +13,21 @@ from pretune.backbone.devices import gpu_fault
 from pretune.cluster.copying import DriverCache
 from pretune.training.crew import Crew
 from pretune.training.dispatch import Orders
-from pretune.training.execution import Workload
+from pretune.training.execution import Workloads, all_placed
 
 
 class Worker(tune.Trainable):
     """A `Crew` as Tune wants it. A step lasts until its runs have news."""
 
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], workload: Workload, threads: int, cache: DriverCache
+        self, config: dict[str, Any], workloads: Workloads, threads: int, cache: DriverCache
     ) -> None:
         """Nothing here may fail for want of memory, since a failed start stops the whole search."""
         torch.set_num_threads(threads)
         keep_freed_memory()
         # The first optimiser imports much of torch, and a run would take those seconds for work worth a checkpoint.
         torch.optim.SGD([torch.zeros(1)])
-        self._given, self._driver_cache, self._orders = workload, cache, Orders()
+        self._given, self._driver_cache, self._orders = workloads, cache, Orders()
         self._is_new = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -48,5 +48,6 @@ class Worker(tune.Trainable):
 
     @cached_property
     def _crew(self) -> Crew:
-        self._driver_cache.copy_for(self._given)
-        return Crew(self._given.placed(gpu=bool(ray.get_gpu_ids())))
+        for workload in self._given.values():
+            self._driver_cache.copy_for(workload)
+        return Crew(all_placed(self._given, gpu=bool(ray.get_gpu_ids())))

@@ -8,6 +8,7 @@ from pretune.config.editions import EARLIER, definition_in
 from pretune.config.settings import SETTINGS
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
+from pretune.features.variant import VARIED
 from pretune.kinds import Text
 from pretune.parts.core.registry import Registry
 from pretune.paths import PACKAGE, user_path, with_slashes
@@ -126,7 +127,7 @@ def _entries(
         inner = node.value if isinstance(node.value, dict) else None
         if key == "parameters" and (inner is not None or not node.value):
             for name, item in (inner or {}).items():
-                if name in registry.parameters:
+                if name in registry.parameters or name in VARIED:
                     yield Entry(name, item, where(item), folder)
                 elif name in SETTINGS or name in _GROUPS:
                     problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")

@@ -1,11 +1,13 @@
 """Settings that bear on each other: what a protocol supplies, what a grid overrules, and what cannot go together."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pretune.config.layers import Entry
-from pretune.config.settings import CROSS_VALIDATION, PAPER_VAL_SHOTS
-from pretune.config.space import Space
+from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, PAPER_VAL_SHOTS
+from pretune.config.space import Choice, Space
+from pretune.errors import suggest
 from pretune.kinds import spell
 
 MOST_CELLS = 100_000
@@ -25,6 +27,8 @@ class Reconciler:
         self._common()
         self._protocol(chooses=True)
         self._enqueue()
+        self._objective()
+        self._equal_budget()
         if values.get("sampler") == "grid":
             self._grid()
         else:
@@ -48,7 +52,8 @@ class Reconciler:
         if self._values.get("select_on") != CROSS_VALIDATION:
             self._values["select_on"] = "none"
         self._values["confirm"] = False
-        self._values.pop("enqueue", None)
+        for key in ("enqueue", "equal_budget", "equal_time", "objective", "max_gflops"):
+            self._values.pop(key, None)
 
     def _common(self) -> None:
         self._device()
@@ -96,7 +101,8 @@ class Reconciler:
             self.notes.append("enqueue is ignored: a grid runs all its cells.")
             return
         kept = []
-        for given in configurations:
+        for typed in configurations:
+            given = {name: value for name, value in typed.items() if not self._is_setting(name, value)}
             outside = [name for name, value in given.items() if not self._space.holds(name, value)]
             for name in outside:
                 is_overruled = name in self._origins and (self._origins[name][0] > layer or name not in self._values)
@@ -108,6 +114,45 @@ class Reconciler:
             self.notes += [f"enqueue: {name} is dropped where the other values leave it idle." for name in idle]
             kept.append({name: value for name, value in inside.items() if name not in idle})
         self._values["enqueue"] = [each for each in kept if each]
+
+    def _is_setting(self, name: str, value: Any) -> bool:
+        """A backbone or an augmentation that is not searched is no part of the space, and may still be named."""
+        return name in DEFAULTS and self._values.get(name, DEFAULTS[name]) == value
+
+    def _objective(self) -> None:
+        values = self._values
+        objective, select_on = values.get("objective"), values.get("select_on")
+        if objective == "new" and values.get("base_classes") == "all":
+            self._refuse("objective", "there are no new classes with base_classes: all. Remove one of them.")
+        elif objective in ("new", "all") and select_on == "base" and values.get("base_classes") != "all":
+            self._refuse("objective", "select_on: base sees no new class. Use select_on: val, or base_folds.")
+
+    def _equal_budget(self) -> None:
+        values, space = self._values, self._space
+        name = values.get("equal_budget")
+        if name is None:
+            if "equal_time" in values:
+                self._refuse("equal_time", "it needs a parameter to share the time among, as in equal_budget: method.")
+            return
+        choice = space.searched.get(name)
+        is_overruled = name in self._origins and self._origins[name][0] > self._origins["equal_budget"][0]
+        if values.get("sampler") == "grid" or (is_overruled and not isinstance(choice, Choice)):
+            cause = "a grid runs all its cells" if values.get("sampler") == "grid" else f"{name} is no longer a list"
+            self.notes.append(f"equal_budget is ignored: {cause}.")
+            values.pop("equal_time", None)
+            del values["equal_budget"]
+        elif not isinstance(choice, Choice):
+            lists = [name for name, each in space.searched.items() if isinstance(each, Choice)]
+            advice = suggest(name, lists) if lists else "List some values under parameters."
+            self._refuse("equal_budget", f"{name} is not a parameter with a list of values. {advice}")
+        elif any(name not in params for params in space.corners()):
+            needs = space.registry.parameters[name].when.text
+            self._refuse("equal_budget", f"{name} must apply to every trial, but needs {needs}. Fix that for all.")
+        elif "equal_time" not in values:
+            asked, arms = values.get("trials", DEFAULTS["trials"]), len(choice.values)
+            values["trials"] = arms * math.ceil(asked / arms)
+            if values["trials"] != asked:
+                self.notes.append(f"trials is raised to {values['trials']}, so that each {name} gets as many.")
 
     def _protocol(self, *, chooses: bool) -> None:
         values = self._values

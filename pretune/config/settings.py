@@ -47,6 +47,7 @@ def _setting(default: Value | None, kind: Kind, help: str, *, key: str = "", sha
 DATA = Text("a folder, a table of paths and labels, a benchmark's name, or digits")
 PAPER_VAL_SHOTS = 4
 CROSS_VALIDATION = "cross_validation"
+OBJECTIVES = ("h", "base", "new", "all")
 S3 = "s3://"
 _STORAGE = Text(
     "a folder, or s3://BUCKET/PREFIX without keys or options",
@@ -63,7 +64,7 @@ class Settings:
     """The value of every setting, each declared with its default, its kind and its help."""
 
     data: str | list[str] = _setting(DIGITS, Several(DATA), "The images. Several data sets are scored by their mean.")
-    backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model.")
+    backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model. A list is a choice for the trials.")
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
@@ -84,7 +85,7 @@ class Settings:
     augment: str | None = _setting(
         None,
         OneOf(("reference", "mild", "light", "none")),
-        "For training images. Unset, it is reference, or none for digits.",
+        "For training images. Unset, it is reference, or none for digits. A list is a choice for the trials.",
     )
     views: int | Literal["all"] = _setting(
         8,
@@ -123,6 +124,21 @@ class Settings:
         "Configurations to try first, once each. What they leave out is sampled.",
         shapes_results=False,
     )
+    equal_budget: str | None = _setting(
+        None,
+        Text("the name of a parameter with a list of values"),
+        "Give each of its values the same number of trials, with a sampler and rungs of its own, and confirm its best.",
+        shapes_results=False,
+    )
+    equal_time: float | None = _setting(
+        None, Duration(), "Give each of those values so much training time, whatever trials says.", shapes_results=False
+    )
+    objective: str = _setting(
+        "h", OneOf(OBJECTIVES), "The validation score to maximise. Without new classes, it is the balanced accuracy."
+    )
+    max_gflops: float | None = _setting(
+        None, Real(0, low_allowed=False), "Rule out whatever takes more GFLOPs than this to classify an image."
+    )
     sampler: str = _setting(
         "tpe", OneOf(("tpe", "random", "grid")), "How trials are proposed. A grid runs every configuration, unpruned."
     )
@@ -139,7 +155,13 @@ class Settings:
         "Rerun the leaders and the defaults on fresh seeds. A map of the next two keys also turns it on.",
         shapes_results=False,
     )
-    confirm_top: int = _setting(3, Integer(1, 100), "Leaders to rerun.", key="confirm.top", shapes_results=False)
+    confirm_top: int = _setting(
+        3,
+        Integer(1, 100),
+        "Leaders to rerun, unless equal_budget decides them.",
+        key="confirm.top",
+        shapes_results=False,
+    )
     confirm_seeds: int = _setting(3, Integer(2, 100), "Reruns of each.", key="confirm.seeds", shapes_results=False)
     asha: bool = _setting(True, Flag(), "Stop weak trials early. A map of the next two keys also turns it on.")
     first_rung: float = _setting(

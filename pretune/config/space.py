@@ -7,11 +7,15 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
 
+from pretune.features.variant import VARIED
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import variant_of
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.presets import PRESETS
+
+# Of a range. On 1e-3 to 1e-1, that is a factor of 1.6.
+ALIKE_WITHIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Range:
     @property
     def is_real(self) -> bool:
         return not isinstance(self.low, int)
+
+    def position(self, value: float) -> float:
+        """Return 0 for the lower end and 1 for the upper, on the range's own scale."""
+        low, high, at = (math.log(max(each, 1e-300)) if self.log else each for each in (self.low, self.high, value))
+        return (at - low) / (high - low)
 
     def draw(self, generator: random.Random) -> Value:
         low, high = (self.low, self.high) if self.is_real else (self.low, self.high + 1)
@@ -128,6 +137,30 @@ class Space:
             return not isinstance(value, str) and dimension.low <= value <= dimension.high
         return value in dimension.values if dimension else name in self.fixed and self.fixed[name] == value
 
+    def contains(self, params: Params) -> bool:
+        """Tell whether a configuration, perhaps of an earlier version of the space, is one of this one's."""
+        values = self.registry.configure(params) | params
+        if not all(self.holds(name, values[name]) for name in self.searched if name in values):
+            return False
+        own = self.registry.configure(self.fixed | {name: values[name] for name in self.searched if name in values})
+        return all(value is None or values.get(name) == value for name, value in own.items())
+
+    def are_alike(self, one: Params, other: Params, within: float = ALIKE_WITHIN) -> bool:
+        """Tell whether two configurations differ only by small parts of some ranges."""
+
+        def is_near(name: str) -> bool:
+            ours, theirs, dimension = one[name], other[name], self.searched.get(name)
+            if isinstance(dimension, Range) and all(isinstance(each, int | float) for each in (ours, theirs)):
+                return abs(dimension.position(ours) - dimension.position(theirs)) < within
+            return bool(ours == theirs)
+
+        return all(map(is_near, one.keys() & other.keys()))
+
+    @property
+    def first_variant(self) -> Params:
+        """The first of the backbones and of the augmentations that are listed, if any are."""
+        return {name: each.values[0] for name in VARIED if isinstance(each := self.searched.get(name), Choice)}
+
     def narrowed(self, given: Mapping[str, Value]) -> Self:
         searched = {name: dimension for name, dimension in self.searched.items() if name not in given}
         return type(self)({**self.fixed, **given}, searched, self.registry)
@@ -140,7 +173,8 @@ class Space:
     def baselines(self) -> list[Params]:
         """Return each trained method's preset, with the fixed values over it."""
         methods = dict.fromkeys(params["method"] for params in self.corners())
-        return [self.registry.configure({**self.fixed, "method": method}) for method in methods if method != "zeroshot"]
+        given = self.first_variant | self.fixed
+        return [self.registry.configure({**given, "method": method}) for method in methods if method != "zeroshot"]
 
     def identity(self, params: Params) -> Hashable:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
@@ -160,7 +194,7 @@ class Space:
             for name, dimension in self.searched.items()
         }
         given = {**self.fixed, **searched}
-        return {name: given[name] for name in [*self.registry.parameters, *given] if name in given}
+        return {name: given[name] for name in [*VARIED, *self.registry.parameters, *given] if name in given}
 
     def _with_conditions(self, names: Iterable[str]) -> set[str]:
         """Return these parameters and all that decide whether they apply."""
@@ -185,13 +219,14 @@ class Space:
                 yield params
                 return
             name, *rest = remaining
-            if not self.registry.parameters[name].when.holds(params):
+            if name not in VARIED and not self.registry.parameters[name].when.holds(params):
                 yield from extend(params, rest)
             elif name in self.searched:
                 for value in values(name, self.searched[name]):
                     yield from extend({**params, name: value}, rest)
             else:
-                default = self.registry.default_for(name, params)
-                yield from extend({**params, name: self.fixed.get(name, default)}, rest)
+                value = self.fixed[name] if name in self.fixed else self.registry.default_for(name, params)
+                yield from extend({**params, name: value}, rest)
 
-        return extend({}, list(self.registry.parameters))
+        varied = [name for name in VARIED if name in self.searched or name in self.fixed]
+        return extend({}, [*varied, *self.registry.parameters])

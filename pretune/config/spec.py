@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from pretune.config.space import Choice, Dimension, Range, Space
 from pretune.config.values import read_configurations, read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
+from pretune.features.variant import VARIED
 from pretune.kinds import SettingValue
 from pretune.parts.core.admission import name_taken
 from pretune.parts.core.part import Part
@@ -56,6 +57,11 @@ class Spec:
     def registry(self) -> Registry:
         return self.space.registry
 
+    @property
+    def backbones(self) -> list[str]:
+        choice = self.space.searched.get("backbone")
+        return [*map(str, choice.values)] if isinstance(choice, Choice) else [self.settings.backbone]
+
     def as_document(self) -> dict[str, Any]:
         return document_of(self.settings, self.space)
 
@@ -87,7 +93,8 @@ def document_of(settings: Settings, space: Space) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, setting in SETTINGS.items():
         group, _, inner = key.partition(".")
-        if (value := getattr(settings, setting.attribute)) is None or document.get(group) is False:
+        value = getattr(settings, setting.attribute)
+        if value is None or document.get(group) is False or key in space.searched:
             continue
         if inner and not isinstance(document.get(group), dict):
             document[group] = {}
@@ -165,7 +172,7 @@ def load_spec(
     given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
     name = path.stem if path else "train"
     notes = [*warnings, *notes]
-    settings = Settings(**given)
+    settings = Settings(**given | _space_of(values, registry).first_variant)
     return Spec(name, settings, _space_of(values, registry), notes, chosen, searching, edition, warnings, descriptions)
 
 
@@ -248,13 +255,30 @@ def _apply(
             if entry.key in registry.parameters:
                 values[entry.key] = read_parameter(entry.node, registry.parameters[entry.key].kind)
             elif entry.key == "enqueue":
-                values[entry.key] = read_configurations(entry.node, registry.parameters)
+                values[entry.key] = _read_enqueued(entry, registry, here)
+            elif entry.key in VARIED and isinstance(entry.node.value, list):
+                values[entry.key] = _read_variants(entry, here)
             else:
                 values[entry.key] = _anchored(entry, read_setting(entry.node, SETTINGS[entry.key].kind), here)
         except InputError as error:
             problems.append(f"{entry.where}: {entry.key}: {error}")
             misread.add(entry.key)
     return values
+
+
+def _read_enqueued(entry: Entry, registry: Registry, here: bool) -> list[_Values]:
+    kinds = {name: each.kind for name, each in registry.parameters.items()}
+    configurations: list[_Values] = read_configurations(entry.node, kinds | {key: SETTINGS[key].kind for key in VARIED})
+    for given in configurations:
+        if "backbone" in given:
+            given["backbone"] = _anchored(replace(entry, key="backbone"), given["backbone"], here)
+    return configurations
+
+
+def _read_variants(entry: Entry, here: bool) -> Choice:
+    typed = read_parameter(entry.node, SETTINGS[entry.key].kind)
+    assert isinstance(typed, Choice)
+    return Choice(tuple(dict.fromkeys(str(_anchored(entry, value, here)) for value in typed.values)))
 
 
 def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
@@ -288,9 +312,11 @@ def _is_data_path(key: str, value: SettingValue) -> bool:
 
 
 def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -> str | None:
+    if key == "backbone" and isinstance(value, Choice) and searching:
+        value = [*value.values]
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
-    if key == "data" and isinstance(value, list):
+    if key in ("data", "backbone") and isinstance(value, list):
         return " Also: ".join(filter(None, (_value_problem(key, str(each), searching) for each in value))) or None
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
@@ -306,7 +332,8 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
 
 
 def _space_of(values: _Values, registry: Registry) -> Space:
-    given = {name: values[name] for name in registry.parameters if name in values}
+    given = {name: values[name] for name in VARIED if isinstance(values.get(name), Choice)}
+    given |= {name: values[name] for name in registry.parameters if name in values}
     return Space(
         {name: value for name, value in given.items() if not isinstance(value, Choice | Range)},
         {name: value for name, value in given.items() if isinstance(value, Choice | Range)},

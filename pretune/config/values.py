@@ -22,7 +22,6 @@ from pretune.kinds import (
     Text,
     Value,
 )
-from pretune.parts.core.parameter import Parameter
 
 _RANGE_KEYS = ("low", "high", "log")
 
@@ -62,21 +61,21 @@ def read_parameter(node: Node, kind: Kind) -> Value | Dimension:
     return read_single(node, kind)
 
 
-def read_configurations(node: Node, parameters: Mapping[str, Parameter]) -> list[dict[str, Value]]:
+def read_configurations(node: Node, kinds: Mapping[str, Kind]) -> list[dict[str, Value]]:
     items = node.value if isinstance(node.value, list) else [node]
     configurations = []
     for item in items:
         if not (isinstance(item.value, dict) and item.value):
             raise InputError(f"it must be {Configurations()}.")
-        configurations.append({name: _read_named(name, each, parameters) for name, each in item.value.items()})
+        configurations.append({name: _read_named(name, each, kinds) for name, each in item.value.items()})
     return configurations
 
 
-def _read_named(name: str, node: Node, parameters: Mapping[str, Parameter]) -> Value:
-    if name not in parameters:
-        raise InputError(f"{name} is no parameter. {suggest(name, parameters)}")
+def _read_named(name: str, node: Node, kinds: Mapping[str, Kind]) -> Value:
+    if name not in kinds:
+        raise InputError(f"{name} is no parameter. {suggest(name, kinds)}")
     try:
-        return read_single(node, parameters[name].kind)
+        return read_single(node, kinds[name])
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

@@ -23,6 +23,10 @@ _SEARCH_ONLY = {
     "seeds",
     "trials",
     "enqueue",
+    "equal_budget",
+    "equal_time",
+    "objective",
+    "max_gflops",
     "sampler",
     "select_on",
     "confirm",
@@ -45,6 +49,7 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
         if key.partition(".")[0] not in _SEARCH_ONLY
     }
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
+    settings["augment"] = choice.record.params.get("augment", search.settings.augment)
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     if isinstance(prompt.pixel_range, tuple):

@@ -16,16 +16,17 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from pretune.atomic import write_atomically
-from pretune.config.settings import CROSS_VALIDATION, DEFAULTS
 from pretune.errors import InputError, bullets, cause_of
+from pretune.runs.editing import changed_content, changed_settings, continuation
 from pretune.runs.records import FORMAT_VERSION, Listing, Manifest, Record
 from pretune.training.history import PROMPT_FILE, HeldOut, Product
 
 MANIFEST_FILE = "search.json"
 RECORD_FILE = "record.json"
 _PREDICTIONS_FILE = "predictions.npy"
+_AMONG_ALL_FILE = "predictions-all.npy"
 _HELD_OUT_FILE = "held-out.npz"
-KEPT_FILES = (RECORD_FILE, PROMPT_FILE, _PREDICTIONS_FILE, _HELD_OUT_FILE)
+KEPT_FILES = (RECORD_FILE, PROMPT_FILE, _PREDICTIONS_FILE, _AMONG_ALL_FILE, _HELD_OUT_FILE)
 """Those of a run that has ended."""
 _ROUNDS = "rounds"
 _CHECKPOINT = "checkpoint-{}.pt"
@@ -60,8 +61,12 @@ class SearchFolder:
         return _read(file, _MANIFEST) if file.exists() else None
 
     def records(self) -> list[Record]:
+        return self.records_under(self.manifest())
+
+    def records_under(self, manifest: Manifest | None) -> list[Record]:
         files = [file for kind in _RUN_FOLDERS for file in self.round_path.glob(f"{kind}/*/{RECORD_FILE}")]
-        return sorted((_read(file, _RECORD) for file in files), key=lambda record: (record.role, record.number))
+        records = sorted((_read(file, _RECORD) for file in files), key=lambda record: (record.role, record.number))
+        return [*map(manifest.in_todays_terms, records)] if manifest else records
 
     def listing(self, dataset: str) -> Listing | None:
         file = self._listing_path(dataset)
@@ -73,9 +78,9 @@ class SearchFolder:
             return None
         return self.folder_of(record, dataset) / PROMPT_FILE
 
-    def predictions(self, record: Record, dataset: str) -> NDArray[np.int64] | None:
-        """Return the class that a run gave each image of the listing, if it was tested."""
-        file = self.folder_of(record, dataset) / _PREDICTIONS_FILE
+    def predictions(self, record: Record, dataset: str, *, among_all: bool = False) -> NDArray[np.int64] | None:
+        """Return the class that a run gave each image of the listing, if it was tested so."""
+        file = self.folder_of(record, dataset) / (_AMONG_ALL_FILE if among_all else _PREDICTIONS_FILE)
         try:
             return np.load(file).astype(np.int64) if file.exists() else None
         except (OSError, ValueError, EOFError) as error:
@@ -95,9 +100,10 @@ class SearchFolder:
         for dataset, product in (products or {}).items():
             if product.prompt:
                 write_atomically(self.folder_of(record, dataset) / PROMPT_FILE, product.prompt)
-            if product.predicted and record.role != "train":
-                np.save(file := io.BytesIO(), np.array(product.predicted, np.min_scalar_type(max(product.predicted))))
-                write_atomically(self.folder_of(record, dataset) / _PREDICTIONS_FILE, file.getvalue())
+            for name, predicted in ((_PREDICTIONS_FILE, product.predicted), (_AMONG_ALL_FILE, product.among_all)):
+                if predicted and record.role != "train":
+                    np.save(file := io.BytesIO(), np.array(predicted, np.min_scalar_type(max(predicted))))
+                    write_atomically(self.folder_of(record, dataset) / name, file.getvalue())
             if product.held_out and record.role != "train":
                 np.savez(file := io.BytesIO(), **vars(product.held_out))
                 write_atomically(self.folder_of(record, dataset) / _HELD_OUT_FILE, file.getvalue())
@@ -132,20 +138,8 @@ class SearchFolder:
                 pass
 
     def check_settings(self, identity: dict[str, Any], manifest: Manifest | None) -> None:
-        """Refuse to go on with other settings. Data and backbone may have moved, and are judged by content."""
-        if manifest is None:
-            return
-        # A setting that is newer than the folder stood at its default.
-        stored = {key: DEFAULTS[key] for key in identity if key in DEFAULTS} | manifest.identity
-        # The words for the classes are part of the data's content, and grow with it.
-        by_content = ("data", "backbone", *(["class_names"] if stored.get("select_on") == CROSS_VALIDATION else []))
-        self._refuse(
-            [
-                f"{key}: was {json.dumps(stored.get(key))}, is now {json.dumps(identity.get(key))}"
-                for key in {**stored, **identity}
-                if key not in by_content and stored.get(key) != identity.get(key)
-            ]
-        )
+        """Refuse to go on with other settings, before anything slow is loaded."""
+        self._refuse(sorted(changed_settings(identity, manifest)) if manifest else [])
 
     def save_manifest(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
         for dataset, listing in listings.items():
@@ -160,22 +154,8 @@ class SearchFolder:
                 raise InputError(f"{self.path} has trials but no {MANIFEST_FILE}. Restore it, or use another --out.")
             return new
         self.check_settings(new.identity, stored)
-        same = {"data": stored.has_data_of(new), "backbone": stored.backbone_fingerprint == new.backbone_fingerprint}
-        self._refuse(
-            [
-                f"{key}: the content of {new.identity[key]} is not what it was in {stored.identity[key]}"
-                for key in same
-                if not same[key]
-            ]
-        )
-        return replace(
-            stored,
-            draws=stored.draws | new.draws,
-            latest=new.latest,
-            planned=new.planned,
-            redrawn=stored.redrawn if new.redrawn is None else new.redrawn,
-            format_version=FORMAT_VERSION,
-        )
+        self._refuse([*changed_content(new, stored)])
+        return continuation(stored, new)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -242,6 +222,6 @@ def _parse(content: bytes, file: str, adapter: TypeAdapter[_Stored]) -> _Stored:
 
 def _damaged(file: str, error: Exception) -> InputError:
     remedy = "use another --out" if file.endswith(MANIFEST_FILE) else "run the search again, which rewrites it"
-    if file.endswith((RECORD_FILE, _PREDICTIONS_FILE, _HELD_OUT_FILE)):
+    if file.endswith((RECORD_FILE, _PREDICTIONS_FILE, _AMONG_ALL_FILE, _HELD_OUT_FILE)):
         remedy = "delete its run's folder to run it again"
     return InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")

@@ -20,6 +20,11 @@ def subject(record: Record) -> str:
     return str(record.params["method"]) + ("" if record.role == "train" else " defaults")
 
 
+def arm_name(parameter: str, value: Value) -> str:
+    """Name one of the values that get an equal budget, as a row of a table."""
+    return spell(value) if parameter == "method" else f"{parameter}={brief(value)}"
+
+
 def label(record: Record) -> str:
     """Name a run briefly. Its settings say more."""
     if record.role in ("confirmation", "probe"):
@@ -33,8 +38,8 @@ def settings_text(params: Params, names: Iterable[str]) -> str:
     """Return the named parameters that apply, briefly. Zero-shot is known by its template."""
     if params["method"] == "zeroshot":
         template = f"'{params['template']}'" if params["template"] else f"({OWN_TEMPLATE} template)"
-        weight = params.get("description_weight")
-        return f"{template} description_weight={brief(weight)}" if weight else template
+        others = (f"{name}={brief(params[name])}" for name in ("description_weight", "backbone") if params.get(name))
+        return " ".join([template, *others])
     return " ".join(f"{name}={brief(params[name])}" for name in names if params.get(name) is not None)
 
 

@@ -1,6 +1,11 @@
 """How a search tells whoever watches what it is doing."""
 
+from typing import TYPE_CHECKING
+
 from pretune.runs.records import Record
+
+if TYPE_CHECKING:
+    from pretune.runs.stored import StoredSearch
 
 
 class Observer:
@@ -17,6 +22,9 @@ class Observer:
 
     def checking(self, done: int, total: int) -> None:
         self.images("Checking images", done, total)
+
+    def begin(self, search: "StoredSearch") -> None:
+        """A search is about to train, and this is what its folder holds so far."""
 
     def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
         """Training begins, towards so many runs in all, the finished ones included."""

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pretune.config.settings import SETTINGS
 from pretune.data.draw import Shots
 from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.provenance import Provenance
+from pretune.features.variant import VARIED
 from pretune.parts.core.parameter import Params, same_configuration
 from pretune.training.history import Outcome, Point, Product, mean_outcome
 
@@ -47,6 +49,10 @@ class Record:
     """The trial that this run confirms or refits."""
     datasets: dict[str, Outcome] = field(default_factory=dict)
     """If there are several, of which `outcome` is the mean."""
+    seconds: float = field(default=0.0, compare=False)
+    """Its own training time, with its part of any shared pass. Format 1 has none."""
+    space: int = 1
+    """The version of the space under which it first started."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -72,12 +78,22 @@ class Record:
 
 
 @dataclass(frozen=True)
+class SpaceVersion:
+    """The space from one edit to the next."""
+
+    parameters: dict[str, Any]
+    """As a search file has them."""
+    began: float
+    """It is 0 for a search of format 1."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     """What a folder's records are results of."""
 
     search_id: str
     identity: dict[str, Any]
-    """Every setting and parameter that shapes the results, by key."""
+    """Every setting that shapes the results, and the latest version's parameters, by key."""
     data_fingerprint: str
     backbone_fingerprint: str
     versions: dict[str, str]
@@ -98,7 +114,48 @@ class Manifest:
     """A cross-validated search begins another whenever its data has changed."""
     leaders: list[Params] = field(default_factory=list)
     """Those of the round before, which are tried first."""
+    spaces: list[SpaceVersion] = field(default_factory=list)
+    backbones: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of each one that the search has ever had, by name."""
+    unvaried: Params = field(default_factory=dict)
+    """The backbone or the augmentation of the runs from before an edit made it a choice."""
+    defaults: list[Params] = field(default_factory=list)
+    """Each method's preset, under the latest version's fixed values."""
     format_version: int = FORMAT_VERSION
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The latest version's. A backbone or an augmentation is among them if it is a choice."""
+        return {
+            key: value
+            for key, value in self.identity.items()
+            if key not in SETTINGS or (key in VARIED and isinstance(value, list))
+        }
+
+    @property
+    def space_versions(self) -> list[SpaceVersion]:
+        return self.spaces or [SpaceVersion(self.parameters, 0)]
+
+    @property
+    def known_backbones(self) -> dict[str, str]:
+        return self.backbones or {self.identity["backbone"]: self.backbone_fingerprint}
+
+    def in_todays_terms(self, record: Record) -> Record:
+        """Give a record the choices that it predates, and its backbone the name that those weights have now."""
+        if record.role == "probe":
+            return record
+        params = self.unvaried | record.params
+        if "backbone" in params:
+            names = {self.backbones.get(name): name for name in self.parameters.get("backbone", [])}
+            params["backbone"] = names.get(self.backbones.get(params["backbone"], ""), params["backbone"])
+        return replace(record, params=params)
+
+    def is_superseded(self, run: Record) -> bool:
+        """Tell whether this is a run of a method's defaults under fixed values that an edit has since changed."""
+        if run.role not in ("baseline", "confirmation") or run.source is not None or not self.spaces[1:]:
+            return False
+        current = [params for params in self.defaults if params["method"] == run.params["method"]]
+        return any(not same_configuration(params, run.params) for params in current)
 
     def has_data_of(self, other: Self) -> bool:
         same_draws = all(other.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in self.draws.items())

@@ -9,10 +9,12 @@ from typing import Any, Self
 from pretune.config.settings import SETTINGS, Settings
 from pretune.config.space import Space
 from pretune.errors import InputError
+from pretune.runs.budget import Budget
 from pretune.runs.decision import groups
 from pretune.runs.decision.confirmation import is_among
 from pretune.runs.decision.figures import Standing, standing_of
 from pretune.runs.decision.incumbent import standing_trial
+from pretune.runs.decision.leaders import leaders_of
 from pretune.runs.decision.quality import Answers, Quality
 from pretune.runs.decision.verdict import Verdict, in_order, verdict_of
 from pretune.runs.folder import MANIFEST_FILE, SearchFolder
@@ -60,7 +62,25 @@ class StoredSearch:
 
     @cached_property
     def space(self) -> Space:
-        return Space.of_document({key: value for key, value in self.manifest.identity.items() if key not in SETTINGS})
+        """Its latest version. Trials of earlier ones may lie outside it."""
+        return Space.of_document(self.manifest.parameters)
+
+    @cached_property
+    def current(self) -> list[Record]:
+        """The records, less those of defaults that an edit of the space has replaced."""
+        return [record for record in self.records if not self.manifest.is_superseded(record)]
+
+    @cached_property
+    def planned(self) -> int:
+        """How many trials there will be in the end. For a budget of time, that is an estimate."""
+        if self.settings.equal_time:
+            return Budget(self.settings, self.space, self.records).planned()
+        return self.manifest.planned
+
+    @cached_property
+    def leaders(self) -> list[Record]:
+        """The trials that a confirmation would rerun."""
+        return leaders_of(self.records, self.settings, self.space, self.manifest.edition)
 
     @cached_property
     def listings(self) -> dict[str, Listing]:
@@ -109,7 +129,8 @@ class StoredSearch:
     def verdict(self) -> Verdict | None:
         if not self._groups:
             return None
-        return verdict_of(self._groups, self.folder, self.listings, self._redrawn, self._unconfirmed_leaders)
+        named, left_out = groups.titled(self._groups, self.settings), self._unconfirmed_leaders
+        return verdict_of(named, self.folder, self.listings, self._redrawn, left_out, self.settings.objective)
 
     @property
     def winner(self) -> Record | None:
@@ -138,8 +159,8 @@ class StoredSearch:
     def unfinished(self) -> str | None:
         """What the search still lacks, if anything."""
         ended = len(ended_trials(self.records))
-        if ended < self.manifest.planned:
-            return f"{ended:,} of its {self.manifest.planned:,} trials have ended"
+        if ended < self.planned:
+            return f"{ended:,} of its {self.planned:,} trials have ended"
         if self.settings.confirm and self.verdict:
             if not self.verdict.confirmed or self.verdict.unconfirmed_leaders:
                 return "its leaders are not yet confirmed"
@@ -167,16 +188,18 @@ class StoredSearch:
 
     @cached_property
     def _groups(self) -> list[groups.RunGroup]:
-        settings, records = self.settings, self.records
+        settings, records = self.settings, self.current
         if self.chosen is None:
             return []
         if len(settings.draws) > 1:
             return in_order(groups.grid_cells(settings, self.space, groups.on_equal_seeds(records)))
-        return self._confirmed or in_order(groups.unconfirmed(settings, records, self.chosen))
+        by_arm = settings.equal_budget and not settings.cross_validates
+        chosen = [self.chosen, *(each for each in self.leaders[1:] if by_arm and fitted(each, records))]
+        return self._confirmed or groups.unconfirmed(settings, records, chosen)
 
     @cached_property
     def _confirmed(self) -> list[groups.RunGroup]:
-        fresh = in_order(groups.confirmed(self.settings, self.records))
+        fresh = in_order(groups.confirmed(self.current, self.leaders))
         return fresh if fresh and fresh[0].runs else []
 
     @property
@@ -184,7 +207,7 @@ class StoredSearch:
         if not self._confirmed:
             return []
         runs = [each.ended[0] for each in self._confirmed]
-        leaders = ranked(self.records)[: self.settings.confirm_top if self.settings.confirm else 1]
+        leaders = self.leaders[: None if self.settings.confirm else 1]
         return [trial.number for trial in leaders if not is_among(trial, runs)]
 
     @property

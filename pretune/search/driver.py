@@ -5,21 +5,27 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.joined_ray import check_address
 from pretune.config.spec import Spec
+from pretune.kinds import spell
 from pretune.paths import user_path
+from pretune.runs.budget import Budget
+from pretune.runs.editing import space_changes
 from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
+from pretune.runs.records import Manifest
 from pretune.runs.stored import StoredSearch
-from pretune.search.preparation import announce_device, load_inputs
+from pretune.search.preparation import announce_device
 from pretune.search.queue import SearchQueue
 from pretune.search.results import SearchResult
-from pretune.search.resuming import continuing
+from pretune.search.resuming import continuing, left_behind
 from pretune.search.rounds import Round
 from pretune.search.stages import Stages
+from pretune.search.variants import Variants
 from pretune.tracking.buffered import BufferedTracker
 from pretune.tracking.store import folder_uri
 from pretune.training.execution import Executor
@@ -51,22 +57,29 @@ def search(
     tracker = BufferedTracker(tracking_uri or folder_uri(folder.path), observer)
     if tracking_uri:
         tracker.connect()
-    inputs = load_inputs(spec, observer)
+    variants = Variants(spec, observer)
+    spec = variants.spec
     ray = RayExecutor(spec, address, folder.path / "ray.log", observer)
 
     with _naming_a_full_disk(folder), folder.locked(), ray:
-        current, manifest = Round.latest(spec, folder.path).entered(inputs, observer)
+        current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
         folder, storage = current.folder, current.storage
-        inputs.rename(manifest.datasets)
-        stages = Stages(inputs, observer, executor or ray, ray if address else None)
-        manifest = stages.settle_precision(manifest, folder.records())
+        records = folder.records_under(manifest)
+        variants.admit(left_behind(spec, records) if manifest.spaces[1:] else [])
+        variants.first.rename(manifest.datasets)
+        _note_edit(earlier, manifest, observer)
+        manifest = replace(manifest, planned=Budget(spec.settings, spec.space, records).planned())
+        stages = Stages(variants, observer, executor or ray, ray if address else None)
+        manifest = stages.settle_precision(manifest, records)
         stages.encode(spec.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
-        folder.save_manifest(manifest, inputs.listings())
+        folder.save_manifest(manifest, variants.first.listings())
         if storage:
             storage.send_manifest()
         keepers = [storage.send, tracker.log] if storage else [tracker.log]
-        queue = SearchQueue(spec, folder, inputs.fill, keepers, observer, deadline, manifest.leaders)
+        watchers = [observer.update]
+        queue = SearchQueue(spec, folder, manifest, variants.fill, keepers, watchers, observer.note, deadline)
+        observer.begin(StoredSearch(folder, manifest, queue.records))
         stages.open(queue)
         observer.stage("Opening MLflow")
         status = "FAILED"
@@ -76,6 +89,8 @@ def search(
             if not stages.has_trained and not queue.remaining:
                 more = "" if spec.settings.sampler == "grid" else " A larger --trials extends the search."
                 observer.note(f"{folder.path} already holds every trial asked for.{more}")
+            for given in queue.sampling.unrun if earlier else ():
+                observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise --trials.")
             if any((run.role, run.state) == ("trial", "complete") for run in queue.records):
                 status = "FINISHED"
         except KeyboardInterrupt:
@@ -84,7 +99,19 @@ def search(
         finally:
             stored = StoredSearch(folder, manifest, queue.records)
             tracker.close(stored, status)
-    return SearchResult.of(stored, tracker, exhausted=queue.exhausted, finished=not queue.remaining)
+    return SearchResult.of(stored, tracker, exhausted=queue.sampling.exhausted, finished=not queue.remaining)
+
+
+def _note_edit(earlier: Manifest | None, manifest: Manifest, observer: Observer) -> None:
+    if (
+        earlier
+        and earlier.round == manifest.round
+        and (changes := space_changes(earlier.parameters, manifest.parameters))
+    ):
+        observer.note(
+            f"This is version {len(manifest.spaces)} of the space: {'; '.join(changes)}. "
+            "Earlier trials stay, inform the sampler, and can still win."
+        )
 
 
 @contextmanager

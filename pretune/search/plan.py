@@ -6,39 +6,62 @@ from itertools import count
 
 from pretune.config.spec import Spec
 from pretune.data.draw import Draw
+from pretune.features.variant import Variant
 from pretune.parts.core.parameter import Params, same_configuration
 from pretune.runs.decision.confirmation import confirmation_runs
+from pretune.runs.decision.leaders import leaders_of
 from pretune.runs.records import PROBE, Record, Role, fitted, ranked
 
 
 def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], stored: list[Record]) -> list[Record]:
     """Return the baselines, and then a grid's cells or the trials that were interrupted."""
-    settings = spec.settings
-    # Baselines share the search's own seed, so `pretune train` repeats them.
-    wanted = [replace(_run("baseline", params, settings.draws[0]), number=at) for at, params in enumerate(baselines)]
-    runs = _outstanding(wanted, stored, lambda record: record.number)
+    settings, runs = spec.settings, baseline_runs(spec, baselines, stored)
     if settings.sampler == "grid":
         wanted = [_run("trial", params, draw) for draw in settings.draws for params in cells]
-        return runs + _outstanding(wanted, stored, lambda record: spec.space.identity(record.params))
-    trials = (record for record in stored if record.role == "trial" and record.number < settings.trials)
-    return runs + [record for record in trials if record.state == "running"]
+        runs += _outstanding(wanted, stored, lambda record: spec.space.identity(record.params))
+    is_wanted = settings.equal_budget or settings.sampler == "grid"
+    queued = {(run.role, run.number) for run in runs}
+    # Whatever an earlier version of the space began is finished too.
+    begun = (run for run in stored if run.state == "running" and (run.role, run.number) not in queued)
+    return runs + [
+        run
+        for run in begun
+        if run.role == "baseline" or (run.role == "trial" and (is_wanted or run.number < settings.trials))
+    ]
+
+
+def baseline_runs(spec: Spec, baselines: list[Params], stored: list[Record]) -> list[Record]:
+    """Baselines share the search's own seed, so `pretune train` repeats them."""
+
+    def place(run: Record) -> Hashable:
+        compared = {name: value for name, value in run.params.items() if name != "augment" or "epochs" in run.params}
+        return next((at for at, params in enumerate(baselines) if same_configuration(params, compared)), None)
+
+    return _outstanding([_run("baseline", params, spec.settings.draws[0]) for params in baselines], stored, place)
+
+
+def zero_shot_rivals(baselines: list[Params], stored: list[Record]) -> list[Params]:
+    """Return the zero-shot baselines on each backbone that a trial has used, whose images are therefore encoded."""
+    used = {Variant.of(trial.params).backbone: Variant.of(trial.params) for trial in ranked(stored)}
+    zero_shot = [params for params in baselines if params["method"] == "zeroshot"]
+    return [params | variant.as_params() for variant in used.values() for params in zero_shot]
 
 
 def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> list[Record]:
     """Return the refit and the confirmation runs that the trials, now all ended, call for."""
     settings, trials = spec.settings, ranked(stored)
+    leaders = leaders_of(stored, settings, spec.space, spec.edition)
     wanted = [
         replace(_run("refit", best.params, settings.draws[0], best.number), seed=best.seed)
-        for best in trials[:1]
+        for best in leaders[: None if settings.equal_budget and not settings.confirm else 1]
         if not fitted(best, stored)
     ]
     # A trial that was rerun once stays in the contest, and so gets any further seeds too.
-    entered = {run.source for run in confirmation_runs(stored)}
+    entered = {run.source for run in confirmation_runs(stored)} | {leader.number for leader in leaders}
     entrants = [
         trial
-        for place, trial in enumerate(trials)
-        if place < settings.confirm_top or trial.number in entered
-        if not any(same_configuration(trial.params, params) for params in defaults)
+        for trial in trials
+        if trial.number in entered and not any(same_configuration(trial.params, params) for params in defaults)
     ]
     for draw in settings.fresh_draws if trials else ():
         wanted += [_run("confirmation", params, draw) for params in defaults]

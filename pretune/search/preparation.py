@@ -3,18 +3,23 @@
 import gc
 import hashlib
 import platform
+import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import metadata
 from itertools import chain
+from typing import Self
 
+import numpy as np
 import torch
 
 from pretune.allocator import release_freed_memory
 from pretune.backbone.compute import Compute, best_compute, compute_on
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.loading import Backbone, load_backbone
+from pretune.backbone.tokenizer import Tokenizer
 from pretune.config.settings import SETTINGS, Settings
 from pretune.config.spec import Spec
 from pretune.data.dataset import PLAIN_TEMPLATE
@@ -26,12 +31,15 @@ from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
 from pretune.features.stored_arrays import check_room
 from pretune.features.texts import Described, description_features
+from pretune.features.variant import Variant
 from pretune.model.feasibility import check_configurations, check_shots
 from pretune.parts.core.parameter import Params
 from pretune.runs.observer import Observer
-from pretune.runs.records import Listing, Manifest
+from pretune.runs.records import Listing, Manifest, SpaceVersion
 from pretune.search.selecting import select_all
+from pretune.training.cost import measure
 from pretune.training.execution import Workload
+from pretune.training.history import Cost
 from pretune.training.task import Task, Tasks, build_task, provenance, view_groups
 from pretune.version import __version__
 
@@ -42,10 +50,22 @@ class Inputs:
     """A search's selected images and its backbone, from which it makes the tasks."""
 
     def __init__(
-        self, spec: Spec, selections: dict[str, dict[Draw, Selection]], backbone: Backbone, observer: Observer
+        self,
+        spec: Spec,
+        selections: dict[str, dict[Draw, Selection]],
+        backbone: Backbone,
+        observer: Observer,
+        earlier: Sequence[Params] = (),
     ) -> None:
+        """The `earlier` configurations may run too, though they lie outside the space."""
         self.spec, self.backbone, self._selections, self._observer = spec, backbone, selections, observer
+        self._earlier = earlier
         self._tasks: Tasks = {}
+
+    def under(self, variant: Variant, backbone: Backbone, earlier: Sequence[Params] = ()) -> Self:
+        """Return the same images, to be encoded in another way."""
+        spec = replace(self.spec, settings=replace(self.spec.settings, **variant.as_params()))
+        return type(self)(spec, self._selections, backbone, self._observer, earlier)
 
     @property
     def compute(self) -> Compute:
@@ -64,19 +84,26 @@ class Inputs:
         if not spec.searching:
             return []
         templates = dict.fromkeys([spec.space.fixed.get("template", self._template), PLAIN_TEMPLATE])
-        zero_shot = [spec.registry.configure({"method": "zeroshot"}) | {"template": template} for template in templates]
+        untemplated = spec.registry.configure({"method": "zeroshot", **spec.space.first_variant})
+        zero_shot = [untemplated | {"template": template} for template in templates]
         has_presets = spec.settings.sampler != "grid" and not spec.settings.cross_validates
         return [*zero_shot, *spec.space.baselines()] if has_presets else zero_shot
 
-    def fill(self, params: Params) -> Params:
+    def fill(self, params: Params, tokenizer: Tokenizer | None = None) -> Params:
         """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
-        return self.spec.registry.fill(params, self.backbone.text.tokenizer, self._template)
+        return self.spec.registry.fill(params, tokenizer or self.backbone.text.tokenizer, self._template)
 
-    def check(self) -> None:
+    def frozen_cost(self) -> Cost:
+        """Return that of one image's pass through the unprompted tower."""
+        width, height = self.backbone.image.preprocess.size
+        blank = np.zeros((1, 3, height, width), np.uint8)
+        return measure(lambda: self.backbone.image.encode([blank], self.compute))
+
+    def check(self, observer: Observer) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
-                self._observer.note(warning)
+                observer.note(warning)
             check_configurations(self._representatives, self.spec.registry, self.backbone, selection)
             if not self.spec.settings.cross_validates:  # where a head that needs more shots only loses its trial
                 check_shots(self._representatives, self.spec.registry, selection, self._views_of(selection))
@@ -111,6 +138,7 @@ class Inputs:
             planned=settings.trials if settings.sampler == "grid" else self.spec.space.count(settings.trials),
             edition=self.spec.edition,
             redrawn=self._redrawn,
+            spaces=[SpaceVersion(self.spec.space.as_document(), time.time())],
         )
 
     def listings(self) -> dict[str, Listing]:
@@ -172,7 +200,8 @@ class Inputs:
             like=like,
         )
         described = like.described if like else self._described(selection)
-        return replace(task, provenance=self._provenance(selection), described=described)
+        objective = self.spec.settings.objective
+        return replace(task, provenance=self._provenance(selection), described=described, objective=objective)
 
     def _seen(self, selection: Selection) -> Selection:
         return selection.without_new_val() if self.spec.settings.select_on == "base" else selection
@@ -249,7 +278,7 @@ class Inputs:
         """Configurations that stand for all that may run."""
         space = self.spec.space
         confirmed = space.baselines() if self.spec.settings.confirm else []
-        return [*self.baselines, *confirmed, *space.part_by_part()]
+        return [*self.baselines, *confirmed, *space.part_by_part(), *self._earlier]
 
     @cached_property
     def _epochs(self) -> int:
@@ -275,13 +304,15 @@ def announce_device(settings: Settings, observer: Observer) -> None:
 
 def load_inputs(spec: Spec, observer: Observer) -> Inputs:
     selections = select_all(spec, observer)
-    observer.stage(f"Loading {spec.settings.backbone}")
-    backbone = load_backbone(spec.settings.backbone)
-    if spec.edition == 1:
-        backbone = backbone.with_text_as_typed()
-    inputs = Inputs(spec, selections, backbone, observer)
-    inputs.check()
+    inputs = Inputs(spec, selections, backbone_of(spec, spec.settings.backbone, observer), observer)
+    inputs.check(observer)
     return inputs
+
+
+def backbone_of(spec: Spec, name: str, observer: Observer) -> Backbone:
+    observer.stage(f"Loading {name}")
+    backbone = load_backbone(name)
+    return backbone.with_text_as_typed() if spec.edition == 1 else backbone
 
 
 def _joined(fingerprints: list[str]) -> str:

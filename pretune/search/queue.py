@@ -7,20 +7,21 @@ from dataclasses import replace
 from itertools import count
 
 from pretune.config.spec import Spec
+from pretune.features.variant import Variant, without_variant
 from pretune.parts.core.parameter import Params
+from pretune.runs.budget import FAILURES_TO_GIVE_UP
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import label
-from pretune.runs.observer import Observer
-from pretune.runs.records import Record, State
+from pretune.runs.records import Manifest, Record, State
 from pretune.runs.rungs import rung_epochs
-from pretune.search.pruning import Asha
-from pretune.search.study import Study
+from pretune.search.sampling import Sampling
 from pretune.seeds import derive_seed
+from pretune.training.cost import TOO_COSTLY
 from pretune.training.execution import Assignment, EpochReport, RunKey
 from pretune.training.failure import ATTEMPTS, RunFailure
 from pretune.training.history import Point, Product
 
-FAILURES_TO_GIVE_UP = 5
+Listener = Callable[[Record], None]
 
 
 class SearchQueue:
@@ -30,26 +31,28 @@ class SearchQueue:
         self,
         spec: Spec,
         folder: SearchFolder,
+        manifest: Manifest,
         fill: Callable[[Params], Params],
-        keepers: Sequence[Callable[[Record], None]],
-        observer: Observer,
+        keepers: Sequence[Listener],
+        watchers: Sequence[Listener],
+        note: Callable[[str], None],
         deadline: float,
-        leaders: Sequence[Params] = (),
     ) -> None:
-        """Each run that ends goes to the folder, and then to the `keepers` in turn."""
+        """Each run that ends goes to the folder, and then to the `keepers` in turn.
+
+        The `watchers` hear of each start, each epoch and each end.
+        """
         self._settings, self._folder, self._fill = spec.settings, folder, fill
-        self._registry = spec.registry
-        self._keepers, self._observer, self._deadline = keepers, observer, deadline
+        self._registry, self._space_version = spec.registry, len(manifest.space_versions)
+        self._keepers, self._watchers, self._note, self._deadline = keepers, watchers, note, deadline
         self._records = {_key(record): self._rewound(record) for record in folder.records()}
-        trials = [record for record in self.records if record.role == "trial"]
-        self._study = None if spec.settings.sampler == "grid" else Study(spec.space, spec.settings, trials, leaders)
-        self._asha = Asha(spec.settings, trials)
+        self.sampling = Sampling(spec.space, spec.settings, self.records, manifest.leaders)
         self._waiting = deque[Record]()
         self._number = 0
-        self._unproposed = max(0, spec.settings.trials - len(trials)) if self._study else 0
         self._losses, self._failures = Counter[RunKey](), 0
         self._broken_off: set[RunKey] = set()
-        self.exhausted = False
+        self.encoded: set[Variant] = set()
+        """A run of any other variant holds the queue up, until the executor has returned and it is encoded too."""
         self.only_untrained = False
         """While this is set, no run starts that has epochs, or that the sampler would have to propose."""
 
@@ -64,21 +67,27 @@ class SearchQueue:
     @property
     def remaining(self) -> int:
         """Runs still to start, unless the space or the time runs out first."""
-        return len(self._waiting) + self._unproposed
+        return len(self._waiting) + self.sampling.remaining
 
     @property
     def has_time(self) -> bool:
         return time.monotonic() <= self._deadline
 
+    @property
+    def awaited(self) -> list[Variant]:
+        """The variants of the runs that are waiting, if any of those can start."""
+        may_start = self.has_time and not self._hopeless and (not self.only_untrained or self.is_untrained_next)
+        return [*dict.fromkeys(Variant.of(record.params) for record in self._waiting)] if may_start else []
+
     def most_at_once(self, cards: int = 0) -> int:
-        has_trials = self._unproposed or any(record.role == "trial" for record in self._waiting)
+        has_trials = self.sampling.remaining or any(record.role == "trial" for record in self._waiting)
         return self._settings.trials_at_once(cards) if has_trials else self._settings.concurrency or self.remaining
 
     @property
     def is_untrained_next(self) -> bool:
         if self._waiting:
             return "epochs" not in self._waiting[0].params
-        return bool(self._study and self._unproposed and self._study.is_untrained_next(self._free_number()))
+        return self.sampling.is_untrained_next(self._free_number())
 
     def enqueue(self, runs: Iterable[Record]) -> None:
         self._waiting += runs
@@ -86,18 +95,21 @@ class SearchQueue:
     def start_next(self) -> Assignment | None:
         if not self.has_time or self._hopeless or (self.only_untrained and not self.is_untrained_next):
             return None
-        record = self._waiting.popleft() if self._waiting else self._propose()
-        if record is None:
+        if not self._waiting:
+            self._propose()
+        if not self._waiting or Variant.of(self._waiting[0].params) not in self.encoded:
             return None
-        earlier = self._records.get(_key(record))
+        record = self._waiting.popleft()
+        earlier = self._records.get(_key(record)) or replace(record, space=self._space_version)
         params = self._registry.configure(record.params)  # an interrupted record may be older than some parameters
-        record = replace(record, params=self._fill(params), started=time.time(), curve=earlier.curve if earlier else [])
+        record = replace(record, params=self._fill(params), started=earlier.started or time.time())
+        record.curve, record.seconds, record.space = [*earlier.curve], earlier.seconds, earlier.space
         self._folder.save(record)
         self._records[_key(record)] = record
-        self._observer.update(record)
+        self._tell(record)
         return Assignment(
             _key(record),
-            record.params,
+            without_variant(record.params),
             record.seed,
             self._settings.draw_of(record.shots, record.draw),
             rung_epochs(record, self._settings),
@@ -105,6 +117,8 @@ class SearchQueue:
             whole=record.proposer is None,  # a sampled trial is refitted only if it wins
             resumable=True,
             shares=self._shares(record),
+            variant=Variant.of(record.params),
+            max_gflops=self._settings.max_gflops,
         )
 
     def checkpoint_of(self, run: Assignment) -> bytes | None:
@@ -115,18 +129,19 @@ class SearchQueue:
         if point.epoch not in run.rungs:
             return True
         assert point.objective is not None
-        return self._asha.passes(self._records[run.key].number, run.rungs.index(point.epoch), point.objective)
+        return self.sampling.passes(self._records[run.key], run.rungs.index(point.epoch), point.objective)
 
     def report(self, run: Assignment, report: EpochReport) -> None:
         record = self._records[run.key]
+        record.seconds += report.seconds
         if report.note:
-            self._observer.note(f"{label(record)}: {report.note}")
+            self._note(f"{label(record)}: {report.note}")
         if report.point:
             record.add(report.point)
             if report.checkpoint:
                 self._folder.save_checkpoint(record, report.checkpoint)
                 del self._losses[run.key]
-            self._observer.update(record)
+            self._tell(record)
         if report.error:
             self.finish(replace(record, error=report.error), "failed", {})
         elif report.products:
@@ -145,7 +160,7 @@ class SearchQueue:
             return
         record = self._records[run.key] = self._rewound(record)
         self._waiting.appendleft(record)
-        self._observer.note(f"{label(record)} goes on from epoch {record.epochs}. {failure.text}")
+        self._note(f"{label(record)} goes on from epoch {record.epochs}. {failure.text}")
 
     def finish(self, record: Record, state: State, products: Mapping[str, Product]) -> None:
         record = replace(record)  # so that it counts as running until it is saved
@@ -154,11 +169,13 @@ class SearchQueue:
         for keep in self._keepers:
             keep(record)
         self._records[_key(record)] = record
-        if record.role == "trial":
-            self._failures += state == "failed"
-            if self._study:
-                self._study.tell(record)
-        self._observer.update(record)
+        self._failures += record.role == "trial" and state == "failed" and TOO_COSTLY not in (record.error or "")
+        self._tell(record)
+
+    def _tell(self, record: Record) -> None:
+        self.sampling.hear(record)
+        for watch in self._watchers:
+            watch(record)
 
     def _shares(self, record: Record) -> bool:
         """What must repeat exactly runs alone, unless the user says otherwise. So does a run that has broken off."""
@@ -181,18 +198,14 @@ class SearchQueue:
         self._number = next(number for number in count(self._number) if ("trial", number) not in self._records)
         return self._number
 
-    def _propose(self) -> Record | None:
-        if not (self._study and self._unproposed):
-            return None
+    def _propose(self) -> None:
         number = self._free_number()
-        proposal = self._study.ask(number)
-        if proposal is None:
-            self.exhausted, self._unproposed = True, 0
-            return None
-        self._unproposed -= 1
-        (params, proposer), draw = proposal, self._settings.draws[0]
-        seed = derive_seed(self._settings.seed, number)
-        return Record("trial", number, self._fill(params), seed, proposer, shots=draw.shots, draw=draw.seed)
+        if proposal := self.sampling.propose(number):
+            (params, proposer), draw = proposal, self._settings.draws[0]
+            seed = derive_seed(self._settings.seed, number)
+            record = Record("trial", number, self._fill(params), seed, proposer, shots=draw.shots, draw=draw.seed)
+            self._waiting.append(record)
+            self.sampling.hear(record)
 
 
 def _key(record: Record) -> RunKey:

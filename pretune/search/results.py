@@ -57,6 +57,10 @@ class RunResult:
     error: str | None
     chosen: dict[str, float]
     """What the parameters that were `auto` came to."""
+    seconds: float | None
+    """Its own training time, which a run of format 1 lacks."""
+    space: int
+    """The version of the space under which it started."""
 
     @classmethod
     def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
@@ -89,6 +93,8 @@ class RunResult:
             run_id(record, None),
             record.error,
             outcome.chosen if outcome else {},
+            round(record.seconds, 2) or None,
+            record.space,
         )
 
 
@@ -128,7 +134,7 @@ class SearchResult:
             return RunResult.of(record, search.folder, tracker.run_id_of)
 
         def ended(role: str) -> list[RunResult]:
-            return [trial(record) for record in search.records if record.role == role and record.state != "running"]
+            return [trial(record) for record in search.current if record.role == role and record.state != "running"]
 
         best, qualities = None, [*search.qualities.values()]
         if search.best:

@@ -5,11 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.config.editions import EDITION
+from pretune.config.space import Choice
 from pretune.config.spec import Spec, earlier_specs, load_spec
 from pretune.errors import InputError
+from pretune.features.variant import VARIED
+from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Part
 from pretune.paths import user_path
 from pretune.runs.decision.confirmation import seeds_begun
+from pretune.runs.editing import own_augment
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Manifest, Record
 from pretune.runs.storage import Storage
@@ -35,11 +39,25 @@ def find_search(
 
 
 def continuing(spec: Spec, manifest: Manifest, records: list[Record]) -> Spec:
-    """Keep the folder's edition, and the extent of any confirmation that it has begun."""
+    """Keep the folder's edition, and the extent of any confirmation that it has begun.
+
+    A backbone or an augmentation that has been a choice stays one, if only of one value, since runs differ in it.
+    """
     settings = replace(spec.settings, confirm_seeds=max(spec.settings.confirm_seeds, seeds_begun(records)))
     if not settings.confirm:
         settings = replace(settings, confirm_top=manifest.latest.get("confirm.top", settings.confirm_top))
-    return replace(spec, settings=settings, edition=manifest.edition)
+    lone = {name: getattr(settings, name) for name in VARIED if name in manifest.parameters}
+    if "augment" in lone:
+        lone["augment"] = lone["augment"] or own_augment(settings.data)
+    choices = {name: Choice((value,)) for name, value in lone.items() if value}
+    space = replace(spec.space, searched=choices | spec.space.searched)
+    return replace(spec, settings=settings, space=space, edition=manifest.edition)
+
+
+def left_behind(spec: Spec, records: list[Record]) -> list[Params]:
+    """Return the configurations that may have to run again, though an edit has taken them out of the space."""
+    runs = (run for run in records if run.state == "running" or (run.role, run.state) == ("trial", "complete"))
+    return [spec.registry.configure(run.params) for run in runs if not spec.space.contains(run.params)]
 
 
 def storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:

@@ -10,8 +10,8 @@ from pretune.runs.observer import Observer
 from pretune.runs.records import Listing, Manifest, ranked
 from pretune.runs.storage import Storage
 from pretune.runs.stored import StoredSearch
-from pretune.search.preparation import Inputs
 from pretune.search.resuming import storage_of, stored_manifest
+from pretune.search.variants import Variants
 
 _LEADERS = 3
 
@@ -37,9 +37,9 @@ class Round:
     def manifest(self) -> Manifest | None:
         return stored_manifest(self.folder, self.storage)
 
-    def entered(self, inputs: Inputs, observer: Observer) -> tuple[Self, Manifest]:
+    def entered(self, variants: Variants, observer: Observer) -> tuple[Self, Manifest]:
         """Return the round to work in, this or the next, and its manifest. Only whoever holds the lock may."""
-        folder, new = self.folder, inputs.manifest()
+        folder, new, inputs = self.folder, variants.manifest(), variants.first
         is_outgrown = inputs.spec.settings.cross_validates and self._is_outgrown_by(new, inputs.listings())
         folder.tidy()
         if self.storage:
@@ -64,7 +64,7 @@ class Round:
         stored = self.manifest()
         if stored is None or stored.has_data_of(manifest) or len(stored.datasets) != len(listings):
             return False
-        if stored.backbone_fingerprint != manifest.backbone_fingerprint:
+        if not {*stored.known_backbones.values()} & {*manifest.known_backbones.values()}:
             return False
         earlier = map(self._listing, stored.datasets)
         return all(_names(old) & _names(new) for old, new in zip(earlier, listings.values(), strict=True))

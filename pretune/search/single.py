@@ -7,6 +7,7 @@ from pathlib import Path
 from pretune.config.settings import SETTINGS, Settings
 from pretune.config.spec import Spec
 from pretune.errors import InputError, cause_of
+from pretune.features.variant import UNVARIED
 from pretune.paths import user_path
 from pretune.runs.folder import SearchFolder
 from pretune.runs.naming import subject
@@ -21,7 +22,7 @@ from pretune.training.failure import RunFailure
 from pretune.training.history import DivergedError, Point
 from pretune.training.in_process import InProcessExecutor
 
-_UNLOGGED = ("sampler", "asha", "seeds")
+_UNLOGGED = ("objective", "max_gflops", "sampler", "asha", "seeds")
 
 
 class _OneRun:
@@ -53,6 +54,7 @@ class _OneRun:
             raise DivergedError(report.error)
         assert report.point
         self._record.add(report.point)
+        self._record.seconds += report.seconds
         if report.products:
             self._record.end("complete", report.products)
             self._folder.save(self._record, report.products)
@@ -78,7 +80,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
         workload = inputs.workload(inputs.tasks([draw]))
         observer.plan([], 1, [])
         queue = _OneRun(record, spec.settings, folder, observer)
-        InProcessExecutor(gpu=spec.settings.may_use_gpu).run(queue, workload)
+        InProcessExecutor(gpu=spec.settings.may_use_gpu).run(queue, {UNVARIED: workload})
 
     run_id = None
     if store:

@@ -32,14 +32,16 @@ def startup_trials(trials: int) -> int:
 class Study:
     """Proposes trials, and hears how they ended."""
 
-    def __init__(self, space: Space, settings: Settings, records: list[Record], leaders: Sequence[Params] = ()) -> None:
-        """An earlier round's `leaders` go first, and then what the settings enqueue."""
-        self._space, self._settings = space, settings
+    def __init__(
+        self, space: Space, settings: Settings, records: list[Record], enqueued: Sequence[Params], trials: int
+    ) -> None:
+        """The `enqueued` configurations go first, of about so many `trials` in all."""
+        self._space, self._settings, self._trials = space, settings, trials
         self._seen: set[Hashable] = set()
         self._open: dict[int, optuna.Trial] = {}
         self._ended = 0
-        searched = [{name: each[name] for name in space.searched if name in each} for each in leaders]
-        self._enqueued = [*searched, *(settings.enqueue or [])]
+        self.enqueued = [*enqueued]
+        """Those that have not run yet."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.optuna = optuna.create_study(direction="maximize")
         for record in records:
@@ -52,7 +54,7 @@ class Study:
         if enqueued := self._next_enqueued(number):
             self._reopen(number, enqueued)
             return enqueued, "enqueue"
-        startup = startup_trials(self._settings.trials)
+        startup = startup_trials(self._trials)
         by_tpe = self._settings.sampler == "tpe" and self._ended >= startup
         for attempt in range(_ATTEMPTS):
             # Seeding each proposal makes a resumed search go on as if it had never stopped.
@@ -97,26 +99,36 @@ class Study:
         else:
             self.optuna.tell(trial, record.outcome.objective)
 
+    def learn_from(self, baseline: Record) -> None:
+        """A method's defaults are no trial, but show the sampler a point that its authors found good."""
+        assert baseline.outcome
+        self.optuna.tell(self._trial_of(baseline.params), baseline.outcome.objective)
+
     def _next_enqueued(self, number: int) -> Params | None:
         """What it leaves out is drawn at random, until all that it gives applies."""
         generator = random.Random(derive_seed(self._settings.seed, "enqueue", number))
-        for given in self._enqueued:
+        for given in self.enqueued:
             for params in (self._space.completed(given, generator) for _ in range(_CANDIDATES)):
                 if given.items() <= params.items() and self._space.identity(params) not in self._seen:
                     return params
         return None
 
     def _reopen(self, number: int, params: Params) -> None:
-        searched = {name: dimension for name, dimension in self._space.searched.items() if name in params}
-        self.optuna.sampler = optuna.samplers.RandomSampler()
-        self.optuna.enqueue_trial({name: params[name] for name in searched})
-        self._open[number] = self.optuna.ask({name: _distribution(each) for name, each in searched.items()})
+        self._open[number] = self._trial_of(params)
         self._mark_seen(params)
+
+    def _trial_of(self, params: Params) -> optuna.Trial:
+        """A run from outside the space tells the sampler about those of its values that lie inside."""
+        values, space = self._space.registry.configure(params) | params, self._space
+        inside = [name for name in space.searched if values.get(name) is not None and space.holds(name, values[name])]
+        self.optuna.sampler = optuna.samplers.RandomSampler()
+        self.optuna.enqueue_trial({name: values[name] for name in inside})
+        return self.optuna.ask({name: distribution(space.searched[name]) for name in inside})
 
     def _mark_seen(self, params: Params) -> None:
         """A trial that has all of an enqueued configuration's values has been its one run."""
         self._seen.add(self._space.identity(params))
-        self._enqueued = [given for given in self._enqueued if not given.items() <= params.items()]
+        self.enqueued = [given for given in self.enqueued if not given.items() <= params.items()]
 
     def _sample(self, trial: optuna.Trial) -> Params:
         def pick(name: str, dimension: Dimension) -> Value:
@@ -145,7 +157,7 @@ def _sampler(by_tpe: bool, seed: int, attempt: int) -> optuna.samplers.BaseSampl
         )
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
+def distribution(dimension: Dimension) -> BaseDistribution:
     if isinstance(dimension, Choice):
         return CategoricalDistribution(dimension.values)
     if isinstance(dimension.low, int):

@@ -17,6 +17,7 @@ from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.draw import Draw
 from pretune.data.inspection import DECODING_THREADS, Picture
 from pretune.features.reader import BATCH, Job
+from pretune.features.variant import UNVARIED
 from pretune.features.views import Framing, View
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
@@ -83,7 +84,7 @@ def _warm_workload(backbone: Backbone, compute: Compute) -> Workload:
     tasks = {_DRAW: {"data": eurosat_sized_task(backbone)}}
     workload = Workload(tasks, backbone.text.to(compute), BUILT_IN, compute.precision, compute.graphs)
     few = [{"encoder": encoder, "epochs": 2} for encoder in _ENCODERS["encoder"]]
-    InProcessExecutor(gpu=compute.device == "cuda").run(_Trials(few, workload, shares=True), workload)
+    InProcessExecutor(gpu=compute.device == "cuda").run(_Trials(few, workload, shares=True), {UNVARIED: workload})
     return workload
 
 
@@ -91,7 +92,7 @@ def _seconds_for(workload: Workload, trials: int, seed: int, shares: bool) -> fl
     generator = random.Random(seed)
     drawn = [{name: generator.choice(values) for name, values in _ENCODERS.items()} for _ in range(trials)]
     queue, start = _Trials(drawn, workload, shares=shares), time.perf_counter()
-    InProcessExecutor(gpu=workload.tower.compute.device == "cuda").run(queue, workload)
+    InProcessExecutor(gpu=workload.tower.compute.device == "cuda").run(queue, {UNVARIED: workload})
     return time.perf_counter() - start
 
 

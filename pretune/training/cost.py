@@ -10,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretune.training.history import Cost
 
+TOO_COSTLY = "It takes more than max_gflops allows"
+
 
 def measure(compute: Callable[[], object]) -> Cost:
     """Run it once to fill any caches, once to count the FLOPs of its products and convolutions, and once to time it."""
@@ -23,6 +25,11 @@ def measure(compute: Callable[[], object]) -> Cost:
         start = _now()
         compute()
         return Cost(counter.get_total_flops(), 1000 * (_now() - start))
+
+
+def cost_refusal(cost: Cost, max_gflops: float) -> str | None:
+    gflops = cost.flops / 1e9
+    return f"{TOO_COSTLY}: {gflops:.4g} GFLOPs an image, against {max_gflops:g}." if gflops > max_gflops else None
 
 
 def _now() -> float:

@@ -1,10 +1,10 @@
 """The runs that one worker trains side by side. Every executor drives this, which is why their results are equal."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pretune.training.dispatch import Orders
-from pretune.training.execution import EpochReport, News, RunKey, Workload
+from pretune.training.execution import EpochReport, News, RunKey, Workloads
 from pretune.training.runner import Runner
 from pretune.training.sharing import SharedPasses, Step, Work
 
@@ -17,17 +17,25 @@ class _Member:
     """A run, and where it stands."""
 
     runner: Runner
+    backbone: str | None
     is_pruned: bool = False
     epoch: Work[EpochReport] | None = None
     waiting: list[Step] = field(default_factory=list)
+    seconds: float = 0.0
+    """Since its latest report."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(step.chunk.frozen) for step in self.waiting)
 
 
 class Crew:
     """Its runs need not be at the same epoch, so one can join whenever another has left."""
 
-    def __init__(self, workload: Workload) -> None:
-        """The workload's tower must be on the device to train on."""
-        self._workload, self._passes = workload, SharedPasses(workload.tower)
+    def __init__(self, workloads: Workloads) -> None:
+        """Their towers must be on the device to train on."""
+        self._workloads = workloads
+        self._passes = {variant.backbone: SharedPasses(each.tower) for variant, each in workloads.items()}
         self._members: dict[RunKey, _Member] = {}
 
     def __len__(self) -> int:
@@ -38,7 +46,9 @@ class Crew:
         for key in orders.prune:
             self._members[key].is_pruned = True
         for run, checkpoint in orders.add:
-            self._members[run.key] = _Member(Runner(run, self._workload, checkpoint))
+            self._members[run.key] = _Member(
+                Runner(run, self._workloads[run.variant], checkpoint), run.variant.backbone
+            )
         news, due = News(), time.monotonic() + _SECONDS_OF_NEWS
         while True:
             news += (latest := self._advance())
@@ -52,17 +62,25 @@ class Crew:
         return news
 
     def _take_pass(self) -> None:
-        self._passes.take([step for member in self._members.values() for step in member.waiting])
-        for member in self._members.values():
-            member.waiting = []
+        """Each member is charged for a pass by its share of the tokens."""
+        for backbone in dict.fromkeys(member.backbone for member in self._members.values()):
+            members = [member for member in self._members.values() if member.backbone == backbone]
+            start = time.perf_counter()
+            self._passes[backbone].take([step for member in members for step in member.waiting])
+            seconds_a_token = (time.perf_counter() - start) / sum(member.tokens for member in members)
+            for member in members:
+                member.seconds += member.tokens * seconds_a_token
+                member.waiting = []
 
     def _advance(self) -> News:
         news = News()
         for key, member in self._members.items():
             member.epoch = member.epoch or member.runner.epoch(pruned=member.is_pruned)
+            start = time.perf_counter()
             try:
                 member.waiting = member.waiting or next(member.epoch)
+                member.seconds += time.perf_counter() - start
             except StopIteration as end:
-                news.append((key, end.value))
-                member.epoch = None
+                news.append((key, replace(end.value, seconds=member.seconds + time.perf_counter() - start)))
+                member.epoch, member.seconds = None, 0.0
         return news

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pretune.training.history import DivergedError
-from pretune.training.scores import HalfResult, Score, score
+from pretune.training.scores import HalfResult, Score, objective, score, tie_broken
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,13 @@ class Evaluation:
     score: Score
     predicted: list[int]
     """The class that each image was given among its own half's, as a place in all the classes."""
+    among_all: HalfResult | None = None
+
+    def objective(self, kind: str = "h") -> float:
+        """Return the number to maximise, for a value of the setting `objective`."""
+        assert self.base
+        half = {"base": self.base, "new": self.new, "all": self.among_all}.get(kind)
+        return tie_broken(half.accuracy, half.confidence) if half and self.new else objective(self.base, self.new)
 
 
 def evaluate(logits: Tensor, labels: Tensor, base_count: int) -> Evaluation:
@@ -31,7 +38,8 @@ def evaluate(logits: Tensor, labels: Tensor, base_count: int) -> Evaluation:
         predicted[is_base] = torch.tensor(base.predicted)
     if new:
         predicted[~is_base] = base_count + torch.tensor(new.predicted)
-    return Evaluation(base, new, score(base, new, among_all.accuracy if among_all else None), predicted.tolist())
+    scores = score(base, new, among_all.accuracy if among_all else None)
+    return Evaluation(base, new, scores, predicted.tolist(), among_all)
 
 
 def evaluate_half(logits: Tensor, labels: Tensor) -> HalfResult | None:

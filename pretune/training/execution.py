@@ -1,6 +1,6 @@
 """The seam between what decides on runs, a `RunQueue`, and what trains them, an `Executor`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
@@ -8,6 +8,7 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.text_tower import TextTower
 from pretune.data.draw import Draw
 from pretune.features.stored_arrays import StoredArray
+from pretune.features.variant import UNVARIED, Variant
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
 from pretune.training.failure import RunFailure
@@ -20,7 +21,7 @@ RunKey = tuple[str, int]
 
 @dataclass(frozen=True)
 class Workload:
-    """What all the runs of a queue share. It can travel to another machine."""
+    """What a queue's runs of one variant share. It can travel to another machine."""
 
     tasks: Tasks
     tower: TextTower
@@ -37,6 +38,16 @@ class Workload:
         """Return what must be in a machine's cache before it can train."""
         tasks = (task for by_name in self.tasks.values() for task in by_name.values())
         return [array for task in tasks for images in task.all_images() for array in images.stored_arrays()]
+
+
+Workloads = Mapping[Variant, Workload]
+
+
+def all_placed(workloads: Workloads, *, gpu: bool) -> Workloads:
+    """Variants of one backbone share its tower, and so can share passes."""
+    by_backbone = {variant.backbone: workload for variant, workload in workloads.items()}
+    towers = {backbone: workload.placed(gpu=gpu).tower for backbone, workload in by_backbone.items()}
+    return {variant: replace(workload, tower=towers[variant.backbone]) for variant, workload in workloads.items()}
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,9 @@ class Assignment:
     """Whether the queue keeps checkpoints of it."""
     shares: bool = False
     """Whether it may share its passes through the text tower with other runs, which changes its rounding."""
+    variant: Variant = UNVARIED
+    max_gflops: float | None = None
+    """It fails before any training if an image would take more."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,8 @@ class EpochReport:
     error: str | None = None
     checkpoint: bytes | None = None
     note: str | None = None
+    seconds: float = 0.0
+    """That it has trained since its previous report."""
 
     @property
     def is_last(self) -> bool:
@@ -103,5 +119,5 @@ class RunQueue(Protocol):
 class Executor(Protocol):
     """Trains runs, in this process or elsewhere."""
 
-    def run(self, queue: RunQueue, workload: Workload) -> None:
+    def run(self, queue: RunQueue, workloads: Workloads) -> None:
         """Return once the queue has no more to start, and all that it started has ended."""

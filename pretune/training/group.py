@@ -12,7 +12,7 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.training.cross_validation import CrossValidation
 from pretune.training.folds import folds_of
-from pretune.training.history import Point, Product, mean_point
+from pretune.training.history import Cost, Point, Product, mean_point
 from pretune.training.sharing import SharedPasses, Work, side_by_side
 from pretune.training.task import Task
 from pretune.training.trainer import Trainer
@@ -72,6 +72,12 @@ class TrainerGroup:
     def products(self) -> dict[str, Product]:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
         return {name: member.product(self._latest[name]) for name, member in self._members.items()}
+
+    @property
+    def cost(self) -> Cost:
+        """Of an image, on the data set where that is highest. Training does not change it."""
+        costs = (member.trainers[-1].evaluator.cost for member in self._members.values())
+        return max(costs, key=lambda cost: cost.flops)
 
     @cached_property
     def checkpoint_bytes(self) -> int:

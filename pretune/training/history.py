@@ -85,6 +85,8 @@ class Product:
     """The class that each test image was given, among its own half's, as a place in all the classes."""
     held_out: HeldOut | None = None
     """After cross-validation, of the shots and then the test images."""
+    among_all: list[int] = field(default_factory=list)
+    """The class that each test image was given among all the classes, if that is the objective."""
 
 
 def mean_point(points: Sequence[Point]) -> Point:

@@ -2,7 +2,7 @@
 
 from pretune.training.crew import Crew
 from pretune.training.dispatch import Dispatcher, Shift, places_for
-from pretune.training.execution import RunQueue, Workload
+from pretune.training.execution import RunQueue, Workloads, all_placed
 from pretune.training.failure import RunFailure
 
 
@@ -12,11 +12,12 @@ class InProcessExecutor:
     def __init__(self, *, gpu: bool) -> None:
         self._gpu = gpu
 
-    def run(self, queue: RunQueue, workload: Workload) -> None:
-        workload = workload.placed(gpu=self._gpu)
-        dispatcher = Dispatcher(queue, 1, places_for(workload, workload.tower.compute.device))
+    def run(self, queue: RunQueue, workloads: Workloads) -> None:
+        workloads = all_placed(workloads, gpu=self._gpu)
+        places = min(places_for(each, each.tower.compute.device) for each in workloads.values())
+        dispatcher = Dispatcher(queue, 1, places)
         while shift := dispatcher.next_shift():
-            _train(shift, Crew(workload))
+            _train(shift, Crew(workloads))
 
 
 def _train(shift: Shift, crew: Crew) -> None:

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from functools import cached_property
 
+from pretune.training.cost import cost_refusal
 from pretune.training.execution import Assignment, EpochReport, Workload
 from pretune.training.group import TrainerGroup
 from pretune.training.history import DivergedError
@@ -37,6 +38,8 @@ class Runner:
         return not report.point or report.is_last or bool(report.checkpoint) or report.point.epoch in self._run.rungs
 
     def _epoch(self) -> Work[EpochReport]:
+        if self._run.max_gflops and (refusal := cost_refusal(self._group.cost, self._run.max_gflops)):
+            return EpochReport(error=refusal)
         point = yield from self._group.advancing(self._run.rungs, shares=self._run.shares)
         if self._group.finished:
             return EpochReport(point, self._group.products())

@@ -61,11 +61,12 @@ def mean_score(scores: Sequence[Score]) -> Score:
 
 
 def objective(base: HalfResult, new: HalfResult | None) -> float:
-    """Return H, or without a new half the balanced accuracy. Rounding to two decimals gives that figure back.
-
-    Confidence breaks ties: a few validation images tie often, and ASHA lets ties through.
-    """
+    """Return H, or without a new half the balanced accuracy. Rounding to two decimals gives that figure back."""
     if new is None:
-        return round(base.balanced, 2) + _TIE_BREAK * base.confidence
-    h = round(harmonic_mean(base.accuracy, new.accuracy), 2)
-    return h + _TIE_BREAK * harmonic_mean(base.confidence, new.confidence)
+        return tie_broken(base.balanced, base.confidence)
+    return tie_broken(harmonic_mean(base.accuracy, new.accuracy), harmonic_mean(base.confidence, new.confidence))
+
+
+def tie_broken(accuracy: float, confidence: float) -> float:
+    """A few validation images tie often, and ASHA lets ties through."""
+    return round(accuracy, 2) + _TIE_BREAK * confidence

@@ -76,6 +76,8 @@ class Task:
     """The test images in the shots' views, if a classifier is in the end fitted to them too."""
     marks: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     """For cross-validation, the `Picture.marks` of the shots and then of the spare images."""
+    objective: str = "h"
+    """The setting of that name."""
 
     @property
     def is_pooled(self) -> bool:

@@ -26,7 +26,7 @@ from pretune.training.capture import CapturedStep
 from pretune.training.evaluation import Evaluation
 from pretune.training.evaluator import Evaluator
 from pretune.training.history import DivergedError, Outcome, Point, Product
-from pretune.training.scores import Balanced, objective
+from pretune.training.scores import Balanced
 from pretune.training.seeding import seeded, seeded_work
 from pretune.training.sharing import SharedPasses, Step, Work
 from pretune.training.task import Task
@@ -108,8 +108,7 @@ class Trainer:
         if not validate:
             return Point(self.epoch, loss)
         result = self.evaluator.validate()
-        assert result.base
-        return Point(self.epoch, loss, result.score, objective(result.base, result.new))
+        return Point(self.epoch, loss, result.score, result.objective(self.task.objective))
 
     def step(self, images: Images, labels: Tensor) -> Tensor:
         """Take one optimiser step, and return the loss."""
@@ -159,7 +158,8 @@ class Trainer:
         """Add the test scores and the prompt to a validated point: its own latest, or its folds' with their choices."""
         self.evaluator.settle(for_unseen)
         test = self.evaluator.test()
-        return Product(self.outcome(point, test), self.prompt().to_bytes(), test.predicted)
+        among_all = test.among_all.predicted if test.among_all and self.task.objective == "all" else []
+        return Product(self.outcome(point, test), self.prompt().to_bytes(), test.predicted, among_all=among_all)
 
     def outcome(self, point: Point, test: Evaluation) -> Outcome:
         assert point.val

@@ -1,4 +1,4 @@
-# Replaced by 22108af750c6
+# Replaced by 7303fa6a7582
 # The methods that prompt only the text and see only cached features, in one search. Each also runs as a baseline.
 #
 #   pretune search --space methods --data path/to/images

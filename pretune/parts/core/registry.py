@@ -8,6 +8,7 @@ from typing import Any
 import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.errors import InputError
+from pretune.features.variant import Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import admitted
 from pretune.parts.core.merging import merged_parameters
@@ -62,7 +63,7 @@ class Registry:
 
     def configure(self, given: Mapping[str, Value]) -> Params:
         """Complete some values with their method's preset, and leave out those that do not apply."""
-        params: Params = {}
+        params = Variant.of(given).as_params()
         for name, parameter in self.parameters.items():
             if parameter.when.holds(params):
                 params[name] = given[name] if name in given else self.default_for(name, params)
@@ -78,6 +79,7 @@ class Registry:
 
     def knows(self, params: Params) -> bool:
         """Tell whether a configuration can do without any part that is not here."""
+        params = without_variant(params)
         if not params.keys() <= self.parameters.keys():
             return False
         kinds = {name: self.parameters[name].kind for name in params}

@@ -28,14 +28,14 @@ def is_among(trial: Record, runs: list[Record]) -> bool:
     return any(same_configuration(run.params, trial.params) for run in runs)
 
 
-def finished_confirmation(records: list[Record], top: int) -> list[list[Record]]:
+def finished_confirmation(records: list[Record], leaders: list[Record]) -> list[list[Record]]:
     """Return each configuration's runs, as of the latest point at which all had ended on the same seeds.
 
     So more seeds or new leaders count once they are through, and until then the earlier result stands.
     """
     runs, trials = confirmation_runs(records), ranked(records)
     while runs:
-        groups = _on_every_seed(runs, trials[:top])
+        groups = _on_every_seed(runs, leaders)
         if groups and any(is_among(trial, group[:1]) for trial in trials for group in groups):
             return groups
         runs.pop()

@@ -2,15 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
 from pretune.config.settings import Settings
 from pretune.config.space import Space
 from pretune.parts.core.parameter import Params
+from pretune.runs.budget import arm_of
 from pretune.runs.decision.confirmation import finished_confirmation
-from pretune.runs.naming import subject
+from pretune.runs.naming import arm_name, subject
 from pretune.runs.records import Record, ended_trials, fitted, ranked
 
 GroupKind = Literal["trial", "defaults", "zeroshot", "probe"]
@@ -22,6 +23,8 @@ class RunGroup:
 
     ended: list[Record]
     """One for each seed, the failed ones included."""
+    title: str | None = None
+    """With an equal budget, that of the arm whose best it is."""
 
     @property
     def runs(self) -> list[Record]:
@@ -33,7 +36,7 @@ class RunGroup:
 
     @property
     def name(self) -> str:
-        return subject(self.ended[0])
+        return self.title or subject(self.ended[0])
 
     @property
     def trial(self) -> int | None:
@@ -74,19 +77,29 @@ def on_equal_seeds(records: list[Record]) -> list[Record]:
     return kept if ranked(kept) else records
 
 
-def confirmed(settings: Settings, records: list[Record]) -> list[RunGroup]:
+def confirmed(records: list[Record], leaders: list[Record]) -> list[RunGroup]:
     """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
-    groups = finished_confirmation(records, settings.confirm_top)
+    groups = finished_confirmation(records, leaders)
     if not groups:
         return []
     return [*map(RunGroup, groups), *_unsearched(records, {run.draw for run in groups[0]})]
 
 
-def unconfirmed(settings: Settings, records: list[Record], trial: Record) -> list[RunGroup]:
-    """Return the chosen trial and the baselines, each on the search's own seed."""
-    best = RunGroup([fitted(trial, records) or trial])
+def unconfirmed(settings: Settings, records: list[Record], trials: list[Record]) -> list[RunGroup]:
+    """Return the chosen trials and the baselines, each on the search's own seed."""
+    chosen = [RunGroup([fitted(trial, records) or trial]) for trial in trials]
     defaults = [each for each in _baselines(records) if each.kind == "defaults"]
-    return [best, *defaults, *_unsearched(records, {settings.draws[0].seed})]
+    return [*chosen, *defaults, *_unsearched(records, {settings.draws[0].seed})]
+
+
+def titled(groups: list[RunGroup], settings: Settings) -> list[RunGroup]:
+    """Name the first configuration of each arm after that arm."""
+    found: list[RunGroup] = []
+    for group in groups:
+        arm = arm_of(group.ended[0], settings) if group.kind == "trial" else None
+        title = None if arm is None else arm_name(settings.equal_budget or "", arm)
+        found.append(group if any(each.title == title for each in found) else replace(group, title=title))
+    return found
 
 
 def _unsearched(records: list[Record], seeds: Collection[int | None]) -> list[RunGroup]:

@@ -29,13 +29,19 @@ def half_width(differences: Sequence[float], image_variance: float) -> float:
     return math.hypot(seeds, Z_95 * math.sqrt(image_variance))
 
 
-def contributions(predicted: NDArray[np.int64], listing: Listing) -> Floats:
-    """Return what each test image adds to H (to first order), or without new classes to balanced accuracy."""
+def contributions(predicted: NDArray[np.int64], listing: Listing, metric: str = "h") -> Floats:
+    """Return what each test image adds to a score (to H, to first order), or without new classes to balanced accuracy.
+
+    For `all`, the predictions must be those among all the classes.
+    """
     labels = np.array(listing.labels)
     right, is_base = 100.0 * (predicted == labels), labels < listing.base_count
     if listing.base_count == len(listing.classes):
         sizes = np.bincount(labels)
         return np.asarray(right / sizes[labels] / np.count_nonzero(sizes))
+    if metric != "h":
+        counts = {"base": is_base, "new": ~is_base, "all": np.ones_like(is_base)}[metric]
+        return np.asarray(right * counts / counts.sum())
     base, new = right[is_base].mean(), right[~is_base].mean()
     if not base + new:
         return np.zeros(len(labels))

@@ -1,9 +1,8 @@
 """The choice, made on validation images, and then how it compares on test images that had no say in it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from pretune.runs.decision.groups import GroupKind, RunGroup
 from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Record
+
+Metric = Literal["h", "base", "new", "all", "balanced"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Verdict:
 
     confirmed: bool
     """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
-    metric: Literal["h", "balanced"]
-    val_metric: Literal["h", "balanced"]
+    metric: Metric
+    val_metric: Metric
     """It differs from `metric` where only the base classes were validated on."""
     compared_on: Literal["test", "val"]
     """Validation images stand in where there are no test scores, and flatter whatever was chosen on them."""
@@ -61,12 +62,18 @@ def verdict_of(
     listings: dict[str, Listing],
     redrawn: list[str],
     unconfirmed_leaders: list[int],
+    objective: str,
 ) -> Verdict:
-    """The groups are `in_order`. The best meets the next trial, and everything that needed no search."""
+    """The groups are `in_order`. The best meets the next trial, each arm's best, and all that needed no search."""
     best, *others = groups
     runner_up = next((each for each in others if each.kind == "trial"), None)
-    rivals = [each for each in others if each.runs and (each.kind != "trial" or each is runner_up)]
-    tested = _tested(best.runs[0]) is not None
+    rivals = [each for each in others if each.runs and (each.kind != "trial" or each.title or each is runner_up)]
+    outcomes = [run.outcome for run in best.runs if run.outcome]
+    metric = cast(Metric, "balanced" if any(each.balanced for each in outcomes) else objective)
+    tested = _tested(best.runs[0], metric) is not None
+
+    def figure(run: Record) -> float:
+        return _tested(run, metric) or 0 if tested else _validated(run)
 
     def compare(rival: RunGroup) -> Comparison | None:
         by_draw = {run.draw: run for run in rival.runs}
@@ -74,9 +81,8 @@ def verdict_of(
         pairs = [(run, other) for run in best.runs if (other := by_draw.get(run.draw, only))]
         if not pairs:
             return None
-        figure: Callable[[Record], float | None] = _tested if tested else _validated
-        differences = [(figure(run) or 0) - (figure(other) or 0) for run, other in pairs]
-        mean, variance = fmean(differences), _image_variance(pairs, folder, listings) if tested else 0.0
+        differences = [figure(run) - figure(other) for run, other in pairs]
+        mean, variance = fmean(differences), _image_variance(pairs, folder, listings, metric) if tested else 0.0
         if variance is None or (len(pairs) < 2 and (len(best.ended) > 1 or not tested)):
             return Comparison(rival.name, rival.kind, round(mean, 2), None, None, True)
         low, high = (round(mean + sign * half_width(differences, variance), 2) for sign in (-1, 1))
@@ -85,8 +91,8 @@ def verdict_of(
     standings = [*map(standing_of, groups)]
     return Verdict(
         confirmed=len(best.ended) > 1,
-        metric="balanced" if any(run.outcome and run.outcome.balanced for run in best.runs) else "h",
-        val_metric="balanced" if any(run.outcome and run.outcome.val.h is None for run in best.runs) else "h",
+        metric=metric,
+        val_metric="balanced" if any(each.val.h is None for each in outcomes) else metric,
         compared_on="test" if tested else "val",
         best=standings[0],
         standings=standings,
@@ -96,9 +102,9 @@ def verdict_of(
     )
 
 
-def _tested(record: Record) -> float | None:
+def _tested(record: Record, metric: Metric) -> float | None:
     assert record.outcome
-    return record.outcome.balanced.test if record.outcome.balanced else record.outcome.test.h
+    return record.outcome.balanced.test if record.outcome.balanced else getattr(record.outcome.test, metric)
 
 
 def _validated(record: Record) -> float:
@@ -107,15 +113,15 @@ def _validated(record: Record) -> float:
 
 
 def _image_variance(
-    pairs: list[tuple[Record, Record]], folder: SearchFolder, listings: dict[str, Listing]
+    pairs: list[tuple[Record, Record]], folder: SearchFolder, listings: dict[str, Listing], metric: Metric
 ) -> float | None:
     variances = []
     for name, listing in listings.items():
         differences = []
         for run, other in pairs:
-            ours, theirs = folder.predictions(run, name), folder.predictions(other, name)
+            ours, theirs = (folder.predictions(each, name, among_all=metric == "all") for each in (run, other))
             if ours is None or theirs is None:
                 return None
-            differences.append(contributions(ours, listing) - contributions(theirs, listing))
+            differences.append(contributions(ours, listing, metric) - contributions(theirs, listing, metric))
         variances.append(variance_of_sum(np.mean(differences, axis=0), listing))
     return sum(variances) / len(variances) ** 2 if variances else None

@@ -1,0 +1,88 @@
+"""How a search's trials, or its training time, are shared out among the values of one parameter."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from statistics import fmean
+
+from pretune.config.settings import Settings
+from pretune.config.space import Choice, Space
+from pretune.kinds import Value
+from pretune.runs.records import Record
+
+FAILURES_TO_GIVE_UP = 5
+
+Arm = Value | None
+"""A value of the parameter that `equal_budget` names. Without that setting, `None` is the whole search's only arm."""
+
+
+def arm_of(trial: Record, settings: Settings) -> Arm:
+    return trial.params.get(settings.equal_budget or "")
+
+
+class Budget:
+    """What each arm has had, and what it may still have."""
+
+    def __init__(self, settings: Settings, space: Space, records: Iterable[Record] = ()) -> None:
+        self._settings, self._space = settings, space
+        self._trials = defaultdict[Arm, dict[int, Record]](dict)
+        for record in records:
+            self.count(record)
+
+    @cached_property
+    def spaces(self) -> dict[Arm, Space]:
+        """Each arm's own part of the space."""
+        name = self._settings.equal_budget or ""
+        choice = self._space.searched.get(name)
+        if not isinstance(choice, Choice):
+            return {None: self._space}
+        return {value: self._space.narrowed({name: value}) for value in choice.values}
+
+    @property
+    def quota(self) -> int:
+        """An arm's trials, unless its budget is one of time."""
+        return math.ceil(self._settings.trials / len(self.spaces))
+
+    def count(self, record: Record) -> None:
+        """Take a run as it now stands."""
+        if record.role == "trial":
+            self._trials[arm_of(record, self._settings)][record.number] = record
+
+    def trials_of(self, arm: Arm) -> list[Record]:
+        return [*self._trials[arm].values()]
+
+    def spent(self, arm: Arm) -> float:
+        """In the budget's unit. A trial that is running counts for no less than the ended ones' mean."""
+        trials = self.trials_of(arm)
+        if not self._settings.equal_time:
+            return len(trials)
+        usual = self._usual_seconds(arm)
+        return sum(max(trial.seconds, usual if trial.state == "running" else 0) for trial in trials)
+
+    def left(self, arm: Arm) -> int:
+        """Return how many more trials an arm may start. For a budget of time, that is an estimate."""
+        trials, seconds = self.trials_of(arm), self._settings.equal_time
+        if not seconds:
+            return max(0, self.quota - len(trials))
+        if len(trials) >= FAILURES_TO_GIVE_UP and all(trial.state == "failed" for trial in trials):
+            return 0  # failing takes so little time that it would never end
+        if not (usual := self._usual_seconds(arm)):  # until one has ended, nobody knows whether a second fits
+            return int(all(trial.state != "running" for trial in trials))
+        return max(0, math.ceil((seconds - self.spent(arm)) / usual))
+
+    def planned(self) -> int:
+        """Return how many trials there will be in the end, those of earlier versions of the space included."""
+        if self._settings.sampler == "grid":
+            return self._settings.trials + self._outside(None)
+        planned = sum(len(trials) for arm, trials in self._trials.items() if arm not in self.spaces)
+        for arm, space in self.spaces.items():
+            wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_time else self.quota
+            planned += min(wanted, space.count(wanted) + self._outside(arm))
+        return planned
+
+    def _outside(self, arm: Arm) -> int:
+        return sum(not self.spaces[arm].contains(trial.params) for trial in self.trials_of(arm))
+
+    def _usual_seconds(self, arm: Arm) -> float:
+        return fmean([trial.seconds for trial in self.trials_of(arm) if trial.state != "running"] or [0])

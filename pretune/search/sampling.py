@@ -1,0 +1,75 @@
+"""Who proposes and prunes a search's trials. Each arm of its budget has a study and rungs of its own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pretune.config.settings import Settings
+from pretune.config.space import Space
+from pretune.parts.core.parameter import Params
+from pretune.runs.budget import Arm, Budget, arm_of
+from pretune.runs.records import Proposer, Record
+from pretune.search.pruning import Asha
+from pretune.search.study import Study
+
+
+class Sampling:
+    """Gives the next trial to the arm that has had least. It hears of every run as it starts, trains and ends."""
+
+    def __init__(self, space: Space, settings: Settings, records: list[Record], leaders: Sequence[Params] = ()) -> None:
+        """An earlier round's `leaders` go first, and then what the settings enqueue."""
+        self._settings, self._budget = settings, Budget(settings, space, records)
+        self._studies: dict[Arm, Study] = {}
+        searched = [{name: each[name] for name in space.searched if name in each} for each in leaders]
+        enqueued = [*searched, *(settings.enqueue or [])]
+        for arm, own in self._budget.spaces.items() if settings.sampler != "grid" else ():
+            fitting = [given for given in enqueued if all(own.holds(*item) for item in given.items())]
+            self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, self._budget.quota)
+        self._exhausted: set[Arm] = set()
+        self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
+        for arm in {arm_of(record, settings) for record in records if record.role == "trial"}:
+            self._rungs[arm] = Asha(settings, self._budget.trials_of(arm))
+        for record in records:
+            if record.role == "baseline":
+                self.hear(record)
+
+    @property
+    def remaining(self) -> int:
+        return sum(map(self._budget.left, self._open_arms))
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every configuration has run."""
+        return bool(self._studies) and self._exhausted == self._studies.keys()
+
+    @property
+    def unrun(self) -> list[Params]:
+        """The enqueued configurations for which no trial is left."""
+        spent = (study for arm, study in self._studies.items() if not self._budget.left(arm))
+        return [given for study in spent for given in study.enqueued]
+
+    def is_untrained_next(self, number: int) -> bool:
+        return any(self._studies[arm].is_untrained_next(number) for arm in self._open_arms[:1])
+
+    def propose(self, number: int) -> tuple[Params, Proposer] | None:
+        for arm in self._open_arms:
+            if proposal := self._studies[arm].ask(number):
+                return proposal
+            self._exhausted.add(arm)
+        return None
+
+    def passes(self, trial: Record, rung: int, objective: float) -> bool:
+        return self._rungs[arm_of(trial, self._settings)].passes(trial.number, rung, objective)
+
+    def hear(self, record: Record) -> None:
+        self._budget.count(record)
+        study = self._studies.get(arm_of(record, self._settings))
+        if study and record.role == "trial" and record.state != "running":
+            study.tell(record)
+        elif study and record.role == "baseline" and record.outcome and record.params["method"] != "zeroshot":
+            study.learn_from(record)
+
+    @property
+    def _open_arms(self) -> list[Arm]:
+        """In the order of their turns."""
+        arms = [arm for arm in self._studies if arm not in self._exhausted and self._budget.left(arm)]
+        return sorted(arms, key=lambda arm: (not self._studies[arm].enqueued, self._budget.spent(arm)))
