@@ -24,6 +24,7 @@ from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation
 from pretune.search.stages import Stages
+from pretune.search.variants import Variants
 from pretune.training.in_process import InProcessExecutor
 
 CONFIRM = {"confirm.top": 2, "confirm.seeds": 3, "shots": 4, "trials": 4, "asha": False}
@@ -217,7 +218,7 @@ def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_
 
 
 def test_a_cluster_encodes_in_the_precision_that_the_search_began_in(small):
-    inputs, asked = preparation.load_inputs(load_spec(None, small), Spy()), []
+    inputs, asked = Variants(load_spec(None, small), Spy()), []
     cluster = SimpleNamespace(extractors=lambda tower, settings: asked.append(settings.precision) or 1 / 0)
     stages, manifest = Stages(inputs, Spy(), cluster, cluster), inputs.manifest()
     stages.settle_precision(replace(manifest, provenance=replace(manifest.provenance, precision="bfloat16")), [])

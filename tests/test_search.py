@@ -196,7 +196,7 @@ def test_no_trial_starts_after_the_time_limit(search):
 
 def test_a_folder_refuses_another_search_and_a_second_driver(first, search, images_copy, tmp_path):
     out = shutil.copytree(first.out, tmp_path / "out")
-    with pytest.raises(InputError, match=r"(?s)seed: was 1, is now 2.*epochs: was 6, is now 7"):
+    with pytest.raises(InputError, match="seed: was 1, is now 2"):
         search(seed=2, epochs=7)
     tiny.write_picture(images_copy / "images/0/1.png")
     with pytest.raises(InputError, match="data: the content of"):

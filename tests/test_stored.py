@@ -66,7 +66,7 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.1776, abs=1e-3)
     assert prompt.scorer(["cat", "dog"], Towers(clip.text, clip.image)).shared_text.shape == (2, 24)
 
-    assert Study(spec.space, spec.settings, records[3:]).optuna.best_trial.number == best.number
+    assert Study(spec.space, spec.settings, records[3:], [], 6).optuna.best_trial.number == best.number
     store = connect(folder_uri(folder.path))
     tracker = SearchTracker(store, StoredSearch.open(folder.path))
     for record in records:

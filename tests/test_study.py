@@ -33,9 +33,13 @@ def ended(number, params, objective, state="complete", epoch=None, proposer=None
     return Record("trial", number, params, 0, proposer, state, curve=curve, outcome=outcome)
 
 
+def study_of(spec, records):
+    return Study(spec.space, spec.settings, records, spec.settings.enqueue or [], spec.settings.trials)
+
+
 def optimise(spec, earlier=(), until=None):
     records = list(earlier)
-    study = Study(spec.space, spec.settings, records)
+    study = study_of(spec, records)
     for number in range(len(records), until or spec.settings.trials):
         if (proposal := study.ask(number)) is None:
             break
@@ -85,7 +89,7 @@ def test_tpe_is_not_drawn_to_where_trials_fail():
     late = []
     for seed in range(4):
         spec = load_spec("encoders", {"trials": 24, "seed": seed})
-        study = Study(spec.space, spec.settings, [])
+        study = study_of(spec, [])
         for number in range(24):
             params, _ = study.ask(number)
             fails = params["lr"] > 0.025  # 30% of the range
@@ -111,7 +115,7 @@ def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
         ended(1, second, 90.0, "pruned", 10),
         Record("trial", 2, third, 0, state="failed"),
     ]
-    study = Study(spec.space, spec.settings, records).optuna
+    study = study_of(spec, records).optuna
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.PRUNED]
     assert [trial.intermediate_values for trial in study.trials[1:]] == [{0: 90.0}, {}]
     assert study.best_trial.number == 0
@@ -252,7 +256,7 @@ def test_an_enqueued_value_must_lie_in_the_space(enqueue, message):
 def test_an_enqueued_configuration_gets_a_method_under_which_its_values_apply():
     enqueue = [{"method": "gda", "lr": 0.05}, {"encoder": "mlp", "lr": 0.02}]
     spec = load_spec(None, ENQUEUED | {"method": ["gda", "clap", "tip_adapter", "coop"], "enqueue": enqueue})
-    study = Study(spec.space, spec.settings, [])
+    study = study_of(spec, [])
     (first, _), (second, proposer) = study.ask(0), study.ask(1)
     assert (first["method"], second["method"], second["lr"], proposer) == ("gda", "coop", 0.02, "enqueue")
     assert spec.notes == ["enqueue: lr is dropped where the other values leave it idle."]

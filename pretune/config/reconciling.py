@@ -149,7 +149,7 @@ class Reconciler:
             needs = space.registry.parameters[name].when.text
             self._refuse("equal_budget", f"{name} must apply to every trial, but needs {needs}. Fix that for all.")
         elif "equal_time" not in values:
-            asked, arms = values.get("trials", DEFAULTS["trials"]), len(choice.values)
+            asked, arms = (DEFAULTS | values)["trials"], len(choice.values)
             values["trials"] = arms * math.ceil(asked / arms)
             if values["trials"] != asked:
                 self.notes.append(f"trials is raised to {values['trials']}, so that each {name} gets as many.")

@@ -16,20 +16,17 @@ _LIST_BOTH = "To search over both, list them in brackets"
 def changed_settings(identity: dict[str, Any], manifest: Manifest) -> Iterator[str]:
     """Yield the differences that are refused. Data and backbones may have moved, and are judged by content."""
     # A setting that is newer than the folder stood at its default.
-    stored = DEFAULTS | manifest.identity
+    stored: dict[str, Any] = DEFAULTS | manifest.identity
     # The words for the classes are part of the data's content, and grow with it.
     by_content = ("data", "backbone", *(["class_names"] if stored["select_on"] == CROSS_VALIDATION else []))
     for key in identity.keys() & SETTINGS.keys() - {*by_content}:
         old, new = stored[key], identity[key]
         if old == new or (key == "plugins" and (old or {}).items() <= (new or {}).items()):
             continue
-        if (
-            key == "augment"
-            and _is_choice(old, new)
-            and all(each or own_augment(stored["data"]) for each in (old, new))
-        ):
+        is_searched = key == "augment" and _is_choice(old, new)
+        if is_searched and all(each or own_augment(stored["data"]) for each in (old, new)):
             continue
-        remedy = f". {_LIST_BOTH}" if key == "augment" and not _is_choice(old, new) else ""
+        remedy = f". {_LIST_BOTH}" if key == "augment" and not is_searched else ""
         yield f"{key}: was {json.dumps(old)}, is now {json.dumps(new)}{remedy}"
 
 

@@ -1,0 +1,171 @@
+"""Replay searches through the real sampler and pruning rule, on tables from `run_table.py`, beside random search.
+
+python benchmarks/replay.py benchmarks/replay/*.jsonl [--searches 200] [--plot FILE]
+
+Both start with the four methods' presets. Random search then trains each of its trials in full.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+from run_table import RATES, SPACE, read_table
+
+from pretune.config.settings import Settings
+from pretune.config.spec import Spec, load_spec
+from pretune.data.provenance import Provenance
+from pretune.parts.core.parameter import Params
+from pretune.runs.records import Record, State
+from pretune.runs.rungs import rung_epochs
+from pretune.search.sampling import Sampling
+from pretune.training.history import Outcome, Point
+from pretune.training.scores import Score
+
+# The published values, but for the longer of the table's two schedules.
+PRESET = {"epochs": 30, "context_length": 4, "lr": 0.002}
+SIZES = (12, 48)
+_AT_ONCE = 4  # as on one CPU worker
+
+Row = dict[str, Any]
+
+
+class Table:
+    """Stands in for training. A rate is rounded to the nearest one that was run."""
+
+    def __init__(self, file: Path, spec: Spec) -> None:
+        self._names = [*spec.space.searched]
+        self._rows = {self._key(row["params"]): row for row in read_table(file)}
+
+    def row(self, params: Params) -> Row:
+        rate = min(RATES, key=lambda rate: abs(math.log(rate / params["lr"])))
+        return self._rows[self._key(params | {"lr": rate})]
+
+    def _key(self, params: Params) -> tuple[Any, ...]:
+        return tuple(map(params.get, self._names))
+
+
+@dataclass
+class Course:
+    """How one search went. Its time is that of the trials' training, without the presets'."""
+
+    times: list[float]
+    leaders: list[Row]
+    """The best complete run as of each time."""
+    seconds: float = 0.0
+
+    def score_at(self, times: Any) -> Any:
+        scores = np.array([row["curve"][-1] for row in self.leaders])
+        return scores[np.searchsorted(self.times, times, side="right") - 1]
+
+
+def ended(record: Record, state: State) -> Record:
+    objective = record.curve[-1].objective if state != "failed" else None
+    outcome = None if objective is None else Outcome(Score(), Score(), objective, 0, 0, None, Provenance())
+    return replace(record, state=state, outcome=outcome)
+
+
+def presets(spec: Spec, table: Table) -> list[Record]:
+    records = []
+    for number, params in enumerate(each | PRESET for each in spec.space.baselines()):
+        curve = [Point(epoch, None, None, each) for epoch, each in enumerate(table.row(params)["curve"], 1)]
+        records.append(ended(Record("baseline", number, params, 0, curve=curve), "complete"))
+    return records
+
+
+def replay(spec: Spec, settings: Settings, table: Table) -> Course:
+    baselines = presets(spec, table)
+    sampling, running, started = Sampling(spec.space, settings, baselines), list[Record](), 0
+    course = Course([0.0], [max((table.row(each.params) for each in baselines), key=lambda row: row["curve"][-1])])
+    while sampling.remaining or running:
+        while len(running) < min(_AT_ONCE, settings.trials_at_once()) and (proposal := sampling.propose(started)):
+            running.append(Record("trial", started, proposal[0], 0, proposal[1]))
+            sampling.hear(running[-1])
+            started += 1
+        for trial in [*running]:
+            row = table.row(trial.params)
+            course.seconds += row["seconds"] / max(1, len(row["curve"]))
+            if state := _train_an_epoch(trial, row, sampling, settings):
+                running.remove(trial)
+                sampling.hear(ended(trial, state))
+            if state == "complete" and row["curve"][-1] > course.leaders[-1]["curve"][-1]:
+                course.times.append(course.seconds)
+                course.leaders.append(row)
+    return course
+
+
+def _train_an_epoch(trial: Record, row: Row, sampling: Sampling, settings: Settings) -> State | None:
+    if trial.epochs == len(row["curve"]):
+        return "failed"
+    objective, rungs = row["curve"][trial.epochs], rung_epochs(trial, settings)
+    trial.curve.append(Point(trial.epochs + 1, None, None, objective))
+    if trial.epochs in rungs and not sampling.passes(trial, rungs.index(trial.epochs), objective):
+        return "pruned"
+    return "complete" if trial.epochs == trial.params["epochs"] else None
+
+
+def searches(spec: Spec, table: Table, count: int, **settings: Any) -> list[Course]:
+    return [replay(spec, replace(spec.settings, seed=seed, **settings), table) for seed in range(count)]
+
+
+def mean_curve(courses: list[Course], times: Any) -> Any:
+    return np.mean([course.score_at(times) for course in courses], axis=0)
+
+
+def summary(ours: list[Course], random: list[Course]) -> str:
+    """The share of its mean time after which our mean curve has reached random search's mean final score."""
+    whole = fmean(course.seconds for course in random)
+    finals = [fmean(course.leaders[-1]["curve"][-1] for course in each) for each in (ours, random)]
+    shares = np.linspace(0, 2, 201)
+    reached = shares[mean_curve(ours, shares * whole) >= finals[1]]
+    tests = [[course.leaders[-1]["test"] for course in each] for each in (ours, random)]
+    noise = 1.96 * math.hypot(*(stdev(each) / math.sqrt(len(each)) for each in tests))
+    cells = [
+        f"{reached[0]:.0%}" if len(reached) else "never",
+        f"{fmean(course.seconds for course in ours) / whole:.0%}",
+        f"{finals[0]:.2f} / {finals[1]:.2f}",
+        f"{fmean(tests[0]) - fmean(tests[1]):+.2f} ± {noise:.2f}",
+    ]
+    return " | ".join(cells)
+
+
+def plot(results: dict[tuple[str, int], tuple[list[Course], list[Course]]], file: Path) -> None:
+    from matplotlib import pyplot
+
+    names = [*dict.fromkeys(name for name, _ in results)]
+    figure, axes = pyplot.subplots(len(SIZES), len(names), figsize=(3.6 * len(names), 5.6), squeeze=False)
+    shares = np.linspace(0, 1, 101)
+    for (name, trials), (ours, random) in results.items():
+        panel, whole = axes[SIZES.index(trials), names.index(name)], fmean(course.seconds for course in random)
+        panel.plot(100 * shares, mean_curve(ours, shares * whole), label="pretune's defaults")
+        panel.plot(100 * shares, mean_curve(random, shares * whole), label="Random search")
+        panel.axhline(fmean(course.leaders[-1]["curve"][-1] for course in random), color="grey", linestyle=":")
+        panel.set(title=f"{name}, {trials} trials", xlabel="% of random search's time", ylabel="Best validation H")
+    axes[0, 0].legend()
+    figure.tight_layout()
+    figure.savefig(file, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", type=Path, nargs="+")
+    parser.add_argument("--searches", type=int, default=200)
+    parser.add_argument("--plot", type=Path)
+    arguments, spec, results = parser.parse_args(), load_spec(SPACE, {}), {}
+    print("| Data | Trials | Reached after | Ended after | Validation H, ours / random | Test H, ours less random |")
+    for file in arguments.tables:
+        table = Table(file, spec)
+        for trials in SIZES:
+            ours = searches(spec, table, arguments.searches, trials=trials)
+            random = searches(spec, table, arguments.searches, trials=trials, sampler="random", asha=False)
+            results[file.stem, trials] = ours, random
+            print(f"| {file.stem} | {trials} | {summary(ours, random)} |", flush=True)
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
