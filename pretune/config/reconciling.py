@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretune.config.layers import Entry
-from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, PAPER_VAL_SHOTS
+from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
 from pretune.errors import suggest
 from pretune.kinds import spell
@@ -149,7 +149,7 @@ class Reconciler:
             needs = space.registry.parameters[name].when.text
             self._refuse("equal_budget", f"{name} must apply to every trial, but needs {needs}. Fix that for all.")
         elif "equal_time" not in values:
-            asked, arms = (DEFAULTS | values)["trials"], len(choice.values)
+            asked, arms = values.get("trials", Settings.trials), len(choice.values)
             values["trials"] = arms * math.ceil(asked / arms)
             if values["trials"] != asked:
                 self.notes.append(f"trials is raised to {values['trials']}, so that each {name} gets as many.")
