@@ -1,6 +1,5 @@
 """The report, on folders that are made by hand or trained in this process."""
 
-import base64
 import csv
 import io
 import os
@@ -8,7 +7,6 @@ import random
 import re
 import shutil
 from dataclasses import replace
-from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,12 +16,12 @@ import pytest
 import tiny
 from markdown_it import MarkdownIt
 from PIL import Image
+from reports import LISTING, ZERO_SHOT, Page, by_hand
 from watching import Spy
 
 import pretune
 from pretune.config.space import Choice, Range
 from pretune.config.spec import load_spec
-from pretune.data.provenance import Provenance
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
 from pretune.parts.core.registry import BUILT_IN
@@ -34,74 +32,15 @@ from pretune.report.page.tracking import log_report
 from pretune.report.page.writing import write_report
 from pretune.report.sheets import Number, Sheet, Spread, signed
 from pretune.runs.folder import SearchFolder
-from pretune.runs.records import PROBE, Listing, Manifest, Record
+from pretune.runs.records import PROBE, Listing, Record
 from pretune.runs.stored import StoredSearch
 from pretune.search.preparation import load_inputs
 from pretune.tracking.store import connect, folder_uri
 from pretune.tracking.tracker import SearchTracker
 from pretune.training.group import TrainerGroup
-from pretune.training.history import Outcome, Point, Product
-from pretune.training.scores import Balanced, Score, harmonic_mean
+from pretune.training.scores import Score
 
 AWKWARD = ["<script>alert(1)</script>", "=1+1", r"$\frac{a}$ & 50% _b_ #1", "[猫](http://x) | `c` *d* ~e^"]
-ZERO_SHOT = {"method": "zeroshot", "template": "a <i>{}</i> $^$"}
-LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(8)], [0, 0, 1, 1, 2, 2, 3, 3])
-
-
-class Page(HTMLParser):
-    """A report as its reader meets it."""
-
-    def __init__(self, folder, **options):
-        super().__init__()
-        self.tags, self.text, self._section, self.spy = [], {"": ""}, "", Spy()
-        self.files = write_report(StoredSearch.open(folder), options.pop("out", None), self.spy, **options)
-        self.feed(self.files[0].read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-        if tag == "section":
-            self._section = dict(attributes)["id"]
-            self.text[self._section] = ""
-
-    def handle_data(self, data):
-        self.text[self._section] += data
-
-    def table(self, name, *columns):
-        with self.files[0].with_name(f"{name}.csv").open(encoding="utf-8", newline="") as file:
-            return [tuple(row[column] for column in columns) for row in csv.DictReader(file)]
-
-    @property
-    def thumbnails(self):
-        tiles = (each for tag, each in self.tags if tag == "img" and "title" in each)
-        return {each["title"]: Image.open(io.BytesIO(base64.b64decode(each["src"].split(",")[1]))) for each in tiles}
-
-
-def by_hand(path, listings=None, **settings):
-    """Start a folder, and return the call that adds a run to it. Scores are pairs of Base and New."""
-    folder, listings = SearchFolder(path), listings or {"toy": LISTING}
-    identity = {"data": [*listings], "method": "pre", "epochs": 6, "lr": [0.01, 0.1]} | settings
-    provenance = Provenance(select_on=settings.get("select_on", "val"))
-    planned = settings.get("trials", 2)
-    folder.save_manifest(Manifest("id", identity, "", "", {}, provenance, [*listings], {}, {}, planned), listings)
-
-    def score(base=None, new=None):
-        return Score(base and float(base), new and float(new), new and round(harmonic_mean(base, new), 2))
-
-    def add(role, number, val, test=(), *, params=None, state="complete", epochs=6, given=None, **more):
-        params = params or BUILT_IN.configure({"method": "pre", "epochs": 6, "lr": 0.01})
-        record = Record(role, number, params, more.get("draw", 1), **{"shots": 16, "draw": 1} | more)
-        products = {}
-        if val:
-            objective, tests = score(*val).h or float(val[0]), test if isinstance(test, list) else [test]
-            record.curve = [Point(epoch, 1.0, score(*val), objective) for epoch in range(1, epochs + 1)]
-            for (name, listing), each in zip(listings.items(), tests, strict=True):
-                balanced = None if val[1:] else Balanced(objective, each[0] - 1.0)
-                outcome = Outcome(score(*val), score(*each), objective, 1, 1, balanced, provenance)
-                products[name] = Product(outcome, None, (given or listing.labels) if each else [])
-        record.end(state, products)
-        folder.save(replace(record, started=record.ended - 1), products)
-
-    return add
 
 
 @pytest.fixture(scope="module")

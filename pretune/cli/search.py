@@ -39,6 +39,7 @@ def search(
     flags.check_places(out, address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.report.leaderboard import summary
+    from pretune.runs.stored import StoredSearch
     from pretune.search import driver
 
     try:
@@ -49,7 +50,8 @@ def search(
         raise typer.Exit(130) from None
 
     console = plain_console(sys.stderr if as_json else sys.stdout)
-    console.print("", *summary(result, spec), sep="")
+    stored = StoredSearch.open(Path(result.out))
+    console.print("", *summary(stored, exhausted=result.exhausted), sep="")
     console.print("", *_next_steps(result, spec, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -3,6 +3,8 @@
 from pretune.training.scores import Score
 
 UNTRAINED = "* The prompt was never trained on this class."
+SCORE_HEADINGS = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}
+SCORE_NAMES = SCORE_HEADINGS | {"balanced": "balanced accuracy"}
 
 
 def marked(name: str, trained: bool | None) -> str:
@@ -10,7 +12,8 @@ def marked(name: str, trained: bool | None) -> str:
 
 
 def percent(accuracy: float | None) -> str:
-    return "-" if accuracy is None else f"{accuracy:.1f}"
+    """Go by the two decimals that are stored, so that a score reads the same whether raw, stored or tie-broken."""
+    return "-" if accuracy is None else f"{round(accuracy, 2):.1f}"
 
 
 def score_text(score: Score) -> str:

@@ -1,6 +1,5 @@
 """How a search ends on the terminal: its leaders beside not searching at all, and then its verdict."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -8,38 +7,44 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.config.space import Space
-from pretune.config.spec import Spec
 from pretune.report import wording
+from pretune.report.arms import arms_caption, arms_sheet
 from pretune.report.cells import percent
+from pretune.report.reruns import Reruns
+from pretune.report.runs import heading, objective, ruled_out_remarks, ruled_out_standings, state_of, states_text
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
+from pretune.report.spaces import is_edited, outside_remarks, whole_space
 from pretune.report.tables import printable, table
+from pretune.runs.decision.verdict import Verdict
 from pretune.runs.naming import brief, settings_text
-from pretune.search.results import RunResult, SearchResult
+from pretune.runs.records import Record, fitted, ranked
+from pretune.runs.stored import StoredSearch
 
 _LEADERS = 5
 _HALVES = (">Test\nBase", ">Test\nNew", ">Test\nH", ">Test\nAll")
-_ALL_CLASSES = (">Val\nbalanced", ">Test\nbalanced", ">Test\naccuracy")
+_ALL_CLASSES = (">Test\nbalanced", ">Test\naccuracy")
 
 
-def summary(result: SearchResult, spec: Spec) -> Iterator[RenderableType]:
-    verdict, space = result.verdict, spec.space
-    yield terminal_table(datasets_sheet(result.table, space)) if result.table else _leaders(result, space)
-    yield _paragraph([*_remarks(result, space), wording.selection(spec.settings), *result.provenance.remarks()])
+def summary(search: StoredSearch, *, exhausted: bool = False) -> Iterator[RenderableType]:
+    verdict, space = search.verdict, whole_space(search)
+    yield terminal_table(datasets_sheet(search.table, space)) if search.table else _leaders(search, space)
+    yield _paragraph([*_remarks(search, exhausted), *wording.stamp(search)])
+    if search.settings.equal_budget:
+        yield _paragraph([arms_caption(search), ""])
+        yield _narrow_table(arms_sheet(search))
     if not verdict:
         return
-    if result.confirmations and verdict.confirmed:
+    if verdict.confirmed and len(search.settings.draws) == 1:
         yield _paragraph([f"On fresh seeds, {wording.seeds_text(verdict)}:", ""])
         yield terminal_table(standings_sheet(verdict, space))
-    if verdict.best.datasets and not result.table:
+    if verdict.best.datasets and not search.table:
         yield _paragraph(["On each data set's test images:", ""])
         yield terminal_table(datasets_sheet(verdict.standings, space))
-    comparisons = [f"  {wording.comparison_text(each, verdict)}" for each in verdict.comparisons]
-    if quality := result.classifier:
-        facts = wording.classifier_facts(quality, verdict, result.best.number if result.best else None)
-        lines = [wording.classifier_headline(verdict.best.name, quality), *comparisons, *facts]
-    else:
-        lines = [wording.headline(verdict), *comparisons]
-    yield _paragraph([*lines, *wording.caveats(verdict, of_classifier=bool(quality))])
+    reruns = Reruns(search)
+    if reruns.uncounted:
+        yield _paragraph([reruns.caption(), ""])
+        yield _narrow_table(reruns.sheet())
+    yield _paragraph([*_conclusion(search, verdict), *reruns.findings()])
 
 
 def terminal_table(sheet: Sheet) -> Table:
@@ -47,53 +52,71 @@ def terminal_table(sheet: Sheet) -> Table:
     return table(headings, ([*map(cell_text, row)] for row in sheet.rows))
 
 
+def _narrow_table(sheet: Sheet) -> Table:
+    """Give each word of a heading a line, so that the table fits 80 columns."""
+    return terminal_table(Sheet([text.replace(" ", "\n") for text in sheet.headings], sheet.rows))
+
+
 def _paragraph(lines: list[str]) -> Text:
     return Text("\n" + "\n".join(map(printable, lines)))
 
 
-def _leaders(result: SearchResult, space: Space) -> Table:
-    best = [result.best] if result.best else []
-    best_number = result.best.number if result.best else None
-    others = [each for each in result.trials if each.state == "complete" and each.number != best_number]
-    leaders = [*best, *sorted(others, key=_objective, reverse=True)][:_LEADERS]
-    chosen = result.winner if result.classifier and result.winner in result.trials else result.best
+def _conclusion(search: StoredSearch, verdict: Verdict) -> Iterator[str]:
+    best = verdict.best
+    comparisons = [f"  {wording.comparison_text(each, verdict)}" for each in verdict.comparisons]
+    is_classifier = len(search.qualities) == 1
+    if is_classifier:
+        [quality] = search.qualities.values()
+        yield from (wording.classifier_headline(best.name, quality), *comparisons)
+        yield from wording.classifier_facts(quality, verdict, search.best.number if search.best else None)
+    else:
+        yield from (wording.headline(verdict), *comparisons)
+    yield from outside_remarks(best.name, best.params, search)
+    yield from wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
+
+
+def _leaders(search: StoredSearch, space: Space) -> Table:
+    leaders, chosen = ranked(search.records)[:_LEADERS], search.chosen
     leaders += [chosen] if chosen and chosen not in leaders else []
-    balanced = any(run.balanced for run in (*result.trials, *result.baselines))
-    val = ">Val\nbalanced" if result.select_on == "base" else ">Val\nH"
-    grid = table(["Run", *(_ALL_CLASSES if balanced else (val, *_HALVES)), "Settings"])
+    val = ">" + heading(search).replace(" ", "\n")
+    grid = table(["Run", val, *(_ALL_CLASSES if search.on_all_classes else _HALVES), "Settings"])
     grid.columns[0].no_wrap = True
-    for rows in (leaders, [*result.baselines, *result.probes[:1]]):
+    for rows in (leaders, [*_ended(search, "baseline"), *_ended(search, "probe")[:1]]):
         for run in rows:
-            scores = map(percent, _scores(run, balanced))
+            scores = map(percent, _scores(run, search))
             settings = Text(printable(settings_text(run.params, space.searched)))
-            grid.add_row(_label(run), *scores, settings, style="bold" if run == chosen else None)
+            grid.add_row(_label(run), *scores, settings, style="bold" if run is chosen else None)
         grid.add_section()
     return grid
 
 
-def _objective(run: RunResult) -> float:
-    return run.objective or 0
+def _ended(search: StoredSearch, role: str) -> list[Record]:
+    return [record for record in search.current if record.role == role and record.state != "running"]
 
 
-def _scores(run: RunResult, balanced: bool) -> tuple[float | None, ...]:
-    if not balanced:
-        return run.objective, run.test.base, run.test.new, run.test.h, run.test.all
-    return (run.balanced.val, run.balanced.test, run.test.base) if run.balanced else (None,) * 3
+def _scores(run: Record, search: StoredSearch) -> tuple[float | None, ...]:
+    outcome = (fitted(run, search.records) or run).outcome
+    if not outcome:
+        return (None,) * (1 + len(_ALL_CLASSES if search.on_all_classes else _HALVES))
+    if search.on_all_classes:
+        return objective(run), outcome.balanced.test if outcome.balanced else None, outcome.test.base
+    return objective(run), outcome.test.base, outcome.test.new, outcome.test.h, outcome.test.all
 
 
-def _remarks(result: SearchResult, space: Space) -> Iterator[str]:
-    states = Counter(run.state for run in result.trials)
-    counts = ", ".join(f"{states[state]} {state}" for state in ("complete", "pruned", "failed") if states[state])
-    yield f"Trials: {counts or 'none'}." + (" Every configuration in the space has run." if result.exhausted else "")
-    for runs in (result.baselines, result.trials, result.refits, result.confirmations):
-        for failed in [run for run in runs if run.error][:1]:
+def _remarks(search: StoredSearch, exhausted: bool) -> Iterator[str]:
+    yield f"Trials: {states_text(search)}." + (" Every configuration in the space has run." if exhausted else "")
+    if is_edited(search):
+        yield f"They are from {len(search.manifest.spaces)} versions of the space, which the report lists."
+    for role in ("baseline", "trial", "refit", "confirmation"):
+        for failed in [run for run in _ended(search, role) if state_of(run) == "failed"][:1]:
             yield f"{_label(failed).capitalize()} failed. {failed.error}"
-    fixed = [f"{name}={brief(value)}" for name, value in space.fixed.items() if name != "method"]
-    if fixed and not result.table and not result.classifier:
+    yield from ruled_out_remarks(search)
+    fixed = [f"{name}={brief(value)}" for name, value in search.space.fixed.items() if name != "method"]
+    if fixed and not search.table and len(search.qualities) != 1:
         yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
-def _label(run: RunResult) -> str:
+def _label(run: Record) -> str:
     if run.role == "baseline":
         return "zero-shot" if run.params["method"] == "zeroshot" else f"{run.params['method']} defaults"
     return "linear probe" if run.role == "probe" else f"{run.role} {run.number}"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pretune.config.space import Space
+from pretune.report.cells import SCORE_HEADINGS, percent
 from pretune.runs.decision.figures import Figures, Spread, Standing
 from pretune.runs.decision.verdict import Verdict
 from pretune.runs.naming import settings_text
@@ -37,19 +38,25 @@ class Sheet:
 
 def cell_text(cell: Cell) -> str:
     if isinstance(cell, Spread):
-        return f"{cell.mean:.1f}" + ("" if cell.sd is None else f" ± {cell.sd:.1f}")
+        return percent(cell.mean) + ("" if cell.sd is None else f" ± {percent(cell.sd)}")
     if isinstance(cell, float):
-        return f"{cell:.1f}"
+        return percent(cell)
     return "-" if cell is None else str(cell)
 
 
 def signed(points: float) -> Number:
-    return Number(round(points, 2), f"{points:+.1f}")
+    stored = round(points, 2)
+    return Number(stored, f"{stored:+.1f}")
+
+
+def is_numbered(standing: Standing) -> bool:
+    """Tell whether a trial is known only by its number. With an equal budget, each value's best has that name."""
+    return standing.name == f"trial {standing.trial}"
 
 
 def standings_sheet(verdict: Verdict, space: Space) -> Sheet:
     balanced = verdict.metric == "balanced"
-    val = "Val H" if verdict.val_metric == "h" else "Val balanced"
+    val = f"Val {SCORE_HEADINGS[verdict.val_metric]}"
     tests = ["Test balanced", "Test accuracy"] if balanced else ["Test Base", "Test New", "Test H", "Test All"]
 
     def test_scores(test: Figures) -> list[Cell]:
@@ -77,7 +84,7 @@ def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
     headings = [name for name in ("Configuration", "Shots", "Data", "Runs", *scores) if wanted.get(name, True)]
 
     def rows(each: Standing) -> Iterator[list[Cell]]:
-        name = (settings_text(each.params, space.searched) if each.kind == "trial" else "") or each.name
+        name = (settings_text(each.params, space.searched) if is_numbered(each) else "") or each.name
         parts: list[tuple[str, Figures, float | None]] = [(data, part, None) for data, part in each.datasets.items()]
         for data, part, mean_of_hs in [*parts, ("average", each.test, each.mean_of_hs)]:
             cells: dict[str, Cell] = {"Configuration": name, "Shots": each.shots, "Data": data, "Runs": each.runs}

@@ -1,12 +1,14 @@
 """A verdict in sentences, which claim no more than its intervals allow."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from pretune.config.settings import Settings
 from pretune.errors import some
-from pretune.report.sheets import cell_text
+from pretune.report.cells import SCORE_NAMES, percent
+from pretune.report.sheets import cell_text, signed
 from pretune.runs.decision.quality import Estimate, Quality
 from pretune.runs.decision.verdict import Comparison, Verdict
+from pretune.runs.stored import StoredSearch
 
 _SELECTION = {
     "val": "Chosen on validation images of all the classes (select_on: val).",
@@ -23,6 +25,13 @@ def selection(settings: Settings) -> str:
     return _SELECTION[settings.select_on]
 
 
+def stamp(search: StoredSearch) -> list[str]:
+    """Return what must go wherever these results go."""
+    settings = search.settings
+    objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
+    return [selection(settings), *objective, *search.manifest.provenance.remarks()]
+
+
 def seeds_text(verdict: Verdict) -> str:
     """Say what a confirmed verdict's runs differ in."""
     return "each with its own draw of shots" if "train" in verdict.redrawn else "all with the same shots"
@@ -35,12 +44,12 @@ def unconfirmed_leaders(verdict: Verdict) -> Iterator[str]:
 
 def metric_name(verdict: Verdict, split: str) -> str:
     metric = verdict.metric if split == "test" else verdict.val_metric
-    return "H" if metric == "h" else "balanced accuracy"
+    return SCORE_NAMES[metric]
 
 
 def headline(verdict: Verdict) -> str:
     best = verdict.best
-    test = best.test.h if verdict.metric == "h" else best.test.balanced
+    test = getattr(best.test, verdict.metric)
     metric = metric_name(verdict, "test" if test else "val")
     score = f"test {metric} {cell_text(test)}" if test else f"validation {metric} {cell_text(best.val)}"
     if not verdict.confirmed:
@@ -70,26 +79,27 @@ def classifier_facts(quality: Quality, verdict: Verdict, best_trial: int | None)
 
 
 def _estimate(estimate: Estimate, quality: Quality, kind: str = "") -> str:
-    interval = f"95% interval {estimate.low:.1f} to {estimate.high:.1f}"
+    interval = f"95% interval {percent(estimate.low)} to {percent(estimate.high)}"
     covered = f" of only {estimate.classes:,} of the {quality.classes:,} classes" * (estimate.classes < quality.classes)
-    return f"{estimate.balanced:.1f} ({interval}) on {estimate.images:,} {kind}images{covered}"
+    return f"{percent(estimate.balanced)} ({interval}) on {estimate.images:,} {kind}images{covered}"
 
 
 def comparison_text(comparison: Comparison, verdict: Verdict) -> str:
-    start = f"Against {comparison.rival}: {comparison.difference:+.1f}"
+    start = f"Against {comparison.rival}: {signed(comparison.difference)}"
     if comparison.low is None or comparison.high is None:
         return f"{start}, with too little to tell it from noise."
     leader = verdict.best.name if comparison.difference > 0 else comparison.rival
     finding = f"{leader} is better" if verdict.confirmed else f"{leader} is better on this seed"
     if comparison.within_noise:
         finding = "within noise"
-    return f"{start} (95% interval {comparison.low:+.1f} to {comparison.high:+.1f}): {finding}."
+    return f"{start} (95% interval {signed(comparison.low)} to {signed(comparison.high)}): {finding}."
 
 
-def caveats(verdict: Verdict, *, of_classifier: bool = False) -> Iterator[str]:
+def caveats(verdict: Verdict, *, of_classifier: bool = False, ruled_out: Collection[str] = ()) -> Iterator[str]:
+    """`ruled_out` names those that were above the limit on the cost, and so did not fail."""
     best = verdict.best
     for each in verdict.standings:
-        if each.failed:
+        if each.failed and each.name not in ruled_out:
             yield f"{each.failed} of the {each.failed + each.runs} runs of {each.name} failed."
     ahead = [
         each
@@ -111,4 +121,4 @@ def caveats(verdict: Verdict, *, of_classifier: bool = False) -> Iterator[str]:
     elif verdict.confirmed:
         yield f"Differences are in test {metric_name(verdict, 'test')}. The intervals cover both seeds and test images."
     elif not of_classifier:
-        yield "These intervals cover the test images alone, and seeds can differ by several points more."
+        yield "These intervals cover the test images alone. Other seeds can differ far more, and change the order."

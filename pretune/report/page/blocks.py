@@ -11,9 +11,12 @@ from pretune.report.sheets import Sheet
 TableName = Literal[
     "comparisons",
     "standings",
+    "reruns",
+    "budget",
     "paper-table",
     "leaderboard",
     "pareto-front",
+    "costs",
     "rungs",
     "importance",
     "effects",
@@ -24,6 +27,7 @@ TableName = Literal[
     "reliability",
     "learning-curve",
     "suspected-labels",
+    "space-versions",
 ]
 Tone = Literal["accent", "muted", "good", "bad"]
 

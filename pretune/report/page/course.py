@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from pretune.report.cells import duration
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Section, Table
-from pretune.report.page.runs import baselines, metric, objective
+from pretune.report.runs import baselines, metric, objective
 from pretune.report.sheets import Cell, Sheet
 from pretune.runs.records import Record, ended_trials
 from pretune.runs.rungs import rung_epochs, rung_objectives
@@ -106,8 +106,9 @@ def curves_section(search: StoredSearch) -> Section:
     if not rungs.rows:
         return Section(title, [Columns([Chart(svg, "Learning curves", f"{caption} ASHA judged no trial.")])])
     spent, whole = sum(trial.epochs for trial in trials), sum(trial.params["epochs"] for trial in trials)
+    rivals = f"those before it of the same {settings.equal_budget}" if settings.equal_budget else "those before it"
     saving = (
-        f"At each rung, ASHA lets about one trial in {settings.reduction:g} go on, judged against those before it. "
+        f"At each rung, ASHA lets about one trial in {settings.reduction:g} go on, judged against {rivals}. "
         f"These trials ran {spent:,} of their {whole:,} epochs. A cut trial might have caught up later."
     )
     blocks: list[Block] = [Chart(svg, "Learning curves with ASHA's cuts", caption), Table(rungs, saving)]

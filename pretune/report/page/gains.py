@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table
-from pretune.report.page.runs import baselines, objective
+from pretune.report.runs import baselines, merit, why_no_winner
 from pretune.report.sheets import Cell, Sheet, signed
 from pretune.runs.naming import label, subject
 from pretune.runs.records import Listing
@@ -35,10 +35,12 @@ class PairedAnswers:
 
 
 def paired_answers(search: StoredSearch) -> PairedAnswers | str:
-    """Set the best prompt against the zero-shot template that is best on validation, or say why that cannot be."""
+    """Set the best prompt against its backbone's best zero-shot template on validation, or say why that cannot be."""
     if not (winner := search.winner):
-        return search.why_no_winner()
-    if not (rival := max(baselines(search, zero_shot=True), key=objective, default=None)):
+        return why_no_winner(search)
+    backbone = winner.params.get("backbone")
+    zero_shot = [run for run in baselines(search, zero_shot=True) if run.params.get("backbone") == backbone]
+    if not (rival := max(zero_shot, key=lambda run: merit(run, search.settings), default=None)):
         return "Zero-shot has not run yet, so finish the search."
     answers = {}
     for name, listing in search.listings.items():
@@ -56,8 +58,8 @@ def gains_section(pair: PairedAnswers | str) -> Section:
     several = len(pair.answers) > 1
     headings = ["Class", "Gain", "Zero-shot", "Prompt", "Images", "Half"]
     introduction = (
-        f"Test accuracy of {pair.prompt} on each class, against {pair.zero_shot}, the best zero-shot on validation. "
-        "This is one run, and a class with few images moves many points with each."
+        f"Test accuracy of {pair.prompt} on each class, against {pair.zero_shot}, its backbone's best zero-shot on "
+        "validation. This is one run, and a class with few images moves many points with each."
     )
     if any(each.listing.base_count < len(each.listing.classes) for each in pair.answers.values()):
         introduction += " An image competes among the names of its own half."

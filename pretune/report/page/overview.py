@@ -1,7 +1,10 @@
 """What was searched, and how far the search has come."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import PurePath
 
 from pretune.backbone.names import LOCAL
@@ -9,33 +12,37 @@ from pretune.config.space import Choice, Range
 from pretune.errors import some
 from pretune.kinds import spell
 from pretune.report.page.blocks import Paragraph, Section, Table
+from pretune.report.runs import ruled_out_remarks, state_of, states_text
 from pretune.report.sheets import Cell, Sheet
-from pretune.report.wording import selection
+from pretune.report.spaces import documents, is_edited, whole_space
+from pretune.runs.editing import space_changes
 from pretune.runs.naming import label
 from pretune.runs.stored import StoredSearch
 
 
 def facts(search: StoredSearch) -> dict[str, str]:
     """Return the lines under the title. They name folders without their paths."""
-    settings, states = search.settings, Counter[str](each.state for each in search.records if each.role == "trial")
-    backbone, order = settings.backbone, ("complete", "pruned", "failed", "running")
+    settings, choice = search.settings, whole_space(search).searched.get("backbone")
+    backbones = [*map(str, choice.values)] if isinstance(choice, Choice) else [settings.backbone]
     return {
         "Data": some([PurePath(source).name for source in settings.sources], 12),
-        "Backbone": PurePath(backbone.removeprefix(LOCAL)).name if backbone.startswith(LOCAL) else backbone,
+        "Backbones" if backbones[1:] else "Backbone": ", ".join(map(_without_path, backbones)),
         "Shots": ", ".join(dict.fromkeys(str(draw.shots) for draw in settings.draws)),
-        "Trials": ", ".join(f"{states[state]:,} {state}" for state in order if states[state]) or "none",
+        "Trials": states_text(search),
     }
+
+
+def _without_path(backbone: str) -> str:
+    return PurePath(backbone.removeprefix(LOCAL)).name if backbone.startswith(LOCAL) else backbone
 
 
 def glossary(search: StoredSearch) -> str:
     if search.on_all_classes:
         return "Balanced accuracy is the mean of the classes' recalls, so a small class counts as much as a large one."
-    return "Base is accuracy on the classes that were trained on, New on the others, and H is their harmonic mean."
-
-
-def stamp(search: StoredSearch) -> list[str]:
-    """Return what must go wherever these results go."""
-    return [selection(search.settings), *search.manifest.provenance.remarks()]
+    return (
+        "Base is accuracy on the classes that were trained on, New on the others, and H is their harmonic mean. "
+        "All is accuracy with all the class names competing."
+    )
 
 
 def unfinished(search: StoredSearch) -> str | None:
@@ -44,9 +51,32 @@ def unfinished(search: StoredSearch) -> str | None:
 
 
 def failures(search: StoredSearch) -> Iterator[Paragraph]:
-    if failed := [record for record in search.records if record.state == "failed"]:
+    if failed := [record for record in search.current if state_of(record) == "failed"]:
         count = f"{len(failed):,} runs failed, among them" if failed[1:] else "One run failed,"
         yield Paragraph(f"{count} {label(failed[0])}: {failed[0].error or 'no cause was recorded.'}", "quiet")
+    for remark in ruled_out_remarks(search):
+        yield Paragraph(remark, "quiet")
+
+
+def version_sections(search: StoredSearch) -> Iterator[Section]:
+    """Only a space that was edited has one."""
+    if not is_edited(search):
+        return
+    parameters = documents(search)
+    first = [f"{name} is {json.dumps(value, ensure_ascii=False)}" for name, value in parameters[0].items()]
+    changes = [first, *(space_changes(old, new) for old, new in pairwise(parameters))]
+    trials = Counter(record.space for record in search.records if record.role == "trial")
+    rows: list[list[Cell]] = [
+        [number, _utc(version.began), trials[number], "; ".join(changes[number - 1])]
+        for number, version in enumerate(search.manifest.space_versions, 1)
+    ]
+    sheet = Sheet(["Version", "Began (UTC)", "Trials", "Parameters"], rows)
+    caption = "Each later version is given by what it changed. The trials of all of them compete."
+    yield Section("Versions of the space", [Table(sheet, caption)], {"space-versions": sheet})
+
+
+def _utc(seconds: float) -> str | None:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}" if seconds else None
 
 
 def settings_section(search: StoredSearch) -> Section:

@@ -13,8 +13,9 @@ from pretune.kinds import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Paragraph, Section, Strips, Table, TableName, Tone
 from pretune.report.page.importance import VarianceAnalysis
-from pretune.report.page.runs import merit, metric, objective, value_cell
+from pretune.report.runs import RULED_OUT, merit, metric, objective, state_of, value_cell
 from pretune.report.sheets import Cell, Sheet
+from pretune.report.spaces import is_edited, is_number, whole_space
 from pretune.runs.records import Record, ended_trials
 from pretune.runs.stored import StoredSearch
 
@@ -25,7 +26,8 @@ _BINS = 5
 
 
 def parameters_section(search: StoredSearch) -> Section:
-    searched, trials = dict(search.space.searched), ended_trials(search.records)
+    searched = dict(whole_space(search).searched)
+    trials = [trial for trial in ended_trials(search.records) if state_of(trial) != RULED_OUT]
     if isinstance(search.settings.shots, list):
         searched["shots"] = Choice(tuple(search.settings.shots))
     if not searched:
@@ -38,7 +40,7 @@ def parameters_section(search: StoredSearch) -> Section:
     rows: list[list[Cell]] = []
     # Tables first and charts last, so that blocks of one height lie side by side.
     for name, dimension in sorted(searched.items(), key=lambda item: isinstance(item[1], Range)):
-        if groups := _groups(name, dimension, trials):
+        if groups := _groups(name, searched, trials):
             rows += [[name, value, *_summary(group)] for value, group in groups]
             if isinstance(dimension, Range):
                 effects.append(_scatter(name, dimension, [each for _, group in groups for each in group], search))
@@ -50,6 +52,8 @@ def parameters_section(search: StoredSearch) -> Section:
     )
     if search.settings.sampler != "grid":
         caption += " The other parameters vary too, so these are no controlled comparisons: a grid gives those."
+    if is_edited(search):
+        caption += " The trials of every version of the space are here."
     files: dict[TableName, Sheet] = {"importance": importance.sheet} if isinstance(importance, Table) else {}
     counts = ["Trials", "Complete", "Pruned", "Failed"]
     files["effects"] = Sheet(["Parameter", "Value", *counts, "Median val", "Best val"], rows)
@@ -59,7 +63,7 @@ def parameters_section(search: StoredSearch) -> Section:
 
 
 def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Paragraph:
-    analysis = VarianceAnalysis(searched, [_values(trial) for trial in trials])
+    analysis = VarianceAnalysis(searched, [_values(trial, searched) for trial in trials])
     if len(trials) < analysis.trials_needed:
         return Paragraph(
             f"Too few trials have ended to rate importance: {len(trials)}, where these parameters need at least "
@@ -77,7 +81,7 @@ def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: li
         [
             name,
             each.share,
-            sum(name in _values(trial) for trial in trials),
+            sum(name in _values(trial, searched) for trial in trials),
             "within noise" if each.within_noise else "matters",
         ]
         for name, each in found.items()
@@ -93,13 +97,17 @@ def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: li
     return Table(Sheet(["Parameter", "Importance (%)", "Trials", "Finding"], rows), caption, Strips.around_zero(bars))
 
 
-def _values(trial: Record) -> dict[str, Value]:
-    return trial.params | ({"shots": trial.shots} if trial.shots else {})
+def _values(trial: Record, searched: dict[str, Dimension]) -> dict[str, Value]:
+    """Leave out a word, such as `auto`, that a parameter had before an edit made it a range."""
+    values = trial.params | ({"shots": trial.shots} if trial.shots else {})
+    ranges = {name for name, dimension in searched.items() if isinstance(dimension, Range)}
+    return {name: value for name, value in values.items() if name not in ranges or is_number(value)}
 
 
-def _groups(name: str, dimension: Dimension, trials: list[Record]) -> list[tuple[Cell, list[Record]]]:
+def _groups(name: str, searched: dict[str, Dimension], trials: list[Record]) -> list[tuple[Cell, list[Record]]]:
     """Return the trials of each value of a choice, or of each fifth of a range, where there are any."""
-    having = [(value, trial) for trial in trials if (value := _values(trial).get(name)) is not None]
+    dimension = searched[name]
+    having = [(value, trial) for trial in trials if (value := _values(trial, searched).get(name)) is not None]
     if isinstance(dimension, Choice):
         labels = [*map(value_cell, dimension.values)]
         places = [dimension.values.index(value) if value in dimension.values else None for value, _ in having]

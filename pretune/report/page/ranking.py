@@ -2,10 +2,13 @@
 
 from matplotlib.axes import Axes
 
+from pretune.errors import some
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Section, Table
-from pretune.report.page.runs import baselines, merit, metric, objective, value_cell
+from pretune.report.page.widths import fits_the_page
+from pretune.report.runs import baselines, heading, merit, metric, objective, state_of, value_cell
 from pretune.report.sheets import Cell, Sheet
+from pretune.report.spaces import given_up, is_edited, whole_space
 from pretune.runs.naming import settings_text, subject
 from pretune.runs.records import Record, ended_trials, fitted, ranked
 from pretune.runs.stored import StoredSearch
@@ -14,40 +17,22 @@ _LEADERS = 10
 
 
 def leaderboard_section(search: StoredSearch) -> Section:
-    settings, trials, scores = search.settings, ended_trials(search.records), _score_headings(search)
-    choosing = settings.chooses
-    if choosing:
+    settings, trials = search.settings, ended_trials(search.records)
+    if settings.chooses:
         trials.sort(key=lambda trial: merit(trial, settings), reverse=True)
     probes = [each for each in search.records if each.role == "probe" and each.draw == settings.draws[0].seed]
     rivals = [*baselines(search, zero_shot=False), *baselines(search, zero_shot=True), *probes]
     if not trials and not rivals:
         return Section.absent("Leaderboard", "No run has ended yet.")
 
-    refits = [record for record in search.records if record.role == "refit"]
-    draws = {"Shots": isinstance(settings.shots, list), "Seed": bool(settings.seeds)}
-
-    def row(record: Record, rank: int | None = None) -> list[Cell]:
-        untrained = record.role != "trial" and record.params["method"] in ("zeroshot", "linear_probe")
-        cells: list[Cell] = [subject(record), record.state, record.epochs or None]
-        cells += map(_scores(record, fitted(record, refits) or record).get, scores)
-        if draws["Shots"]:
-            cells.append(record.shots)
-        if draws["Seed"]:
-            cells.append(record.seed)
-        cells += [None if untrained else value_cell(record.params.get(name)) for name in search.space.searched]
-        return [rank, *cells] if choosing else cells
-
-    headings = ["Run", "State", "Epochs", *scores, *filter(draws.get, draws), *search.space.searched]
-    if choosing:
-        headings.insert(0, "Rank")
-    rows = [row(trial, rank if trial.state == "complete" else None) for rank, trial in enumerate(trials, 1)]
-    others = [*map(row, rivals)]
-    shown = Sheet(headings, [*rows[:_LEADERS], *others])
-    is_shown = search.chosen in trials[:_LEADERS]
-    table = Table(
-        shown, _caption(search, trials), strong=trials.index(search.chosen) if search.chosen and is_shown else None
-    )
-    return Section("Leaderboard", [table], {"leaderboard": Sheet(headings, [*rows, *others])})
+    ranks = {trial.number: rank for rank, trial in enumerate(trials, 1) if trial.state == "complete"}
+    leaders = trials[:_LEADERS]
+    shown = _sheet([*leaders, *rivals], ranks, search)
+    if not fits_the_page(shown):
+        shown = _sheet([*leaders, *rivals], ranks, search, joins_settings=True)
+    strong = leaders.index(search.chosen) if search.chosen and search.chosen in leaders else None
+    table = Table(shown, _caption(search, trials), strong=strong)
+    return Section("Leaderboard", [table], {"leaderboard": _sheet([*trials, *rivals], ranks, search)})
 
 
 def pareto_section(search: StoredSearch) -> Section:
@@ -72,11 +57,13 @@ def pareto_section(search: StoredSearch) -> Section:
     if search.settings.select_on == "base_folds":
         caption += " Held-out base classes stand in for New here."
     svg = charts.draw(paint, "Validation Base (%)", "Validation New (%)")
+    scores = [*dict.fromkeys(["Val Base", "Val New", "Val H", heading(search)])]
+    searched = whole_space(search).searched
     rows: list[list[Cell]] = [
-        [subject(trial), *_halves(trial), objective(trial), settings_text(trial.params, search.space.searched)]
+        [subject(trial), *map(_scores(trial, search).get, scores), settings_text(trial.params, searched)]
         for trial in front
     ]
-    sheet = Sheet(["Run", "Val Base", "Val New", "Val H", "Settings"], rows)
+    sheet = Sheet(["Run", *scores, "Settings"], rows)
     return Section(title, [Chart(svg, "Each trial's Base and New", caption)], {"pareto-front": sheet}, "half")
 
 
@@ -89,6 +76,32 @@ def pareto_front(trials: list[Record]) -> list[Record]:
     return front[::-1]
 
 
+def _sheet(runs: list[Record], ranks: dict[int, int], search: StoredSearch, *, joins_settings: bool = False) -> Sheet:
+    """Each searched parameter has a column, unless they are joined in one that can wrap."""
+    settings, searched = search.settings, whole_space(search).searched
+    wanted = {
+        "Rank": settings.chooses,
+        "Shots": isinstance(settings.shots, list),
+        "Seed": bool(settings.seeds),
+        "Space": is_edited(search),
+    }
+    possible = ["Rank", "Run", "State", "Epochs", *_score_headings(search), "Shots", "Seed", "Space"]
+    headings = [name for name in possible if wanted.get(name, True)]
+
+    def row(run: Record) -> list[Cell]:
+        cells = _scores(run, search)
+        cells["Rank"] = ranks.get(run.number) if run.role == "trial" else None
+        cells |= {"Run": subject(run), "State": state_of(run), "Epochs": run.epochs or None}
+        cells |= {"Shots": run.shots, "Seed": run.seed, "Space": run.space}
+        is_untrained = run.role != "trial" and run.params["method"] in ("zeroshot", "linear_probe")
+        if joins_settings:
+            return [*map(cells.get, headings), None if is_untrained else settings_text(run.params, searched)]
+        values = [None if is_untrained else value_cell(run.params.get(name)) for name in searched]
+        return [*map(cells.get, headings), *values]
+
+    return Sheet([*headings, *(["Settings"] if joins_settings else searched)], [*map(row, runs)])
+
+
 def _halves(record: Record) -> tuple[float, float]:
     assert record.outcome
     return record.outcome.val.base or 0.0, record.outcome.val.new or 0.0
@@ -97,16 +110,17 @@ def _halves(record: Record) -> tuple[float, float]:
 def _score_headings(search: StoredSearch) -> list[str]:
     if search.on_all_classes:
         return ["Val balanced", "Test balanced", "Test accuracy"]
-    val = ["Val H", "Val Base", "Val New"] if search.validates_new else ["Val balanced"]
-    return [*val, "Test H", "Test Base", "Test New", "Test All"]
+    val = ["Val H", "Val Base", "Val New"] if search.validates_new else []
+    test = ["Test H", "Test Base", "Test New", "Test All"]
+    return [*dict.fromkeys([heading(search), *val, heading(search, "test"), *test])]
 
 
-def _scores(record: Record, tested: Record) -> dict[str, Cell]:
+def _scores(record: Record, search: StoredSearch) -> dict[str, Cell]:
+    tested = fitted(record, search.records) or record
     if not (record.outcome and tested.outcome):
         return {}
     val, test, balanced = record.outcome.val, tested.outcome.test, tested.outcome.balanced
     return {
-        "Val balanced": round(record.outcome.objective, 2),
         "Val H": val.h,
         "Val Base": val.base,
         "Val New": val.new,
@@ -116,11 +130,14 @@ def _scores(record: Record, tested: Record) -> dict[str, Cell]:
         "Test Base": test.base,
         "Test New": test.new,
         "Test All": test.all,
+        # Last, to replace the same score above: over several data sets, the two means can round apart.
+        heading(search): objective(record),
     }
 
 
 def _caption(search: StoredSearch, trials: list[Record]) -> str:
     settings = search.settings
+    outside = [subject(trial) for trial in trials[:_LEADERS] if given_up(trial.params, search)]
     sentences = {
         f"The first {_LEADERS} of {len(trials):,} trials, then what needs no search.": len(trials) > _LEADERS,
         "In the grid's order, since nothing was to be chosen.": not settings.chooses,
@@ -134,5 +151,7 @@ def _caption(search: StoredSearch, trials: list[Record]) -> str:
             trial.folds_only for trial in trials
         ),
         "Scores are means over the data sets.": len(settings.sources) > 1,
+        "Space is the version of the space under which a run started.": is_edited(search),
+        f"Outside the latest version, and still in the running: {some(outside, _LEADERS)}.": bool(outside),
     }
     return " ".join(filter(sentences.get, sentences))

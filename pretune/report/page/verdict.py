@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 
 from pretune.report import wording
-from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, Tone
-from pretune.report.page.overview import failures, stamp, unfinished
-from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
+from pretune.report.arms import arms_caption, arms_sheet, arms_text, with_budgets
+from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, TableName, Tone
+from pretune.report.page.overview import failures, unfinished
+from pretune.report.reruns import Reruns
+from pretune.report.runs import ruled_out_standings, why_no_winner
+from pretune.report.sheets import Cell, Sheet, datasets_sheet, is_numbered, signed, standings_sheet
+from pretune.report.spaces import outside_remarks, whole_space
 from pretune.runs.decision.verdict import Comparison, Verdict
 from pretune.runs.naming import label, settings_text
 from pretune.runs.stored import StoredSearch
@@ -16,41 +20,67 @@ _PAPER_ROWS = 150
 def verdict_section(search: StoredSearch) -> Section:
     notice = unfinished(search)
     blocks: list[Block] = [Paragraph(notice, "notice")] if notice else []
-    closing = [Paragraph(" ".join(stamp(search)), "quiet"), *failures(search)]
-    if not (verdict := search.verdict):
-        return Section("Verdict", [*blocks, Paragraph(search.why_no_winner(), "lead"), *closing])
-
-    blocks += [*_headline(search, verdict), *_winner(search, verdict)]
-    caveats = " ".join(wording.caveats(verdict, of_classifier=search.settings.cross_validates))
-    if verdict.comparisons:
-        sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict)] for each in verdict.comparisons]
-        split = "test" if verdict.compared_on == "test" else "validation"
-        heading = f"Paired difference in {split} {wording.metric_name(verdict, verdict.compared_on)}, in points"
-        strips = Strips.around_zero([*map(_marks, verdict.comparisons)])
-        blocks.append(Table(Sheet([heading], sentences), caveats, strips))
+    files: dict[TableName, Sheet] = {}
+    reruns = Reruns(search)
+    if verdict := search.verdict:
+        blocks += _headline(search, verdict)
+        if findings := " ".join(reruns.findings()):
+            blocks.append(Paragraph(findings, "notice"))
+        blocks += [*_winner(search, verdict), _differences(search, verdict)]
+        files = {"comparisons": _comparisons(verdict), "standings": standings_sheet(verdict, whole_space(search))}
+        caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
+        blocks.append(Table(files["standings"], caption, strong=0, limit=15))
     else:
-        blocks.append(Paragraph("No rival has ended yet, so there is nothing to compare it with."))
-    standings = standings_sheet(verdict, search.space)
-    caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
-    blocks.append(Table(standings, caption, strong=0, limit=15))
-    return Section("Verdict", [*blocks, *closing], {"comparisons": _comparisons(verdict), "standings": standings})
+        blocks.append(Paragraph(why_no_winner(search), "lead"))
+    if reruns.uncounted:
+        files["reruns"] = reruns.sheet()
+        blocks.append(Table(files["reruns"], reruns.caption()))
+    if search.settings.equal_budget:
+        files["budget"] = arms_sheet(search)
+        blocks.append(Table(files["budget"], arms_caption(search)))
+    blocks += [Paragraph(" ".join(wording.stamp(search)), "quiet"), *failures(search)]
+    return Section("Verdict", blocks, files)
 
 
 def paper_sections(search: StoredSearch) -> Iterator[Section]:
-    """A grid has one, and so has any search on several data sets."""
-    verdict = search.verdict
-    standings = search.table or (verdict.standings if verdict and verdict.best.datasets else [])
-    if not standings:
+    """A grid has one, and so has any search with an equal budget or on several data sets."""
+    verdict, space = search.verdict, whole_space(search)
+    budget = ""
+    if search.table:
+        standings = search.table
+        sheet = datasets_sheet(standings, space)
+    elif verdict and search.settings.equal_budget:
+        # A value's former leader would make a second row for it.
+        standings = [each for each in verdict.standings if not is_numbered(each)]
+        sheet = with_budgets(datasets_sheet(standings, space), search)
+        budget = f"{arms_text(search)} Trials and training time are those of its search, without the reruns."
+    elif verdict and verdict.best.datasets:
+        standings = verdict.standings
+        sheet = datasets_sheet(standings, space)
+    else:
         return
-    sheet = datasets_sheet(standings, search.space)
+    has_seeds = any(each.runs > 1 for each in standings)
     meanings = {
-        "Runs": "Test scores, as mean ± sd over seeds.",
+        "Runs": "Test scores, as mean ± sd over seeds." if has_seeds else "Test scores, of one run each.",
         "H of means": "H of means is the H of the mean Base and the mean New.",
         "Mean of Hs": "Mean of Hs averages that over the data sets. Papers print either as the average.",
         "H by seed": "H by seed averages each seed's own H.",
+        "Trials": budget,
     }
     caption = " ".join(text for heading, text in meanings.items() if heading in sheet.headings)
     yield Section("Table for a paper", [Table(sheet, caption, limit=_PAPER_ROWS)], {"paper-table": sheet})
+
+
+def _differences(search: StoredSearch, verdict: Verdict) -> Table | Paragraph:
+    if not verdict.comparisons:
+        return Paragraph("No rival has ended yet, so there is nothing to compare it with.")
+    is_classifier = search.settings.cross_validates
+    caveats = wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
+    sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict)] for each in verdict.comparisons]
+    split = "test" if verdict.compared_on == "test" else "validation"
+    heading = f"Paired difference in {split} {wording.metric_name(verdict, verdict.compared_on)}, in points"
+    strips = Strips.around_zero([*map(_marks, verdict.comparisons)])
+    return Table(Sheet([heading], sentences), " ".join(caveats), strips)
 
 
 def _headline(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
@@ -65,8 +95,10 @@ def _headline(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
 
 
 def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
-    settings = settings_text(verdict.best.params, search.space.searched)
+    best = verdict.best
+    settings = settings_text(best.params, whole_space(search).searched)
     sentences = [f"Its settings: {settings}."] if settings else []
+    sentences += outside_remarks(best.name, best.params, search)
     if winner := search.winner:
         paths = (search.folder.prompt_path(winner, name) for name in winner.datasets or [None])
         files = ", ".join(path.relative_to(search.folder.path).as_posix() for path in paths if path)

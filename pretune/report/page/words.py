@@ -3,6 +3,7 @@
 from pretune.errors import InputError
 from pretune.parts.core.parameter import UNPROMPTED
 from pretune.report.page.blocks import Section, Table
+from pretune.report.runs import why_no_winner
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer
@@ -14,7 +15,7 @@ _WORDS = 5
 
 def words_section(search: StoredSearch, backbone: str | None, observer: Observer) -> Section:
     if not (winner := search.winner):
-        return Section.absent(_TITLE, search.why_no_winner())
+        return Section.absent(_TITLE, why_no_winner(search))
     if UNPROMPTED.holds(winner.params):
         return Section.absent(_TITLE, "The best prompt's text is a fixed template, and has no learned vectors.")
     from pretune.inference.backbone import matching_backbone
@@ -26,8 +27,9 @@ def words_section(search: StoredSearch, backbone: str | None, observer: Observer
         prompts = {name: Prompt.load(path) for name, path in paths.items() if path}
     except InputError as error:
         return _left_out(str(error), observer)
+    trained_on = str(winner.params.get("backbone", search.settings.backbone))
     try:
-        tower = matching_backbone(next(iter(prompts.values())), backbone or search.settings.backbone, observer).text
+        tower = matching_backbone(next(iter(prompts.values())), backbone or trained_on, observer).text
     except (InputError, OSError) as error:
         remedy = "" if "--backbone" in str(error) else " If the model has moved, give it with --backbone."
         return _left_out(f"{error}{remedy}", observer)

@@ -10,10 +10,13 @@ from markupsafe import Markup
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError
+from pretune.report import wording
+from pretune.report.arms import arms_text
 from pretune.report.formats import as_csv, as_latex, as_markdown
 from pretune.report.page import overview
 from pretune.report.page.blocks import Section, TableName
 from pretune.report.page.classifier import classes_section, confusion_section, learning_section, reliability_section
+from pretune.report.page.cost import cost_section
 from pretune.report.page.course import curves_section, progress_section
 from pretune.report.page.gains import gains_section, paired_answers
 from pretune.report.page.mistakes import mistake_sections
@@ -21,7 +24,9 @@ from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
 from pretune.report.page.thumbnails import thumbnails_section
 from pretune.report.page.verdict import paper_sections, verdict_section
+from pretune.report.page.widths import LONG_TEXT, needed_width
 from pretune.report.page.words import words_section
+from pretune.report.reruns import Reruns
 from pretune.report.sheets import Sheet, cell_text
 from pretune.report.tables import printable
 from pretune.runs.observer import Observer
@@ -46,7 +51,8 @@ def write_report(
         middle = _classifier_sections(search, places, observer)
     else:
         middle = _search_sections(search, places, backbone, observer)
-    sections = [verdict_section(search), *paper_sections(search), *middle, overview.settings_section(search)]
+    last = [*overview.version_sections(search), overview.settings_section(search)]
+    sections = [verdict_section(search), *paper_sections(search), *middle, *last]
     texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)
     try:
         if (out / PAGE_FILE).exists():
@@ -69,6 +75,7 @@ def _search_sections(
         leaderboard_section(search),
         *([] if search.on_all_classes else [pareto_section(search)]),
         progress_section(search),
+        cost_section(search),
         curves_section(search),
         parameters_section(search),
         words_section(search, backbone, observer),
@@ -89,11 +96,23 @@ def _classifier_sections(search: StoredSearch, places: dict[str, str], observer:
         for name, answers in search.answers.items()
     }
     alike = zip(*by_data.values(), strict=True)
-    return [*(Section.joined(dict(zip(by_data, each, strict=True))) for each in alike), leaderboard_section(search)]
+    joined = [Section.joined(dict(zip(by_data, each, strict=True))) for each in alike]
+    is_cost_at_stake = search.settings.max_gflops or "backbone" in search.space.searched
+    return [*joined, leaderboard_section(search), *([cost_section(search)] if is_cost_at_stake else [])]
+
+
+def _notes(search: StoredSearch) -> list[str]:
+    """Return what a reader of any one table must know."""
+    notes = wording.stamp(search)
+    if search.settings.equal_budget:
+        notes.append(arms_text(search))
+    if notice := overview.unfinished(search):
+        notes.append(notice)
+    return [*notes, *Reruns(search).findings()]
 
 
 def _tables(search: StoredSearch, sections: list[Section]) -> dict[str, str]:
-    notes, texts = [*overview.stamp(search), *filter(None, [overview.unfinished(search)])], {}
+    notes, texts = _notes(search), {}
     for section in sections:
         for name, sheet in section.files.items():
             stamped = Sheet([*sheet.headings, "select_on"], [[*row, search.settings.select_on] for row in sheet.rows])
@@ -116,6 +135,7 @@ def _page(search: StoredSearch, sections: list[Section]) -> str:
     environment.filters |= {
         "cell": cell_text,
         "base64": lambda content: b64encode(content).decode(),
+        "needed_width": needed_width,
         "kind": lambda block: type(block).__name__,
     }
     return environment.get_template("report.html").render(
@@ -123,5 +143,6 @@ def _page(search: StoredSearch, sections: list[Section]) -> str:
         facts=overview.facts(search),
         sections=sections,
         version=__version__,
+        long_text=LONG_TEXT,
         glossary=overview.glossary(search),
     )

@@ -1,7 +1,7 @@
 """Means and spreads over seeds, as a paper's table has them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from pretune.data.draw import Shots
@@ -58,7 +58,8 @@ class Standing:
 def standing_of(group: RunGroup) -> Standing:
     runs = group.runs
     outcomes = [run.outcome for run in runs if run.outcome]
-    datasets = {name: figures_of([run.datasets[name] for run in runs]) for first in runs[:1] for name in first.datasets}
+    names = runs[0].datasets if runs else {}
+    datasets = {name: _on_one_dataset([run.datasets[name] for run in runs]) for name in names}
     return Standing(
         group.name,
         group.kind,
@@ -68,7 +69,7 @@ def standing_of(group: RunGroup) -> Standing:
         len(runs),
         len(group.ended) - len(runs),
         spread([round(outcome.objective, 2) for outcome in outcomes]),
-        figures_of(outcomes),
+        figures_of(outcomes) if datasets else _on_one_dataset(outcomes),
         datasets,
         mean_accuracy([each.h_of_means for each in datasets.values()]),
     )
@@ -81,6 +82,12 @@ def figures_of(outcomes: Sequence[Outcome]) -> Figures:
     among_all = [outcome.test.all for outcome in outcomes]
     # Runs of format 1 lack it, and a mean over the other seeds would not compare.
     return Figures(base, new, h, h_of_means, balanced, None if None in among_all else spread(among_all))
+
+
+def _on_one_dataset(outcomes: Sequence[Outcome]) -> Figures:
+    """One run has one H. Working it out again from its rounded halves could give another."""
+    figures = figures_of(outcomes)
+    return replace(figures, h_of_means=outcomes[0].test.h) if len(outcomes) == 1 else figures
 
 
 def spread(values: Sequence[float | None]) -> Spread | None:

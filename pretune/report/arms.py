@@ -1,0 +1,81 @@
+"""An equal budget's outcome: each value's best trial, and what each value got."""
+
+from pretune.config.space import Choice
+from pretune.report.cells import duration
+from pretune.report.runs import STATES, count_states, heading, objective, tested
+from pretune.report.sheets import Cell, Number, Sheet
+from pretune.runs.budget import Arm, arm_of
+from pretune.runs.naming import arm_name, subject
+from pretune.runs.records import Record, ranked
+from pretune.runs.stored import StoredSearch
+
+
+def arms_sheet(search: StoredSearch) -> Sheet:
+    """Return a row for each value, in the space's order. States in which no trial is have no column."""
+    arms = _trials_by_arm(search)
+    counts = count_states(trial for trials in arms.values() for trial in trials)
+    states = [state for state in STATES if counts[state] or state in ("complete", "pruned")]
+
+    def row(arm: Arm, trials: list[Record]) -> list[Cell]:
+        best = next(iter(ranked(trials)), None)
+        its_counts = count_states(trials)
+        scores: list[Cell] = [subject(best), objective(best), tested(best, search)] if best else [None] * 3
+        by_state = [its_counts[state] for state in states]
+        return [_name(arm, search), *scores, len(trials), *by_state, _training_time(trials)]
+
+    scored = ["Best", heading(search), heading(search, "test")]
+    headings = ["Budget of", *scored, "Trials", *map(str.capitalize, states), "Training time"]
+    return Sheet(headings, [row(arm, trials) for arm, trials in arms.items()])
+
+
+def arms_text(search: StoredSearch) -> str:
+    """Say what was promised, and claim no equality that the records do not show."""
+    settings, arms = search.settings, _trials_by_arm(search)
+    if settings.equal_time:
+        share = f"{duration(settings.equal_time)} of training, and finishes any trial that it has begun"
+        is_unequal = bool(search.unfinished) or len(arms) > len(_listed(search))
+    else:
+        share = "the same number of trials"
+        is_unequal = len({len(trials) for trials in arms.values()}) > 1
+    warning = " They have not all had the same, so mind that in comparing them." if is_unequal else ""
+    return f"Each {settings.equal_budget} is allowed {share}.{warning}"
+
+
+def arms_caption(search: StoredSearch) -> str:
+    return f"{arms_text(search)} These scores are of one run in the search."
+
+
+def with_budgets(sheet: Sheet, search: StoredSearch) -> Sheet:
+    """Add what each value got to the rows that bear its name."""
+    budgets: dict[Cell, list[Cell]] = {
+        _name(arm, search): [len(trials), _training_time(trials)] for arm, trials in _trials_by_arm(search).items()
+    }
+    rows = [[*row, *budgets.get(row[0], [None, None])] for row in sheet.rows]
+    return Sheet([*sheet.headings, "Trials", "Training time"], rows)
+
+
+def _name(arm: Arm, search: StoredSearch) -> str:
+    parameter = search.settings.equal_budget or ""
+    return f"no {parameter}" if arm is None else arm_name(parameter, arm)
+
+
+def _listed(search: StoredSearch) -> tuple[Arm, ...]:
+    choice = search.space.searched.get(search.settings.equal_budget or "")
+    return choice.values if isinstance(choice, Choice) else ()
+
+
+def _trials_by_arm(search: StoredSearch) -> dict[Arm, list[Record]]:
+    """Values that an edit has taken out of the space come last."""
+    arms: dict[Arm, list[Record]] = {arm: [] for arm in _listed(search)}
+    for record in search.records:
+        if record.role == "trial":
+            arms.setdefault(arm_of(record, search.settings), []).append(record)
+    return arms
+
+
+def _training_time(trials: list[Record]) -> Cell:
+    """It is unknown if any trial is of format 1."""
+    if any(trial.outcome and not trial.seconds for trial in trials):
+        return None
+    seconds = sum(trial.seconds for trial in trials)
+    return Number(round(seconds, 2), duration(seconds))

@@ -1,0 +1,111 @@
+"""Reruns on fresh seeds that have ended, but that the verdict cannot count yet. They are evidence all the same."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from pretune.parts.core.parameter import same_configuration
+from pretune.report.cells import percent
+from pretune.report.runs import RULED_OUT, heading, metric, objective, state_of, tested
+from pretune.report.sheets import Cell, Sheet, signed
+from pretune.runs.decision.confirmation import confirmation_runs, finished_confirmation
+from pretune.runs.decision.figures import Standing
+from pretune.runs.naming import subject
+from pretune.runs.records import Record, ranked
+from pretune.runs.stored import StoredSearch
+
+_SPLITS = {"val": "validation", "test": "test"}
+
+
+class Reruns:
+    """Sets each of them against its configuration's run in the search, and against the best's on the same seed."""
+
+    def __init__(self, search: StoredSearch) -> None:
+        self._search, verdict = search, search.verdict
+        self._ended = [run for run in confirmation_runs(search.current) if state_of(run) not in ("running", RULED_OUT)]
+        groups = finished_confirmation(search.current, search.leaders) if verdict and verdict.confirmed else []
+        counted = {run.number for group in groups for run in group}
+        self.uncounted = [run for run in self._ended if run.number not in counted]
+        self._names = {each.trial: each.name for each in verdict.standings if each.kind == "trial"} if verdict else {}
+        self._trials = {trial.number: trial for trial in ranked(search.records)}
+
+    def sheet(self) -> Sheet:
+        def row(run: Record) -> list[Cell]:
+            cells: list[Cell] = [self._name(run), run.seed, run.state]
+            for split in _SPLITS:
+                change = self._change(run, split)
+                cells += [self._score(run, split), None if change is None else signed(change)]
+            return cells
+
+        val, test = (heading(self._search, split) for split in _SPLITS)
+        return Sheet(["Rerun of", "Seed", "State", val, "Val change", test, "Test change"], [*map(row, self.uncounted)])
+
+    def caption(self) -> str:
+        return "Reruns that the verdict does not count yet. A change is from that configuration's run in the search."
+
+    def findings(self) -> Iterator[str]:
+        if not self.uncounted:
+            return
+        count = len(self.uncounted)
+        ended = "1 rerun on a fresh seed has" if count == 1 else f"{count:,} reruns on fresh seeds have"
+        yield f"{ended} ended outside this verdict, which waits until all rivals have the same two or more seeds."
+        if failed := sum(run.state == "failed" for run in self.uncounted):
+            yield f"Of those, {failed:,} failed."
+        yield from self._extent()
+        if verdict := self._search.verdict:
+            yield from self._reversals(verdict.best)
+
+    def _extent(self) -> Iterator[str]:
+        for split in ("test", "val"):
+            changes = [change for run in self.uncounted if (change := self._change(run, split)) is not None]
+            if changes:
+                extent = " to ".join(dict.fromkeys(signed(end).text for end in (min(changes), max(changes))))
+                yield f"From the search to the rerun, {self._score_name(split)} changed by {extent} points."
+                return
+
+    def _reversals(self, best: Standing) -> Iterator[str]:
+        """Compare over all the fresh seeds that both have had, those in the verdict included."""
+        complete = [run for run in self._ended if run.state == "complete"]
+        ours = {run.draw: run for run in complete if same_configuration(run.params, best.params)}
+        pairs_by_rival = defaultdict[str, list[tuple[Record, Record]]](list)
+        for run in complete:
+            if run.draw in ours and not same_configuration(run.params, best.params):
+                pairs_by_rival[self._name(run)].append((run, ours[run.draw]))
+        uncounted = {run.number for run in self.uncounted}
+        for rival, pairs in pairs_by_rival.items():
+            is_news = any(run.number in uncounted for pair in pairs for run in pair)
+            if is_news and (leads := [*self._leads(pairs)]):
+                seeds = "the one fresh seed" if len(pairs) == 1 else f"the {len(pairs)} fresh seeds"
+                yield f"On {seeds} that both have had, {rival} is ahead of {best.name} {' and '.join(leads)}."
+
+    def _leads(self, pairs: list[tuple[Record, Record]]) -> Iterator[str]:
+        for split in _SPLITS:
+            differences = [self._difference(theirs, ours, split) for theirs, ours in pairs]
+            lead = fmean([each for each in differences if each is not None] or [0])
+            if float(percent(lead)) > 0:
+                yield f"by {percent(lead)} in {self._score_name(split)}"
+
+    def _change(self, run: Record, split: str) -> float | None:
+        original = self._original(run)
+        return self._difference(run, original, split) if original else None
+
+    def _difference(self, run: Record, other: Record, split: str) -> float | None:
+        ours, theirs = self._score(run, split), self._score(other, split)
+        return None if ours is None or theirs is None else ours - theirs
+
+    def _original(self, run: Record) -> Record | None:
+        if run.source is not None:
+            return self._trials[run.source]
+        baselines = (record for record in self._search.current if record.role == "baseline")
+        return next((each for each in baselines if same_configuration(each.params, run.params)), None)
+
+    def _score(self, run: Record, split: str) -> float | None:
+        if not run.outcome:
+            return None
+        return objective(run) if split == "val" else tested(run, self._search)
+
+    def _score_name(self, split: str) -> str:
+        return f"{_SPLITS[split]} {metric(self._search, split)}"
+
+    def _name(self, run: Record) -> str:
+        return self._names.get(run.source) or subject(run)
