@@ -189,6 +189,17 @@ def test_a_methods_former_leader_has_no_row_in_the_papers_table_and_unequal_shar
     ]
 
 
+def test_a_method_whose_best_trial_is_its_defaults_still_has_a_row_in_the_papers_table(tmp_path):
+    add = by_hand(tmp_path, equal_budget="method", method=["coop", "pre"], confirm=True)
+    for number, (params, source) in enumerate([(pre(method="coop"), 0), (pre(), None)]):
+        add("trial", number, (60, 60), (60, 60), params=params, seconds=10)
+        for seed in range(2):
+            add("confirmation", 2 * seed + number, (60, 60), (60, 60), params=params, source=source, draw=1001 + seed)
+    [section] = paper_sections(StoredSearch.open(tmp_path))
+    rows = section.files["paper-table"].rows
+    assert [(row[0], row[1], row[-2]) for row in rows] == [("coop", 2, 1), ("pre", 2, 1), ("pre defaults", 2, None)]
+
+
 def test_an_edited_space_is_listed_and_its_earlier_trials_keep_their_own_values(tmp_path):
     reports.edited(tmp_path)
     page, printed = Page(tmp_path), terminal(tmp_path)
@@ -198,6 +209,7 @@ def test_an_edited_space_is_listed_and_its_earlier_trials_keep_their_own_values(
     assert all(change in second[3] for change in ("epochs was 4 and is now 6", 'backbone was "ViT-B-16:openai" and'))
     board = page.table("leaderboard", "Run", "Space", "encoder", "epochs", "lr", "backbone", "Val H")
     assert board[0][:6] == ("trial 0", "1", "mlp", "4", "0.001", "ViT-B-16:openai")
+    assert "Outside the latest version: trial 0, trial 2," in page.text["leaderboard"]
     assert [row[-1] for row in board if row[0] == "pre defaults"] == ["52.0"]
 
     effects = page.table("effects", "Parameter", "Value", "Trials")

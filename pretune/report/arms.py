@@ -1,10 +1,15 @@
 """An equal budget's outcome: each value's best trial, and what each value got."""
 
+from dataclasses import replace
+
 from pretune.config.space import Choice
+from pretune.parts.core.parameter import same_configuration
 from pretune.report.cells import duration
 from pretune.report.runs import STATES, count_states, heading, objective, tested
-from pretune.report.sheets import Cell, Number, Sheet
+from pretune.report.sheets import Cell, Number, Sheet, is_numbered
 from pretune.runs.budget import Arm, arm_of
+from pretune.runs.decision.figures import Standing
+from pretune.runs.decision.verdict import Verdict
 from pretune.runs.naming import arm_name, subject
 from pretune.runs.records import Record, ranked
 from pretune.runs.stored import StoredSearch
@@ -43,6 +48,21 @@ def arms_text(search: StoredSearch) -> str:
 
 def arms_caption(search: StoredSearch) -> str:
     return f"{arms_text(search)} These scores are of one run in the search."
+
+
+def arm_standings(search: StoredSearch, verdict: Verdict) -> list[Standing]:
+    """Return one standing for each value, and then what was not searched. A value's former leaders are left out.
+
+    A best trial that equals the defaults is confirmed by their reruns, so those then stand for its value too.
+    """
+    named = {each.name: each for each in verdict.standings if each.kind == "trial" and not is_numbered(each)}
+    unsearched = [each for each in verdict.standings if each.kind != "trial"]
+    for leader in search.leaders:
+        name = _name(arm_of(leader, search.settings), search)
+        for standing in unsearched:
+            if standing.kind == "defaults" and same_configuration(standing.params, leader.params):
+                named.setdefault(name, replace(standing, name=name))
+    return [*named.values(), *unsearched]
 
 
 def with_budgets(sheet: Sheet, search: StoredSearch) -> Sheet:

@@ -14,14 +14,15 @@ from pretune.runs.stored import StoredSearch
 
 _TITLE = "Score against cost"
 # Ratios of the dearest to the cheapest.
-_ALIKE, _FAR_APART = 1.01, 20
+_ALIKE = 1.01
+_FAR_APART = 20
 
 
 def cost_section(search: StoredSearch) -> Section:
     trials = _costed(ended_trials(search.records))
     defaults, zero_shot = (_costed(baselines(search, zero_shot=each)) for each in (False, True))
     if not (runs := [*trials, *defaults, *zero_shot]):
-        return Section.absent(_TITLE, " ".join(["No run has a measured cost.", *_limit_remarks(search)]))
+        return Section.absent(_TITLE, " ".join(["No run has a measured cost.", *ruled_out_remarks(search)]))
     low, high = min(map(_gflops, runs)), max(map(_gflops, runs))
     if high <= _ALIKE * low:
         amount = f"{_text(high)} GFLOPs an image" + ("" if _text(low) == _text(high) else ", to within 1%")
@@ -38,8 +39,10 @@ def cost_section(search: StoredSearch) -> Section:
         charts.dots(axes, [*map(_point, zero_shot)], charts.RIVAL, "zero-shot", "^")
         if front:
             costs, scores = zip(*map(_point, front), strict=True)
-            style = {"color": charts.BEST, "linewidth": 1.2, "ms": 9, "mfc": "none"}
-            axes.step(costs, scores, "o-", where="post", label="best for its cost", **style)
+            label = "best for its cost"
+            axes.step(
+                costs, scores, "o-", where="post", color=charts.BEST, linewidth=1.2, ms=9, mfc="none", label=label
+            )
         if limit:
             axes.axvline(limit, color=charts.CUT, linewidth=1, linestyle="--", label="limit")
         _scale(axes, max(high, limit or 0) / low)
@@ -65,7 +68,7 @@ def _scale(axes: Axes, ratio: float) -> None:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if ratio < 1000 else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 

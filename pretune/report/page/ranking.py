@@ -152,6 +152,6 @@ def _caption(search: StoredSearch, trials: list[Record]) -> str:
         ),
         "Scores are means over the data sets.": len(settings.sources) > 1,
         "Space is the version of the space under which a run started.": is_edited(search),
-        f"Outside the latest version, and still in the running: {some(outside, _LEADERS)}.": bool(outside),
+        f"Outside the latest version: {some(outside, _LEADERS)}.": bool(outside),
     }
     return " ".join(filter(sentences.get, sentences))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from pretune.report import wording
-from pretune.report.arms import arms_caption, arms_sheet, arms_text, with_budgets
+from pretune.report.arms import arm_standings, arms_caption, arms_sheet, arms_text, with_budgets
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, TableName, Tone
 from pretune.report.page.overview import failures, unfinished
 from pretune.report.reruns import Reruns
 from pretune.report.runs import ruled_out_standings, why_no_winner
-from pretune.report.sheets import Cell, Sheet, datasets_sheet, is_numbered, signed, standings_sheet
+from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
 from pretune.report.spaces import outside_remarks, whole_space
 from pretune.runs.decision.verdict import Comparison, Verdict
 from pretune.runs.naming import label, settings_text
@@ -23,10 +23,10 @@ def verdict_section(search: StoredSearch) -> Section:
     files: dict[TableName, Sheet] = {}
     reruns = Reruns(search)
     if verdict := search.verdict:
-        blocks += _headline(search, verdict)
+        blocks += [*_headline(search, verdict), *_winner(search, verdict)]
         if findings := " ".join(reruns.findings()):
             blocks.append(Paragraph(findings, "notice"))
-        blocks += [*_winner(search, verdict), _differences(search, verdict)]
+        blocks.append(_differences(search, verdict))
         files = {"comparisons": _comparisons(verdict), "standings": standings_sheet(verdict, whole_space(search))}
         caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
         blocks.append(Table(files["standings"], caption, strong=0, limit=15))
@@ -50,8 +50,7 @@ def paper_sections(search: StoredSearch) -> Iterator[Section]:
         standings = search.table
         sheet = datasets_sheet(standings, space)
     elif verdict and search.settings.equal_budget:
-        # A value's former leader would make a second row for it.
-        standings = [each for each in verdict.standings if not is_numbered(each)]
+        standings = arm_standings(search, verdict)
         sheet = with_budgets(datasets_sheet(standings, space), search)
         budget = f"{arms_text(search)} Trials and training time are those of its search, without the reruns."
     elif verdict and verdict.best.datasets:
