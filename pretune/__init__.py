@@ -3,7 +3,7 @@
 The names below are the public interface. Every module is private.
 """
 
-from pretune.api import load_prompt, run_search, run_training
+from pretune.api import load_prompt, load_search, run_search, run_training
 from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.parts.core.parameter import Parameter
@@ -11,4 +11,14 @@ from pretune.parts.core.part import Part
 from pretune.parts.encoders.registered import register_encoder
 from pretune.version import __version__ as __version__
 
-__all__ = ["InputError", "Needs", "Parameter", "Part", "load_prompt", "register_encoder", "run_search", "run_training"]
+__all__ = [
+    "InputError",
+    "Needs",
+    "Parameter",
+    "Part",
+    "load_prompt",
+    "load_search",
+    "register_encoder",
+    "run_search",
+    "run_training",
+]

@@ -1,6 +1,6 @@
 """The verbs, for Python programs. They print nothing, and raise `InputError` on bad input.
 
-Each takes `parts`: subclasses of `Part` that the program adds to pretune's own, as a plugin would.
+Those that run a model take `parts`: subclasses of `Part` that the program adds to pretune's own, as a plugin would.
 """
 
 import warnings
@@ -13,6 +13,7 @@ from pretune.parts.core.part import Part
 from pretune.runs.observer import Observer
 
 if TYPE_CHECKING:
+    from pretune.analysis.loaded import LoadedSearch
     from pretune.inference.loaded import LoadedPrompt
     from pretune.search.results import RunResult, SearchResult
 
@@ -64,6 +65,13 @@ def load_prompt(
     from pretune.inference.loaded import LoadedPrompt
 
     return LoadedPrompt(prompt, backbone, parts, descriptions, device)
+
+
+def load_search(folder: str | Path) -> "LoadedSearch":
+    """Read a search's folder as it now stands, finished or not. That needs neither its data nor its model."""
+    from pretune.analysis.loaded import LoadedSearch
+
+    return LoadedSearch(folder)
 
 
 def _warn_of(spec: Spec) -> None:

@@ -16,18 +16,20 @@ from pretune import __version__
 from pretune.allocator import keep_freed_memory
 from pretune.cli.cache import cache
 from pretune.cli.check import check
+from pretune.cli.compare import compare
 from pretune.cli.data import data
 from pretune.cli.evaluate import evaluate
 from pretune.cli.explain import explain
 from pretune.cli.export import export
 from pretune.cli.fetch import fetch
 from pretune.cli.import_checkpoint import import_checkpoint
-from pretune.cli.jobs import status, stop, submit
+from pretune.cli.jobs import stop, submit
 from pretune.cli.predict import predict
 from pretune.cli.report import report
 from pretune.cli.reproduce import reproduce
 from pretune.cli.search import search
 from pretune.cli.selftest import selftest
+from pretune.cli.status import status
 from pretune.cli.train import train
 from pretune.cli.ui import ui
 from pretune.errors import InputError
@@ -41,9 +43,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for verb in (search, train, check, data, predict, evaluate, explain, report, export, ui, reproduce, cache, selftest):
-    app.command(epilog=help_text() if verb in (search, train, check) else None)(verb)
-for cluster_verb in (submit, status, stop, fetch):
+for configured in (search, train, check):
+    app.command(epilog=help_text())(configured)
+for verb in (status, compare, data, predict, evaluate, explain, report, export, ui, reproduce, cache, selftest):
+    app.command()(verb)
+for cluster_verb in (submit, stop, fetch):
     app.command()(cluster_verb)
 app.command("import")(import_checkpoint)
 

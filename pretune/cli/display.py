@@ -15,10 +15,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pretune.cli.forecast import Forecast
 from pretune.report.cells import duration, percent
+from pretune.report.compared import METRIC_NAMES
 from pretune.runs.naming import label, settings_text
 from pretune.runs.observer import Observer
 from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
+from pretune.search.status import latest_objective
 
 _SECONDS_BETWEEN_LINES = 15
 _STYLES = {"running": "cyan", "complete": "green", "pruned": "dim", "failed": "red"}
@@ -60,13 +64,15 @@ def transfers() -> Iterator[Callable[[str, int, int | None], None]]:
 
 
 class _Tally(Observer):
-    """What both displays know: how far the current stretch of work has come, and how long the rest will take."""
+    """What both displays know: how far the work has come, and how long the rest will take."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
         self.runs: dict[tuple[str, int], Record] = {}
         self.searched: list[str] = []
         self.doing, self.done, self.total = "", 0.0, 0
+        self.is_training = False
+        self.forecast: Forecast | None = None
         self._origin: tuple[float, float] | None = None
 
     def note(self, text: str) -> None:
@@ -78,9 +84,14 @@ class _Tally(Observer):
     def images(self, doing: str, done: int, total: int) -> None:
         if doing != self.doing:
             self.doing, self._origin = doing, None
+        self.is_training = False
         self._advance(done, total)
 
+    def begin(self, search: StoredSearch) -> None:
+        self.forecast = Forecast(search)
+
     def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
+        runs = self.forecast.total if self.forecast else runs
         self.runs = {(record.role, record.number): record for record in finished}
         self.searched, self.done, self.total, self._origin = searched, len(finished), runs, None
         if finished:
@@ -89,13 +100,14 @@ class _Tally(Observer):
     def update(self, record: Record) -> None:
         key = (record.role, record.number)
         self.runs.pop(key, None)  # the latest news goes last
-        self.runs[key] = record
-        # Zero-shot and a worker's start say nothing about the pace of training.
+        self.runs[key], self.is_training = record, True
+        if self.forecast:
+            self.forecast.hear(record)
         if record.epochs or record.state != "running":
             shares = (
                 run.epochs / run.params.get("epochs", 1) if run.state == "running" else 1 for run in self.runs.values()
             )
-            self._advance(sum(shares), self.total, timed=record.epochs > 0)
+            self._advance(sum(shares), self.forecast.total if self.forecast else self.total, timed=record.epochs > 0)
 
     def close(self) -> None:
         pass
@@ -104,14 +116,25 @@ class _Tally(Observer):
         if self._origin is None or not self._origin[1] < self.done < self.total:
             return ""
         since, done_then = self._origin
-        return (
-            f", about {duration((time.monotonic() - since) / (self.done - done_then) * (self.total - self.done))} left"
-        )
+        pace = (time.monotonic() - since) / (self.done - done_then)
+        return _about(pace * (self.total - self.done))
 
     def runs_text(self) -> str:
-        if self.total == 1:
+        if not self.forecast:
             return f"Training{self.time_left()}"
-        return f"{sum(run.state != 'running' for run in list(self.runs.values()))}/{self.total} runs{self.time_left()}"
+        ended = sum(run.state != "running" for run in list(self.runs.values()))
+        best = self.forecast.best
+        leader = f", best {percent(latest_objective(best))} by {label(best)}" if best else ""
+        return f"{ended}/{self.forecast.total} runs{_about(self.forecast.seconds_left)}{leader}"
+
+    def validated(self, record: Record) -> tuple[str, float | None]:
+        """Return the name of the score to show for a run, and its latest value. A lone training shows any H."""
+        if self.forecast:
+            return METRIC_NAMES[self.forecast.metric], latest_objective(record)
+        score = next((point.val for point in reversed(record.curve) if point.val), None)
+        if score and score.h is None:
+            return "balanced", latest_objective(record)
+        return "H", score.h if score else None
 
     def images_text(self) -> str:
         return f"{self.doing}: {self.done:.0f}/{self.total}{self.time_left()}"
@@ -135,9 +158,8 @@ class _Lines(_Tally):
     def update(self, record: Record) -> None:
         super().update(record)
         if record.state != "running":
-            news = (
-                record.error or f"val {_objective_name(record)} {percent(_objective(record))} at epoch {record.epochs}"
-            )
+            metric, value = self.validated(record)
+            news = record.error or f"val {metric} {percent(value)} at epoch {record.epochs}"
             settings = settings_text(record.params, self.searched)
             self._print(
                 f"[{self.runs_text()}] {label(record)} {record.state}: {news}  {settings}".rstrip(), always=True
@@ -186,18 +208,19 @@ class _LiveTable(_Tally):
 
     def _render(self) -> RenderableType:
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(ProgressBar(self.total, self.done, width=30), self.runs_text() if self.runs else self.images_text())
-        if not self.runs:
+        text = self.runs_text() if self.is_training else self.images_text()
+        bar.add_row(ProgressBar(self.total, self.done, width=30), text)
+        if not (self.is_training and self.runs):
             return bar
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, expand=True)
         runs = list(self.runs.values())
-        objective = max(map(_objective_name, runs), key=len)
+        objective, _ = self.validated(runs[-1])
         for heading in ("Run", "State", "Epoch", "Loss", f"Val {objective}"):
             table.add_column(heading, justify="left" if heading in ("Run", "State") else "right", no_wrap=True)
         table.add_column("Settings", no_wrap=True, ratio=1)
         latest = runs[-max(3, self.console.height - 6) :]
         for run in sorted(latest, key=lambda run: (run.role, run.number)):
-            cells = (run.state, _epoch(run), _loss(run), percent(_objective(run)))
+            cells = (run.state, _epoch(run), _loss(run), percent(self.validated(run)[1]))
             table.add_row(label(run), *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
         return Group(table, "", bar)
 
@@ -210,9 +233,5 @@ def _loss(record: Record) -> str:
     return f"{record.curve[-1].loss:.3f}" if record.curve and record.curve[-1].loss is not None else "-"
 
 
-def _objective(record: Record) -> float | None:
-    return next((round(point.objective, 2) for point in reversed(record.curve) if point.objective is not None), None)
-
-
-def _objective_name(record: Record) -> str:
-    return "balanced" if any(point.val and point.val.h is None for point in record.curve) else "H"
+def _about(seconds: float | None) -> str:
+    return "" if seconds is None else f", about {duration(seconds)} left"

@@ -1,4 +1,4 @@
-"""`pretune submit`, `status` and `stop`."""
+"""`pretune submit` and `stop`, and what `status` shows of a cluster."""
 
 import json
 import shlex
@@ -14,8 +14,9 @@ from pretune.cluster.jobs import Job, Jobs
 from pretune.cluster.submission import JobSubmission
 from pretune.config.spec import earlier_specs, load_spec
 
+ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 _Address = Annotated[
-    str, Option("--address", metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="Ray's Jobs API: http://HOST:8265")
+    str, Option("--address", metavar="URL", envvar=ADDRESS_VARIABLE, help="Ray's Jobs API: http://HOST:8265")
 ]
 _JOB = Argument(metavar="JOB", help="As submit printed it.")
 
@@ -53,13 +54,8 @@ def submit(
     print(json.dumps(asdict(job), indent=2) if as_json else job.id)
 
 
-def status(
-    address: _Address,
-    job_id: Annotated[str | None, _JOB] = None,
-    follow: Annotated[bool, Option("--follow", help="Show the whole log until the search ends.")] = False,
-    as_json: flags.JsonFlag = False,
-) -> None:
-    """Show a submitted search and the end of its log. Without JOB, list the cluster's searches."""
+def show_jobs(address: str, job_id: str | None, follow: bool, as_json: bool) -> None:
+    """Show a submitted search and the end of its log. Without one, list the cluster's searches."""
     jobs = Jobs(address)
     found = [jobs.job(job_id)] if job_id else jobs.every()
     if follow and found:

@@ -1,0 +1,109 @@
+"""A search's records as data frames. A column has the same type in every search, though all its values be missing."""
+
+from dataclasses import asdict
+from typing import Any
+
+import pandas
+
+from pretune.runs.naming import label
+from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
+from pretune.training.history import Outcome, Point
+from pretune.training.scores import Score
+
+_Row = dict[str, Any]
+
+_HALVES = [*asdict(Score())]
+_SCORES = [f"{split}_{part}" for split in ("val", "test") for part in (*_HALVES, "balanced")]
+_RUN = {"role": "object", "number": "int64", "name": "object"}
+_RUN_COLUMNS = {
+    **_RUN,
+    "state": "object",
+    "source": "Int64",
+    "space": "int64",
+    "seed": "uint64",
+    "draw": "int64",
+    "shots": "object",
+    "epochs": "int64",
+    **dict.fromkeys(["objective", *_SCORES, "seconds", "started", "ended"], "float64"),
+    "trainable_parameters": "Int64",
+    "flops": "float64",
+    "milliseconds": "float64",
+    "prompt": "object",
+    "error": "object",
+}
+_CURVE_COLUMNS = {
+    **_RUN,
+    "epoch": "int64",
+    **dict.fromkeys(["loss", "objective", *(f"val_{part}" for part in _HALVES)], "float64"),
+}
+
+
+def runs_frame(search: StoredSearch) -> pandas.DataFrame:
+    records = search.records
+    runs = _frame([_run_row(run, search) for run in records], _RUN_COLUMNS)
+    for moment in ("started", "ended"):
+        runs[moment] = pandas.to_datetime(runs[moment], unit="s", utc=True)
+    datasets = search.manifest.datasets if search.manifest.datasets[1:] else []
+    scores = [
+        _frame([_scores(run.datasets.get(name)) for run in records], dict.fromkeys(_SCORES, "float64")).add_suffix(
+            f"_{name}"
+        )
+        for name in datasets
+    ]
+    names = dict.fromkeys([*search.space.searched, *(name for run in records for name in run.params)])
+    params = pandas.DataFrame([run.params for run in records], columns=[*names]).add_prefix("params_")
+    return pandas.concat([runs, *scores, params], axis="columns")
+
+
+def curves_frame(search: StoredSearch) -> pandas.DataFrame:
+    rows = [_naming(run) | _point_row(point) for run in search.records for point in run.curve]
+    return _frame(rows, _CURVE_COLUMNS)
+
+
+def _frame(rows: list[_Row], types: dict[str, str]) -> pandas.DataFrame:
+    columns = {name: pandas.Series([row.get(name) for row in rows], dtype=kind) for name, kind in types.items()}
+    return pandas.DataFrame(columns)
+
+
+def _naming(run: Record) -> _Row:
+    return {"role": run.role, "number": run.number, "name": label(run)}
+
+
+def _run_row(run: Record, search: StoredSearch) -> _Row:
+    draw, prompt = search.settings.draw_of(run.shots, run.draw), search.folder.prompt_path(run)
+    row = _naming(run) | {
+        "state": run.state,
+        "source": run.source,
+        "space": run.space,
+        "seed": run.seed,
+        "draw": draw.seed,
+        "shots": draw.shots,
+        "epochs": run.epochs,
+        "seconds": run.seconds or None,
+        "started": run.started or None,
+        "ended": run.ended or None,
+        "prompt": str(prompt) if prompt else None,
+        "error": run.error,
+    }
+    if outcome := run.outcome:
+        row |= {"objective": round(outcome.objective, 2), "trainable_parameters": outcome.trainable_parameters}
+        row |= asdict(outcome.cost) if outcome.cost else {}
+    return row | _scores(outcome)
+
+
+def _scores(outcome: Outcome | None) -> _Row:
+    if outcome is None:
+        return {}
+    balanced = asdict(outcome.balanced) if outcome.balanced else {}
+    row = {f"{split}_balanced": value for split, value in balanced.items()}
+    return row | _score_row("val", outcome.val) | _score_row("test", outcome.test)
+
+
+def _point_row(point: Point) -> _Row:
+    objective = None if point.objective is None else round(point.objective, 2)
+    return {"epoch": point.epoch, "loss": point.loss, "objective": objective} | _score_row("val", point.val or Score())
+
+
+def _score_row(split: str, score: Score) -> _Row:
+    return {f"{split}_{part}": value for part, value in vars(score).items()}

@@ -1,0 +1,69 @@
+"""`pretune compare`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from pretune.cli import flags
+from pretune.errors import InputError
+from pretune.inference.settings import KEYS, evaluation_spec
+
+if TYPE_CHECKING:
+    from pretune.comparing.scoring import Examiner
+    from pretune.runs.observer import Observer
+
+_SIDE = "A search's folder for its winner, a run's folder, or a prompt file."
+
+
+def compare(
+    first: Annotated[str, Argument(metavar="A", help=_SIDE)],
+    second: Annotated[str, Argument(metavar="B", help="Likewise.")],
+    data: Annotated[
+        str | None, Option(metavar="D", help="Images to score the prompts on. Searches and their runs need none.")
+    ] = None,
+    all_images: Annotated[bool, Option("--all-images", help="Score every image, not the test split alone.")] = False,
+    backbones: Annotated[
+        list[str] | None,
+        Option(
+            "--backbone", metavar="B", help="The prompts' own model, if it has moved. Give it twice for A's and B's."
+        ),
+    ] = None,
+    device: flags.DeviceFlag = None,
+    plugins: flags.PluginFlag = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help=f"One of {', '.join(KEYS)}. Repeat for more.")
+    ] = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Pair two searches' winners, or two prompts, on their common test images, with a 95% interval."""
+    scoring = {"all-images": all_images, "backbone": backbones, "device": device, "plugin": plugins, "set": assignments}
+    if not data and (idle := [f"--{flag}" for flag, value in scoring.items() if value]):
+        raise InputError(f"Without --data no prompt is scored, so there is no use for {', '.join(idle)}. Add --data D.")
+    if backbones and len(backbones) > 2:
+        raise InputError(f"--backbone was given {len(backbones)} times. Give it once for both, or once for each.")
+    overrides = flags.overrides(assignments)
+    if others := [key for key in overrides if key not in KEYS]:
+        raise InputError(f"compare has no use for {', '.join(others)}. It takes {', '.join(KEYS)}.")
+    spec = evaluation_spec(data, overrides) if data else None
+    from pretune.cli.display import display, plain_console
+    from pretune.comparing import driver
+    from pretune.report.compared import comparison_summary
+
+    def examiner(observer: "Observer") -> "Examiner":
+        from pretune.comparing.scoring import Examiner
+
+        assert spec
+        return Examiner(spec, all_images, flags.registry_with(plugins), device, observer)
+
+    moved = (backbones[0], backbones[-1]) if backbones else (None, None)
+    with display([]) as observer:
+        result = driver.compare(first, second, observer, examiner if spec else None, moved)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        console = plain_console(sys.stdout)
+        for part in comparison_summary(result, first, second):
+            console.print(part)

@@ -1,0 +1,1 @@
+"""Two searches' winners, or two prompts, paired on their common test images."""

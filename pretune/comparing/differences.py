@@ -1,0 +1,83 @@
+"""Two sides' scores on their common images, and how surely they differ."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+
+from pretune.comparing.matching import Match
+from pretune.comparing.sittings import Answers
+from pretune.runs.decision.intervals import Floats, contributions, half_width, variance_of_sum
+from pretune.runs.records import Listing
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One score of each side, in percent, and the first less the second with its 95% interval."""
+
+    a: float
+    b: float
+    difference: float
+    low: float
+    high: float
+    within_noise: bool
+
+    @classmethod
+    def of(cls, datasets: "list[PairedAnswers]", metric: str) -> Self:
+        """With several data sets, each seed's score is its mean over them."""
+        scores, variances = [], []
+        for each in datasets:
+            ours, theirs = each.contributions(metric)
+            scores.append([ours.sum(axis=1), theirs.sum(axis=1)])
+            variances.append(variance_of_sum((ours - theirs).mean(axis=0), each.listing))
+        a, b = np.mean(scores, axis=0)
+        by_seed = (a - b).tolist()
+        mean = fmean(by_seed)
+        reach = half_width(by_seed, sum(variances) / len(variances) ** 2)
+        low, high = _rounded(mean - reach), _rounded(mean + reach)
+        return cls(_rounded(a.mean()), _rounded(b.mean()), _rounded(mean), low, high, low <= 0 <= high)
+
+
+@dataclass(frozen=True)
+class PairedAnswers:
+    """Both sides' answers on one data set's common images, seed by seed."""
+
+    listing: Listing
+    a: list[Answers]
+    b: list[Answers]
+
+    @classmethod
+    def of(cls, match: Match) -> Self:
+        ours, theirs = map(list, zip(*match.places, strict=True))
+        return cls(match.listing, match.a.answers(ours), match.b.answers(theirs))
+
+    @property
+    def metrics(self) -> list[str]:
+        """The scores that these answers give, the usual one first."""
+        listing = self.listing
+        if listing.base_count == len(listing.classes):
+            return ["balanced"]
+        if not listing.base_count:
+            return ["all"]
+        metrics = sorted({"base" if label < listing.base_count else "new" for label in listing.labels})
+        if metrics == ["base", "new"]:
+            metrics.insert(0, "h")
+        if all(each.among_all is not None for each in (*self.a, *self.b)):
+            metrics.append("all")
+        return metrics
+
+    def contributions(self, metric: str) -> tuple[Floats, Floats]:
+        """Return what each image adds to each side's score, as [seeds, images]."""
+        labels = np.array(self.listing.labels)
+
+        def of(answers: Answers) -> Floats:
+            right = answers.among_all if metric == "all" else answers.in_half
+            assert right is not None
+            return contributions(np.where(right, labels, -1), self.listing, metric)
+
+        return np.array([*map(of, self.a)]), np.array([*map(of, self.b)])
+
+
+def _rounded(value: float) -> float:
+    return round(float(value), 2) + 0.0  # which is never minus zero

@@ -1,0 +1,176 @@
+"""A whole comparison, from two contenders to its result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pretune.comparing.contender import Contender, on_equal_seeds
+from pretune.comparing.differences import Difference, PairedAnswers
+from pretune.comparing.fairness import reservations, unequal_terms
+from pretune.comparing.matching import Match, match
+from pretune.comparing.originals import draws_from, namesakes
+from pretune.comparing.sittings import Sitting, StoredSitting
+from pretune.errors import InputError, some
+from pretune.runs.observer import Observer
+
+if TYPE_CHECKING:
+    from pretune.comparing.scoring import Examiner
+
+_Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Side:
+    """What was compared."""
+
+    path: str
+    name: str | None
+    """What its search calls it."""
+    seeds: list[int]
+    """Those of its runs' training, if it is a search's."""
+    stored: bool
+    """Whether its answers are those that its search stored."""
+
+
+@dataclass(frozen=True)
+class HeadToHead:
+    """Its fields are those of `compare --json`."""
+
+    a: Side
+    b: Side
+    images: int
+    covers: list[str]
+    """What the intervals allow to vary: `images`, and `seeds` too if each side has several."""
+    metric: str
+    """The one of the `scores` that decides."""
+    scores: dict[str, Difference]
+    datasets: dict[str, Difference]
+    """With several, each one's own difference in `metric`."""
+    remarks: list[str]
+
+
+class _Remarks(Observer):
+    """Keeps the notes for the result, and passes progress on."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.notes: list[str] = []
+        self._observer = observer
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def stage(self, text: str) -> None:
+        self._observer.stage(text)
+
+    def images(self, doing: str, done: int, total: int) -> None:
+        self._observer.images(doing, done, total)
+
+
+def compare(
+    first: str,
+    second: str,
+    observer: Observer,
+    examiner: "Callable[[Observer], Examiner] | None" = None,
+    backbones: tuple[str | None, str | None] = (None, None),
+) -> HeadToHead:
+    """Without an `examiner`, there is no data to score prompts on, and both sides need stored predictions."""
+    remarks = _Remarks(observer)
+    a, b = Contender.find(first, remarks.note), Contender.find(second, remarks.note)
+    a, b = on_equal_seeds(a, b, remarks.note)
+    matches = {"": _scored_match(a, b, examiner(remarks), backbones)} if examiner else _stored_matches(a, b, remarks)
+    answers = {name: PairedAnswers.of(each) for name, each in matches.items()}
+    paired, sample = [*answers.values()], next(iter(matches.values()))
+
+    metrics = [metric for metric in paired[0].metrics if all(metric in each.metrics for each in paired)]
+    if not metrics:
+        raise InputError("The data sets' common images have no score in common. Give runs' folders for one data set.")
+    metric = _deciding_metric(a, b, metrics, remarks.note)
+    for remark in (*unequal_terms(a, b, sample.a, sample.b), *reservations(a), *reservations(b)):
+        remarks.note(remark)
+    return HeadToHead(
+        _side(a, sample.a),
+        _side(b, sample.b),
+        sum(len(each.places) for each in matches.values()),
+        ["images", "seeds"] if len(a.runs) > 1 else ["images"],
+        metric,
+        {name: Difference.of(paired, name) for name in metrics},
+        {name: Difference.of([each], metric) for name, each in answers.items() if paired[1:]},
+        remarks.notes,
+    )
+
+
+def _stored_matches(a: Contender, b: Contender, observer: Observer) -> dict[str, Match]:
+    for side in (a, b):
+        if not side.has_predictions:
+            raise InputError(f"{_why_no_predictions(side)} Give labelled images to score it on: --data D")
+    matches = {}
+    for name, other in _common_datasets(a, b, observer.note):
+        ours, theirs = StoredSitting(a, name), StoredSitting(b, other)
+        prefix = f"{name}: " if a.datasets[1:] or b.datasets[1:] else ""
+        try:
+            differing = partial(namesakes, ours, theirs, observer)
+            matches[name] = match(ours, theirs, differing, partial(_prefixed, observer.note, prefix))
+        except InputError as error:
+            raise InputError(f"{prefix}{error}") from error
+    return matches
+
+
+def _prefixed(note: _Note, prefix: str, text: str) -> None:
+    note(prefix + text)
+
+
+def _why_no_predictions(side: Contender) -> str:
+    if side.runs and side.runs[0].folds_only:
+        return f"{side.name} trained on folds of the base classes, and only a refit of it is tested."
+    if side.search and not all(listing.images for listing in side.search.listings.values()):
+        return f"The search of {side.name} had no test images."
+    return f"{side.name} has no stored predictions."
+
+
+def _common_datasets(a: Contender, b: Contender, note: _Note) -> list[tuple[str, str]]:
+    """Two single data sets may have any names, since their images tell whether they are one."""
+    if len(a.datasets) == len(b.datasets) == 1:
+        return [(a.datasets[0], b.datasets[0])]
+    common = [name for name in a.datasets if name in b.datasets]
+    if not common:
+        raise InputError(
+            f"{a.name} has the data sets {some(a.datasets)}, and {b.name} has {some(b.datasets)}. If two of those are "
+            "the same data, give a run's folder for that one, such as trials/0000/NAME."
+        )
+    if others := [name for name in (*a.datasets, *b.datasets) if name not in common]:
+        note(f"These data sets are on one side only, and are left out: {some(others)}.")
+    return [(name, name) for name in common]
+
+
+def _scored_match(a: Contender, b: Contender, examiner: "Examiner", backbones: tuple[str | None, str | None]) -> Match:
+    """Beside a prompt that must be scored, a search keeps its stored answers if the data is its own."""
+    from pretune.comparing.scoring import ScoredSitting
+
+    is_another_test = examiner.all_images or examiner.spec.given != {"data"}
+    may_keep = not is_another_test and a.has_predictions != b.has_predictions
+    [source], observer = examiner.spec.settings.sources, examiner.observer
+
+    def sitting(side: Contender, backbone: str | None) -> Sitting:
+        if may_keep and side.search and side.has_predictions:
+            for dataset in side.datasets:
+                if draws_from(source, side.search, dataset, observer):
+                    return StoredSitting(side, dataset)
+        return ScoredSitting(side, examiner, backbone)
+
+    return match(sitting(a, backbones[0]), sitting(b, backbones[1]), set, observer.note)
+
+
+def _deciding_metric(a: Contender, b: Contender, metrics: list[str], note: _Note) -> str:
+    """Return what the searches maximised, if they agree, and otherwise the usual score."""
+    objectives = [side.search.settings.objective for side in (a, b) if side.search]
+    if len({*objectives}) > 1 and metrics != ["balanced"]:
+        note(f"The searches maximised different scores: objective is {objectives[0]} and {objectives[1]}.")
+    if "all" in objectives and "all" not in metrics and metrics != ["balanced"]:
+        note("Only one side stored its answers among all the classes, and --data scores both anew.")
+    return objectives[0] if len({*objectives}) == 1 and objectives[0] in metrics else metrics[0]
+
+
+def _side(side: Contender, sitting: Sitting) -> Side:
+    return Side(str(side.path), side.subject, [run.seed for run in side.runs], isinstance(sitting, StoredSitting))

@@ -1,0 +1,58 @@
+"""A comparison of two searches or prompts, on the terminal."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from pretune.report.cells import percent
+from pretune.report.tables import printable, table
+
+if TYPE_CHECKING:
+    from pretune.comparing.differences import Difference
+    from pretune.comparing.driver import HeadToHead, Side
+
+METRIC_NAMES = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}
+
+
+def comparison_summary(result: "HeadToHead", first: str, second: str) -> Iterator[RenderableType]:
+    """The sides go by the names that were typed."""
+    yield _lines([_introduction("A", first, result.a), _introduction("B", second, result.b), ""])
+    metric = METRIC_NAMES[result.metric]
+    rows = [_row(METRIC_NAMES[name], each) for name, each in result.scores.items()]
+    rows += [_row(f"{metric} on {name}", each) for name, each in result.datasets.items()]
+    yield table(["Test score", ">A", ">B", ">A - B", ">95% interval"], rows)
+    yield _lines(["", *_findings(result), *result.remarks])
+
+
+def _introduction(letter: str, typed: str, side: "Side") -> str:
+    return f"{letter}: {typed} ({side.name})" if side.name else f"{letter}: {typed}"
+
+
+def _findings(result: "HeadToHead") -> Iterator[str]:
+    decisive, seeds = result.scores[result.metric], len(result.a.seeds)
+    metric = "balanced accuracy" if result.metric == "balanced" else METRIC_NAMES[result.metric]
+    if decisive.within_noise:
+        yield f"The difference in {metric} is within noise."
+    else:
+        leader = "A" if decisive.difference > 0 else "B"
+        yield f"{leader} is better in {metric}{'' if seeds > 1 else ', on one seed'}."
+    if seeds > 1:
+        yield (
+            f"The intervals cover {seeds} seeds of each and {result.images:,} common test images. They compare these "
+            "two configurations, and searching again could choose others."
+        )
+    else:
+        yield (
+            f"The intervals cover the {result.images:,} common test images alone. They compare these two prompts, "
+            "and other seeds could give another result."
+        )
+
+
+def _row(name: str, each: "Difference") -> list[str]:
+    return [name, percent(each.a), percent(each.b), f"{each.difference:+.1f}", f"{each.low:+.1f} to {each.high:+.1f}"]
+
+
+def _lines(lines: list[str]) -> Text:
+    return Text("\n".join(map(printable, lines)))
