@@ -18,6 +18,7 @@ from rich.text import Text
 from pretune.cli.forecast import Forecast
 from pretune.report.cells import duration, percent
 from pretune.report.compared import METRIC_NAMES
+from pretune.report.runs import state_of
 from pretune.runs.naming import label, settings_text
 from pretune.runs.observer import Observer
 from pretune.runs.records import Record
@@ -162,7 +163,7 @@ class _Lines(_Tally):
             news = record.error or f"val {metric} {percent(value)} at epoch {record.epochs}"
             settings = settings_text(record.params, self.searched)
             self._print(
-                f"[{self.runs_text()}] {label(record)} {record.state}: {news}  {settings}".rstrip(), always=True
+                f"[{self.runs_text()}] {label(record)} {state_of(record)}: {news}  {settings}".rstrip(), always=True
             )
         elif record.epochs:
             self._print(f"[{self.runs_text()}] {label(record)}: epoch {_epoch(record)}, loss {_loss(record)}")
@@ -220,7 +221,7 @@ class _LiveTable(_Tally):
         table.add_column("Settings", no_wrap=True, ratio=1)
         latest = runs[-max(3, self.console.height - 6) :]
         for run in sorted(latest, key=lambda run: (run.role, run.number)):
-            cells = (run.state, _epoch(run), _loss(run), percent(self.validated(run)[1]))
+            cells = (state_of(run), _epoch(run), _loss(run), percent(self.validated(run)[1]))
             table.add_row(label(run), *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
         return Group(table, "", bar)
 

@@ -115,7 +115,8 @@ def export(
         if refit or choice.moved:
             refitting.check_data(search, choice, observer)
         # The latest start knows of a move that the prompt does not.
-        name, copy = backbone or search.settings.backbone, new / "backbone" if bundle else None
+        name = backbone or str(record.params.get("backbone", search.settings.backbone))
+        copy = new / "backbone" if bundle else None
         loaded = None
         if backbone or refit or bundle or onnx or can_merge(stored):
             loaded = _verified_backbone(stored, name, copy, observer)

@@ -66,11 +66,7 @@ def _metric(search: StoredSearch, split: str) -> Metric:
 
 def state_of(record: Record) -> str:
     """Tell a run that was above `max_gflops` from one that went wrong."""
-    if not record.error:
-        return record.state
-    from pretune.training.cost import TOO_COSTLY  # with torch, which most reports of a classifier never need
-
-    return RULED_OUT if TOO_COSTLY in record.error else record.state
+    return RULED_OUT if record.is_ruled_out else record.state
 
 
 def count_states(trials: Iterable[Record]) -> Counter[str]:

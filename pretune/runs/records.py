@@ -11,7 +11,7 @@ from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.provenance import Provenance
 from pretune.features.variant import VARIED
 from pretune.parts.core.parameter import Params, same_configuration
-from pretune.training.history import Outcome, Point, Product, mean_outcome
+from pretune.training.history import TOO_COSTLY, Outcome, Point, Product, mean_outcome
 
 if TYPE_CHECKING:
     from pretune.data.inspection import Picture
@@ -58,6 +58,11 @@ class Record:
     @property
     def epochs(self) -> int:
         return self.curve[-1].epoch if self.curve else 0
+
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether it failed only in that it was above `max_gflops`."""
+        return TOO_COSTLY in (self.error or "")
 
     @property
     def folds_only(self) -> bool:

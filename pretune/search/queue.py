@@ -16,7 +16,6 @@ from pretune.runs.records import Manifest, Record, State
 from pretune.runs.rungs import rung_epochs
 from pretune.search.sampling import Sampling
 from pretune.seeds import derive_seed
-from pretune.training.cost import TOO_COSTLY
 from pretune.training.execution import Assignment, EpochReport, RunKey
 from pretune.training.failure import ATTEMPTS, RunFailure
 from pretune.training.history import Point, Product
@@ -169,7 +168,7 @@ class SearchQueue:
         for keep in self._keepers:
             keep(record)
         self._records[_key(record)] = record
-        self._failures += record.role == "trial" and state == "failed" and TOO_COSTLY not in (record.error or "")
+        self._failures += record.role == "trial" and state == "failed" and not record.is_ruled_out
         self._tell(record)
 
     def _tell(self, record: Record) -> None:

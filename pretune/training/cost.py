@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretune.training.history import Cost
-
-TOO_COSTLY = "It takes more than max_gflops allows"
+from pretune.training.history import TOO_COSTLY, Cost
 
 
 def measure(compute: Callable[[], object]) -> Cost:

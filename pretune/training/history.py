@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+TOO_COSTLY = "It takes more than max_gflops allows"
 PROMPT_FILE = "prompt.safetensors"
 
 
