@@ -16,8 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.cli.forecast import Forecast
-from pretune.report.cells import duration, percent
-from pretune.report.compared import METRIC_NAMES
+from pretune.report.cells import SCORE_HEADINGS, duration, percent
 from pretune.report.runs import state_of
 from pretune.runs.naming import label, settings_text
 from pretune.runs.observer import Observer
@@ -131,7 +130,7 @@ class _Tally(Observer):
     def validated(self, record: Record) -> tuple[str, float | None]:
         """Return the name of the score to show for a run, and its latest value. A lone training shows any H."""
         if self.forecast:
-            return METRIC_NAMES[self.forecast.metric], latest_objective(record)
+            return SCORE_HEADINGS[self.forecast.metric], latest_objective(record)
         score = next((point.val for point in reversed(record.curve) if point.val), None)
         if score and score.h is None:
             return "balanced", latest_objective(record)

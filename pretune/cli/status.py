@@ -80,8 +80,7 @@ def _heading(found: "Status", search: "StoredSearch") -> str:
 
 
 def _facts(found: "Status", search: "StoredSearch") -> Iterator[str]:
-    from pretune.report.cells import duration, percent
-    from pretune.report.compared import METRIC_NAMES
+    from pretune.report.cells import SCORE_HEADINGS, duration, percent
     from pretune.runs.naming import label, settings_text
 
     def described(run: "Glimpse", *, with_epoch: bool = False) -> str:
@@ -89,7 +88,7 @@ def _facts(found: "Status", search: "StoredSearch") -> Iterator[str]:
         if with_epoch and "epochs" in run.params:
             facts.append(f"epoch {run.epochs}/{run.params['epochs']}")
         if run.objective is not None:
-            facts.append(f"val {METRIC_NAMES[found.metric or 'h']} {percent(run.objective)}")
+            facts.append(f"val {SCORE_HEADINGS[found.metric or 'h']} {percent(run.objective)}")
         return f"{', '.join(facts)}  {settings_text(run.params, search.space.searched)}".rstrip()
 
     for run in found.begun:

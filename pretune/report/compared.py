@@ -6,21 +6,19 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 from rich.text import Text
 
-from pretune.report.cells import percent
+from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES, percent
 from pretune.report.tables import printable, table
 
 if TYPE_CHECKING:
     from pretune.comparing.differences import Difference
     from pretune.comparing.driver import HeadToHead, Side
 
-METRIC_NAMES = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}
-
 
 def comparison_summary(result: "HeadToHead", first: str, second: str) -> Iterator[RenderableType]:
     """The sides go by the names that were typed."""
     yield _lines([_introduction("A", first, result.a), _introduction("B", second, result.b), ""])
-    metric = METRIC_NAMES[result.metric]
-    rows = [_row(METRIC_NAMES[name], each) for name, each in result.scores.items()]
+    metric = SCORE_HEADINGS[result.metric]
+    rows = [_row(SCORE_HEADINGS[name], each) for name, each in result.scores.items()]
     rows += [_row(f"{metric} on {name}", each) for name, each in result.datasets.items()]
     yield table(["Test score", ">A", ">B", ">A - B", ">95% interval"], rows)
     yield _lines(["", *_findings(result), *result.remarks])
@@ -32,7 +30,7 @@ def _introduction(letter: str, typed: str, side: "Side") -> str:
 
 def _findings(result: "HeadToHead") -> Iterator[str]:
     decisive, seeds = result.scores[result.metric], len(result.a.seeds)
-    metric = "balanced accuracy" if result.metric == "balanced" else METRIC_NAMES[result.metric]
+    metric = SCORE_NAMES[result.metric]
     if decisive.within_noise:
         yield f"The difference in {metric} is within noise."
     else:
