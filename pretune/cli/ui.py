@@ -1,6 +1,7 @@
 """`pretune ui`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +15,9 @@ def ui(
     port: Annotated[int | None, Option(min=1, max=65535, help="By default 5000, or any if that is taken.")] = None,
     tracking_uri: flags.TrackingFlag = None,
 ) -> None:
-    """Serve MLflow's web interface on a search's results, to this machine only, until Ctrl-C."""
+    """Serve MLflow's web interface on a search, running or ended, to this machine only, until Ctrl-C."""
     from pretune.tracking.ui import serve
 
-    print("Opening MLflow, which takes a few seconds", file=sys.stderr)
-    serve(folder, tracking_uri, port, lambda page: print(f"Open {page}", flush=True))
+    note = partial(print, file=sys.stderr)
+    note("Opening MLflow, which takes a few seconds")
+    serve(folder, tracking_uri, port, lambda page: print(f"Open {page}", flush=True), note)

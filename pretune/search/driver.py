@@ -76,8 +76,8 @@ def search(
         folder.save_manifest(manifest, variants.first.listings())
         if storage:
             storage.send_manifest()
-        keepers = [storage.send, tracker.log] if storage else [tracker.log]
-        watchers = [observer.update]
+        keepers = [storage.send] if storage else []
+        watchers = [observer.update, tracker.update]
         queue = SearchQueue(spec, folder, manifest, variants.fill, keepers, watchers, observer.note, deadline)
         observer.begin(StoredSearch(folder, manifest, queue.records))
         stages.open(queue)

@@ -1,9 +1,10 @@
 """Getting a search's runs to MLflow, which may be down for some of the search or all of it."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 
 from pretune.errors import cause_of
 from pretune.interrupts import deferred_interrupts
@@ -13,21 +14,31 @@ from pretune.runs.stored import StoredSearch
 from pretune.tracking.store import OutageError, Store, connect, shown_uri, usable, without_password
 from pretune.tracking.tracker import SearchTracker
 
-# Workers wait while the driver talks to MLflow. So it catches up in small steps, and a dead server gets a tenth of it.
+# Workers wait while the driver talks to MLflow. So it catches up in small steps, a dead server gets a tenth of its
+# time, and the curves of all the runs that are training get a fiftieth.
 PAUSE_SECONDS = 10.0
+CURVE_SECONDS = 1.0
 _PAUSE_FACTOR = 10
+_CURVE_FACTOR = 50
 _RUNS_AT_A_TIME = 5
+
+_Place = tuple[str, int]
 
 
 class BufferedTracker:
-    """Holds ended runs until MLflow takes them, so that an outage does not end the search."""
+    """Passes a search's news on as fast as MLflow takes it, so that an outage does not end the search."""
 
     def __init__(self, uri: str, observer: Observer) -> None:
         self._uri, self._observer, self.uri = uri, observer, shown_uri(uri)
         self.store: Store | None = None
         self._tracker: SearchTracker | None = None
-        self._backlog = deque[Record]()
-        self._is_open, self._failing, self._next_try = False, False, 0.0
+        self._search: StoredSearch | None = None
+        self._records: dict[_Place, Record] = {}
+        self._backlog: dict[_Place, Record] = {}
+        """The ended runs that MLflow lacks."""
+        self._curve_due: dict[_Place, float] = {}
+        """When each run that is training may next be sent."""
+        self._failing, self._next_try = False, 0.0
 
     @property
     def run_id(self) -> str | None:
@@ -42,46 +53,79 @@ class BufferedTracker:
             self.store = connect(self._uri)
 
     def open(self, search: StoredSearch) -> None:
-        self._search, self._is_open = search, True
-        self._backlog = deque(record for record in search.records if record.state != "running")
+        self._take(search)
         if not self._failing:
             with deferred_interrupts(), self._attempt(OutageError):
                 self.store = self.store or connect(self._uri)
                 with usable(self.uri):
-                    self._reopen(self.store)
+                    self._reopen()
 
-    def log(self, record: Record) -> None:
-        self._backlog.append(record)
-        if self._is_open and time.monotonic() >= self._next_try:
-            self._deliver(_RUNS_AT_A_TIME)
+    def update(self, record: Record) -> None:
+        """A run has started, trained another epoch, or ended. Until `open`, which reads all the records, do nothing."""
+        if self._search is None:
+            return
+        place = _place(record)
+        self._records[place] = record
+        if record.state != "running":
+            self._backlog[place] = record
+            self._curve_due.pop(place, None)
+        if time.monotonic() < max(self._next_try, self._curve_due.get(place, 0)):
+            return
+        with self._attempt(Exception):  # the records are safe, so nothing that MLflow raises should end the search
+            tracker = self._working_tracker()
+            self._send(tracker, record)
+            self._catch_up(tracker, _RUNS_AT_A_TIME)
 
     def close(self, search: StoredSearch, status: str) -> None:
-        """After an interrupt, only a few runs are sent, since whoever sent it is waiting."""
-        limit = _RUNS_AT_A_TIME if status == "KILLED" else len(self._backlog)
-        self._search = search
-        self._deliver(limit, lambda tracker: tracker.close(search, status))
-        if self._failing or self._backlog:
+        """After an interrupt, only a few ended runs are sent, since whoever sent it is waiting."""
+        self._take(search)
+        with self._attempt(Exception):
+            tracker = self._working_tracker()
+            self._catch_up(tracker, _RUNS_AT_A_TIME if status == "KILLED" else None)
+            with deferred_interrupts():
+                tracker.close(search, status)
+        if self._failing or self._lacking():
             self._observer.note(
                 f"MLflow at {self.uri} lacks some results. They are in the folder, and the same command sends them."
             )
 
-    def _deliver(self, limit: int, then: Callable[[SearchTracker], None] = lambda _: None) -> None:
-        with self._attempt(Exception):  # the records are safe, so nothing that MLflow raises should end the search
-            # A call that failed may still have reached the server, so what it holds is read again.
-            if self._failing or not (tracker := self._tracker):
-                self.store = self.store or connect(self._uri)
-                tracker = self._reopen(self.store)
-            for _ in range(min(limit, len(self._backlog))):
-                with deferred_interrupts():
-                    tracker.log(self._backlog[0])
-                    self._backlog.popleft()
-            with deferred_interrupts():
-                then(tracker)
+    def _take(self, search: StoredSearch) -> None:
+        self._search = search
+        self._records = {_place(record): record for record in search.records}
+        self._backlog = self._lacking()
 
-    def _reopen(self, store: Store) -> SearchTracker:
-        tracker = self._tracker = SearchTracker(store, self._search)
-        self._backlog = deque(record for record in self._backlog if not tracker.holds(record))
-        return tracker
+    def _lacking(self) -> dict[_Place, Record]:
+        tracker = self._tracker
+        ended = {place: record for place, record in self._records.items() if record.state != "running"}
+        return {place: record for place, record in ended.items() if not (tracker and tracker.holds(record))}
+
+    def _send(self, tracker: SearchTracker, record: Record) -> None:
+        place, start = _place(record), time.monotonic()
+        with deferred_interrupts():
+            tracker.log(record)
+            self._backlog.pop(place, None)
+        if record.state == "running":
+            now, runs = time.monotonic(), len(self._curve_due.keys() | {place})
+            self._curve_due[place] = now + max(CURVE_SECONDS, _CURVE_FACTOR * runs * (now - start))
+
+    def _catch_up(self, tracker: SearchTracker, limit: int | None) -> None:
+        for record in [*islice(self._backlog.values(), limit)]:
+            self._send(tracker, record)
+
+    def _working_tracker(self) -> SearchTracker:
+        """A call that failed may still have reached the server, so after one, what it holds is read again."""
+        if self._tracker and not self._failing:
+            return self._tracker
+        with deferred_interrupts():
+            return self._reopen()
+
+    def _reopen(self) -> SearchTracker:
+        assert self._search
+        self.store = self.store or connect(self._uri)
+        self._tracker = SearchTracker(self.store, replace(self._search, records=[*self._records.values()]))
+        self._tracker.parent.begin()
+        self._backlog = self._lacking()
+        return self._tracker
 
     @contextmanager
     def _attempt(self, forgiven: type[Exception]) -> Iterator[None]:
@@ -99,3 +143,7 @@ class BufferedTracker:
             self._failing = True
         else:
             self._failing = False
+
+
+def _place(record: Record) -> _Place:
+    return record.role, record.number

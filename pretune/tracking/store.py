@@ -14,6 +14,7 @@ from pretune.tracking import database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 EXPERIMENT = "pretune"
 DATABASE_FILE = "mlflow.db"
@@ -94,26 +95,41 @@ def quieten_mlflow() -> None:
         os.environ.setdefault(name, value)
 
 
-def connect(uri: str) -> Store:
-    shown = shown_uri(uri)
+def load_mlflow() -> type["MlflowClient"]:
+    """Importing it takes seconds."""
     quieten_mlflow()
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # it logs, with a traceback, what it then raises
+    return MlflowClient
+
+
+def connect(uri: str) -> Store:
+    shown, client_type = shown_uri(uri), load_mlflow()
     artifacts = None
     with usable(uri):
         if file := database_file(uri):
             uri, artifacts = shown, database.artifact_root(file)
             database.relocate(file, EXPERIMENT) if file.exists() else database.create(file)
-        client = MlflowClient(uri, registry_uri=uri)
-        experiment = client.get_experiment_by_name(EXPERIMENT)
-        if experiment is None:
-            # Without this tag the UI opens on its pages for language-model traces.
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+        client = client_type(uri, registry_uri=uri)
+        experiment = client.get_experiment_by_name(EXPERIMENT) or _create_experiment(client, artifacts)
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"The experiment '{EXPERIMENT}' at {shown} was deleted, which blocks its name. "
             f"Bring it back with: mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
     return Store(client, shown, experiment.experiment_id)
+
+
+def _create_experiment(client: "MlflowClient", artifacts: str | None) -> "Experiment":
+    from mlflow.exceptions import MlflowException
+
+    # Without this tag the UI opens on its pages for language-model traces.
+    kind = {"mlflow.experimentKind": "custom_model_development"}
+    try:
+        return client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+    except MlflowException as error:
+        is_taken = error.error_code == "RESOURCE_ALREADY_EXISTS"  # another search, or `ui`, was quicker
+        if is_taken and (experiment := client.get_experiment_by_name(EXPERIMENT)):
+            return experiment
+        raise

@@ -5,8 +5,8 @@ from pathlib import Path
 from pretune.errors import InputError, cause_of
 from pretune.runs.observer import Observer
 from pretune.runs.stored import StoredSearch
+from pretune.tracking.parent import find_parent
 from pretune.tracking.store import connect, database_file, folder_uri, without_password
-from pretune.tracking.tracker import parent_run_id
 
 
 def log_report(search: StoredSearch, files: list[Path], tracking_uri: str | None, observer: Observer) -> str | None:
@@ -26,8 +26,9 @@ def _log(search: StoredSearch, files: list[Path], tracking_uri: str | None, obse
         raise InputError(f"There is no {database}. {remedy}")
     observer.stage("Opening MLflow")
     store = connect(uri)
-    if not (run_id := parent_run_id(store, search.manifest)):
+    if not (parent := find_parent(store, search.manifest)):
         raise InputError(f"{store.uri} has no run of this search. {remedy}")
+    run_id: str = parent.info.run_id
     for file in files:
         store.client.log_artifact(run_id, str(file), "report")
     return run_id

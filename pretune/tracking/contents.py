@@ -1,0 +1,83 @@
+"""A search's record as a child run: its name, its parameters and its tags."""
+
+from dataclasses import replace
+
+from pretune.config.space import Dimension, Range
+from pretune.runs.naming import label, settings_text
+from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
+from pretune.tracking.child import Contents
+from pretune.tracking.parent import SEARCH_TAG
+from pretune.tracking.runs import PARENT_TAG, params_of, tags_of
+from pretune.training.history import Point
+
+_LONGEST_NAME = 240  # MLflow's limit, less the winner's mark
+
+
+def contents_of(
+    search: StoredSearch, parent_id: str, record: Record, dataset: str | None, *, is_interrupted: bool = False
+) -> Contents:
+    """With a `dataset`, return the record's part on that one."""
+    state = "interrupted" if is_interrupted else record.state
+    shown = _part(record, dataset) if dataset else _settled(search, record)
+    params = child_params(search, record)
+    tags = tags_of(shown) | search_tags(search, record)
+    tags |= {PARENT_TAG: parent_id, "pretune.number": str(record.number), "pretune.state": state}
+    if dataset:
+        params["data"] = dataset
+        tags |= {"pretune.role": "dataset", "pretune.part_of": record.role, "pretune.dataset": dataset}
+    name = _name(search, record, dataset, state)
+    return Contents(shown, name, params, tags, search.folder.prompt_path(record, dataset))
+
+
+def child_params(search: StoredSearch, record: Record) -> dict[str, str]:
+    draw = search.settings.draw_of(record.shots, record.draw)
+    idle = {name: _idle(dimension) for name, dimension in search.space.searched.items()}
+    return idle | {"shots": str(draw.shots), "draw": str(draw.seed)} | params_of(record)
+
+
+def search_tags(search: StoredSearch, record: Record) -> dict[str, str]:
+    return {
+        SEARCH_TAG: search.manifest.search_id,
+        "pretune.select_on": search.settings.select_on,
+        "pretune.objective": search.settings.objective,
+        "pretune.space": str(record.space),
+    }
+
+
+def _settled(search: StoredSearch, record: Record) -> Record:
+    """Cut a running record's curve at its checkpoint. A restart repeats the later epochs, perhaps with other values."""
+    if record.state != "running":
+        return record
+    saved = max((epoch for epoch in search.folder.checkpoints(record) if epoch <= record.epochs), default=-1)
+    return replace(record, curve=[point for point in record.curve if point.epoch <= saved])
+
+
+def _part(record: Record, dataset: str) -> Record:
+    outcome = record.datasets[dataset]
+    return replace(
+        record, outcome=outcome, curve=[Point(record.epochs, None, outcome.val, outcome.objective)], seconds=0
+    )
+
+
+def _name(search: StoredSearch, record: Record, dataset: str | None, state: str) -> str:
+    parts = [label(record), f"on {dataset}" if dataset else ""]
+    if state in ("pruned", "interrupted"):  # the UI draws a stopped run like a failed one
+        parts.append(f"({state})")
+    if record.role == "trial" or record.params["method"] == "zeroshot":
+        parts.append(settings_text(record.params, search.space.searched))
+    if record.role in ("trial", "probe") and isinstance(search.settings.shots, list):
+        parts.append(f"shots={record.shots}")
+    if record.role == "trial" and search.settings.seeds:
+        parts.append(f"seed={record.seed}")
+    return " ".join(filter(None, parts))[:_LONGEST_NAME]
+
+
+def _idle(dimension: Dimension) -> str:
+    """Return what stands for a searched parameter in a run to which it does not apply.
+
+    MLflow's parallel coordinates hide a run that lacks a parameter, and on an axis of both numbers and words they
+    hide whichever are fewer. A blank counts as a number there, and is drawn at 0.
+    """
+    numbers = isinstance(dimension, Range) or all(type(value) in (int, float) for value in dimension.values)
+    return "" if numbers else "n/a"

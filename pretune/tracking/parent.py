@@ -1,0 +1,125 @@
+"""The run that stands for a whole search: its settings, each version of its space, and its conclusions."""
+
+import time
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from pretune.config.spec import document_of
+from pretune.runs.records import Manifest, fitted
+from pretune.runs.stored import StoredSearch
+from pretune.tracking.runs import (
+    PARENT_TAG,
+    Reading,
+    abandon,
+    describe,
+    find_runs,
+    log_batch,
+    log_yaml,
+    outcome_metrics,
+)
+from pretune.tracking.store import Store
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+SEARCH_TAG = "pretune.search"
+"""A child's search, by which it is found if its parent is gone for good."""
+_SPACE_TAG = "pretune.space"
+
+
+def find_parent(store: Store, manifest: Manifest) -> "Run | None":
+    """A parent that was deleted still counts, unless all its children were deleted too."""
+    parents = [*find_runs(store, _parents_query(manifest), deleted_too=True)]
+    for parent in sorted(parents, key=_is_deleted):
+        children = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}'"
+        if not _is_deleted(parent) or store.client.search_runs([store.experiment_id], children, max_results=1):
+            return parent
+    return None
+
+
+class Parent:
+    """Finds a search's parent run, or else creates it, and keeps it up to date."""
+
+    def __init__(self, store: Store, search: StoredSearch) -> None:
+        self._store, self._search = store, search
+        self.run_id: str = (find_parent(store, search.manifest) or self._create()).info.run_id
+        self._adopt_orphans()
+
+    def begin(self) -> None:
+        run = self._current()
+        self._store.client.update_run(self.run_id, "FAILED")  # as it stays, if the server takes runs but no artifacts
+        self._describe(run)
+        self._store.client.update_run(self.run_id, "RUNNING")
+
+    def end(self, search: StoredSearch, status: str, winner_id: str | None, last_news: float) -> None:
+        """It ends when its last run did, or at the `last_news` of one, however much later this is called."""
+        run = self._current()
+        if _SPACE_TAG not in run.data.tags or int(run.data.tags[_SPACE_TAG]) < len(search.manifest.space_versions):
+            self._describe(run)
+        # A request that timed out and was sent again may have made it twice.
+        for twin in [*find_runs(self._store, f"{_parents_query(search.manifest)} AND attributes.status = 'RUNNING'")]:
+            if twin.info.run_id != self.run_id:
+                abandon(self._store, twin.info.run_id)
+        self._conclude(run, search, winner_id)
+        latest = max([last_news, *(record.ended for record in search.records)])
+        ended = max(int(latest * 1000), run.info.start_time, run.info.end_time or 0)
+        if (run.info.status, run.info.end_time) != (status, ended):
+            self._store.client.set_terminated(self.run_id, status, ended)
+
+    def _create(self) -> "Run":
+        search = self._search
+        started = min([time.time(), *(record.started for record in search.records if record.started)])
+        tags = {"pretune.role": "search", "pretune.search_id": search.manifest.search_id}
+        return self._store.client.create_run(self._store.experiment_id, int(started * 1000), tags, search.name)
+
+    def _adopt_orphans(self) -> None:
+        query = f"tags.`{SEARCH_TAG}` = '{self._search.manifest.search_id}' AND tags.`{PARENT_TAG}` != '{self.run_id}'"
+        for orphan in [*find_runs(self._store, query)]:
+            self._store.client.set_tag(orphan.info.run_id, PARENT_TAG, self.run_id)
+
+    def _current(self) -> "Run":
+        """Return the run as it is now, and bring it back if it was deleted."""
+        run = self._store.client.get_run(self.run_id)
+        if _is_deleted(run):
+            self._store.client.restore_run(self.run_id)
+        return run
+
+    def _describe(self, run: "Run") -> None:
+        search, versions = self._search, self._search.manifest.space_versions
+        new = {key: value for key, value in _params(search.manifest).items() if key not in run.data.params}
+        describe(self._store, self.run_id, document_of(search.settings, search.space), search.manifest, new)
+        logged = int(run.data.tags.get(_SPACE_TAG, 0))
+        for number, version in enumerate(versions[logged:], logged + 1):
+            log_yaml(self._store, self.run_id, {"parameters": version.parameters}, f"spaces/{number}.yaml")
+            self._store.client.set_tag(self.run_id, _SPACE_TAG, str(number))
+
+    def _conclude(self, run: "Run", search: StoredSearch, winner_id: str | None) -> None:
+        scores, tags = [], {}
+        if (best := search.best) and (outcome := (fitted(best, search.records) or best).outcome):
+            scores += outcome_metrics("best", outcome)
+            tags["pretune.best"] = str(best.number)
+        if (winner := search.winner) and winner.outcome:
+            scores += outcome_metrics("winner", winner.outcome)
+            tags["pretune.winner"] = winner_id or ""
+        step = sum(record.state != "running" for record in search.records)
+        changed = [Reading(name, value, step) for name, value in scores if run.data.metrics.get(name) != value]
+        log_batch(self._store, self.run_id, dict.fromkeys(changed, time.time()), tags=tags)
+
+
+def _params(manifest: Manifest) -> dict[str, Any]:
+    """Return the search as it began, and what each later version changed. MLflow lets no parameter change."""
+    versions = [version.parameters for version in manifest.space_versions]
+    settings = {key: value for key, value in manifest.identity.items() if key not in manifest.parameters}
+    params = settings | manifest.unvaried | versions[0]
+    for number, (old, new) in enumerate(pairwise(versions), 2):
+        changed = (name for name in old | new if old.get(name) != new.get(name))
+        params |= {f"space/{number}/{name}": new.get(name, "unset") for name in changed}
+    return params
+
+
+def _parents_query(manifest: Manifest) -> str:
+    return f"tags.`pretune.search_id` = '{manifest.search_id}'"
+
+
+def _is_deleted(run: "Run") -> bool:
+    return bool(run.info.lifecycle_stage != "active")
