@@ -1,6 +1,7 @@
 """The run that stands for a whole search: its settings, each version of its space, and its conclusions."""
 
 import time
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,7 @@ class Parent:
         self._store.client.update_run(self.run_id, "FAILED")  # as it stays, if the server takes runs but no artifacts
         self._describe(run)
         self._store.client.update_run(self.run_id, "RUNNING")
+        self._stop_earlier_round()
 
     def end(self, search: StoredSearch, status: str, winner_id: str | None, last_news: float) -> None:
         """It ends when its last run did, or at the `last_news` of one, however much later this is called."""
@@ -76,6 +78,15 @@ class Parent:
         query = f"tags.`{SEARCH_TAG}` = '{self._search.manifest.search_id}' AND tags.`{PARENT_TAG}` != '{self.run_id}'"
         for orphan in [*find_runs(self._store, query)]:
             self._store.client.set_tag(orphan.info.run_id, PARENT_TAG, self.run_id)
+
+    def _stop_earlier_round(self) -> None:
+        """A round that was killed never goes on, once the data has changed."""
+        folder = self._search.folder
+        if folder.round == 1 or not (earlier := replace(folder, round=folder.round - 1).manifest()):
+            return
+        for query in (_parents_query(earlier), f"tags.`{SEARCH_TAG}` = '{earlier.search_id}'"):
+            for run in [*find_runs(self._store, f"{query} AND attributes.status = 'RUNNING'")]:
+                self._store.client.update_run(run.info.run_id, "KILLED")
 
     def _current(self) -> "Run":
         """Return the run as it is now, and bring it back if it was deleted."""

@@ -5,15 +5,20 @@ charts from the browser's storage. So the front page puts the view there, where 
 """
 
 import json
+import logging
 import os
 import secrets
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pretune.errors import InputError
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.tracking.view import View
+
+if TYPE_CHECKING:
+    from flask import Flask
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
@@ -32,26 +37,39 @@ def run_server(
     uri: str, experiment_id: str, view: Callable[[], View], port: int | None, ready: Callable[[str], None]
 ) -> None:
     """Call `ready` with its address, and serve until interrupted. Each load of the page asks for the `view` anew."""
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
     with _listen(port) as listener:
-        os.environ.update(MLFLOW_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-        import uvicorn  # first, since MLflow checks the Host and Origin of requests only if it is there
+        app = _mlflow_app(uri)
+        _replace_front_page(app, experiment_id, view)
+        server = make_server(_HOST, 0, app, threaded=True, fd=listener.fileno())
+        ready(f"http://{_HOST}:{server.port}")
+        server.serve_forever()
+    raise KeyboardInterrupt  # which alone ends the server, and which it swallows
 
-        # isort: split
-        from mlflow.server import app, fastapi_app, handlers
 
-        handlers.initialize_backend_stores(uri, uri, "mlruns")
-        index, start = Path(app.static_folder or "", "index.html").read_text("utf-8"), secrets.token_hex(8)
+def _mlflow_app(uri: str) -> "Flask":
+    """Return what MLflow gives gunicorn. Its default app adds an assistant, which runs commands for any local user."""
+    os.environ.update(MLFLOW_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    from mlflow.server import app, handlers, is_running_as_server, security
 
-        def front_page() -> tuple[str, dict[str, str]]:
-            script = _script(experiment_id, view(), start)
-            return index.replace("</head>", f"{script}</head>", 1), {"Cache-Control": "no-store"}
+    if not is_running_as_server:  # in which case it would not check the Host and Origin of requests
+        security.init_security_middleware(app)
+    handlers.initialize_backend_stores(uri, uri, "mlruns")
+    return app
 
-        [endpoint] = [rule.endpoint for rule in app.url_map.iter_rules() if rule.rule == "/"]
-        app.view_functions[endpoint] = front_page
-        # Its lifespan would call Docker, to clear away the containers of MLflow's assistant.
-        config = uvicorn.Config(fastapi_app.app, lifespan="off", log_level="error", timeout_graceful_shutdown=2)
-        ready(f"http://{_HOST}:{listener.getsockname()[1]}")
-        uvicorn.Server(config).run([listener])
+
+def _replace_front_page(app: "Flask", experiment_id: str, view: Callable[[], View]) -> None:
+    index = Path(app.static_folder or "", "index.html").read_text("utf-8")
+    start = secrets.token_hex(8)
+
+    def front_page() -> tuple[str, dict[str, str]]:
+        script = _script(experiment_id, view(), start)
+        return index.replace("</head>", f"{script}</head>", 1), {"Cache-Control": "no-store"}
+
+    [endpoint] = [rule.endpoint for rule in app.url_map.iter_rules() if rule.rule == "/"]
+    app.view_functions[endpoint] = front_page
 
 
 def _script(experiment_id: str, view: View, start: str) -> str:

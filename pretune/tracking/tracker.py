@@ -4,7 +4,7 @@ Ray's own callback makes a call for each metric, knows no parent run, and logs a
 """
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pretune.runs.records import Record
 from pretune.runs.stored import StoredSearch
@@ -17,8 +17,14 @@ from pretune.tracking.store import Store
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-# A role, a number, a start time and a data set, if any. A number is used again when the user deletes a run's folder.
-_Key = tuple[str, int, int, str | None]
+
+class _Key(NamedTuple):
+    """What tells one child from another. A number is used again when the user deletes a run's folder."""
+
+    role: str
+    number: int
+    started: int
+    dataset: str | None
 
 
 class SearchTracker:
@@ -31,6 +37,7 @@ class SearchTracker:
         self._children: dict[_Key, Child] = {}
         self._last_news = 0.0
         self._find_children()
+        self._abandon_replaced(search.records)
 
     def run_id_of(self, record: Record, dataset: str | None = None) -> str | None:
         child = self._children.get(_key(record, dataset))
@@ -76,6 +83,7 @@ class SearchTracker:
         if child is None or child.contradicts(contents.record):
             if child:
                 abandon(self.store, child.run_id)
+            self._abandon_replaced([record])
             child = self._children[key] = Child.create(self.store, contents)
         if is_interrupted:
             child.interrupt(contents, max(self._last_news, record.started + record.seconds))
@@ -94,6 +102,15 @@ class SearchTracker:
             elif not child.is_whole:
                 abandon(self.store, child.run_id)
 
+    def _abandon_replaced(self, records: list[Record]) -> None:
+        """A run whose folder was deleted goes, with its parts, once another has its number."""
+        starts = {(record.role, record.number): _key(record, None).started for record in records}
+        replaced = [key for key in self._children if starts.get((key.role, key.number), key.started) != key.started]
+        for key in replaced:
+            child = self._children.pop(key)
+            if not child.is_deleted:
+                abandon(self.store, child.run_id)
+
     def _abandon_twins(self) -> None:
         """A request that timed out and was sent again may have made a run twice."""
         for run in self._stored_children("attributes.status = 'RUNNING'"):
@@ -107,7 +124,7 @@ class SearchTracker:
 
 
 def _key(record: Record, dataset: str | None) -> _Key:
-    return record.role, record.number, int(record.started * 1000), dataset
+    return _Key(record.role, record.number, int(record.started * 1000), dataset)
 
 
 def _keys(record: Record) -> list[_Key]:
@@ -117,4 +134,4 @@ def _keys(record: Record) -> list[_Key]:
 def _key_of(run: "Run") -> _Key:
     tags = run.data.tags
     role = tags.get("pretune.part_of", tags["pretune.role"])
-    return role, int(tags["pretune.number"]), run.info.start_time, tags.get("pretune.dataset")
+    return _Key(role, int(tags["pretune.number"]), run.info.start_time, tags.get("pretune.dataset"))
