@@ -1,28 +1,41 @@
-"""MLflow's UI as a user meets it: headless Chromium on a real `pretune ui`, whose store holds two searches."""
+"""MLflow's UI as a user meets it: headless Chromium on a real `pretune ui`, and on a tracking server.
 
+They share one store, which holds three searches.
+"""
+
+import http.client
+import math
 import re
 import shutil
-import subprocess
-import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
-import psutil
 import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from processes import PRETUNE, Program
 from selenium import webdriver
 from selenium.common import exceptions
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
+from services import MlflowServer
+from watching import Spy
 
-import pretune
+from pretune.config.spec import load_spec
+from pretune.runs.naming import label
+from pretune.search import driver
+from pretune.tracking import buffered
 from pretune.tracking.ui import serve
+from pretune.training.in_process import InProcessExecutor
 
 pytestmark = pytest.mark.browser
 
 WORDS, NUMBERS = ["encoder", "shared", "residual"], ["context_length", "bottleneck", "lr"]
-NAME = "attributes.`Run Name`"
+NAME, WINNER = "attributes.`Run Name`", "★ winner: "
+CHART_BUTTON = "//label[.//input[@value='CHART']]"
 CHROMIUM_FLAGS = [
     "--headless=new",
     # MLflow renders only the rows and columns that fit.
@@ -47,6 +60,7 @@ const rows = [];
 for (const cell of document.querySelectorAll('.ag-row .ag-cell')) {
     const row = cell.closest('.ag-row');
     const cells = rows[row.getAttribute('row-index')] ??= {id: row.getAttribute('row-id')};
+    if (!cell.getAttribute('col-id').includes('`')) continue;  // a tick box, or a time that keeps changing
     // A name's colour dot comes to hold its colour as hidden text.
     cells[cell.getAttribute('col-id')] = cell.textContent.replace(/^#[0-9a-f]{6}/i, '');
 }
@@ -56,6 +70,11 @@ return rows;
 CHART_LINES = """
 const chart = document.querySelector('.parcoords:has(.dimension)');
 return chart && chart[Object.keys(chart).find(key => key.startsWith('__reactFiber'))].return.memoizedProps.data;
+"""
+CURVES = """
+const plots = [...document.querySelectorAll('.js-plotly-plot')];
+const lines = plots.flatMap(plot => plot.data ?? []).filter(line => line.metricKey === 'train/loss');
+return lines.length && Object.fromEntries(lines.map(line => [line.uuid, line.x]));
 """
 COMPARED_AXES = """
 const plot = document.querySelector('.pcp-plot');
@@ -73,7 +92,7 @@ class Page:
         self.driver, self.downloads = driver, downloads
 
     def until(self, condition):
-        return WebDriverWait(self.driver, 120, ignored_exceptions=NOT_YET).until(lambda _: condition())
+        return WebDriverWait(self.driver, 120, 0.1, ignored_exceptions=NOT_YET).until(lambda _: condition())
 
     def read(self, script, *arguments):
         return self.until(lambda: self.driver.execute_script(script, *arguments))
@@ -82,9 +101,12 @@ class Page:
         self.until(lambda: self.driver.find_element(By.XPATH, xpath).click() or True)
 
     def open(self, link):
-        """Return the rows of the run list, from the top."""
         self.driver.get("about:blank")
         self.driver.get(link)
+        return self.rows()
+
+    def rows(self):
+        """Return those of the run list, from the top."""
 
         def settled():
             shown = re.search(r"(\d+) matching runs?", self.driver.find_element(By.TAG_NAME, "body").text)
@@ -98,73 +120,111 @@ class Page:
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     # With both paths given, Selenium neither downloads a browser nor sends statistics.
-    browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (browser and driver):
+    browser, chromedriver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (browser and chromedriver):
         pytest.fail("These tests need chromium and chromedriver on PATH: apt-get install chromium chromium-driver")
     options, downloads = webdriver.ChromeOptions(), tmp_path_factory.mktemp("downloads")
     options.binary_location = browser
     for flag in CHROMIUM_FLAGS:
         options.add_argument(flag)
     options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+    with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as chromium:
         yield Page(chromium, downloads)
 
 
 @pytest.fixture(scope="module")
-def search(module_ray, clip_name, tmp_path_factory):
-    store = f"sqlite:///{tmp_path_factory.mktemp('store')}/shared.db"
-
-    def search(**overrides):
-        overrides |= {"backbone": clip_name, "views": 2, "concurrency": 1}
-        return pretune.run_search(
-            "encoders", overrides=overrides, out=tmp_path_factory.mktemp("out"), tracking_uri=store
-        )
+def search(clip_name, images):
+    def search(out, tracking_uri, observer=None, space="encoders", **overrides):
+        spec = load_spec(space, {"data": images, "backbone": clip_name, "views": 2, "concurrency": 1} | overrides)
+        return driver.search(spec, out, tracking_uri, observer or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
 
 
 @pytest.fixture(scope="module")
-def ours(search, images):
+def watched(search, page, tmp_path_factory):
+    """A search, the `pretune ui` that was started in the middle of its first trial, and what that showed then."""
+    home, seen = tmp_path_factory.mktemp("watched"), SimpleNamespace()
+
+    def look(record):
+        if (label(record), record.epochs) != ("trial 0", 6):
+            return
+        ui = stack.enter_context(Program([*PRETUNE, "ui", home / "out"], home / "ui.log"))
+        ui.awaits(lambda: ui.stdout.endswith("\n"))
+        seen.link = re.fullmatch(r"Open (\S+)\n", ui.stdout)[1]
+        seen.rows = page.open(seen.link)
+        page.click(CHART_BUTTON)
+        seen.curves = page.read(CURVES)
+
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("pretune.training.runner.CHECKPOINT_SECONDS", 0)
+            patch.setattr("pretune.training.runner._CHECKPOINT_BYTES_A_SECOND", math.inf)
+            patch.setattr(buffered, "CURVE_SECONDS", 0)
+            patch.setattr(buffered, "_CURVE_FACTOR", 0)
+            search(home / "out", None, Spy(look), epochs=9, trials=1)
+        seen.result = search(home / "out", None, epochs=9, trials=12)
+        yield seen
+
+
+@pytest.fixture(scope="module")
+def ours(watched):
     """More runs than the ten that MLflow's charts show by default."""
-    result = search(data=images, epochs=9, trials=12)
-    assert {trial.state for trial in result.trials} == {"complete", "pruned"}
-    assert {"bottleneck" in trial.params for trial in result.trials} == {True, False}
-    return result
+    assert {trial.state for trial in watched.result.trials} == {"complete", "pruned"}
+    assert {"bottleneck" in trial.params for trial in watched.result.trials} == {True, False}
+    return watched.result
 
 
 @pytest.fixture(scope="module")
-def theirs(ours, search, images, ten):
-    """A later search, on all the classes of two data sets."""
-    return search(data=[images, ten], base_classes="all", epochs=2, trials=2)
+def server(ours, tmp_path_factory):
+    home = tmp_path_factory.mktemp("server")
+    server = MlflowServer(home, ours.tracking_uri, home / "artifacts")
+    with server.start():
+        yield server.url
 
 
 @pytest.fixture(scope="module")
-def link(ours, theirs):
-    command = [sys.executable, "-m", "pretune", "ui", ours.out, "--tracking-uri", ours.tracking_uri]
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield re.fullmatch(r"Open (\S+)\n", server.stdout.readline())[1]
-        finally:
-            family = [server, *server.children(recursive=True)]
-            server.terminate()
-            psutil.wait_procs(family, timeout=60)
+def theirs(search, server, images, ten, tmp_path_factory):
+    """A search on all the classes of two data sets."""
+    return search(tmp_path_factory.mktemp("theirs"), server, data=[images, ten], base_classes="all", epochs=2, trials=2)
+
+
+@pytest.fixture(scope="module")
+def grid(search, server, tmp_path_factory):
+    """One of its cells diverges, on both seeds."""
+    given = {"sampler": "grid", "lr": [0.002, 0.1, 1e30], "seeds": [1, 2], "epochs": 3, "objective": "base"}
+    return search(tmp_path_factory.mktemp("grid"), server, space=None, **given)
+
+
+@pytest.fixture(scope="module")
+def link(watched, theirs, grid):
+    return watched.link
 
 
 def runs_of(result):
     return {run.run_id: run for run in result.trials + result.baselines + result.probes}
 
 
-def on_axes(run):
+def on_axes(run, scores=("h",)):
     """Where a run's line must cross each axis."""
     words = {name: str(run.params.get(name, "n/a")).lower() for name in WORDS}
-    return words | {name: run.params.get(name, 0) for name in NUMBERS} | {"val/h": run.val.h}
+    numbers = {name: run.params.get(name, 0) for name in NUMBERS}
+    return words | numbers | {f"val/{name}": getattr(run.val, name) for name in scores}
 
 
-def link_from_server(link, folder):
+def link_from_server(server, folder, note=print):
     """Ask for a link as the user of a tracking server does."""
     links = []
-    serve(folder and Path(folder), link.partition("/#")[0], None, links.append)
+    serve(folder and Path(folder), server, None, links.append, note)
     return links[0]
+
+
+def test_a_running_search_shows_its_trial_with_its_parameters_and_its_curve_so_far(watched, ours):
+    trial = ours.trials[0]
+    assert sorted(row["id"] for row in watched.rows) == sorted(run.run_id for run in [*ours.baselines, trial])
+    [row] = [row for row in watched.rows if row["id"] == trial.run_id]
+    assert (row["params.`lr`"], row["metrics.`test/h`"]) == (str(trial.params["lr"]), "-")
+    assert watched.curves[trial.run_id] == [1, 2, 3, 4, 5]
 
 
 def test_the_link_lists_this_search_alone_best_first_with_telling_names_scores_and_parameters(page, link, ours):
@@ -172,23 +232,32 @@ def test_the_link_lists_this_search_alone_best_first_with_telling_names_scores_a
     assert sorted(row["id"] for row in rows) == sorted(runs)
     assert [float(row["metrics.`val/h`"]) for row in rows] == sorted((run.val.h for run in runs.values()), reverse=True)
     assert len({row[NAME] for row in rows}) == len(rows)
+    assert [row["id"] for row in rows if row[NAME].startswith(WINNER)] == [ours.winner.run_id]
     for row in rows:
-        run = runs[row["id"]]
-        assert {name: float(row[f"metrics.`test/{name}`"]) for name in ("base", "new", "h", "all")} == vars(run.test)
+        run, name = runs[row["id"]], row[NAME].removeprefix(WINNER)
+        assert {half: float(row[f"metrics.`test/{half}`"]) for half in ("base", "new", "h", "all")} == vars(run.test)
         if run.role == "trial":
-            assert row[NAME].startswith(f"trial {run.number} {'(pruned) ' * (run.state == 'pruned')}context_length=")
-            assert f"encoder={run.params['encoder']}" in row[NAME]
-            for name in WORDS + NUMBERS:
-                assert row[f"params.`{name}`"] == str(run.params.get(name, "-")).lower()
+            assert name.startswith(f"trial {run.number} {'(pruned) ' * (run.state == 'pruned')}context_length=")
+            assert f"encoder={run.params['encoder']}" in name
+            for parameter in WORDS + NUMBERS:
+                assert row[f"params.`{parameter}`"] == str(run.params.get(parameter, "-")).lower()
 
 
-def test_the_chart_view_draws_every_run_on_every_searched_parameter(page, link, ours):
-    page.open(link)
-    page.click("//label[.//input[@value='CHART']]")
+def test_back_and_reload_keep_the_columns_and_the_chart_of_every_run_with_base_new_and_h(page, link, ours):
+    rows = page.open(link)
+    page.click(f"//a[starts-with(., '{WINNER}')]")
+    page.click("//*[@role='tab'][.='Overview']")
+    page.driver.back()
+    assert page.rows() == rows
+    page.driver.refresh()
+    assert page.rows() == rows
+
+    page.click(CHART_BUTTON)
+    page.driver.refresh()
     lines = {
         line.pop("uuid"): line | {name: float(line[name] or 0) for name in NUMBERS} for line in page.read(CHART_LINES)
     }
-    assert lines == {run_id: on_axes(run) for run_id, run in runs_of(ours).items()}
+    assert lines == {run_id: on_axes(run, ("base", "new", "h")) for run_id, run in runs_of(ours).items()}
 
 
 def test_the_compare_page_and_its_parallel_coordinates_show_every_run(page, link, ours):
@@ -220,7 +289,7 @@ def test_the_compare_page_and_its_parallel_coordinates_show_every_run(page, link
 
 def test_a_prompt_downloads_with_the_bytes_of_the_folders(page, link, ours):
     page.open(link)
-    page.click(f"//a[starts-with(., 'trial {ours.best.number} ')]")
+    page.click(f"//a[starts-with(., '{WINNER}trial {ours.best.number} ')]")
     page.click("//*[@role='tab'][.='Artifacts']")
     page.click("//*[text()='prompt.safetensors']")
     page.click("//button[contains(@data-component-id, 'artifactview.tsx_337')]")
@@ -229,8 +298,18 @@ def test_a_prompt_downloads_with_the_bytes_of_the_folders(page, link, ours):
     assert file.read_bytes() == Path(ours.best.prompt).read_bytes()
 
 
-def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accuracy(page, link, theirs):
-    rows, runs = page.open(link_from_server(link, theirs.out)), runs_of(theirs)
+def test_ui_answers_only_under_its_own_name_and_has_no_assistant(link):
+    def status(path, **headers):
+        with closing(http.client.HTTPConnection(urlsplit(link).netloc, timeout=60)) as connection:
+            connection.request("GET", path, headers=headers)
+            return connection.getresponse().status
+
+    assert [status("/"), status("/", Host="other.invalid")] == [200, 403]
+    assert status("/ajax-api/3.0/mlflow/assistant/config") == 404
+
+
+def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accuracy(page, server, theirs):
+    rows, runs = page.open(link_from_server(server, theirs.out)), runs_of(theirs)
     assert all(part.run_id for trial in theirs.trials for part in trial.datasets.values())
     assert sorted(row["id"] for row in rows) == sorted(runs)
     assert [float(row["metrics.`val/balanced`"]) for row in rows] == pytest.approx(
@@ -238,17 +317,33 @@ def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accur
     )
 
 
-def test_a_store_alone_lists_all_its_searches(page, link, ours, theirs):
-    rows = page.open(link_from_server(link, None))
-    assert sorted(row["id"] for row in rows) == sorted(runs_of(ours) | runs_of(theirs))
+def test_a_grid_on_a_server_is_sorted_by_its_objective_with_failures_last_and_its_view_can_be_kept(page, server, grid):
+    notes, runs = [], runs_of(grid)
+    rows = page.open(link_from_server(server, grid.out, notes.append))
+    assert sorted(row["id"] for row in rows) == sorted(runs)
+    assert len({row[NAME] for row in rows}) == len(rows)
+    assert [runs[row["id"]].state for row in rows] == ["complete"] * (len(rows) - 2) + ["failed"] * 2
+    scores = sorted((run.val.base for run in runs.values() if run.state == "complete"), reverse=True)
+    assert [float(row["metrics.`val/base`"]) for row in rows[:-2]] == scores != scores[::-1]
+
+    [button] = re.findall("'(.*)'", notes[0])
+    page.click(f"//button[.='{button}']")
+    page.driver.refresh()
+    assert page.rows() == rows
+    page.click(CHART_BUTTON)
+    assert {line["uuid"] for line in page.read(CHART_LINES)} == {row["id"] for row in rows[:-2]}
 
 
-def test_a_store_that_refuses_to_save_the_view_still_lists_the_right_runs(page, link, theirs, monkeypatch):
+def test_a_store_alone_lists_all_its_searches(page, server, ours, theirs, grid):
+    rows = page.open(link_from_server(server, None))
+    assert sorted(row["id"] for row in rows) == sorted(runs_of(ours) | runs_of(theirs) | runs_of(grid))
+
+
+def test_a_store_that_refuses_to_save_the_view_still_lists_the_right_runs(page, server, ours, monkeypatch):
     def refuse(*_):
         raise MlflowException("Permission denied")
 
-    link_from_server(link, theirs.out)
-    MlflowClient(theirs.tracking_uri).delete_experiment_tag("1", f"mlflow.sharedViewState.{theirs.run_id}")
     monkeypatch.setattr(MlflowClient, "set_experiment_tag", refuse)
-    rows = page.open(link_from_server(link, theirs.out))
-    assert sorted(row["id"] for row in rows) == sorted(runs_of(theirs))
+    link = link_from_server(server, ours.out)
+    assert "viewStateShareKey" not in link
+    assert sorted(row["id"] for row in page.open(link)) == sorted(runs_of(ours))

@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import socket
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
-# The user's own changes stay, until the view changes or another server starts.
+# The user's own changes stay, until the view changes or another server starts. The assistant's panel, which
+# would take a quarter of the page, stays shut.
 _SCRIPT = """<script>
 ((key, stamp, state) => {
     if (localStorage.getItem("pretune-view") !== stamp) {
         localStorage.setItem(key, state);
         localStorage.setItem("pretune-view", stamp);
+        localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+        localStorage.setItem("mlflow.assistant.panelOpen_v1", "false");
     }
 })(...%s);
 </script>"""
@@ -52,6 +56,7 @@ def run_server(
 def _mlflow_app(uri: str) -> "Flask":
     """Return what MLflow gives gunicorn. Its default app adds an assistant, which runs commands for any local user."""
     os.environ.update(MLFLOW_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    warnings.filterwarnings("ignore", module=r"mlflow\.")  # about its own use of other libraries
     from mlflow.server import app, handlers, is_running_as_server, security
 
     if not is_running_as_server:  # in which case it would not check the Host and Origin of requests
