@@ -127,7 +127,9 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
 
     store = connect(folder_uri(folder.path))
     assert log_report(search, files, None, spy) is None
-    parent = SearchTracker(store, search).run_id
+    tracker = SearchTracker(store, search)
+    tracker.parent.begin()
+    parent = tracker.run_id
     copy = StoredSearch.open(shutil.copytree(folder.path, tmp_path / "copy"))
     assert log_report(copy, files, None, spy) == parent
     assert not [*folder.path.glob("mlflow-artifacts/**/report.html")]

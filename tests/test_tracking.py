@@ -106,7 +106,8 @@ def break_off(search, out, *, is_killed):
 
 
 def test_an_edited_space_goes_on_in_its_parent_run_which_keeps_each_version(search, ended, out, client, tmp_path):
-    wider = {"lr": {"low": 0.001, "high": 0.1}, "encoder": ["mlp", "bilstm"], "layers": [1, 2]}
+    wider = {"lr": {"low": 0.001, "high": 0.1}, "encoder": ["mlp", "bilstm"]}
+    wider |= {"regularizer": ["none", "anchor"], "regularizer_weight": [1, 2]}
     edited = search(out, trials=3, **wider)
     parent = client.get_run(edited.run_id).data
     assert (edited.run_id, parent.tags["pretune.space"]) == (ended.run_id, "2")
@@ -118,8 +119,8 @@ def test_an_edited_space_goes_on_in_its_parent_run_which_keeps_each_version(sear
     runs = [client.get_run(trial.run_id).data for trial in edited.trials]
     assert [run.tags["pretune.space"] for run in runs] == ["1", "1", "2"]
     assert [run.metrics["seconds"] for run in runs] == [trial.seconds for trial in edited.trials]
-    assert [(run.params["encoder"], run.params["layers"]) for run in runs[:2]] == [("mlp", "")] * 2
-    assert len(children(edited)) == len(children(ended)) + 1
+    assert [(run.params["regularizer"], run.params["regularizer_weight"]) for run in runs[:2]] == [("none", "")] * 2
+    assert len(children(edited)) == len(SearchFolder(out).records())
 
 
 def test_a_trial_is_there_from_its_start_and_its_curve_grows_with_each_checkpoint(search, out, client, eager):
