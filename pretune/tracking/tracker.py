@@ -104,7 +104,8 @@ class SearchTracker:
 
     def _abandon_replaced(self, records: list[Record]) -> None:
         """A run whose folder was deleted goes, with its parts, once another has its number."""
-        starts = {(record.role, record.number): _key(record, None).started for record in records}
+        current = (_key(record, None) for record in records)
+        starts = {(key.role, key.number): key.started for key in current}
         replaced = [key for key in self._children if starts.get((key.role, key.number), key.started) != key.started]
         for key in replaced:
             child = self._children.pop(key)
