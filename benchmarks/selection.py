@@ -2,7 +2,7 @@
 
 python benchmarks/selection.py DATA LOG [--space anchor] [--configurations 20]
 
-LOG keeps the runs, so the same command goes on, or only prints the figures again. `pruning.py` reads it too.
+LOG keeps the runs, so the same command goes on, or only prints the figures again.
 """
 
 import argparse

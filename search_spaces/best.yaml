@@ -12,6 +12,7 @@ select_on: base
 augment: light
 views: 2
 trials: 8
+asha: {first_rung: 0.33} # later than usual, since its few trials lie close together
 confirm: {top: 2, seeds: 3}
 
 enqueue:

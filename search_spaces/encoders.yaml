@@ -17,7 +17,7 @@ shots: 16
 val_shots: 32 # twice the default: the more trials there are, the more one of them owes to luck on few images
 seed: 1
 trials: 24
-asha: {first_rung: 0.33, reduction: 2}
+asha: {first_rung: 0.2, reduction: 2}
 # One seed a trial keeps this quick, and makes the top row partly luck. To rerun the leaders and the published
 # defaults on fresh seeds, uncomment this or add --set confirm=true. A finished search keeps its trials.
 # confirm: {top: 3, seeds: 3}

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 from statistics import median
 from types import SimpleNamespace
 
@@ -71,7 +72,7 @@ def test_two_methods_that_are_overridden_into_agreement_run_once():
     assert [params["encoder"] for params in spec.space.baselines()] == ["none", "bilstm"]
 
 
-@pytest.mark.parametrize(("trials", "at_random"), [(3, 1), (12, 3), (40, 10), (100, 20)])
+@pytest.mark.parametrize(("trials", "at_random"), [(3, 3), (12, 4), (40, 10), (100, 20)])
 def test_tpe_proposes_most_trials(trials, at_random):
     records = optimise(load_spec("encoders", {"trials": trials}))
     assert [record.proposer for record in records] == ["random"] * at_random + ["tpe"] * (trials - at_random)
@@ -83,6 +84,23 @@ def test_tpe_learns_where_random_sampling_does_not():
         return median(distance(record.params) for records in runs for record in records[16:])
 
     assert late_distance("tpe") < 0.5 * late_distance("random")
+
+
+def test_proposals_keep_their_distance_from_earlier_runs():
+    spec = load_spec(None, {"lr": {"low": 1e-3, "high": 0.1, "log": True}, "trials": 10})
+    rates = sorted(record.params["lr"] for record in optimise(spec))
+    assert min(higher / lower for lower, higher in pairwise(rates)) > 1.1
+
+
+def test_the_random_start_leans_towards_cheap_trials_unless_sampling_is_random():
+    def short_share(sampler):
+        given = {"epochs": [5, 200], "lr": {"low": 1e-3, "high": 0.1}, "trials": 4, "sampler": sampler}
+        epochs = [
+            each.params["epochs"] for seed in range(25) for each in optimise(load_spec(None, given | {"seed": seed}))
+        ]
+        return epochs.count(5) / len(epochs)
+
+    assert 0.4 < short_share("random") < 0.6 < short_share("tpe") < 0.85
 
 
 def test_tpe_is_not_drawn_to_where_trials_fail():
@@ -112,7 +130,7 @@ def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
     first, second, third = (record.params for record in optimise(spec, until=3))
     records = [
         ended(0, first, 50.0),
-        ended(1, second, 90.0, "pruned", 10),
+        ended(1, second, 90.0, "pruned", 6),
         Record("trial", 2, third, 0, state="failed"),
     ]
     study = study_of(spec, records).optuna
@@ -125,8 +143,8 @@ def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
 @pytest.mark.parametrize(
     ("epochs", "settings", "expected"),
     [
-        (12, Settings(), [4, 8]),
-        (50, Settings(), [17, 33]),
+        (12, Settings(), [3, 5, 10]),
+        (50, Settings(first_rung=0.33), [17, 33]),
         (3, Settings(), [2, 2]),
         (2, Settings(), []),
         (100, Settings(first_rung=0.07, reduction=3), [7, 21, 63]),
@@ -140,7 +158,7 @@ def test_rungs_lie_after_the_warm_up_and_before_the_end(epochs, settings, expect
 
 
 def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
-    asha = Asha(Settings(), [ended(0, {"epochs": 12}, 60.0, "pruned", epoch=4)])
+    asha = Asha(Settings(), [ended(0, {"epochs": 12}, 60.0, "pruned", epoch=3)])
     assert not asha.passes(1, 0, 59.0)
     assert asha.passes(2, 0, 61.0)
     assert asha.passes(2, 1, 10.0)
@@ -226,7 +244,7 @@ ENQUEUED = {"encoder": ["none", "mlp", "bilstm"], "lr": {"low": 1e-3, "high": 0.
 def test_enqueued_configurations_run_first_and_once_and_the_rest_of_them_is_sampled():
     spec = load_spec(None, ENQUEUED | {"enqueue": [{"encoder": "mlp", "lr": 0.05}, {"encoder": "none"}]})
     whole = optimise(spec)
-    assert [record.proposer for record in whole[:3]] == ["enqueue", "enqueue", "tpe"]
+    assert [record.proposer for record in whole[:3]] == ["enqueue", "enqueue", "random"]
     assert [record.params["encoder"] for record in whole[:2]] == ["mlp", "none"]
     assert whole[0].params["lr"] == 0.05 != whole[1].params["lr"]
     assert [record.params for record in optimise(spec, optimise(spec, until=1))] == [each.params for each in whole]

@@ -1,7 +1,7 @@
 """Editions let what a command means improve, while a search goes on with the meaning that it began with.
 
-Edition 2 changed the shipped spaces, cleans text as each backbone's makers do, gives a data set one pixel range, and
-drops the parameters that a single epoch makes idle.
+Edition 2 changed the shipped spaces, cleans text as each backbone's makers do, gives a data set one pixel range,
+drops the parameters that a single epoch makes idle, has an earlier first rung, and confirms leaders that differ.
 """
 
 import hashlib

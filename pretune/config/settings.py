@@ -165,7 +165,7 @@ class Settings:
     confirm_seeds: int = _setting(3, Integer(2, 100), "Reruns of each.", key="confirm.seeds", shapes_results=False)
     asha: bool = _setting(True, Flag(), "Stop weak trials early. A map of the next two keys also turns it on.")
     first_rung: float = _setting(
-        0.33, Real(0.01, below=1), "The share of its epochs after which a trial is first judged.", key="asha.first_rung"
+        0.2, Real(0.01, below=1), "The share of its epochs after which a trial is first judged.", key="asha.first_rung"
     )
     reduction: float = _setting(
         2.0, Real(1.1, below=100), "About one trial in this many passes a rung.", key="asha.reduction"
@@ -253,3 +253,7 @@ SETTINGS = {
 """By their keys in a search file, where `asha.reduction` is `reduction` inside the map `asha`."""
 
 DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
+
+
+def defaults_in(edition: int) -> dict[str, Any]:
+    return DEFAULTS | ({"asha.first_rung": 0.33} if edition == 1 else {})

@@ -14,7 +14,7 @@ from pretune.config.descriptions import Descriptions
 from pretune.config.editions import EDITION
 from pretune.config.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.config.reconciling import Reconciler
-from pretune.config.settings import DEFAULTS, S3, SETTINGS, Settings
+from pretune.config.settings import S3, SETTINGS, Settings, defaults_in
 from pretune.config.space import Choice, Dimension, Range, Space
 from pretune.config.values import read_configurations, read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
@@ -75,7 +75,8 @@ class Spec:
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
         # Without the defaults, so that a release that adds a setting still finds the folder.
-        chosen = {key: value for key, value in self.identity().items() if value != DEFAULTS.get(key)}
+        defaults = defaults_in(self.edition)
+        chosen = {key: value for key, value in self.identity().items() if value != defaults.get(key)}
         if "plugins" in chosen:  # by name alone, so that a changed file meets its folder and is refused
             chosen["plugins"] = list(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
@@ -169,7 +170,8 @@ def load_spec(
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError(f"{count} with the settings:{bullets(problems)}")
-    given: dict[str, Any] = {SETTINGS[key].attribute: value for key, value in values.items() if key in SETTINGS}
+    settled = defaults_in(edition) | values
+    given: dict[str, Any] = {setting.attribute: settled[key] for key, setting in SETTINGS.items()}
     name = path.stem if path else "train"
     notes = [*warnings, *notes]
     settings = Settings(**given | _space_of(values, registry).first_variant)

@@ -5,7 +5,7 @@ Ray's own `OptunaSearch` records stopped trials as complete, repeats configurati
 
 import random
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
 import optuna
@@ -13,20 +13,23 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from pretune.config.settings import Settings
-from pretune.config.space import Choice, Dimension, Space
+from pretune.config.space import ALIKE_WITHIN, Choice, Dimension, Space
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
 from pretune.runs.records import Proposer, Record
 from pretune.runs.rungs import rung_objectives
+from pretune.search.effort import effort
 from pretune.seeds import derive_seed
 
 _ATTEMPTS = 12
 _CANDIDATES = 1000
+_KEPT_APART = 100  # later trials may refine
+_RELENTING = 0.8
 
 
 def startup_trials(trials: int) -> int:
     """Return how many random trials must end before TPE takes over."""
-    return min(max(1, trials // 4), 20)
+    return min(max(4, trials // 4), 20)
 
 
 class Study:
@@ -38,6 +41,7 @@ class Study:
         """The `enqueued` configurations go first, of about so many `trials` in all."""
         self._space, self._settings, self._trials = space, settings, trials
         self._seen: set[Hashable] = set()
+        self._tried: list[Params] = []
         self._open: dict[int, optuna.Trial] = {}
         self._ended = 0
         self.enqueued = [*enqueued]
@@ -54,31 +58,50 @@ class Study:
         if enqueued := self._next_enqueued(number):
             self._reopen(number, enqueued)
             return enqueued, "enqueue"
-        startup = startup_trials(self._trials)
-        by_tpe = self._settings.sampler == "tpe" and self._ended >= startup
+        by_tpe = self._settings.sampler == "tpe" and self._ended >= startup_trials(self._trials)
+        params = self._best_candidate(number, by_tpe)
+        proposer: Proposer = "tpe" if by_tpe and params else "random"
+        params = params or self._any_unseen(number)
+        if params is None:
+            return None
+        self._reopen(number, params)
+        return params, proposer
+
+    def _best_candidate(self, number: int, by_tpe: bool) -> Params | None:
+        """Before TPE, take the cheaper of two, so that it has something to learn from sooner."""
+        candidates = self._candidates(number, by_tpe)
+        if self._settings.sampler == "random" or len(self._tried) >= _KEPT_APART:
+            return next(candidates, None)
+        rivals = islice(self._distinct(candidates), 1 if by_tpe else 2)
+        return min(rivals, key=lambda params: effort(params, self._space.registry), default=None)
+
+    def _distinct(self, candidates: Iterator[Params]) -> Iterator[Params]:
+        """Pass over what is nearly an earlier run, but ask for less distance each time, since a range fills up."""
+        within = ALIKE_WITHIN
+        for params in candidates:
+            if any(self._space.are_alike(params, earlier, within) for earlier in self._tried):
+                within *= _RELENTING
+            else:
+                yield params
+
+    def _candidates(self, number: int, by_tpe: bool) -> Iterator[Params]:
         for attempt in range(_ATTEMPTS):
             # Seeding each proposal makes a resumed search go on as if it had never stopped.
-            self.optuna.sampler = _sampler(
-                by_tpe, derive_seed(self._settings.seed, "sampler", number, attempt), attempt
-            )
+            seed = derive_seed(self._settings.seed, "sampler", number, attempt)
+            self.optuna.sampler = _sampler(by_tpe, seed, attempt)
             trial = self.optuna.ask()
             params = self._sample(trial)
-            if self._space.identity(params) not in self._seen:
-                self._mark_seen(params)
-                self._open[number] = trial
-                return params, "tpe" if by_tpe else "random"
             self.optuna.tell(trial, state=TrialState.FAIL)  # which samplers ignore
+            if self._space.identity(params) not in self._seen:
+                yield params
 
+    def _any_unseen(self, number: int) -> Params | None:
         generator = random.Random(derive_seed(self._settings.seed, "unseen", number))
         everything = self._space.configurations(generator)
         unseen = list(
             islice((each for each in everything if self._space.identity(each) not in self._seen), _CANDIDATES)
         )
-        if not unseen:
-            return None
-        params = generator.choice(unseen)
-        self._reopen(number, params)
-        return params, "random"
+        return generator.choice(unseen) if unseen else None
 
     def is_untrained_next(self, number: int) -> bool:
         """Tell whether this trial would be an enqueued one without epochs."""
@@ -121,6 +144,7 @@ class Study:
         """A run from outside the space tells the sampler about those of its values that lie inside."""
         values, space = self._space.registry.configure(params) | params, self._space
         inside = [name for name in space.searched if values.get(name) is not None and space.holds(name, values[name])]
+        self._tried.append(params)
         self.optuna.sampler = optuna.samplers.RandomSampler()
         self.optuna.enqueue_trial({name: values[name] for name in inside})
         return self.optuna.ask({name: distribution(space.searched[name]) for name in inside})

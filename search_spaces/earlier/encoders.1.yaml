@@ -1,4 +1,4 @@
-# Replaced by 14626eb97e7e
+# Replaced by 2ab4bab45fb2
 # PRE's encoder ablations as one search. It needs no data of yours, and two cores will do.
 #
 #   pretune search --space search_spaces/encoders.yaml
