@@ -74,6 +74,8 @@ services:
       - --backend-store-uri=postgresql+psycopg2://mlflow@database/mlflow
       - --artifacts-destination=s3://mlflow
       - --allowed-hosts=localhost:*,127.0.0.1:*,${MLFLOW_ADDRESS:-127.0.0.1}:5000
+      # Without this, the pages at a private address are refused their own server's runs.
+      - --cors-allowed-origins=http://${MLFLOW_ADDRESS:-127.0.0.1}:5000
     ports: ["${MLFLOW_ADDRESS:-127.0.0.1}:5000:5000"]
 
 volumes:

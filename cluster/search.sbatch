@@ -43,7 +43,7 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
     ray_folder=$(mktemp -d /tmp/ray.XXXXXX) # short, since it holds sockets
     RAY_AUTH_TOKEN=$(python -c "import secrets; print(secrets.token_hex(32))")
     port=$(free_port)
-    ip=$(hostname --ip-address | cut -d " " -f 1)
+    ip=$(python -c "import socket; print(socket.gethostbyname(socket.gethostname()))") # always IPv4
     export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
     export -f node
     # Without this file in its home, the head asks the clouds' metadata addresses where it runs.
@@ -57,7 +57,9 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
         sleep 1
     done
     workers=$((SLURM_JOB_NUM_NODES - 1))
-    srun --nodes=$workers --ntasks=$workers --exclude="$SLURMD_NODENAME" --kill-on-bad-exit=0 --wait=0 \
+    # Some versions of srun do not inherit the job's cores, and would bind each node's Ray to one.
+    srun --nodes=$workers --ntasks=$workers --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+        --exclude="$SLURMD_NODENAME" --kill-on-bad-exit=0 --wait=0 \
         bash -c 'node "$@"' - --address="$ip:$port" >/dev/null &
     started+=($!)
     address=(--address "$ip:$port")

@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 import sqlite3
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from pretune.atomic import write_atomically
@@ -18,6 +20,7 @@ from pretune.paths import user_path
 # `PRETUNE_CACHE` may name a folder that holds other things, which `clear` must spare.
 _OWN_FILE = re.compile(r"(features|pictures|tokens)-v\d+[\w-]*\.sqlite")
 _OWN_FOLDER = re.compile(r"(pixels|hidden|towers)-v\d+[\w-]*")
+_MARK = ".pretune-in-use-"
 _LABEL = "pretune-holds.txt"
 
 
@@ -31,6 +34,11 @@ class Cache:
     def get(self, key: bytes) -> bytes | None:
         row = self.connection.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone()
         return None if row is None else bytes(row[0])
+
+    def discard(self, key: bytes) -> None:
+        """Make way for a sound value."""
+        with suppress(sqlite3.OperationalError), self.connection:
+            self.connection.execute("DELETE FROM entries WHERE key = ?", (key,))
 
     def add(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
         rows = list(entries)
@@ -73,13 +81,42 @@ def open_cache(name: str, holds: str, *, must_keep: bool = True) -> Iterator[Cac
             if must_keep:
                 raise
             connection = _connect(":memory:", holds)
-        with closing(connection):
+        with closing(connection), cache_in_use():
             yield Cache(connection, must_keep)
     except sqlite3.Error as error:
         raise InputError(
             f"The cache {path} cannot be used: {cause_of(error)}. "
             "Delete that file if it is damaged, or set PRETUNE_CACHE to a folder that is writable and has room."
         ) from error
+
+
+@contextmanager
+def cache_in_use() -> Iterator[None]:
+    """Keep `clear` away. The mark is a locked file, and so means nothing once its process has died."""
+    mark = cache_folder() / f"{_MARK}{os.getpid()}-{uuid.uuid4().hex[:8]}"
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # a cache that is read-only, or on a disk without locks
+            stack.enter_context(filelock.FileLock(mark))
+        try:
+            yield
+        finally:
+            stack.close()
+            with suppress(OSError):
+                mark.unlink()
+
+
+def _refuse_while_in_use() -> None:
+    for mark in cache_folder().glob(f"{_MARK}*"):
+        try:
+            with filelock.FileLock(mark, timeout=0):
+                pass
+        except filelock.Timeout:
+            process = mark.name.removeprefix(_MARK).partition("-")[0]
+            raise InputError(
+                f"Another pretune, process {process}, is using {cache_folder()}, so nothing was cleared. "
+                "Wait for it or stop it, and run this again."
+            ) from None
+        mark.unlink(missing_ok=True)
 
 
 def _connect(place: Path | str, holds: str) -> sqlite3.Connection:
@@ -105,6 +142,7 @@ def cache_files() -> list[CacheFile]:
 
 
 def clear(files: Iterable[CacheFile]) -> None:
+    _refuse_while_in_use()
     for file in files:
         if Path(file.path).is_dir():
             shutil.rmtree(file.path)

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause and the remedy."""
 
 
+class UnusableImageError(InputError):
+    """An image may be sound, but pretune cannot take it. The message has a remedy, and lacks the file's name."""
+
+
 def suggest(typed: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or all of them when none is near."""
     names = {name.lower(): name for name in known}

@@ -25,7 +25,8 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
         if held:
             raise _UnwindError
 
-    interrupting = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
+    # Not all of `signal.Signals`, which on Windows has events that cannot have a handler.
+    interrupting = [each for each in signal.valid_signals() if signal.getsignal(each) is signal.default_int_handler]
     numbers = interrupting if threading.current_thread() is threading.main_thread() else []
     for number in numbers:
         signal.signal(number, hold)

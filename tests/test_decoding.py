@@ -1,14 +1,16 @@
 """However a picture is stored, the model sees what a person would."""
 
 import io
+import json
 import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from pretune.data.decoding import decode, extent_of, open_image
 from pretune.data.pixel_range import EACH, range_of
+from pretune.inference.inputs import open_pictures
 
 RAMP = np.add.outer(np.linspace(0, 100, 24), np.linspace(0, 155, 40)).round().astype("uint8")
 GREY = Image.fromarray(RAMP)
@@ -91,3 +93,54 @@ def test_faulty_metadata_does_not_break_a_sound_picture():
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + sideways + resolution_as_text + bytes(4)
     assert distance(decode(saved(COLOUR.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)), COLOUR) < 4
     assert distance(decode(saved(COLOUR, "PNG", exif=b"junk in place of EXIF")), COLOUR) == 0
+
+
+def faults_of(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    return [picture.fault for picture in open_pictures([str(tmp_path / name) for name in files])]
+
+
+def test_a_large_colour_profile_or_text_does_not_break_a_png():
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "history " * 300_000, zip=True)
+    assert distance(decode(saved(COLOUR, "PNG", icc_profile=bytes(3_000_000), pnginfo=text)), COLOUR) == 0
+
+
+def test_heic_is_read_upright_under_any_name_or_refused_with_both_remedies(tmp_path, monkeypatch, cli):
+    from pillow_heif import from_pillow
+
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    sideways = COLOUR.transpose(Image.Transpose.ROTATE_90)
+    from_pillow(sideways).save(file := io.BytesIO(), quality=-1, chroma=444, exif=exif.tobytes())
+    assert distance(decode(file.getvalue()), COLOUR) < 4
+    whole, cut = faults_of(tmp_path, {"photo.jpg": file.getvalue(), "cut.heic": file.getvalue()[:30]})
+    assert (whole, cut) == (None, "it is HEIC, but cannot be decoded. Save it as JPEG from the original")
+
+    monkeypatch.setattr("pretune.data.heic.is_readable", lambda: False)
+    for name in ("a/1.jpg", "b/2.jpg", "b/3.HEIC"):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_bytes(file.getvalue() + name.encode())
+    problems = "\n".join(json.loads(cli("data", "data", "--json").stdout)["problems"])
+    assert "1.jpg: it is HEIC. Run 'pip install pillow-heif', or save it as JPEG" in problems
+    assert "HEIC photos are ignored (1), such as b/3.HEIC. Run 'pip install pillow-heif', or save" in problems
+    assert "Restore" not in problems
+
+
+def test_a_vast_image_is_reduced_where_it_fits_and_refused_where_it_does_not(tmp_path, monkeypatch):
+    for name, value in (("_WHOLE_PIXELS", 10_000), ("_REDUCED_PIXELS", 1600), ("_MOST_BYTES", 100_000)):
+        monkeypatch.setattr(f"pretune.data.sizes.{name}", value)
+    vast = COLOUR.resize((320, 180))
+    for file in (saved(vast, "JPEG", quality=95), saved(vast.convert("P"), "PNG")):
+        assert decode(file).size == (53, 30)
+    assert distance(decode(saved(vast, "JPEG", quality=95)), vast.resize((53, 30))) < 16
+    [fault] = faults_of(tmp_path, {"vast.png": saved(vast, "PNG")})
+    assert fault.startswith("at 320 x 180 pixels, it would take")
+
+
+def test_a_sliver_and_an_image_beyond_any_limit_are_refused_with_their_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3_000_000)
+    sizes = {"wide.png": (2_000_000, 1), "tall.png": (2, 5000), "vast.png": (3000, 3000)}
+    wide, tall, vast = faults_of(tmp_path, {name: saved(Image.new("1", size), "PNG") for name, size in sizes.items()})
+    assert wide == "at 2,000,000 x 1 pixels, it is over 1,000 times as long as it is wide. Crop it"
+    assert (tall[:12], vast) == ("at 2 x 5,000", "it has more than 6 megapixels. Make it smaller")

@@ -124,14 +124,14 @@ def test_clutter_wrappers_and_link_loops_change_nothing(folders, look, tmp_path)
 
 
 def test_what_is_ignored_is_pointed_out(folders):
-    (folders / "cat/IMG_1.HEIC").write_text("")
+    (folders / "cat/IMG_1.CR2").write_text("")
     (folders / "emu").mkdir()
     tiny.write_picture(folders / "dog/puppies/A.JPG")
     tiny.write_picture(folders / "dog" / os.fsdecode(b"caf\xe9.png"))
     dataset = load_dataset(str(folders))
     assert sum(sizes(dataset)) == 42
     assert "without images are ignored: emu." in dataset.warnings[0]
-    assert "(.heic: 1), such as cat/IMG_1.HEIC" in dataset.warnings[1]
+    assert "(.cr2: 1), such as cat/IMG_1.CR2" in dataset.warnings[1]
 
 
 def test_numbers_sort_as_numbers_and_accents_are_composed(tmp_path):

@@ -55,6 +55,7 @@ SAVED = {
     "other header": text([["File name", "Class", "Set"], *ROWS]),
     "unknown split heading": text([["path", "label", "data set"], *ROWS]),
     "notes of two lines": text([[*HEADER, "note"], *([*row, 'a "b"\nc'] for row in ROWS)]),
+    "foreign header": text([["foto", "art", "teil"], *ROWS]),
     "no header": text(ROWS),
     "repeated header": text([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
     "backslashes": text([HEADER, *([".\\" + path.replace("/", "\\"), *rest] for path, *rest in ROWS)]),
@@ -94,7 +95,6 @@ def test_paths_may_be_absolute_or_start_in_a_folder_beside_the_table(folders, tm
     [
         (text().encode("cp1252", "replace"), "Save it as 'CSV UTF-8'"),
         ("", "no header with a 'path' and a 'label'"),
-        (text([["foto", "breite", "teil"], *ROWS]), "no header with a 'path' and a 'label'"),
         (text([["image", "class", "category"], *ROWS]), "'class' and 'category' could each be the label"),
         (text([["path", "label", "Label"], *ROWS]), "'label' and 'Label' could each be"),
         ("path,label\ncat/1.png,cat, tabby\n", "line 2: it has more cells"),

@@ -143,3 +143,12 @@ def test_without_pyav_the_remedy_is_named(folders, look, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(InputError, match="pip install av"):
         look(folders, skip_broken=True)
+
+
+@pytest.mark.parametrize("ending", ["avi", "mkv"])
+def test_a_title_that_is_not_utf8_does_not_matter(tmp_path, ending):
+    with av.open(file := tmp_path / f"a.{ending}", "w") as container:
+        stream = container.add_stream("mpeg4", 25, width=32, height=16)
+        container.metadata["title"] = stream.metadata["title"] = "MXller"
+        container.mux([*stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 16)))), *stream.encode()])
+    assert len(decode_video(file.read_bytes().replace(b"MXller", b"M\xfcller"), 2)) == 2

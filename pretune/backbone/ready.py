@@ -26,6 +26,7 @@ from pretune.backbone.transformer import UNCHANGED, Transformer
 from pretune.backbone.vision_transformer import VisionTransformer
 from pretune.cache import cache_folder, label_folder, open_cache
 
+_IDS = TypeAdapter(list[int])
 _FRAME = ("start", "end", "pad", "positions", "unknown")
 
 
@@ -97,10 +98,12 @@ def _read(file: Path, identity: BackboneIdentity, original: Callable[[], Backbon
     def encode(text: str) -> list[int]:
         with open_cache("tokens-v1", "the tokens of class names", must_keep=False) as known:
             key = json.dumps([identity.fingerprint, file.stem, text]).encode()
-            if not (ids := known.get(key)):
-                ids = json.dumps(original().text.tokenizer.encode(text)).encode()
-                known.add([(key, ids)])
-        return list(json.loads(ids))
+            with suppress(ValueError):  # it is not there, or is damaged
+                return _IDS.validate_json(known.get(key) or b"")
+            ids = list(original().text.tokenizer.encode(text))
+            known.discard(key)
+            known.add([(key, _IDS.dump_json(ids))])
+        return ids
 
     frame = about["frame"] | {"start": tuple(about["frame"]["start"])}
     tokenizer = Tokenizer(

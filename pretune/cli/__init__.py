@@ -10,7 +10,6 @@ import warnings
 from typing import Annotated
 
 import typer
-from PIL import Image
 
 from pretune import __version__
 from pretune.allocator import keep_freed_memory
@@ -32,6 +31,7 @@ from pretune.cli.selftest import selftest
 from pretune.cli.status import status
 from pretune.cli.train import train
 from pretune.cli.ui import ui
+from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
 from pretune.report.reference import help_text
 from pretune.training.history import DivergedError
@@ -75,7 +75,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit refuses the photos of 200-megapixel phones
+    allow_large_images()
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and without the file's name
     keep_freed_memory()
     atexit.register(gc.freeze)  # or Python spends a second collecting the libraries' objects as it exits

@@ -12,7 +12,7 @@ from pretune.cli import flags
 
 
 def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete these files. Do so while no pretune runs.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Delete these files, unless a pretune is using them.")] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Show or clear the cache of image features, pixels and hidden states, which $PRETUNE_CACHE moves."""

@@ -19,10 +19,11 @@ from pretune.cluster.failures import failure_of
 from pretune.cluster.resources import Share
 from pretune.config.settings import Settings
 from pretune.data.inspection import DECODING_THREADS
+from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
 from pretune.features.needs import Form
 from pretune.features.reader import Job
-from pretune.features.views import Framing, View
+from pretune.features.views import Framing, View, unchanged_file
 from pretune.training.failure import ATTEMPTS
 
 
@@ -32,6 +33,7 @@ class Extractor:
     def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
+        allow_large_images()
         self._tower, self._compute = tower, compute
         self._decoders = ThreadPoolExecutor(DECODING_THREADS if compute.device == "cuda" else threads)
 
@@ -107,7 +109,7 @@ class ClusterExtractors:
 
 def _with_content(view: View) -> View:
     example = view.picture.example
-    return replace(view, picture=replace(view.picture, example=replace(example, source=example.read())))
+    return replace(view, picture=replace(view.picture, example=replace(example, source=unchanged_file(view.picture))))
 
 
 def _allow_retry(error: RayError, attempts_left: bool) -> None:

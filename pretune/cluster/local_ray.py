@@ -1,7 +1,9 @@
 """A Ray of our own on this machine: on loopback, asking nothing of any other host, and silent."""
 
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +12,9 @@ from pathlib import Path
 import psutil
 
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT, diverted_to, environment, replaced, skip, starting
+from pretune.errors import InputError
 from pretune.interrupts import deferred_interrupts
+from pretune.memory import memory_limit
 
 _LOCAL_ENVIRONMENT = {
     # Loopback only. Otherwise Ray listens on the LAN, and finds its address there by way of a public DNS server.
@@ -20,6 +24,7 @@ _LOCAL_ENVIRONMENT = {
 }
 # Ray adds about 70 characters for its sockets, whose paths may have 103.
 _LONGEST_TEMP_FOLDER = 30
+_STORE_SHARE, _SMALLEST_STORE = 0.3, 10**9  # the first is Ray's own
 _ALLOCATED = "SLURM_CPUS_ON_NODE"
 
 
@@ -27,9 +32,8 @@ _ALLOCATED = "SLURM_CPUS_ON_NODE"
 def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
     """Start Ray and stop it afterwards. A program that has already connected to one keeps that."""
     variables = RAY_ENVIRONMENT | _LOCAL_ENVIRONMENT
-    if len(tempfile.gettempdir()) > _LONGEST_TEMP_FOLDER and os.name == "posix":
-        variables["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", "/tmp")
-    with environment(variables), ExitStack() as stack:
+    with ExitStack() as stack:
+        stack.enter_context(environment(variables | {"RAY_TMPDIR": stack.enter_context(_temp_folder())}))
         import ray
         from ray._private import node, ray_constants
 
@@ -44,14 +48,46 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
                     address="local",
                     num_cpus=_cores(),
                     num_gpus=gpus,
+                    object_store_memory=_store_bytes(),
                     resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
                     include_dashboard=False,
                     configure_logging=False,
                     log_to_driver=False,
                 )
-            if os.name == "posix":
+            if sys.platform != "win32":
                 stack.enter_context(_agents_watched())
         yield
+
+
+@contextmanager
+def _temp_folder() -> Iterator[str]:
+    """Yield the user's folder for Ray's files, or a short link to it."""
+    chosen = os.environ.get("RAY_TMPDIR")
+    usual = tempfile.gettempdir() if sys.platform != "darwin" else "/tmp"
+    if sys.platform == "win32" or len(os.fsencode(chosen or usual)) <= _LONGEST_TEMP_FOLDER:
+        yield chosen or usual
+    elif not chosen:
+        yield "/tmp"
+    else:
+        with ExitStack() as stack:
+            try:
+                Path(chosen).mkdir(parents=True, exist_ok=True)
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pt", dir="/tmp")), "r")
+                link.symlink_to(Path(chosen).absolute())
+            except OSError as error:
+                raise InputError(
+                    f"RAY_TMPDIR is too long for Ray's sockets, and no short link to it can be made ({error}). "
+                    f"Shorten it to {_LONGEST_TEMP_FOLDER} characters, in a folder that is writable."
+                ) from error
+            yield str(link)
+
+
+def _store_bytes() -> int | None:
+    """Ray heeds a container's limit, but would size its store by all the memory of a scheduler's machine."""
+    limit = memory_limit()
+    is_limited = limit < psutil.virtual_memory().total and Path("/dev/shm").is_dir()
+    share = int(min(_STORE_SHARE * limit, 0.9 * shutil.disk_usage("/dev/shm").free)) if is_limited else 0
+    return share if share >= _SMALLEST_STORE else None
 
 
 @contextmanager
@@ -69,6 +105,7 @@ def _agents_watched() -> Iterator[None]:
 
 def _is_agent(process: psutil.Process) -> bool:
     """Workers, which end by themselves, have process groups of their own."""
+    assert sys.platform != "win32"
     try:
         return os.getpgid(process.pid) == os.getpgrp()
     except ProcessLookupError:
@@ -80,6 +117,6 @@ def _cores() -> int:
     from ray._private.utils import get_num_cpus
 
     limits = [int(get_num_cpus(override_docker_cpu_warning=True)), *map(int, os.environ.get(_ALLOCATED, "").split())]
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
     return max(1, min(limits))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretune.config.editions import EARLIER, definition_in
+from pretune.config.keys import advice_for
 from pretune.config.settings import SETTINGS
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
@@ -19,6 +20,7 @@ SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else
 MAX_BYTES = 1_000_000
 
 _GROUPS = {key.split(".")[0] for key in SETTINGS if "." in key}
+_MAPS = {"parameters": "{lr: [0.002, 0.02]}", "resources": "{cpu: 2, gpu: 0.25}", "columns": "{label: species}"}
 _COMMAND_LINE = "command line"
 
 
@@ -132,7 +134,8 @@ def _entries(
                 elif name in SETTINGS or name in _GROUPS:
                     problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")
                 else:
-                    problems.append(f"{where(item)}: {name}: unknown parameter. {suggest(name, registry.parameters)}")
+                    advice = advice_for(name, [*registry.parameters, *SETTINGS])
+                    problems.append(f"{where(item)}: {name}: unknown parameter. {advice}")
         elif key in _GROUPS and node.value is None:
             yield from (Entry(name, node, where(node), folder) for name in SETTINGS if name.split(".")[0] == key)
         elif key in _GROUPS and inner is not None:
@@ -148,11 +151,16 @@ def _entries(
             problems.append(f"{where(node)}: {key}: write this as a map, '{key.replace('.', ': {')}: ...}}'.")
         elif key in SETTINGS:
             yield Entry(key, node, where(node), folder)
-        elif key in ("parameters", "resources"):
-            example = "{cpu: 2, gpu: 0.25}" if key == "resources" else "{lr: [0.002, 0.02]}"
-            problems.append(f"{where(node)}: {key}: it must be a map, such as {example}.")
+        elif key in _MAPS:
+            problems.append(f"{where(node)}: {key}: it must be a map, such as {_MAPS[key]}.")
         elif key in registry.parameters:
             problems.append(f"{where(node)}: {key}: this is a parameter. Indent it under 'parameters:'.")
         else:
-            known = [*SETTINGS, "resources", *(["extends", "parameters"] if folder else []), *registry.parameters]
-            problems.append(f"{where(node)}: {key}: unknown key. {suggest(key, known)}")
+            known = [
+                *SETTINGS,
+                "resources",
+                "columns",
+                *(["extends", "parameters"] if folder else []),
+                *registry.parameters,
+            ]
+            problems.append(f"{where(node)}: {key}: unknown key. {advice_for(key, known)}")

@@ -9,6 +9,7 @@ from pretune.data.classes import BaseClasses
 from pretune.data.draw import Draw, Shots
 from pretune.data.files import DEFAULT_FRAMES
 from pretune.data.pixel_range import PixelRange
+from pretune.data.reading import LAYOUTS, Reading
 from pretune.data.sources import DIGITS
 from pretune.kinds import (
     Configurations,
@@ -53,6 +54,7 @@ _STORAGE = Text(
     "a folder, or s3://BUCKET/PREFIX without keys or options",
     lambda text: bool(re.fullmatch(r"s3://[\w.-]+(/[^/?#]+)*/?", text) if "://" in text else text),
 )
+_COLUMN = Text("a heading, or a number from 1")
 _SHOTS = Integer(1, 1_000_000, or_word="all")
 _SEED = Integer(0, 2**32 - 1)
 # So far apart that searches with nearby seeds do not confirm on each other's draws.
@@ -65,6 +67,12 @@ class Settings:
 
     data: str | list[str] = _setting(DIGITS, Several(DATA), "The images. Several data sets are scored by their mean.")
     backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model. A list is a choice for the trials.")
+    layout: str = _setting(
+        "auto", OneOf(LAYOUTS), "What a data folder holds: folders of classes, of splits or of batches, or a table."
+    )
+    path_column: str | None = _setting(None, _COLUMN, "A table's column of paths.", key="columns.path")
+    label_column: str | None = _setting(None, _COLUMN, "A table's column of labels.", key="columns.label")
+    split_column: str | None = _setting(None, _COLUMN, "A table's column of splits, or none.", key="columns.split")
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
@@ -201,6 +209,10 @@ class Settings:
     @property
     def sources(self) -> list[str]:
         return self.data if isinstance(self.data, list) else [self.data]
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.layout, self.path_column, self.label_column, self.split_column)
 
     @property
     def pixel_scale(self) -> PixelRange | None:

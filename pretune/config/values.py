@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from pretune.config.keys import advice_for
 from pretune.config.space import Choice, Dimension, Range
 from pretune.config.yaml_tree import Node
 from pretune.data.classes import tidy
@@ -73,7 +74,7 @@ def read_configurations(node: Node, kinds: Mapping[str, Kind]) -> list[dict[str,
 
 def _read_named(name: str, node: Node, kinds: Mapping[str, Kind]) -> Value:
     if name not in kinds:
-        raise InputError(f"{name} is no parameter. {suggest(name, kinds)}")
+        raise InputError(f"{name} is no parameter. {advice_for(name, kinds)}")
     try:
         return read_single(node, kinds[name])
     except InputError as error:

@@ -1,6 +1,7 @@
 """What the classes are called, and which of them are trained on."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,16 +40,23 @@ class Classes:
         return self.own == self.names and (halves or self.base_count in (0, len(self.names)))
 
 
-def arrange(own: Sequence[str], class_names: Mapping[str, str], base_classes: BaseClasses) -> Classes:
-    """Rename a data set's classes, and put the base ones first. A list of those may use either name."""
-    known = set(own)
+def arrange(
+    own: Sequence[str], class_names: Mapping[str, str], base_classes: BaseClasses, said: Mapping[str, str] | None = None
+) -> Classes:
+    """Rename a data set's classes, and put the base ones first. A list of those may use either name.
+
+    The data may have `said` what its numbers stand for.
+    """
+    worded = {name: (said or {}).get(name, name) for name in own}
+    given = {name: class_names.get(name) or class_names.get(worded[name]) for name in own}
+    known = {*own, *worded.values()}
     problems = []
     # A map for a larger set of classes will do, as long as it leaves none of these out.
-    unmapped, unknown = [name for name in own if name not in class_names], [*class_names.keys() - known]
+    unmapped, unknown = [name for name in own if not given[name]], [*class_names.keys() - known]
     if unmapped and unknown:
         problems += [f"class_names: {_unknown(key, unmapped)}" for key in sorted(unknown)[:3]]
         problems.append(f"class_names: to keep entries for other classes, give words for these too: {some(unmapped)}.")
-    names = [class_names.get(name, name) for name in own]
+    names = [given[name] or worded[name] for name in own]
     if isinstance(base_classes, str):
         base = set(range(len(own) if base_classes == "all" else math.ceil(len(own) / 2)))
     else:
@@ -70,6 +78,11 @@ def base_first(own: Sequence[str], names: Sequence[str], base: set[int]) -> Clas
 def tidy(name: str) -> str:
     """Return a name in one spelling, however its accents and spaces were typed."""
     return " ".join(normalize("NFC", name).split())
+
+
+def is_code(name: str) -> bool:
+    """Tell whether a class is called by a number or a WordNet id, which tell the model nothing."""
+    return bool(re.fullmatch(r"n?\d+", name))
 
 
 def words(name: str) -> str:

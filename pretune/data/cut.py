@@ -1,7 +1,9 @@
 """Making the splits that data lacks. The cut depends on the names of the files and on nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from posixpath import join, normpath
 from unicodedata import normalize
 
 from pretune.data.dataset import SPLITS, Dataset, Example
@@ -9,33 +11,45 @@ from pretune.seeds import derive_seed
 
 _SHARES = {"val": 0.2, "test": 0.3}
 
-SPLIT_NAMES = {
-    word + ending: split
-    for split, words in zip(SPLITS, ("train training", "val valid validation", "test testing"), strict=True)
-    for word in words.split()
-    for ending in ("", "_set", " set", "_data", "_images")
-}
-"""What users call the splits, in lower case."""
 
-Files = Mapping[str, Mapping[str, list[str]]]
-"""Image paths by split and then by class."""
+@dataclass(frozen=True)
+class Inventory:
+    """The images that some folders or tables give, before any split is cut."""
 
+    root: Path
+    images: Mapping[str, Mapping[str, list[str]]]
+    """Paths from the root, by split and then by class."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    words: Mapping[str, str] = field(default_factory=dict)
 
-def split_listing(listing: Files, root: Path, warnings: list[str]) -> Dataset:
-    """Number the classes, and cut any split that is missing from `train`."""
-    classes = sorted({name for part in listing.values() for name in part})
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=int)
-    missing = [split for split in _SHARES if not listing.get(split)]
-    splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
-    for label, name in enumerate(classes):
-        given = {
-            split: [Example(path, label, root) for path in sorted(listing.get(split, {}).get(name, ()))]
-            for split in SPLITS
-        }
-        for split, examples in (given | cut_off(given["train"], missing)).items():
-            splits[split] += examples
-    return Dataset(classes, splits["train"], splits["val"], splits["test"], cut=missing, warnings=warnings)
+    @property
+    def classes(self) -> list[str]:
+        names = sorted({name for part in self.images.values() for name in part})
+        return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+
+    def rows(self, above: Path) -> Iterator[tuple[str, str, str]]:
+        """Yield each image's path from a folder at or above the root, its class and its split."""
+        prefix = self.root.relative_to(above).as_posix()
+        for split, part in self.images.items():
+            for name, paths in part.items():
+                yield from ((normpath(join(prefix, path)), name, split) for path in paths)
+
+    def dataset(self) -> Dataset:
+        """Number the classes, and cut any split that is missing from `train`."""
+        classes, missing = self.classes, [split for split in _SHARES if not self.images.get(split)]
+        splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
+        for label, name in enumerate(classes):
+            given = {
+                split: [Example(path, label, self.root) for path in sorted(self.images.get(split, {}).get(name, ()))]
+                for split in SPLITS
+            }
+            for split, examples in (given | cut_off(given["train"], missing)).items():
+                splits[split] += examples
+        train, val, test = splits.values()
+        return Dataset(
+            classes, train, val, test, cut=missing, warnings=self.warnings, notes=self.notes, words=self.words
+        )
 
 
 def cut_off(examples: list[Example], splits: Sequence[str]) -> dict[str, list[Example]]:

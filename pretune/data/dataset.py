@@ -1,5 +1,6 @@
 """Labelled images, whatever their source."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,5 +50,9 @@ class Dataset:
     cut: list[str] = field(default_factory=list)
     """The splits that the data lacked, and that were cut from `train`."""
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list, compare=False)
+    """How the data was read, where that took a guess."""
+    words: Mapping[str, str] = field(default_factory=dict)
+    """The data's own names for classes that it spells as numbers."""
     pooled: bool = False
     """Whether `train` holds the validation images too, for cross-validation."""

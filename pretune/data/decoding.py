@@ -6,9 +6,15 @@ from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
+from pretune.data.heic import is_heic, open_heic
 from pretune.data.pixel_range import Extent, PixelScale
+from pretune.data.sizes import manageable
+from pretune.errors import UnusableImageError
+
+# At its own limit of 1 MB, Pillow calls a PNG with a printer's colour profile or an editor's history broken.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 # Not every format that Pillow knows: for some it would run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -25,7 +31,12 @@ _UPRIGHTING = {
 
 
 def open_image(file: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(file), formats=_FORMATS)
+    try:
+        image = open_heic(file) if is_heic(file) else Image.open(io.BytesIO(file), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
+        raise UnusableImageError(f"it has more than {limit:.0f} megapixels. Make it smaller") from None
+    return manageable(image, may_change=True)
 
 
 def decode(file: bytes, scale: PixelScale = None, *, as_published: bool = False) -> Image.Image:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import normpath
 
+from pretune.data import heic
 from pretune.errors import InputError
 
 _IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
-ENDINGS = _IMAGES + _VIDEOS
+ENDINGS = _IMAGES + heic.ENDINGS + _VIDEOS
 DEFAULT_FRAMES = 8
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
@@ -23,6 +24,15 @@ def is_image(name: str) -> bool:
 
 def is_video(name: str) -> bool:
     return name.lower().endswith(_VIDEOS)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def lies_in(folder: Path, path: str) -> bool:
+    """Unlike Path's, this test takes an overlong name or a folder without permission for a miss."""
+    return os.path.isfile(folder / path)  # noqa: PTH113
 
 
 def written_path(text: str) -> str:
@@ -37,11 +47,19 @@ def children(folder: Path) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
-                    (folders if entry.is_dir() else files).append(entry.name)
+                if not is_clutter(entry.name):
+                    (folders if _is_folder(entry) else files).append(entry.name)
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror}. Check its path and permissions.") from error
     return sorted(folders), sorted(files)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that points at itself is a broken file, and no fault of its folder's."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
 
 
 @dataclass
@@ -57,21 +75,28 @@ class Walker:
         if any(each.is_relative_to(real) for each in above):
             return []  # a link that leads back up
         folders, files = children(self.root / folder)
-        self.passed_over += [f"{folder}/{name}" for name in files if not is_image(name)]
-        found = [f"{folder}/{name}" for name in files if is_image(name)]
+        self.passed_over += [f"{folder}/{name}" for name in files if not _is_taken(name)]
+        found = [f"{folder}/{name}" for name in files if _is_taken(name)]
         for name in folders:
             found += self.images(f"{folder}/{name}", (*above, real))
         return found
 
     def warnings(self) -> list[str]:
-        if not self.passed_over:
-            return []
-        endings = Counter(Path(name).suffix.lower() or "no ending" for name in self.passed_over)
-        counts = ", ".join(f"{ending}: {count}" for ending, count in endings.most_common(5))
-        return [
-            f"Files that are not named as images are ignored ({counts}), such as {self.passed_over[0]}. "
-            "If they are pictures, save them as JPEG, PNG, WebP, BMP or TIFF."
-        ]
+        warnings = []
+        if photos := [name for name in self.passed_over if is_image(name)]:
+            warnings.append(f"HEIC photos are ignored ({len(photos):,}), such as {photos[0]}. {heic.REMEDY}.")
+        if others := [name for name in self.passed_over if not is_image(name)]:
+            endings = Counter(Path(name).suffix.lower() or "no ending" for name in others)
+            counts = ", ".join(f"{ending}: {count}" for ending, count in endings.most_common(5))
+            warnings.append(
+                f"Files that are not named as images are ignored ({counts}), such as {others[0]}. "
+                "If they are pictures, save them as JPEG, PNG, WebP, BMP or TIFF."
+            )
+        return warnings
+
+
+def _is_taken(name: str) -> bool:
+    return is_image(name) and (heic.is_readable() or not name.lower().endswith(heic.ENDINGS))
 
 
 def image_root(listing: Path, images: Sequence[str], usual: Path | None = None) -> Path:
@@ -79,8 +104,7 @@ def image_root(listing: Path, images: Sequence[str], usual: Path | None = None) 
     sample = images[:: max(1, len(images) // 20)]
     expected = [*([usual] if usual else []), listing.parent]
     folders = [*expected, *(listing.parent / name for name in children(listing.parent)[0])]
-    # Unlike Path's, this test takes an overlong name or a folder without permission for a miss.
-    found = {folder: sum(os.path.isfile(folder / image) for image in sample) for folder in folders}  # noqa: PTH113
+    found = {folder: sum(lies_in(folder, image) for image in sample) for folder in folders}
     most = max(found.values())
     best = [folder for folder in found if found[folder] == most]
     if best[0] not in expected and len({folder.resolve() for folder in best}) > 1:

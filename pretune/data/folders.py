@@ -1,78 +1,110 @@
-"""A folder of class folders, or of `train`, `val` and `test` folders that hold them."""
+"""A folder of class folders, or of splits or batches that hold them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from pretune.data.classes import tidy
-from pretune.data.cut import SPLIT_NAMES, split_listing
-from pretune.data.dataset import SPLITS, Dataset
+from pretune.data.cut import Inventory
 from pretune.data.files import Walker, children, is_image
+from pretune.data.split_folders import INTO_FOLDERS, inside, split_folders
+from pretune.data.split_names import SPLIT_NAMES
 from pretune.errors import InputError, some
 
-_REMEDY = "Put each class's images in a folder named after it, or list paths and labels in a CSV file and give that."
+_Classes = dict[str, list[str]]
+_NO_CLASSES = {"images", "imgs", "masks", "annotations", "labels", "jpegimages", "thumbnails", "unsorted", "unlabeled"}
 
 
-def read_folders(root: Path) -> Dataset:
-    root = _unwrapped(root)
+def read_folders(root: Path, layout: str = "auto") -> Inventory:
     walker, warnings = Walker(root), list[str]()
-    parts = _split_folders(root, warnings) or {"train": ""}
-    listing = {split: _classes(walker, folder, warnings) for split, folder in parts.items()}
-    names = {name for part in listing.values() for name in part}
-    if len(names) < 2:
-        found = f"only one class, '{names.pop()}'" if names else "no class folder with images"
-        tables = [name for name in children(root)[1] if name.lower().endswith((".csv", ".tsv"))]
-        remedy = f"If {root / tables[0]} holds the labels, give that file as the data." if tables else _REMEDY
-        raise InputError(" ".join([f"{root} has {found}, and at least two are needed. {remedy}", *walker.warnings()]))
-    if parts == {"train": ""}:
-        warnings += _nesting_warnings(root)
-    return split_listing(listing, root, warnings + walker.warnings())
+    if layout == "batches":
+        images = {"train": _of_batches(walker, warnings)}
+    elif layout != "classes" and (parts := split_folders(root, warnings, is_certain=layout == "splits")):
+        images = {split: _classes(walker, folder, warnings) for split, folder in parts.items()}
+        images = _without_unsorted(root, images, parts, warnings, is_certain=layout == "splits")
+    else:
+        images = {"train": _classes(walker, "", warnings)}
+        if layout == "auto":
+            images = _split_within_classes(images["train"]) or images
+            warnings += _nesting_warnings(root) if len(images) == 1 else []
+    inventory = Inventory(root, images)
+    if len(inventory.classes) < 2:
+        found = f"only one class, '{inventory.classes[0]}'" if inventory.classes else "no class folder with images"
+        raise InputError(
+            " ".join([f"{root} has {found}, and at least two are needed. {INTO_FOLDERS}", *walker.warnings()])
+        )
+    if layout == "auto" and (odd := [name for name in inventory.classes if name.lower() in _NO_CLASSES]):
+        warnings.append(f"These folders are taken for classes, and may be none: {some(odd)}. If so, move them away.")
+    return Inventory(root, images, warnings + walker.warnings())
 
 
-def _unwrapped(root: Path) -> Path:
-    """Step into a folder that only wraps the data, as unpacking an archive leaves it."""
+def unwrapped(root: Path) -> Path:
+    """Step into the folders that only wrap the data, as unpacking an archive leaves them."""
     folders, files = children(root)
     if len(folders) != 1 or folders[0].lower() in SPLIT_NAMES or any(map(is_image, files)):
         return root
     inner = root / folders[0]
-    return inner if not any(map(is_image, children(inner)[1])) and children(inner)[0] else root
+    if any(map(is_image, children(inner)[1])) or not children(inner)[0]:
+        return root
+    return inner if inner.is_symlink() else unwrapped(inner)
 
 
-def _split_folders(root: Path, warnings: list[str]) -> dict[str, str]:
-    """Return the folder of each split, or nothing if the folders are classes: `train` may be a vehicle."""
-    folders = children(root)[0]
-    named = [name for name in folders if name.lower() in SPLIT_NAMES]
-    others = [name for name in folders if name not in named]
-    if not any(children(root / name)[0] for name in named):
-        if named and not others:
-            raise InputError(f"{root / named[0]} holds no class folders. {_REMEDY}")
-        return {}
-    if len(named) == 1 and any(Walker(root).images(name) for name in others):
-        raise InputError(
-            f"In {root}, '{named[0]}' could be a split, or a class like {some(others)}. If it is a split, give "
-            f"{root / named[0]} as the data. If it is a class, rename its folder, and give its words in class_names."
-        )
-    parts: dict[str, str] = {}
-    for name in named:
-        if (other := parts.setdefault(SPLIT_NAMES[name.lower()], name)) != name:
-            raise InputError(f"{root} has both '{other}' and '{name}', which name the same split. Keep one of them.")
-    if others:
-        warnings.append(f"Folders beside {' and '.join(named)} are ignored: {some(others)}.")
-    return parts
+def _of_batches(walker: Walker, warnings: list[str]) -> _Classes:
+    classes = defaultdict[str, list[str]](list)
+    for batch in children(walker.root)[0]:
+        for name, images in _classes(walker, inside(walker.root, batch), warnings).items():
+            classes[name] += images
+    return classes
+
+
+def _without_unsorted(
+    root: Path, images: dict[str, _Classes], parts: dict[str, str], warnings: list[str], *, is_certain: bool
+) -> dict[str, _Classes]:
+    """A later split that has none of the training classes is not sorted into classes, as in `val/images`."""
+    trained, kept = images.get("train", {}).keys(), dict(images)
+    for split, classes in images.items():
+        folder, strangers = parts[split], [name for name in classes if name not in trained]
+        if not (trained and strangers):
+            continue
+        if len(strangers) < len(classes) or (is_certain and strangers[1:]):
+            warnings.append(f"These folders in {folder} are classes without training images: {some(strangers)}.")
+        elif strangers[1:]:
+            raise InputError(
+                f"{root / folder} has the folders {some(strangers)}, and none of the training classes, "
+                f"{some([*trained])}. If they are those classes or unsorted images, name or sort them as in "
+                f"{parts['train']}. If they are classes of their own, use --set layout=splits."
+            )
+        else:
+            del kept[split]
+            warnings.append(f"{folder}/{strangers[0]} is no class, so its images are ignored as unlabelled.")
+    return kept
+
+
+def _split_within_classes(classes: _Classes) -> dict[str, _Classes] | None:
+    """Read `cat/train/1.jpg` beside `cat/test/2.jpg`, if every image lies so."""
+    images: dict[str, _Classes] = defaultdict(lambda: defaultdict(list))
+    for name, paths in classes.items():
+        for path in paths:
+            if not (split := SPLIT_NAMES.get(path.split("/")[1].lower())):
+                return None
+            images[split][name].append(path)
+    return images if "train" in images and len(images) > 1 else None
 
 
 def _nesting_warnings(root: Path) -> list[str]:
-    """Splits under names of their own would pass for two or three classes."""
+    """Batches, or splits under names of their own, would pass for classes."""
     folders = children(root)[0]
-    inner = [children(root / name)[0] for name in folders] if len(folders) <= len(SPLITS) else [[]]
-    if len(inner[0]) < 2 or any(each != inner[0] for each in inner):
+    held = Counter(name for folder in folders for name in children(root / inside(root, folder))[0])
+    common = [name for name, count in held.items() if 2 * count > len(folders)]
+    if len(common) < 2:
         return []
     return [
-        f"The classes are {some(folders)}, though each holds the folders {some(inner[0])}. "
-        "If the first are splits, rename them train, val and test."
+        f"The classes are {some(folders)}, though each holds the folders {some(common)}, or some of them. If those are "
+        "the classes, use --set layout=batches, or rename the first train, val and test if they are splits. "
+        "--set layout=classes confirms the first."
     ]
 
 
-def _classes(walker: Walker, parent: str, warnings: list[str]) -> dict[str, list[str]]:
+def _classes(walker: Walker, parent: str, warnings: list[str]) -> _Classes:
     folders, files = children(walker.root / parent)
     prefix = f"{parent}/" if parent else ""
     if loose := [prefix + name for name in files if is_image(name)]:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from PIL import UnidentifiedImageError
@@ -15,7 +16,7 @@ from pretune.data.decoding import as_seen, extent_of, open_image
 from pretune.data.files import is_video
 from pretune.data.pixel_range import EACH, Extent, PixelScale
 from pretune.data.video import decode_video
-from pretune.errors import InputError, cause_of
+from pretune.errors import InputError, UnusableImageError, cause_of
 
 Progress = Callable[[int, int], None]
 
@@ -40,6 +41,8 @@ class Picture:
     extent: Extent | None = None
     """Only an image of more than 8 bits has one. Its `pixels` are then those under a range of its own."""
     fault: str | None = None
+    has_remedy: bool = False
+    """Whether the fault says what to do, since restoring the file would not help."""
 
     def likeness(self, scale: PixelScale) -> Hashable:
         """Return what its copies share. Under one range, the same pattern at another brightness is no copy."""
@@ -60,7 +63,7 @@ def inspect(examples: Sequence[Example], progress: Progress, *, must_keep: bool 
         for first in range(0, len(examples), _BATCH):
             progress(first, len(examples))
             read = list(pool.map(_read, examples[first : first + _BATCH]))
-            known = [cache.get(picture.digest.encode()) for picture, _ in read]
+            known = [cache.get(picture.digest.encode()) or b"" for picture, _ in read]
             batch = list(pool.map(_look, read, known))
             cache.add(
                 (picture.digest.encode(), picture.pixels + _EXTENT.dump_json(picture.extent))
@@ -76,6 +79,12 @@ def faults(pictures: Sequence[Picture]) -> list[str]:
     return [f"{picture.example.location}: {picture.fault}" for picture in pictures if picture.fault]
 
 
+def remedy_for(broken: Sequence[Picture]) -> str:
+    if not any(picture.has_remedy for picture in broken):
+        return "Restore them"
+    return "Do as each line says" + ("" if all(picture.has_remedy for picture in broken) else ", restore the others")
+
+
 def _read(example: Example) -> tuple[Picture, bytes]:
     try:
         file = example.read()
@@ -84,11 +93,11 @@ def _read(example: Example) -> tuple[Picture, bytes]:
     return Picture(example, hashlib.sha256(file).hexdigest()), file
 
 
-def _look(read: tuple[Picture, bytes], entry: bytes | None) -> Picture:
+def _look(read: tuple[Picture, bytes], entry: bytes) -> Picture:
     picture, file = read
     if picture.fault:
         return picture
-    if entry:
+    with suppress(ValueError):  # the cache lacks it, or its entry is damaged
         return replace(picture, pixels=entry[:_HASH_BYTES], extent=_EXTENT.validate_json(entry[_HASH_BYTES:]))
     try:
         if is_video(picture.example.name):
@@ -99,7 +108,11 @@ def _look(read: tuple[Picture, bytes], entry: bytes | None) -> Picture:
         pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()
     except UnidentifiedImageError:
         return Picture(picture.example, fault="not an image" if file else "an empty file")
-    except (MemoryError, InputError):
+    except UnusableImageError as error:
+        return Picture(picture.example, fault=str(error), has_remedy=True)
+    except MemoryError:
+        raise OSError(f"Memory ran out while {picture.example.location} was decoded. Make it smaller.") from None
+    except InputError:
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file
         return Picture(picture.example, fault=getattr(error, "strerror", None) or cause_of(error))

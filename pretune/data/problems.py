@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from pretune.data.classes import Classes
 from pretune.data.draw import Shots
-from pretune.data.inspection import Picture, faults
+from pretune.data.inspection import Picture, faults, remedy_for
 from pretune.data.pixel_range import EACH, Extent, PixelScale, range_text
 from pretune.data.selection import Selection
 from pretune.errors import bullets, some
@@ -20,16 +20,16 @@ def broken_errors(selection: Selection) -> Iterator[str]:
     broken = selection.broken
     if not broken:
         return
-    if all(each.fault for each in selection.pictures):
+    if all(each.fault for each in selection.pictures) and not broken[0].has_remedy:
         remedy = (
             "'pretune data NAME --download' fetches a benchmark's, or says where to get them."
             if selection.dataset.benchmark
             else "Put them there. Paths in a table or a split file start beside that file, or in one folder there."
         )
         yield f"None of the images can be read, starting with {faults(broken)[0]}. {remedy}"
-    elif not selection.skipped:
+    elif not selection.skipped or not selection.pictures:
         yield (
-            "These images cannot be read. Restore them, or leave them out with --set skip_broken=true:"
+            f"These images cannot be read. {remedy_for(broken)}, or leave them out with --set skip_broken=true:"
             + bullets(faults(broken), len(broken))
         )
 

@@ -1,5 +1,6 @@
 """From what the user typed as `data` to a listing of the images."""
 
+import codecs
 import re
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +12,10 @@ from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmar
 from pretune.data.dataset import Dataset
 from pretune.data.digits import load_digits
 from pretune.data.files import is_image
-from pretune.data.folders import read_folders
+from pretune.data.folder_data import list_folder
+from pretune.data.reading import AS_FOUND, Reading
 from pretune.data.split_file import read_split_file
-from pretune.data.table import read_table
+from pretune.data.tables.table import read_table, require_classes
 from pretune.errors import InputError, some, suggest
 
 DIGITS = "digits"
@@ -22,8 +24,8 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
-def load_dataset(data: str) -> Dataset:
-    return find_source(data)()
+def load_dataset(data: str, reading: Reading = AS_FOUND) -> Dataset:
+    return find_source(data, reading)()
 
 
 def is_path(data: str) -> bool:
@@ -41,7 +43,7 @@ def dataset_names(sources: list[str]) -> list[str]:
     return names
 
 
-def find_source(data: str) -> Callable[[], Dataset]:
+def find_source(data: str, reading: Reading = AS_FOUND) -> Callable[[], Dataset]:
     """Tell quickly what kind of data this is, and return the call that lists it."""
     if data == DIGITS:
         return load_digits
@@ -49,7 +51,7 @@ def find_source(data: str) -> Callable[[], Dataset]:
         return _benchmark_source(benchmark, benchmark.home())
     path = Path(data)
     if path.is_file():
-        return _file_source(path)
+        return _file_source(path, reading)
     if not path.is_dir():
         raise InputError(
             f"'{data}' is neither a folder, a file nor the name of a data set. "
@@ -61,26 +63,33 @@ def find_source(data: str) -> Callable[[], Dataset]:
             f"{path} has {len(split_files)} split files. Give the one you mean as the data, such as {split_files[0]}."
         )
     if split_files:
-        return _file_source(split_files[0])
+        return _file_source(split_files[0], reading)
     if benchmark := _benchmark_in(path):
         return _benchmark_source(benchmark, path)
     if inside := [each.name for each in BENCHMARKS.values() if (path / each.folder / each.listing).is_file()]:
         raise InputError(f"{path} holds benchmarks. Set PRETUNE_DATA to it, and give one as the data: {some(inside)}.")
-    return partial(read_folders, path)
+    return lambda: list_folder(path, reading).dataset()
 
 
-def _file_source(path: Path) -> Callable[[], Dataset]:
+def _file_source(path: Path, reading: Reading) -> Callable[[], Dataset]:
     ending = path.suffix.lower()
-    if ending == ".json":
+    if ending == ".json" and not _is_json_array(path):
         benchmark = next((each for each in BENCHMARKS.values() if each.listing == path.name), None)
         return partial(read_benchmark, benchmark, path.parent) if benchmark else partial(read_split_file, path)
     if ending in _SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8', and give that file.")
+    if ending == ".parquet":
+        raise InputError(f"{path} is a Parquet file. Save its images as files, and their paths and labels as CSV.")
     if ending in _ARCHIVES:
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
     if is_image(path.name):
         raise InputError(f"{path} is one image. Give a folder of class folders, or a table of paths and labels.")
-    return partial(read_table, path)
+    return lambda: require_classes(read_table(path, reading), path).dataset()
+
+
+def _is_json_array(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb"\s*\[\s*\{", file.read(1000).removeprefix(codecs.BOM_UTF8)))
 
 
 def _benchmark_in(folder: Path) -> Benchmark | None:

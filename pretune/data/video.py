@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from pretune.data.sizes import check_shape
 from pretune.errors import InputError
 
 # FFmpeg also reads playlists, through which a file could have it open other files or the network.
@@ -29,6 +30,7 @@ def _pick(file: bytes, frames: int, length: int) -> tuple[list[Image.Image], int
     with _open(file) as container:
         for frame in container.decode(video=0):
             if decoded in wanted:
+                check_shape(frame.width, frame.height)
                 images += [frame.to_image().rotate(frame.rotation, expand=True)] * wanted[decoded]
             decoded += 1
     return images, decoded
@@ -39,7 +41,7 @@ def _open(file: bytes) -> Any:
         import av
     except ImportError:
         raise InputError("The data holds videos, which need PyAV. Run 'pip install av', or remove them.") from None
-    container = av.open(io.BytesIO(file), "r", container_options=dict(_ONLY_THIS_FILE))
+    container = av.open(io.BytesIO(file), "r", metadata_errors="replace", container_options=dict(_ONLY_THIS_FILE))
     if not container.streams.video:
         container.close()
         raise ValueError("it holds no video stream")

@@ -48,6 +48,8 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
         for key, each in SETTINGS.items()
         if key.partition(".")[0] not in _SEARCH_ONLY
     }
+    columns = {key.partition(".")[2]: settings.pop(key) for key in [*settings] if key.startswith("columns.")}
+    settings["columns"] = _given(columns) or None
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
     settings["augment"] = choice.record.params.get("augment", search.settings.augment)
     settings["select_on"] = search.settings.select_on if prompt.calibration else None

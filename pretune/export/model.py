@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from pretune.atomic import write_atomically
+from pretune.data import heic
 from pretune.paths import PACKAGE
 from pretune.tracking.store import quieten_mlflow
 
@@ -16,6 +17,7 @@ MODEL_FOLDER = "model"
 # All that `serving` imports, and what the backbones' tokenizers import in turn.
 _REQUIREMENTS = (
     "mlflow",
+    "filelock",
     "ftfy",
     "huggingface-hub",
     "numpy",
@@ -23,6 +25,7 @@ _REQUIREMENTS = (
     "pillow",
     "platformdirs",
     "protobuf",
+    "psutil",
     "pydantic",
     "pyyaml",
     "safetensors",
@@ -82,5 +85,6 @@ def write_model(
 
 
 def _pinned() -> list[str]:
+    names = [*_REQUIREMENTS, *(["pillow-heif"] if heic.is_readable() else [])]
     # PyPI has no local versions, such as torch's +cpu.
-    return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in _REQUIREMENTS]
+    return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]

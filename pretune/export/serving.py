@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 
 from pretune.backbone.names import LOCAL
 from pretune.data.decoding import open_image
-from pretune.errors import InputError, cause_of
+from pretune.errors import InputError, UnusableImageError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.predictions import Question
 from pretune.model.saved import Prompt
@@ -76,6 +76,8 @@ def _image(row: int, text: object) -> Image.Image:
         image.load()
     except UnidentifiedImageError:
         raise refusal("is not an image") from None
+    except UnusableImageError as error:
+        raise InputError(f"Row {row} (counting from 0) cannot be used: {error}.") from None
     except MemoryError:
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file

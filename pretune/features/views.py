@@ -13,8 +13,12 @@ from pretune.data.files import is_video
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import EACH, PixelScale
 from pretune.data.video import decode_video
-from pretune.errors import InputError
+from pretune.errors import InputError, UnusableImageError
 from pretune.seeds import derive_seed
+
+_GO_ON = (
+    "Restore it, and run the command again. To use the data as it now is, run it again with a new --out, if it has one."
+)
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,14 @@ class Framing:
     pixel_range: PixelScale = None
 
     def clip(self, view: View) -> Clip:
-        file = _unchanged_file(view.picture)
-        if is_video(view.picture.example.name):
-            images = decode_video(file, self.frames)
-        else:
-            images = [decode(file, self.pixel_range, as_published=self.as_published)]
+        file = unchanged_file(view.picture)
+        try:
+            if is_video(view.picture.example.name):
+                images = decode_video(file, self.frames)
+            else:
+                images = [decode(file, self.pixel_range, as_published=self.as_published)]
+        except UnusableImageError as error:  # it was found sound on another machine, or by an earlier release
+            raise InputError(f"{view.picture.example.location} cannot be used: {error}.") from None
         # One seed, so that all of a video's frames are cropped and flipped alike.
         seed = derive_seed(view.picture.digest, view.number)
         return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
@@ -63,9 +70,15 @@ class Framing:
         return repr((astuple(self.preprocess), self.as_published))
 
 
-def _unchanged_file(picture: Picture) -> bytes:
+def unchanged_file(picture: Picture) -> bytes:
     """A file that changed since it was hashed would leave a wrong feature in the cache for good."""
-    file = picture.example.read()
+    place = picture.example.location
+    try:
+        file = picture.example.read()
+    except OSError as error:
+        raise InputError(
+            f"{place} was there at the start, but now cannot be read: {error.strerror}. {_GO_ON}"
+        ) from None
     if hashlib.sha256(file).hexdigest() != picture.digest:
-        raise InputError(f"{picture.example.location} changed while pretune was reading it. Run the command again.")
+        raise InputError(f"{place} changed while pretune was running. {_GO_ON}")
     return file

@@ -12,7 +12,7 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
 
 METHODS = ("coop", "prograd", "kgcoop", "cocoop", "pre", "maple", "ivlp", "promptsrc")
-_PARAMETERS, _OF_DATA = ("class_position", "residual", "init"), ("base_classes", "class_names")
+_PARAMETERS, _OF_DATA = ("class_position", "residual", "init"), ("base_classes", "class_names", "columns", "layout")
 KEYS = (*_PARAMETERS, *_OF_DATA)
 
 
@@ -35,11 +35,11 @@ def read_request(
     data: str | None = None,
     names: Sequence[str] | None = None,
 ) -> ImportRequest:
-    if others := [key for key in overrides if key not in KEYS]:
+    if others := [key for key in overrides if key.partition(".")[0] not in KEYS]:
         raise InputError(f"import has no use for {', '.join(others)}. --set takes {', '.join(KEYS)}.")
     if data is not None and names is not None:
         raise InputError("--data and --classes both name the classes. Give one of them.")
-    of_data = {key: overrides[key] for key in _OF_DATA if key in overrides}
+    of_data = {key: value for key, value in overrides.items() if key.partition(".")[0] in _OF_DATA}
     if of_data and data is None:
         raise InputError(f"{' and '.join(of_data)}: there is no data for this to apply to. Add --data, or remove it.")
 
@@ -55,7 +55,8 @@ def read_request(
     flags = {key: value for key, value in {"backbone": backbone, "data": data}.items() if value is not None}
     settings = load_spec(None, of_data | flags, searching=False).settings
     if data is not None:
-        classes = arrange(load_dataset(settings.sources[0]).classes, settings.class_names or {}, settings.base_classes)
+        dataset = load_dataset(settings.sources[0], settings.reading)
+        classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes, dataset.words)
     else:
         own = list(dict.fromkeys(tidy(name) for name in names or () if name.strip()))
         if names is not None and len(own) < 2:

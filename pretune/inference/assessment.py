@@ -52,7 +52,7 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     """Unless the settings say otherwise, classes have the words and the half that they had in the prompt."""
     settings, [source] = spec.settings, spec.settings.sources
     observer.stage(f"Reading {source}")
-    dataset = load_dataset(source)
+    dataset = load_dataset(source, settings.reading)
     if prompt.calibration:
         dataset = pooled(dataset)
     others = [*dataset.train, *dataset.val]
@@ -85,7 +85,9 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
     if selection.pixel_range not in (None, prompt.pixel_range):
         warnings.append("The prompt has another pixel range or none, so predict would read these images otherwise.")
-    return DataCheck(selection, errors, warnings, [*problems.scale_notes(selection)]).accepted(observer.note)
+    return DataCheck(selection, errors, warnings, [*dataset.notes, *problems.scale_notes(selection)]).accepted(
+        observer.note
+    )
 
 
 def assess(classifier: Classifier, selection: Selection) -> Assessment:

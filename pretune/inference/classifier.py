@@ -16,7 +16,8 @@ from pretune.data.decoding import as_seen, extent_of
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelScale
 from pretune.data.problems import unlabelled_warnings
-from pretune.errors import InputError
+from pretune.data.sizes import manageable
+from pretune.errors import InputError, UnusableImageError
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.features.reader import BATCH, Reader
@@ -108,6 +109,10 @@ class Classifier:
         extents: list[Extent | None] = []
 
         def clip_of(image: Image.Image) -> Clip:
+            try:
+                image = manageable(image, may_change=False)
+            except UnusableImageError as error:
+                raise InputError(f"Image {len(extents)} (counting from 0) cannot be used: {error}.") from None
             extents.append(extent_of(image))
             return preprocess(as_seen(image, self.prompt.pixel_range))[None]
 
@@ -153,6 +158,11 @@ class Classifier:
 
     def _logits(self, scorer: Scorer, scored: Scored) -> Tensor:
         calibration, logits = self.prompt.calibration, final_logits(scorer.parts, scored)
+        if logits.isnan().any():
+            raise InputError(
+                "The model's scores are not numbers, so its copy in the cache is probably damaged. "
+                "Run 'pretune cache --clear', and then this command again."
+            )
         return logits / calibration.temperature.item() if calibration else logits
 
     def _predictions(self, scorer: Scorer, images: Images, question: Question) -> Iterator[Prediction]:

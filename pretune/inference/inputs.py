@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.data.dataset import Example
 from pretune.data.files import Walker
-from pretune.data.inspection import Picture, faults, inspect
+from pretune.data.inspection import Picture, faults, inspect, remedy_for
 from pretune.errors import InputError, bullets
 from pretune.runs.observer import Observer
 
@@ -21,9 +21,9 @@ class UnlabelledImages:
         self._observer, self._skip_broken = observer, skip_broken
         self._names = _find(typed, observer)
         self._first = open_pictures(self._names[:_OPENED_FIRST])
-        self._broken = faults(self._first)
+        self._broken = _faulty(self._first)
         if self._broken and (not skip_broken or len(self._broken) == len(self._names)):
-            self._broken += faults(open_pictures(self._names[_OPENED_FIRST:]))
+            self._broken += _faulty(open_pictures(self._names[_OPENED_FIRST:]))
             raise self._refusal("These images cannot be read.")
 
     def batches(self, size: int) -> Iterator[list[Picture]]:
@@ -32,19 +32,23 @@ class UnlabelledImages:
         for start in range(0, total, size):
             self._observer.images("Classifying images", start, total)
             later = open_pictures(self._names[max(start, _OPENED_FIRST) : start + size])
-            self._broken += faults(later)
+            self._broken += _faulty(later)
             if sound := [picture for picture in (*self._first[start : start + size], *later) if not picture.fault]:
                 yield sound
         self._observer.images("Classifying images", total, total)
         if self._broken and (not self._skip_broken or len(self._broken) == total):
             raise self._refusal("These images cannot be read, and so have no rows.")
         if self._broken:
-            self._observer.note(f"Broken images left out: {len(self._broken)}.{bullets(self._broken)}")
+            self._observer.note(f"Broken images left out: {len(self._broken)}.{bullets(faults(self._broken))}")
 
     def _refusal(self, problem: str) -> InputError:
         broken = self._broken
-        remedy = "Restore them" + (", or leave them out with --skip-broken" if len(broken) < len(self._names) else "")
-        return InputError(f"{problem} {remedy}:{bullets(broken, len(broken))}")
+        skipping = ", or leave them out with --skip-broken" if len(broken) < len(self._names) else ""
+        return InputError(f"{problem} {remedy_for(broken)}{skipping}:{bullets(faults(broken), len(broken))}")
+
+
+def _faulty(pictures: Sequence[Picture]) -> list[Picture]:
+    return [picture for picture in pictures if picture.fault]
 
 
 def open_pictures(paths: Sequence[str]) -> list[Picture]:

@@ -15,8 +15,10 @@ def match_classes(prompt: Prompt, dataset: Dataset, class_names: Mapping[str, st
     Data is related if all its classes are the prompt's, or if it has all the prompt's base classes. Unrelated data
     sets often share a name or a number by chance.
     """
-    given = arrange(dataset.classes, class_names, "all").names
-    places = _places(prompt, dataset.classes, given)
+    given = arrange(dataset.classes, class_names, "all", dataset.words).names
+    # Another table may number the same classes otherwise.
+    is_worded = bool({*map(plain, dataset.words.values())} & {*map(plain, prompt.names)})
+    places = _places(prompt, given if is_worded else dataset.classes, given)
     base_count = len(prompt.classes["base"])
     if len(places) < len(given) and not set(range(base_count)) <= set(places.values()):
         places = {}

@@ -6,10 +6,10 @@ from pathlib import Path
 from pretune.config.spec import Spec, load_spec
 from pretune.errors import InputError
 
-KEYS = ("base_classes", "class_names", "pixel_range", "skip_broken", "test_shots")
+KEYS = ("base_classes", "class_names", "columns", "layout", "pixel_range", "skip_broken", "test_shots")
 
 
 def evaluation_spec(data: str | Path, overrides: Mapping[str, object]) -> Spec:
-    if others := [key for key in overrides if key not in KEYS]:
+    if others := [key for key in overrides if key.partition(".")[0] not in KEYS]:
         raise InputError(f"evaluate has no use for {', '.join(others)}. It takes {', '.join(KEYS)}.")
     return load_spec(None, {**overrides, "data": data}, searching=False)

@@ -135,7 +135,8 @@ class Prompt:
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
                 f"{path} is damaged, or is not a prompt file ({cause_of(error)}). "
-                "Give a prompt.safetensors as pretune wrote it."
+                "Give a prompt.safetensors as pretune wrote it. If it is a search's winner, run that search's "
+                "command again, which trains that run again."
             ) from error
         weights = [name for name in prompt.tensors if name not in _VECTORS]
         if unknown := [name for name in weights if name.partition(".")[0] not in prompt.parts]:
@@ -149,7 +150,8 @@ class Prompt:
     def _read(cls, path: Path) -> Self:
         with safetensors.safe_open(path, "pt") as file:
             stored = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys() if "format_version" in stored}
+            # Copied, since they would map the file: Windows could not replace it, and elsewhere they change with it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys() if "format_version" in stored}
         if "format_version" not in stored:
             raise ValueError("it lacks pretune's metadata")
         version = json.loads(stored["format_version"])

@@ -1,7 +1,7 @@
 """Which changes a search's folder takes: any to the space, and none across which scores would not compare."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from pretune.data.sources import DIGITS
 from pretune.features.variant import VARIED
 from pretune.runs.records import FORMAT_VERSION, Manifest, SpaceVersion
 
+_BY_CONTENT = ("data", "backbone", "layout", "columns.path", "columns.label", "columns.split")
 _LIST_BOTH = "To search over both, list them in brackets"
 
 
@@ -18,7 +19,7 @@ def changed_settings(identity: dict[str, Any], manifest: Manifest) -> Iterator[s
     # A setting that is newer than the folder stood at its default.
     stored: dict[str, Any] = DEFAULTS | manifest.identity
     # The words for the classes are part of the data's content, and grow with it.
-    by_content = ("data", "backbone", *(["class_names"] if stored["select_on"] == CROSS_VALIDATION else []))
+    by_content = [*_BY_CONTENT, *(["class_names"] if stored["select_on"] == CROSS_VALIDATION else [])]
     for key in identity.keys() & SETTINGS.keys() - {*by_content}:
         old, new = stored[key], identity[key]
         if old == new or (key == "plugins" and (old or {}).items() <= (new or {}).items()):
@@ -30,12 +31,16 @@ def changed_settings(identity: dict[str, Any], manifest: Manifest) -> Iterator[s
         yield f"{key}: was {json.dumps(old)}, is now {json.dumps(new)}{remedy}"
 
 
-def changed_content(new: Manifest, stored: Manifest) -> Iterator[str]:
+def changed_content(new: Manifest, stored: Manifest, of_images: Sequence[str]) -> Iterator[str]:
+    """`of_images` says what is known of any change to the data."""
+
     def change(key: str) -> str:
-        return f"{key}: the content of {new.identity[key]} is not what it was in {stored.identity[key]}"
+        now, then = new.identity[key], stored.identity[key]
+        return f"{key}: the content of {now} is not what it was " + (f"in {then}" if now != then else "at the start")
 
     if not stored.has_data_of(new):
         yield change("data")
+        yield from (f"data: {line}" for line in of_images)
     if not _is_choice(stored.identity["backbone"], new.identity["backbone"]):
         if stored.backbone_fingerprint != new.backbone_fingerprint:
             is_renamed = stored.identity["backbone"] != new.identity["backbone"]

@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -147,14 +147,14 @@ class SearchFolder:
             write_atomically(self._listing_path(dataset), json.dumps(asdict(listing)).encode())
         write_atomically(self.round_path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
 
-    def continued(self, new: Manifest, stored: Manifest | None) -> Manifest:
+    def continued(self, new: Manifest, stored: Manifest | None, of_images: Sequence[str] = ()) -> Manifest:
         """Return the manifest to go on with. Refuse a folder that holds another search."""
         if stored is None:
             if self.records() and not self.manifest():
                 raise InputError(f"{self.path} has trials but no {MANIFEST_FILE}. Restore it, or use another --out.")
             return new
         self.check_settings(new.identity, stored)
-        self._refuse([*changed_content(new, stored)])
+        self._refuse([*changed_content(new, stored, of_images)])
         return continuation(stored, new)
 
     @contextmanager

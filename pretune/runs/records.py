@@ -53,6 +53,8 @@ class Record:
     """Its own training time, with its part of any shared pass. Format 1 has none."""
     space: int = 1
     """The version of the space under which it first started."""
+    is_retrained: bool = False
+    """Whether it had won, and lost its prompt. No rung stops it the second time."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -180,12 +182,17 @@ class Listing:
     pool: list[str] = field(default_factory=list)
     """The images that are cross-validated, if any."""
     pool_labels: list[int] = field(default_factory=list)
+    contents: dict[str, str] = field(default_factory=dict, compare=False)
+    """The start of the hash of each image that any draw uses, by path, to name those that change."""
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     @classmethod
-    def of(cls, selection: "Selection") -> Self:
+    def of(cls, selection: "Selection", *other_draws: "Selection") -> Self:
         classes, pool = selection.classes, selection.shots if selection.dataset.pooled else []
-        return cls(classes.names, classes.base_count, *_listed(selection.test), selection.pixel_range, *_listed(pool))
+        used = (picture for each in (selection, *other_draws) for picture in (*each.shots, *each.val, *each.test))
+        contents = {picture.example.name: picture.digest[:12] for picture in used}
+        tested = _listed(selection.test)
+        return cls(classes.names, classes.base_count, *tested, selection.pixel_range, *_listed(pool), contents)
 
 
 def _listed(pictures: "list[Picture]") -> tuple[list[str], list[int]]:

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.cache import cache_in_use
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.joined_ray import check_address
 from pretune.config.spec import Spec
+from pretune.errors import InputError
 from pretune.kinds import spell
 from pretune.paths import user_path
 from pretune.runs.budget import Budget
@@ -19,6 +21,7 @@ from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
 from pretune.runs.records import Manifest
 from pretune.runs.stored import StoredSearch
+from pretune.search.mending import is_winner_damaged, reopen_damaged_winner
 from pretune.search.preparation import announce_device
 from pretune.search.queue import SearchQueue
 from pretune.search.results import SearchResult
@@ -61,9 +64,10 @@ def search(
     spec = variants.spec
     ray = RayExecutor(spec, address, folder.path / "ray.log", observer)
 
-    with _naming_a_full_disk(folder), folder.locked(), ray:
+    with _naming_a_full_disk(folder), folder.locked(), cache_in_use(), ray:
         current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
         folder, storage = current.folder, current.storage
+        reopen_damaged_winner(StoredSearch(folder, manifest, folder.records_under(manifest)), observer)
         records = folder.records_under(manifest)
         variants.admit(left_behind(spec, records) if manifest.spaces[1:] else [])
         variants.first.rename(manifest.datasets)
@@ -99,6 +103,10 @@ def search(
         finally:
             stored = StoredSearch(folder, manifest, queue.records)
             tracker.close(stored, status)
+        if is_winner_damaged(stored):
+            raise InputError(
+                f"The winner's prompt in {folder.path} is damaged. The same command trains that run again."
+            )
     return SearchResult.of(stored, tracker, exhausted=queue.sampling.exhausted, finished=not queue.remaining)
 
 

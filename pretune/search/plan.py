@@ -26,7 +26,8 @@ def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], store
     return runs + [
         run
         for run in begun
-        if run.role == "baseline" or (run.role == "trial" and (is_wanted or run.number < settings.trials))
+        if run.role == "baseline"
+        or (run.role == "trial" and (is_wanted or run.number < settings.trials or run.is_retrained))
     ]
 
 

@@ -142,7 +142,7 @@ class Inputs:
         )
 
     def listings(self) -> dict[str, Listing]:
-        return {name: Listing.of(selection) for name, selection in self._first.items()}
+        return {name: Listing.of(*drawn.values()) for name, drawn in self._selections.items()}
 
     def workload(self, tasks: Tasks) -> Workload:
         """Its text tower goes without its library's tokenizer, and knows the texts of `check`."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from pretune.config.spec import Spec
+from pretune.runs.changes import image_changes
 from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing, Manifest, ranked
@@ -41,14 +42,15 @@ class Round:
         """Return the round to work in, this or the next, and its manifest. Only whoever holds the lock may."""
         folder, new, inputs = self.folder, variants.manifest(), variants.first
         is_outgrown = inputs.spec.settings.cross_validates and self._is_outgrown_by(new, inputs.listings())
+        of_images = self._image_changes(new, inputs.listings())
         folder.tidy()
         if self.storage:
             if not is_outgrown:  # whoever is refused must not have displaced the driver that is running
-                folder.continued(new, self.storage.manifest())
+                folder.continued(new, self.storage.manifest(), of_images)
             if fetched := self.storage.take_over():
                 observer.note(f"{fetched} runs were fetched from {self.storage.place}.")
         if not is_outgrown:
-            return self, folder.continued(new, folder.manifest())
+            return self, folder.continued(new, folder.manifest(), of_images)
 
         following = self.of(inputs.spec, folder.next_round())
         if following.storage:
@@ -68,6 +70,13 @@ class Round:
             return False
         earlier = map(self._listing, stored.datasets)
         return all(_names(old) & _names(new) for old, new in zip(earlier, listings.values(), strict=True))
+
+    def _image_changes(self, manifest: Manifest, listings: dict[str, Listing]) -> list[str]:
+        stored = self.manifest()
+        if stored is None or stored.has_data_of(manifest):
+            return []
+        pairs = zip(map(self._listing, stored.datasets), listings.values(), strict=False)
+        return [line for old, new in pairs if old for line in image_changes(old, new)]
 
     def _succeeded_by(self, manifest: Manifest) -> Manifest:
         stored = self.manifest()

@@ -58,7 +58,7 @@ class Sampling:
         return None
 
     def passes(self, trial: Record, rung: int, objective: float) -> bool:
-        return self._rungs[arm_of(trial, self._settings)].passes(trial.number, rung, objective)
+        return self._rungs[arm_of(trial, self._settings)].passes(trial.number, rung, objective) or trial.is_retrained
 
     def hear(self, record: Record) -> None:
         self._budget.count(record)

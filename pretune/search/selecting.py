@@ -1,6 +1,5 @@
 """The images that some settings select, and all that is wrong with them. Importing this imports no torch."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from pretune.config.settings import PAPER_VAL_SHOTS
 from pretune.config.spec import Spec
 from pretune.data import problems
 from pretune.data.check import DataCheck
-from pretune.data.classes import alike_warnings, arrange
+from pretune.data.classes import alike_warnings, arrange, is_code
 from pretune.data.dataset import Example
 from pretune.data.draw import Draw, draw_shots
 from pretune.data.inspection import Picture
@@ -46,15 +45,15 @@ def select_all(spec: Spec, observer: Observer) -> dict[str, dict[Draw, Selection
 def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observer) -> Iterator[DataCheck]:
     settings = spec.settings
     observer.stage(f"Reading {source}")
-    dataset = load_dataset(source)
+    dataset = load_dataset(source, settings.reading)
     if settings.cross_validates:
         dataset = pooled(dataset)
-    classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes)
+    classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes, dataset.words)
 
-    notes = []
+    notes = [*dataset.notes]
     if source == DIGITS and Path(DIGITS).is_dir():
         notes.append(f"These are scikit-learn's digits. For the folder of that name, give ./{DIGITS} as the data.")
-    if source != DIGITS and all(re.fullmatch(r"n?\d+", name) for name in classes.names):
+    if source != DIGITS and all(map(is_code, classes.names)):
         notes.append("The model reads the class names, and these are numbers. class_names can give it words.")
     is_own_data = source != DIGITS and not dataset.benchmark
     if "base_classes" not in spec.given and classes.new and is_own_data and not settings.protocol:

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.cache import cache_in_use
 from pretune.config.settings import SETTINGS, Settings
 from pretune.config.spec import Spec
 from pretune.errors import InputError, cause_of
@@ -76,7 +77,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     params, [draw] = inputs.fill(params), spec.settings.draws
 
     record = Record("train", 0, params, draw.seed, shots=draw.shots, draw=draw.seed)
-    with folder.locked():
+    with folder.locked(), cache_in_use():
         workload = inputs.workload(inputs.tasks([draw]))
         observer.plan([], 1, [])
         queue = _OneRun(record, spec.settings, folder, observer)

@@ -1,0 +1,63 @@
+"""Which of a data set's folders are its splits."""
+
+from pathlib import Path
+
+from pretune.data.files import Walker, children, is_image
+from pretune.data.split_names import SPLIT_NAMES, UNLABELLED, split_in
+from pretune.errors import InputError, some
+
+INTO_FOLDERS = (
+    "Put each class's images in a folder named after it, or list paths and labels in a CSV file and give that."
+)
+
+
+def split_folders(root: Path, warnings: list[str], *, is_certain: bool) -> dict[str, str]:
+    """Return the folder of each split's classes, or nothing if the folders are classes: `train` may be a vehicle."""
+    folders = children(root)[0]
+    splits = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    if "train" not in splits.values() or len(splits) == 1:
+        splits = _hinted(root, folders, is_certain=is_certain) or splits
+    named = [name for name in splits if splits[name] != UNLABELLED]
+    others = [name for name in folders if name not in named]
+    if is_certain and not named:
+        raise InputError(f"{root} has no folder named train, val or test. Rename its splits, or remove layout.")
+    if not any(children(root / name)[0] for name in named):
+        if named and (is_certain or not others):
+            raise InputError(f"{root / named[0]} holds no class folders. {INTO_FOLDERS}")
+        return {}
+    if len(splits) == 1 and not is_certain and any(Walker(root).images(name) for name in others):
+        raise InputError(
+            f"In {root}, '{named[0]}' could be a split, or a class like {some(others)}. If it is a split, use "
+            "--set layout=splits, which ignores the others. If it is a class, use --set layout=classes."
+        )
+    parts: dict[str, str] = {}
+    for name in named:
+        if (other := parts.setdefault(splits[name], name)) != name:
+            raise InputError(f"{root} has both '{other}' and '{name}', which name the same split. Keep one of them.")
+    if others:
+        warnings.append(f"Folders beside {' and '.join(named)} are ignored: {some(others)}.")
+    trained = children(root / inside(root, parts["train"]))[0] if "train" in parts else []
+    return {split: inside(root, folder, trained) for split, folder in parts.items()}
+
+
+def inside(root: Path, folder: str, classes: list[str] | None = None) -> str:
+    """Step through the folders that only wrap some class folders, as in `train/train/cat`."""
+    folders, files = children(root / folder)
+    if len(folders) != 1 or folders[0] in (classes or ()) or any(map(is_image, files)):
+        return folder
+    inner = root / folder / folders[0]
+    is_wrapper = not inner.is_symlink() and children(inner)[0] and not any(map(is_image, children(inner)[1]))
+    return inside(root, f"{folder}/{folders[0]}", classes) if is_wrapper else folder
+
+
+def _hinted(root: Path, folders: list[str], *, is_certain: bool) -> dict[str, str]:
+    """Names such as `seg_train` are splits if they differ only in that word, or if they hold the same classes."""
+    hints = {name: split_in(name) for name in folders}
+    splits = {name: split for name, (split, _) in hints.items() if split}
+    if is_certain:
+        return splits
+    if "train" not in splits.values() or len(set(splits.values())) < 2:
+        return {}
+    are_siblings = len({tuple(hints[name][1]) for name in splits}) == 1
+    held = [set(children(root / inside(root, name))[0]) for name in splits if splits[name] != UNLABELLED]
+    return splits if are_siblings or (held[1:] and len(set.intersection(*held)) > 1) else {}

@@ -1,0 +1,1 @@
+"""Tables of paths and labels, as people, spreadsheets and annotation tools write them."""
