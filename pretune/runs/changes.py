@@ -14,7 +14,10 @@ def image_changes(old: Listing, new: Listing) -> Iterator[str]:
         yield f"these images have changed: {some(changed, 10)}"
         return
     if old.classes != new.classes:
-        yield f"the classes were {some(old.classes, 10)}, and are now {some(new.classes, 10)}"
+        yield (
+            f"the classes were {some(old.classes, 10)}, and are now {some(new.classes, 10)}. If only the reading of "
+            "the data has changed, the settings layout and columns can restore the old one"
+        )
     if gone := [name for name in before if name not in now]:
         yield f"these images are gone, or are no longer drawn: {some(gone, 10)}"
     if added := [name for name in now if name not in before]:

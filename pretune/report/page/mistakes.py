@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from pretune.data.dataset import Example
+from pretune.data.reading import Reading
 from pretune.errors import InputError
 from pretune.report.page.blocks import Block, Gallery, Paragraph, Section, Tile
 from pretune.report.page.tiles import examples_in, left_out, tile_of
@@ -14,7 +15,7 @@ from pretune.runs.observer import Observer
 _PAIRS, _TILES_A_PAIR, _SUSPECT_TILES = 3, 8, 24
 
 
-def mistake_sections(answers: Answers, name: str, source: str, observer: Observer) -> list[Section]:
+def mistake_sections(answers: Answers, name: str, source: str, reading: Reading, observer: Observer) -> list[Section]:
     suspects, sheet = answers.suspects, _suspect_sheet(answers)
     if not suspects:
         nothing = Paragraph("Every image was given its own label.", "quiet")
@@ -23,7 +24,7 @@ def mistake_sections(answers: Answers, name: str, source: str, observer: Observe
             Section("Suspected labels", [nothing], {"suspected-labels": sheet}),
         ]
     try:
-        examples = examples_in(source, observer)
+        examples = examples_in(source, reading, observer)
         if not any(answers.images[at] in examples for at in suspects):
             raise InputError(f"{source} lacks the search's images, such as {answers.images[suspects[0]]}")
         worst = _worst_pairs(answers, examples)

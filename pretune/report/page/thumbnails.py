@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from pretune.data.reading import Reading
 from pretune.errors import InputError
 from pretune.report.page.blocks import Block, Gallery, Paragraph, Section
 from pretune.report.page.gains import Answers, PairedAnswers
@@ -17,7 +18,9 @@ _TITLE = "Mended and broken"
 _TILES = 16
 
 
-def thumbnails_section(pair: PairedAnswers | str, sources: dict[str, str], observer: Observer) -> Section:
+def thumbnails_section(
+    pair: PairedAnswers | str, sources: dict[str, str], reading: Reading, observer: Observer
+) -> Section:
     if isinstance(pair, str):
         return Section.absent(_TITLE, pair)
     several = len(pair.answers) > 1
@@ -26,7 +29,7 @@ def thumbnails_section(pair: PairedAnswers | str, sources: dict[str, str], obser
         if several:
             blocks.append(Paragraph(name, "heading"))
         try:
-            blocks += _galleries(answers, sources[name], _TILES // 2 if several else _TILES, observer)
+            blocks += _galleries(answers, sources[name], reading, _TILES // 2 if several else _TILES, observer)
         except (InputError, OSError) as error:
             blocks.append(left_out(name, error, observer))
     if any(isinstance(block, Gallery) and block.tiles for block in blocks):
@@ -38,8 +41,8 @@ def thumbnails_section(pair: PairedAnswers | str, sources: dict[str, str], obser
     return Section(_TITLE, blocks)
 
 
-def _galleries(answers: Answers, source: str, count: int, observer: Observer) -> list[Gallery]:
-    examples, listing = examples_in(source, observer), answers.listing
+def _galleries(answers: Answers, source: str, reading: Reading, count: int, observer: Observer) -> list[Gallery]:
+    examples, listing = examples_in(source, reading, observer), answers.listing
     names = listing.classes
     labels, galleries = np.array(listing.labels), []
     for title, loser, right, wrong in (

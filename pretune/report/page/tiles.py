@@ -7,6 +7,7 @@ from pretune.data.dataset import SPLITS, Example
 from pretune.data.decoding import decode
 from pretune.data.files import is_video
 from pretune.data.pixel_range import PixelScale
+from pretune.data.reading import Reading
 from pretune.data.sources import is_path, load_dataset
 from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
@@ -18,12 +19,12 @@ _SIDE = 160
 _TINY = 32
 
 
-def examples_in(source: str, observer: Observer) -> dict[str, Example]:
+def examples_in(source: str, reading: Reading, observer: Observer) -> dict[str, Example]:
     """Return them by path, from every split, since files that were added since the search may move the cut."""
     if is_path(source) and not Path(source).exists():
         raise InputError(f"there is nothing at {source}")
     observer.stage(f"Reading {source}")
-    dataset = load_dataset(source)
+    dataset = load_dataset(source, reading)
     return {example.name: example for split in SPLITS for example in getattr(dataset, split)}
 
 

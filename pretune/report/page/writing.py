@@ -80,7 +80,7 @@ def _search_sections(
         parameters_section(search),
         words_section(search, backbone, observer),
         gains_section(pair),
-        thumbnails_section(pair, places, observer),
+        thumbnails_section(pair, places, search.settings.reading, observer),
     ]
 
 
@@ -91,7 +91,7 @@ def _classifier_sections(search: StoredSearch, places: dict[str, str], observer:
             classes_section(answers),
             reliability_section(answers),
             learning_section(search, name),
-            *mistake_sections(answers, name, places[name], observer),
+            *mistake_sections(answers, name, places[name], search.settings.reading, observer),
         ]
         for name, answers in search.answers.items()
     }
