@@ -156,11 +156,11 @@ class Manifest:
         return replace(record, params=params)
 
     def is_superseded(self, run: Record) -> bool:
-        """Tell whether this is a run of a method's defaults under fixed values that an edit has since changed."""
+        """Tell whether this is a run of a method's defaults that an edit has since changed or removed."""
         if run.role not in ("baseline", "confirmation") or run.source is not None or not self.spaces[1:]:
             return False
-        current = [params for params in self.defaults if params["method"] == run.params["method"]]
-        return any(not same_configuration(params, run.params) for params in current)
+        is_current = any(same_configuration(params, run.params) for params in self.defaults)
+        return not is_current and run.params["method"] != "zeroshot"
 
     def has_data_of(self, other: Self) -> bool:
         same_draws = all(other.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in self.draws.items())

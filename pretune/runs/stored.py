@@ -168,7 +168,7 @@ class StoredSearch:
                 return f"its leaders are confirmed on {seeds} of {self.settings.confirm_seeds} seeds"
         if self.best and not self.winner:
             return "its best trial is not yet refitted"
-        return "some of its runs have not ended" if any(each.state == "running" for each in self.records) else None
+        return "some of its runs have not ended" if any(each.state == "running" for each in self.current) else None
 
     @property
     def on_all_classes(self) -> bool:
@@ -192,10 +192,14 @@ class StoredSearch:
         if self.chosen is None:
             return []
         if len(settings.draws) > 1:
-            return in_order(groups.grid_cells(settings, self.space, groups.on_equal_seeds(records)))
+            on_equal_seeds = groups.on_equal_seeds(records, self._is_in_space)
+            return in_order(groups.grid_cells(settings, self.space, on_equal_seeds))
         by_arm = settings.equal_budget and not settings.cross_validates
         chosen = [self.chosen, *(each for each in self.leaders[1:] if by_arm and fitted(each, records))]
         return self._confirmed or groups.unconfirmed(settings, records, chosen)
+
+    def _is_in_space(self, trial: Record) -> bool:
+        return trial.space == len(self.manifest.space_versions) or self.space.contains(trial.params)
 
     @cached_property
     def _confirmed(self) -> list[groups.RunGroup]:

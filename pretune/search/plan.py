@@ -34,7 +34,8 @@ def baseline_runs(spec: Spec, baselines: list[Params], stored: list[Record]) -> 
     """Baselines share the search's own seed, so `pretune train` repeats them."""
 
     def place(run: Record) -> Hashable:
-        compared = {name: value for name, value in run.params.items() if name != "augment" or "epochs" in run.params}
+        sees_shots = run.params["method"] != "zeroshot"
+        compared = {name: value for name, value in run.params.items() if name != "augment" or sees_shots}
         return next((at for at, params in enumerate(baselines) if same_configuration(params, compared)), None)
 
     return _outstanding([_run("baseline", params, spec.settings.draws[0]) for params in baselines], stored, place)
@@ -51,10 +52,13 @@ def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> li
     """Return the refit and the confirmation runs that the trials, now all ended, call for."""
     settings, trials = spec.settings, ranked(stored)
     leaders = leaders_of(stored, settings, spec.space, spec.edition)
+    refitted = {best.number for best in leaders[: None if settings.equal_budget and not settings.confirm else 1]}
+    # A refit that was interrupted is finished, even if its trial no longer leads.
+    begun = {run.source for run in stored if (run.role, run.state) == ("refit", "running")}
     wanted = [
-        replace(_run("refit", best.params, settings.draws[0], best.number), seed=best.seed)
-        for best in leaders[: None if settings.equal_budget and not settings.confirm else 1]
-        if not fitted(best, stored)
+        replace(_run("refit", trial.params, settings.draws[0], trial.number), seed=trial.seed)
+        for trial in trials
+        if trial.number in refitted | begun and not fitted(trial, stored)
     ]
     # A trial that was rerun once stays in the contest, and so gets any further seeds too.
     entered = {run.source for run in confirmation_runs(stored)} | {leader.number for leader in leaders}

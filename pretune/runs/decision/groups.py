@@ -69,9 +69,9 @@ def grid_cells(settings: Settings, space: Space, records: list[Record]) -> list[
     return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
 
 
-def on_equal_seeds(records: list[Record]) -> list[Record]:
+def on_equal_seeds(records: list[Record], is_in_space: Callable[[Record], bool]) -> list[Record]:
     """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
-    ended = Counter(record.draw for record in ended_trials(records))
+    ended = Counter(record.draw for record in ended_trials(records) if is_in_space(record))
     most = max(ended.values(), default=0)
     kept = [record for record in records if record.role != "trial" or ended[record.draw] == most]
     return kept if ranked(kept) else records
