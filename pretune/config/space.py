@@ -62,6 +62,8 @@ class Space:
     searched: dict[str, Dimension]
     registry: Registry = field(default=BUILT_IN, compare=False)
     """A space that is read back from a folder lacks its plugins, which only a search file may run."""
+    once_given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The parameters that any earlier version fixed or searched."""
 
     @classmethod
     def of_document(cls, document: dict[str, Any]) -> Self:
@@ -186,6 +188,11 @@ class Space:
         decided = {*self.searched, *self.fixed, *PRESETS[values.pop("method")]}
         filled = {name for name, parameter in self.registry.parameters.items() if parameter.fill} - decided
         return frozenset((name, value) for name, value in values.items() if name not in filled)
+
+    def run_identity(self, params: Params) -> Hashable:
+        """Return that of a filled configuration, which also differs by what was once given and is now filled in."""
+        filled = (name for name, parameter in self.registry.parameters.items() if parameter.fill)
+        return self.identity(params), *(params.get(name) for name in filled if name in self.once_given)
 
     def as_document(self) -> dict[str, Any]:
         """Return the `parameters` of a search file that gives this space."""

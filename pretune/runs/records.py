@@ -142,6 +142,11 @@ class Manifest:
         return self.spaces or [SpaceVersion(self.parameters, 0)]
 
     @property
+    def once_given(self) -> frozenset[str]:
+        """The parameters that any version of the space has fixed or searched."""
+        return frozenset(name for version in self.space_versions for name in version.parameters)
+
+    @property
     def known_backbones(self) -> dict[str, str]:
         return self.backbones or {self.identity["backbone"]: self.backbone_fingerprint}
 

@@ -63,7 +63,7 @@ class StoredSearch:
     @cached_property
     def space(self) -> Space:
         """Its latest version. Trials of earlier ones may lie outside it."""
-        return Space.of_document(self.manifest.parameters)
+        return replace(Space.of_document(self.manifest.parameters), once_given=self.manifest.once_given)
 
     @cached_property
     def current(self) -> list[Record]:

@@ -65,7 +65,7 @@ def search(
         current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
         folder, storage = current.folder, current.storage
         records = folder.records_under(manifest)
-        variants.admit(left_behind(spec, records) if manifest.spaces[1:] else [])
+        variants.admit(left_behind(spec, manifest, records))
         variants.first.rename(manifest.datasets)
         _note_edit(earlier, manifest, observer)
         manifest = replace(manifest, planned=Budget(spec.settings, spec.space, records).planned())

@@ -18,7 +18,7 @@ def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], store
     settings, runs = spec.settings, baseline_runs(spec, baselines, stored)
     if settings.sampler == "grid":
         wanted = [_run("trial", params, draw) for draw in settings.draws for params in cells]
-        runs += _outstanding(wanted, stored, lambda record: spec.space.identity(record.params))
+        runs += _outstanding(wanted, stored, lambda record: spec.space.run_identity(record.params))
     is_wanted = settings.equal_budget or settings.sampler == "grid"
     queued = {(run.role, run.number) for run in runs}
     # Whatever an earlier version of the space began is finished too.
@@ -70,7 +70,9 @@ def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> li
     for draw in settings.fresh_draws if trials else ():
         wanted += [_run("confirmation", params, draw) for params in defaults]
         wanted += [_run("confirmation", trial.params, draw, trial.number) for trial in entrants]
-    return _outstanding(wanted, stored, lambda run: (run.source, run.params["method"], spec.space.identity(run.params)))
+    return _outstanding(
+        wanted, stored, lambda run: (run.source, run.params["method"], spec.space.run_identity(run.params))
+    )
 
 
 def probe_runs(draws: list[Draw], stored: list[Record]) -> list[Record]:

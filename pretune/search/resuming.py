@@ -50,14 +50,14 @@ def continuing(spec: Spec, manifest: Manifest, records: list[Record]) -> Spec:
     if "augment" in lone:
         lone["augment"] = lone["augment"] or own_augment(settings.data)
     choices = {name: Choice((value,)) for name, value in lone.items() if value}
-    space = replace(spec.space, searched=choices | spec.space.searched)
+    space = replace(spec.space, searched=choices | spec.space.searched, once_given=manifest.once_given)
     return replace(spec, settings=settings, space=space, edition=manifest.edition)
 
 
-def left_behind(spec: Spec, records: list[Record]) -> list[Params]:
-    """Return the configurations that may have to run again, though an edit has taken them out of the space."""
+def left_behind(spec: Spec, manifest: Manifest, records: list[Record]) -> list[Params]:
+    """Return the configurations that may have to run again, though an edit may have taken them out of the space."""
     runs = (run for run in records if run.state == "running" or (run.role, run.state) == ("trial", "complete"))
-    return [spec.registry.configure(run.params) for run in runs if not spec.space.contains(run.params)]
+    return [spec.registry.configure(run.params) for run in runs if run.space < len(manifest.space_versions)]
 
 
 def storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:

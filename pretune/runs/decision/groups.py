@@ -63,7 +63,7 @@ def grid_cells(settings: Settings, space: Space, records: list[Record]) -> list[
 
     def cell(trial: Record) -> Hashable:
         # The identity is the same in every release. It lacks a plugin's parameters, unless that plugin is loaded.
-        return trial.shots, space.identity(trial.params), *(trial.params.get(name) for name in space.searched)
+        return trial.shots, space.run_identity(trial.params), *(trial.params.get(name) for name in space.searched)
 
     cells = _grouped(ended_trials(records), cell)
     return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
