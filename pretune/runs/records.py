@@ -167,6 +167,10 @@ class Manifest:
         is_current = any(same_configuration(params, run.params) for params in self.defaults)
         return not is_current and run.params["method"] != "zeroshot"
 
+    def is_behind(self, other: Self) -> bool:
+        """Tell whether another copy of this search has seen more edits."""
+        return self.search_id == other.search_id and len(self.space_versions) < len(other.space_versions)
+
     def has_data_of(self, other: Self) -> bool:
         same_draws = all(other.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in self.draws.items())
         return self.data_fingerprint == other.data_fingerprint and same_draws

@@ -63,7 +63,7 @@ class Storage:
             )
         with self._reaching(InputError), ThreadPoolExecutor(_THREADS) as pool:
             self._write(_DRIVER_FILE, self._driver)
-            if theirs and not ours:
+            if theirs and (not ours or ours.is_behind(theirs)):
                 self._fetch([MANIFEST_FILE])
             names = self._names()
             runs = [name for name in names if name.endswith(f"/{RECORD_FILE}")]

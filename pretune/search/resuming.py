@@ -66,7 +66,9 @@ def storage_of(spec: Spec, folder: SearchFolder) -> Storage | None:
 
 
 def stored_manifest(folder: SearchFolder, storage: Storage | None) -> Manifest | None:
-    return folder.manifest() or (storage.manifest() if storage else None)
+    """Return the folder's own, unless it has none, or the search has since been edited on another machine."""
+    ours, theirs = folder.manifest(), storage.manifest() if storage else None
+    return theirs if theirs and (not ours or ours.is_behind(theirs)) else ours
 
 
 def _begun(specs: list[Spec], outs: Sequence[Path], in_storage: bool) -> tuple[Spec, Path] | None:
