@@ -155,8 +155,9 @@ class Manifest:
         if record.role == "probe":
             return record
         params = self.unvaried | record.params
-        if "backbone" in params:
-            names = {self.backbones.get(name): name for name in self.parameters.get("backbone", [])}
+        listed = self.parameters.get("backbone", [])
+        if "backbone" in params and params["backbone"] not in listed:
+            names = {self.backbones.get(name): name for name in listed}
             params["backbone"] = names.get(self.backbones.get(params["backbone"], ""), params["backbone"])
         return replace(record, params=params)
 

@@ -84,7 +84,7 @@ class Stages:
             return
         fill = self._variants.fill
         if "backbone" in spec.space.searched:
-            rivals = [*map(fill, plan.zero_shot_rivals(inputs.baselines, queue.records))]
+            rivals = plan.zero_shot_rivals([*map(fill, inputs.baselines)], queue.records)
             queue.enqueue(plan.baseline_runs(spec, rivals, queue.records))
             self._work(queue, settings.draws[:1], self._nearest_executor)
         closing = plan.closing_runs(spec, [*map(fill, spec.space.baselines())], queue.records)
