@@ -52,10 +52,12 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
     is_edited = new.parameters != stored.parameters
     added = [SpaceVersion(new.parameters, new.spaces[0].began)] if is_edited else []
     is_published = stored.provenance.published_backbone and new.provenance.published_backbone
+    departures = [*dict.fromkeys([*stored.provenance.departures, *new.provenance.departures])]
+    provenance = replace(stored.provenance, published_backbone=is_published, departures=departures)
     return replace(
         stored,
         identity=kept | {"plugins": new.identity["plugins"]} | new.parameters,
-        provenance=replace(stored.provenance, published_backbone=is_published) if is_edited else stored.provenance,
+        provenance=provenance if is_edited else stored.provenance,
         draws=stored.draws | new.draws,
         latest=new.latest,
         planned=new.planned,

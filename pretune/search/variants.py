@@ -65,9 +65,10 @@ class Variants:
     def manifest(self) -> Manifest:
         manifest = self.first.manifest()
         is_published = all(name in PUBLISHED_BACKBONES for name in self._known)
+        departures = [*dict.fromkeys([*manifest.provenance.departures, *self._departures])]
         return replace(
             manifest,
-            provenance=replace(manifest.provenance, published_backbone=is_published),
+            provenance=replace(manifest.provenance, published_backbone=is_published, departures=departures),
             backbones={name: each.fingerprint for name, each in self._known.items()},
             defaults=[*map(self.fill, self.spec.space.baselines())],
         )
@@ -89,6 +90,12 @@ class Variants:
             name = variant.backbone or self.spec.settings.backbone
             self._prepare(variant, backbone_of(self.spec, name, self._observer))
         return self._inputs[variant]
+
+    @property
+    def _departures(self) -> list[str]:
+        choice = self.spec.space.searched.get("augment")
+        augments = choice.values if isinstance(choice, Choice) and self.spec.settings.protocol else ()
+        return [f"augment={each}" for each in augments if each != "reference"]
 
     def _prepare(self, variant: Variant, backbone: Backbone) -> None:
         its_own = [params for params in self._earlier if Variant.of(params).backbone == variant.backbone]
