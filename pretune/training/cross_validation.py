@@ -12,7 +12,7 @@ from pretune.parts.core.arguments import Scored
 from pretune.training.calibrating import calibration_of, fit_temperature
 from pretune.training.choosing import choose_among
 from pretune.training.evaluation import Evaluation, evaluate
-from pretune.training.history import CurvePoint, HeldOut, Point, Product, mean_point
+from pretune.training.history import Cost, CurvePoint, HeldOut, Point, Product, mean_point
 from pretune.training.image_folds import ImageFold, image_folds, with_spare_images
 from pretune.training.scores import objective
 from pretune.training.sharing import Work, side_by_side
@@ -39,6 +39,10 @@ class CrossValidation:
     @property
     def trainers(self) -> list[Trainer]:
         return [*dict.fromkeys([*self.validated, self._tested, self._final])]
+
+    @property
+    def cost(self) -> Cost:
+        return self._final.evaluator.cost
 
     def advancing(self, *, validate: bool, shares: bool) -> Work[Point]:
         """Its own trainers always share passes, which repeats exactly as long as no other run joins them."""

@@ -73,10 +73,10 @@ class TrainerGroup:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
         return {name: member.product(self._latest[name]) for name, member in self._members.items()}
 
-    @property
+    @cached_property
     def cost(self) -> Cost:
-        """Of an image, on the data set where that is highest. Training does not change it."""
-        costs = (member.trainers[-1].evaluator.cost for member in self._members.values())
+        """Of an image among all the classes, on the data set where that is highest. Training does not change it."""
+        costs = (member.cost for member in self._members.values())
         return max(costs, key=lambda cost: cost.flops)
 
     @cached_property
@@ -110,6 +110,13 @@ class _Validation:
         self.validated = [*map(trainer_on, [task] if fold_seed is None else folds_of(task, fold_seed))]
         self._tested = trainer_on(task) if whole and fold_seed is not None else self.validated[0]
         self.trainers = [*dict.fromkeys([*self.validated, self._tested])]
+        self._trainer_on, self._task = trainer_on, task
+
+    @property
+    def cost(self) -> Cost:
+        """A fold has fewer classes, and so may cost less than the prompt that it stands for."""
+        whole = self._tested if self._tested.task is self._task else self._trainer_on(self._task)
+        return whole.evaluator.cost
 
     def advancing(self, *, validate: bool, shares: bool) -> Work[Point]:
         epochs = [each.advancing(validate=validate and each in self.validated, shares=shares) for each in self.trainers]
