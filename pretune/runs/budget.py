@@ -67,8 +67,8 @@ class Budget:
             return max(0, self.quota - len(trials))
         if len(trials) >= FAILURES_TO_GIVE_UP and all(trial.state == "failed" for trial in trials):
             return 0  # failing takes so little time that it would never end
-        if not (usual := self._usual_seconds(arm)):  # until one has ended, nobody knows whether a second fits
-            return int(all(trial.state != "running" for trial in trials))
+        if not (usual := self._usual_seconds(arm)):  # until one is timed, nobody knows whether a second fits
+            return int(self.spent(arm) < seconds and all(trial.state != "running" for trial in trials))
         return max(0, math.ceil((seconds - self.spent(arm)) / usual))
 
     def planned(self) -> int:
@@ -77,7 +77,7 @@ class Budget:
             return self._settings.trials + self._outside(None)
         planned = sum(len(trials) for arm, trials in self._trials.items() if arm not in self.spaces)
         for arm, space in self.spaces.items():
-            wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_time else self.quota
+            wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_budget else self.quota
             planned += min(wanted, space.count(wanted) + self._outside(arm))
         return planned
 
@@ -85,4 +85,6 @@ class Budget:
         return sum(not self.spaces[arm].contains(trial.params) for trial in self.trials_of(arm))
 
     def _usual_seconds(self, arm: Arm) -> float:
-        return fmean([trial.seconds for trial in self.trials_of(arm) if trial.state != "running"] or [0])
+        """A failed trial says nothing of it, and neither does one of format 1, which was not timed."""
+        timed = [trial.seconds for trial in self.trials_of(arm) if trial.state in ("complete", "pruned")]
+        return fmean([*filter(None, timed)] or [0])

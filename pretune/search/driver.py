@@ -86,11 +86,12 @@ def search(
         try:
             tracker.open(StoredSearch(folder, manifest, queue.records))
             stages.run(queue)
+            extent = "equal_time" if spec.settings.equal_time else "--trials"
             if not stages.has_trained and not queue.remaining:
-                more = "" if spec.settings.sampler == "grid" else " A larger --trials extends the search."
+                more = "" if spec.settings.sampler == "grid" else f" A larger {extent} extends the search."
                 observer.note(f"{folder.path} already holds every trial asked for.{more}")
             for given in queue.sampling.unrun if earlier else ():
-                observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise --trials.")
+                observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise {extent}.")
             if any((run.role, run.state) == ("trial", "complete") for run in queue.records):
                 status = "FINISHED"
         except KeyboardInterrupt:

@@ -22,7 +22,7 @@ class Sampling:
         searched = [{name: each[name] for name in space.searched if name in each} for each in leaders]
         enqueued = [*searched, *(settings.enqueue or [])]
         for arm, own in self._budget.spaces.items() if settings.sampler != "grid" else ():
-            fitting = [given for given in enqueued if all(own.holds(*item) for item in given.items())]
+            fitting = [given for given in enqueued if _fits(given, own)]
             self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, self._budget.quota)
         self._exhausted: set[Arm] = set()
         self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
@@ -45,7 +45,8 @@ class Sampling:
     def unrun(self) -> list[Params]:
         """The enqueued configurations for which no trial is left."""
         spent = (study for arm, study in self._studies.items() if not self._budget.left(arm))
-        return [given for study in spent for given in study.enqueued]
+        waiting = [given for study in spent for given in study.enqueued]
+        return [given for at, given in enumerate(waiting) if given not in waiting[:at]]
 
     def is_untrained_next(self, number: int) -> bool:
         return any(self._studies[arm].is_untrained_next(number) for arm in self._open_arms[:1])
@@ -72,4 +73,14 @@ class Sampling:
     def _open_arms(self) -> list[Arm]:
         """In the order of their turns."""
         arms = [arm for arm in self._studies if arm not in self._exhausted and self._budget.left(arm)]
-        return sorted(arms, key=lambda arm: (not self._studies[arm].enqueued, self._budget.spent(arm)))
+        return sorted(arms, key=self._turn)
+
+    def _turn(self, arm: Arm) -> tuple[bool, float, int]:
+        """Failing may take no time, so the number of trials breaks ties."""
+        return not self._studies[arm].enqueued, self._budget.spent(arm), len(self._budget.trials_of(arm))
+
+
+def _fits(given: Params, space: Space) -> bool:
+    """Tell whether a space has a configuration with all of these values."""
+    is_inside = all(space.holds(name, value) for name, value in given.items())
+    return is_inside and given.keys().isdisjoint(space.narrowed(given).idle())
