@@ -144,6 +144,11 @@ class Manifest:
         return self.spaces or [SpaceVersion(self.parameters, 0)]
 
     @property
+    def once_given(self) -> frozenset[str]:
+        """The parameters that any version of the space has fixed or searched."""
+        return frozenset(name for version in self.space_versions for name in version.parameters)
+
+    @property
     def known_backbones(self) -> dict[str, str]:
         return self.backbones or {self.identity["backbone"]: self.backbone_fingerprint}
 
@@ -152,17 +157,22 @@ class Manifest:
         if record.role == "probe":
             return record
         params = self.unvaried | record.params
-        if "backbone" in params:
-            names = {self.backbones.get(name): name for name in self.parameters.get("backbone", [])}
+        listed = self.parameters.get("backbone", [])
+        if "backbone" in params and params["backbone"] not in listed:
+            names = {self.backbones.get(name): name for name in listed}
             params["backbone"] = names.get(self.backbones.get(params["backbone"], ""), params["backbone"])
         return replace(record, params=params)
 
     def is_superseded(self, run: Record) -> bool:
-        """Tell whether this is a run of a method's defaults under fixed values that an edit has since changed."""
+        """Tell whether this is a run of a method's defaults that an edit has since changed or removed."""
         if run.role not in ("baseline", "confirmation") or run.source is not None or not self.spaces[1:]:
             return False
-        current = [params for params in self.defaults if params["method"] == run.params["method"]]
-        return any(not same_configuration(params, run.params) for params in current)
+        is_current = any(same_configuration(params, run.params) for params in self.defaults)
+        return not is_current and run.params["method"] != "zeroshot"
+
+    def is_behind(self, other: Self) -> bool:
+        """Tell whether another copy of this search has seen more edits."""
+        return self.search_id == other.search_id and len(self.space_versions) < len(other.space_versions)
 
     def has_data_of(self, other: Self) -> bool:
         same_draws = all(other.draws.get(draw, fingerprint) == fingerprint for draw, fingerprint in self.draws.items())

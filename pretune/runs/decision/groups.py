@@ -63,15 +63,15 @@ def grid_cells(settings: Settings, space: Space, records: list[Record]) -> list[
 
     def cell(trial: Record) -> Hashable:
         # The identity is the same in every release. It lacks a plugin's parameters, unless that plugin is loaded.
-        return trial.shots, space.identity(trial.params), *(trial.params.get(name) for name in space.searched)
+        return trial.shots, space.run_identity(trial.params), *(trial.params.get(name) for name in space.searched)
 
     cells = _grouped(ended_trials(records), cell)
     return [*cells, *_unsearched(records, {draw.seed for draw in settings.draws})]
 
 
-def on_equal_seeds(records: list[Record]) -> list[Record]:
+def on_equal_seeds(records: list[Record], is_in_space: Callable[[Record], bool]) -> list[Record]:
     """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
-    ended = Counter(record.draw for record in ended_trials(records))
+    ended = Counter(record.draw for record in ended_trials(records) if is_in_space(record))
     most = max(ended.values(), default=0)
     kept = [record for record in records if record.role != "trial" or ended[record.draw] == most]
     return kept if ranked(kept) else records
