@@ -280,6 +280,14 @@ def test_an_enqueued_configuration_gets_a_method_under_which_its_values_apply():
     assert spec.notes == ["enqueue: lr is dropped where the other values leave it idle."]
 
 
+def test_an_enqueued_configuration_runs_though_another_trial_has_its_values():
+    first = optimise(load_spec(None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 4}))
+    enqueue = [{"shared": True, "lr": 0.05}, {"shared": True}]
+    spec = load_spec(None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 7, "enqueue": enqueue})
+    assert any(record.params["shared"] for record in first)
+    assert [record.proposer for record in optimise(spec, first)[4:]] == ["enqueue", "enqueue", "tpe"]
+
+
 def test_an_override_wins_over_an_enqueued_value(tmp_path):
     (tmp_path / "space.yaml").write_text(
         "enqueue: [{encoder: mlp, lr: 0.01}]\nparameters: {encoder: mlp, lr: [0.01, 1]}"

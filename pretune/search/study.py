@@ -49,14 +49,14 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.optuna = optuna.create_study(direction="maximize")
         for record in records:
-            self._reopen(record.number, record.params)
+            self._reopen(record.number, record.params, was_enqueued=record.proposer == "enqueue")
             if record.state != "running":
                 self.tell(record)
 
     def ask(self, number: int) -> tuple[Params, Proposer] | None:
         """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
         if enqueued := self._next_enqueued(number):
-            self._reopen(number, enqueued)
+            self._reopen(number, enqueued, was_enqueued=True)
             return enqueued, "enqueue"
         by_tpe = self._settings.sampler == "tpe" and self._ended >= startup_trials(self._trials)
         params = self._best_candidate(number, by_tpe)
@@ -130,15 +130,17 @@ class Study:
     def _next_enqueued(self, number: int) -> Params | None:
         """What it leaves out is drawn at random, until all that it gives applies."""
         generator = random.Random(derive_seed(self._settings.seed, "enqueue", number))
-        for given in self.enqueued:
+        for given in [*self.enqueued]:
             for params in (self._space.completed(given, generator) for _ in range(_CANDIDATES)):
                 if given.items() <= params.items() and self._space.identity(params) not in self._seen:
                     return params
+            self.enqueued.remove(given)  # all that it could mean has run
         return None
 
-    def _reopen(self, number: int, params: Params) -> None:
+    def _reopen(self, number: int, params: Params, *, was_enqueued: bool = False) -> None:
         self._open[number] = self._trial_of(params)
-        self._mark_seen(params)
+        self._seen.add(self._space.identity(params))
+        self._strike_off(params, was_enqueued)
 
     def _trial_of(self, params: Params) -> optuna.Trial:
         """A run from outside the space tells the sampler about those of its values that lie inside."""
@@ -149,10 +151,12 @@ class Study:
         self.optuna.enqueue_trial({name: values[name] for name in inside})
         return self.optuna.ask({name: distribution(space.searched[name]) for name in inside})
 
-    def _mark_seen(self, params: Params) -> None:
-        """A trial that has all of an enqueued configuration's values has been its one run."""
-        self._seen.add(self._space.identity(params))
-        self.enqueued = [given for given in self.enqueued if not given.items() <= params.items()]
+    def _strike_off(self, params: Params, was_enqueued: bool) -> None:
+        """A trial is the run of one enqueued configuration at most, and of any that spell it out in full."""
+        fitting = [given for given in self.enqueued if given.items() <= params.items()]
+        whole = [given for given in fitting if self._space.searched.keys() & params.keys() <= given.keys()]
+        done = whole or (fitting[:1] if was_enqueued else [])
+        self.enqueued = [given for given in self.enqueued if given not in done]
 
     def _sample(self, trial: optuna.Trial) -> Params:
         def pick(name: str, dimension: Dimension) -> Value:
