@@ -126,7 +126,7 @@ def summary(ours: list[Course], random: list[Course]) -> str:
     cells = [
         f"{reached[0]:.0%}" if len(reached) else "never",
         f"{fmean(course.seconds for course in ours) / whole:.0%}",
-        f"{finals[0]:.2f} / {finals[1]:.2f}",
+        f"{ours[0].score_at(0):.2f} / {finals[0]:.2f} / {finals[1]:.2f}",
         f"{fmean(tests[0]) - fmean(tests[1]):+.2f} ± {noise:.2f}",
     ]
     return " | ".join(cells)
@@ -155,7 +155,9 @@ def main() -> None:
     parser.add_argument("--searches", type=int, default=200)
     parser.add_argument("--plot", type=Path)
     arguments, spec, results = parser.parse_args(), load_spec(SPACE, {}), {}
-    print("| Data | Trials | Reached after | Ended after | Validation H, ours / random | Test H, ours less random |")
+    print(
+        "| Data | Trials | Reached after | Ended after | Validation H of presets / ours / random | Test H, ours less random |"
+    )
     for file in arguments.tables:
         table = Table(file, spec)
         for trials in SIZES:
