@@ -52,12 +52,16 @@ class Cache:
 
 @dataclass(frozen=True)
 class CacheFile:
-    """What `pretune cache` shows of one file or folder. Its fields are those of `cache --json`."""
+    """One file or folder of the cache."""
 
     path: str
+    """Its path."""
     holds: str
+    """What it holds, in words."""
     entries: int | None
+    """The number of entries in it, or `null` if it cannot be read."""
     bytes: int
+    """Its size in bytes."""
 
 
 def cache_folder() -> Path:

@@ -1,4 +1,22 @@
-"""A search's records as data frames. A column has the same type in every search, though all its values be missing."""
+"""`load_search(...).to_dataframe()` gives a row for each run, of any role and state.
+
+A value that a run lacks is missing, as `seconds` is in a search of format 1. A column has the same type in every
+search, even if all its values are missing. These are the columns.
+
+- `role`, `number`, `state`, `source`, `space`, `epochs`, `prompt` and `error` are as in [a run's JSON](#runresult),
+  except that `state` may also be `running`. `name` is what pretune calls the run, such as `trial 3`.
+- `seed` is the seed of its training. `draw` and `shots` are the seed and the size of its draw of images.
+- `objective` is the validation score that it was ranked by. A pruned trial's is from an earlier epoch.
+- `val_base`, `val_new`, `val_h`, `val_all` and `val_balanced` are its validation scores. `test_base`, `test_new`,
+  `test_h`, `test_all` and `test_balanced` are its test scores. With several data sets, each also has columns of its
+  own, such as `test_h_eurosat`.
+- `seconds` is its own training time. `started` and `ended` are in UTC.
+- `trainable_parameters` is its size. `flops` and `milliseconds` are the cost of classifying one image.
+- `params_NAME` has the value of each parameter that applies to it.
+
+`.curves()` gives a row for each epoch of each run. Its columns are `role`, `number`, `name`, `epoch`, `loss`,
+`objective`, `val_base`, `val_new`, `val_h` and `val_all`. Only some epochs are validated.
+"""
 
 from dataclasses import asdict
 from typing import Any

@@ -22,14 +22,18 @@ _SECONDS_BETWEEN_LOOKS = 1
 
 @dataclass(frozen=True)
 class Job:
-    """A submitted search, as Ray last reported it. Its fields are those of `status --json`."""
+    """A submitted search, as Ray last reported it."""
 
     id: str
+    """The id that `status` and `stop` take."""
     state: str
-    """Ray's, in lower case: pending, running, succeeded, failed or stopped."""
+    """One of `pending`, `running`, `succeeded`, `failed` and `stopped`."""
     exit_status: int | None
+    """The search's exit status, or `null` if it has none yet."""
     out: str
+    """The search's folder on the head node."""
     message: str
+    """What Ray says about the job."""
 
     @property
     def ended(self) -> bool:

@@ -14,14 +14,20 @@ from pretune.runs.records import Listing
 
 @dataclass(frozen=True)
 class Difference:
-    """One score of each side, in percent, and the first less the second with its 95% interval."""
+    """One score of both sides, in percent."""
 
     a: float
+    """The first side's score."""
     b: float
+    """The second side's score."""
     difference: float
+    """The first score less the second."""
     low: float
+    """The lower end of the 95% interval of that difference."""
     high: float
+    """The upper end of the 95% interval of that difference."""
     within_noise: bool
+    """Whether the difference could be chance, because its interval includes 0."""
 
     @classmethod
     def of(cls, datasets: "list[PairedAnswers]", metric: str) -> Self:

@@ -22,32 +22,38 @@ _Note = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Side:
-    """What was compared."""
+    """One of the two things that were compared."""
 
     path: str
+    """The path of its folder or file."""
     name: str | None
-    """What its search calls it."""
+    """What its search calls it, or `null` if it belongs to no search."""
     seeds: list[int]
-    """Those of its runs' training, if it is a search's."""
+    """The training seeds of its runs. The list is empty if it belongs to no search."""
     stored: bool
-    """Whether its answers are those that its search stored."""
+    """Whether its answers are those that its search stored, rather than scored anew."""
 
 
 @dataclass(frozen=True)
 class HeadToHead:
-    """Its fields are those of `compare --json`."""
+    """A comparison of two searches, runs or prompts."""
 
     a: Side
+    """The first side."""
     b: Side
+    """The second side."""
     images: int
+    """How many common test images were compared, over all the data sets."""
     covers: list[str]
     """What the intervals allow to vary: `images`, and `seeds` too if each side has several."""
     metric: str
-    """The one of the `scores` that decides."""
+    """The name of the score that decides."""
     scores: dict[str, Difference]
+    """Each score that exists, under its name: `h`, `base`, `new`, `all` or `balanced`."""
     datasets: dict[str, Difference]
-    """With several, each one's own difference in `metric`."""
+    """With several data sets, each one's own figures in `metric`, by name."""
     remarks: list[str]
+    """Sentences on what was left out, and on what makes the comparison unequal."""
 
 
 class _Remarks(Observer):

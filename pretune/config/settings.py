@@ -65,52 +65,96 @@ _FRESH_SEED_STEP = 1000
 class Settings:
     """The value of every setting, each declared with its default, its kind and its help."""
 
-    data: str | list[str] = _setting(DIGITS, Several(DATA), "The images. Several data sets are scored by their mean.")
-    backbone: str = _setting(DEFAULT_BACKBONE, BACKBONE_NAME, "The frozen model. A list is a choice for the trials.")
-    layout: str = _setting(
-        "auto", OneOf(LAYOUTS), "What a data folder holds: folders of classes, of splits or of batches, or a table."
+    data: str | list[str] = _setting(
+        DIGITS,
+        Several(DATA),
+        "The labelled images. With several data sets, a configuration is trained on each and scored by their mean.",
     )
-    path_column: str | None = _setting(None, _COLUMN, "A table's column of paths.", key="columns.path")
-    label_column: str | None = _setting(None, _COLUMN, "A table's column of labels.", key="columns.label")
-    split_column: str | None = _setting(None, _COLUMN, "A table's column of splits, or none.", key="columns.split")
+    backbone: str = _setting(
+        DEFAULT_BACKBONE,
+        BACKBONE_NAME,
+        "The frozen vision-language model. If you give a list, each trial chooses one of them.",
+    )
+    layout: str = _setting(
+        "auto",
+        OneOf(LAYOUTS),
+        "What a data folder holds: a folder for each class, for each split or for each batch, or a table. With "
+        "auto, pretune works it out.",
+    )
+    path_column: str | None = _setting(
+        None,
+        _COLUMN,
+        "The column of a table that holds the images' paths. By default pretune works it out.",
+        key="columns.path",
+    )
+    label_column: str | None = _setting(
+        None,
+        _COLUMN,
+        "The column of a table that holds the labels. By default pretune works it out.",
+        key="columns.label",
+    )
+    split_column: str | None = _setting(
+        None,
+        _COLUMN,
+        "The column of a table that holds each image's split, or none to use no such column. By default "
+        "pretune works it out.",
+        key="columns.split",
+    )
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
-    class_names: dict[str, str] | None = _setting(None, NameMap(), "Words for the model in place of the data's labels.")
+    class_names: dict[str, str] | None = _setting(
+        None, NameMap(), "The words that the model should read in place of the data's labels."
+    )
     descriptions: str | None = _setting(
-        None, Text("a YAML or JSON file's path"), "Your own sentences about each class, for the frozen model to read."
+        None,
+        Text("a YAML or JSON file's path"),
+        "A file of your own sentences about each class, for the frozen model to read.",
     )
     skip_broken: bool = _setting(
         False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
     )
-    shots: Shots | list[Shots] = _setting(16, Several(_SHOTS), "Training images a class, at most. A list needs a grid.")
-    val_shots: Shots = _setting(16, _SHOTS, "Validation images a class, at most.")
-    test_shots: Shots = _setting("all", _SHOTS, "Test images a class, at most.")
-    seed: int = _setting(1, _SEED, "Seeds the draw of shots, the sampler and every trial.")
+    shots: Shots | list[Shots] = _setting(
+        16, Several(_SHOTS), "The most training images to draw from each class. A list of numbers needs sampler: grid."
+    )
+    val_shots: Shots = _setting(16, _SHOTS, "The most validation images to draw from each class.")
+    test_shots: Shots = _setting("all", _SHOTS, "The most test images to draw from each class.")
+    seed: int = _setting(1, _SEED, "The random seed of the draw of images, of the sampler and of every trial.")
     seeds: list[int] | None = _setting(
-        None, Several(_SEED, or_one=False), "A grid runs each cell once for each, with that seed's draw of shots."
+        None,
+        Several(_SEED, or_one=False),
+        "A grid runs each configuration once for each of these seeds, on that seed's own draw of images.",
     )
     augment: str | None = _setting(
         None,
         OneOf(("reference", "mild", "light", "none")),
-        "For training images. Unset, it is reference, or none for digits. A list is a choice for the trials.",
+        "How training images are cropped and flipped. By default it is reference, or none for digits. If you "
+        "give a list, each trial chooses one of them.",
     )
     views: int | Literal["all"] = _setting(
         8,
         Integer(1, 10_000, or_word="all"),
-        "Augmented views of each shot, which the epochs cycle through. With all, each epoch has its own.",
+        "The number of augmented versions of each training image, which the epochs cycle through. With all, "
+        "each epoch has its own.",
     )
     resize: str = _setting(
-        "backbone", OneOf(("backbone", "pad")), "Fit images the backbone's own way, or pad them and cut nothing off."
+        "backbone",
+        OneOf(("backbone", "pad")),
+        "How images are brought to the model's size: in the backbone's own way, or padded so that nothing is cut off.",
     )
     pixel_range: list[float] | None = _setting(
-        None, Span(), "Black and white in images of more than 8 bits. Unset, the training images decide."
+        None,
+        Span(),
+        "The values that stand for black and white in images of more than 8 bits. By default the training "
+        "images decide.",
     )
-    frames: int = _setting(DEFAULT_FRAMES, Integer(1, 1024), "Frames of each video, evenly spaced.")
+    frames: int = _setting(
+        DEFAULT_FRAMES, Integer(1, 1024), "The number of frames to take from each video, evenly spaced."
+    )
     precision: str | None = _setting(
         None,
         OneOf(("float32", "bfloat16")),
-        "Of the frozen products. Unset, it is float32 on a CPU and mixed on a GPU.",
+        "The precision of the frozen model's matrix products. By default it is float32 on a CPU and mixed on a GPU.",
     )
     device: str = _setting(
         "auto", DEVICE, "What to compute on. auto takes a GPU if torch can use one.", shapes_results=False
@@ -124,8 +168,12 @@ class Settings:
     cuda_graphs: bool = _setting(
         False, Flag(), "Replay text-only steps as CUDA graphs. Untested.", shapes_results=False
     )
-    plugins: list[str] | None = _setting(None, FileList(), "Files with parts of your own. They are run.")
-    trials: int = _setting(24, Integer(1, 1_000_000), "Trials to run, baselines aside.", shapes_results=False)
+    plugins: list[str] | None = _setting(
+        None, FileList(), "Python files that define parts of your own. pretune runs them."
+    )
+    trials: int = _setting(
+        24, Integer(1, 1_000_000), "The number of trials to run, not counting the baselines.", shapes_results=False
+    )
     enqueue: list[dict[str, Value]] | None = _setting(
         None,
         Configurations(),
@@ -135,11 +183,15 @@ class Settings:
     equal_budget: str | None = _setting(
         None,
         Text("the name of a parameter with a list of values"),
-        "Give each of its values the same number of trials, with a sampler and rungs of its own, and confirm its best.",
+        "Give each value of this parameter the same number of trials, with a sampler and pruning of its own, "
+        "and confirm the best trial of each.",
         shapes_results=False,
     )
     equal_time: float | None = _setting(
-        None, Duration(), "Give each of those values so much training time, whatever trials says.", shapes_results=False
+        None,
+        Duration(),
+        "Give each value of the equal_budget parameter this much training time, whatever trials says.",
+        shapes_results=False,
     )
     objective: str = _setting(
         "h", OneOf(OBJECTIVES), "The validation score to maximise. Without new classes, it is the balanced accuracy."
@@ -148,55 +200,76 @@ class Settings:
         None, Real(0, low_allowed=False), "Rule out whatever takes more GFLOPs than this to classify an image."
     )
     sampler: str = _setting(
-        "tpe", OneOf(("tpe", "random", "grid")), "How trials are proposed. A grid runs every configuration, unpruned."
+        "tpe",
+        OneOf(("tpe", "random", "grid")),
+        "How trials are proposed: by learning from earlier trials (tpe), at random, or as a grid, which runs "
+        "every configuration to its end.",
     )
     select_on: str = _setting(
         "val",
         OneOf(("val", "base", "base_folds", CROSS_VALIDATION, "none")),
-        "Choose on validation images of all classes, of the base classes, or of folds of those. A grid may choose "
-        f"nothing. {CROSS_VALIDATION} makes a calibrated classifier of all the images.",
+        "What the winner is chosen on: validation images of all the classes (val), of the base classes (base), "
+        "or of folds of the base classes (base_folds). A grid may choose no winner (none). With "
+        f"{CROSS_VALIDATION}, the search makes a calibrated classifier from all the images.",
     )
-    protocol: str | None = _setting(None, OneOf(("paper",)), "Fix what makes results comparable with published ones.")
+    protocol: str | None = _setting(
+        None, OneOf(("paper",)), "Fix the settings that make results comparable with published ones."
+    )
     confirm: bool = _setting(
         False,
         Flag(),
-        "Rerun the leaders and the defaults on fresh seeds. A map of the next two keys also turns it on.",
+        "Run the best trials and the method's defaults again on fresh seeds. Setting confirm.top or "
+        "confirm.seeds also turns this on.",
         shapes_results=False,
     )
     confirm_top: int = _setting(
         3,
         Integer(1, 100),
-        "Leaders to rerun, unless equal_budget decides them.",
+        "How many of the best trials are run again, unless equal_budget decides which.",
         key="confirm.top",
         shapes_results=False,
     )
-    confirm_seeds: int = _setting(3, Integer(2, 100), "Reruns of each.", key="confirm.seeds", shapes_results=False)
-    asha: bool = _setting(True, Flag(), "Stop weak trials early. A map of the next two keys also turns it on.")
+    confirm_seeds: int = _setting(
+        3,
+        Integer(2, 100),
+        "The number of fresh seeds on which each of the best trials is run again.",
+        key="confirm.seeds",
+        shapes_results=False,
+    )
+    asha: bool = _setting(
+        True, Flag(), "Stop weak trials early. Setting asha.first_rung or asha.reduction also turns this on."
+    )
     first_rung: float = _setting(
         0.2, Real(0.01, below=1), "The share of its epochs after which a trial is first judged.", key="asha.first_rung"
     )
     reduction: float = _setting(
-        2.0, Real(1.1, below=100), "About one trial in this many passes a rung.", key="asha.reduction"
+        2.0,
+        Real(1.1, below=100),
+        "Each time that trials are judged, about one in this many goes on.",
+        key="asha.reduction",
     )
-    cpu: float | None = _setting(None, Real(0.01), "Cores a worker.", key="resources.cpu", shapes_results=False)
+    cpu: float | None = _setting(
+        None, Real(0.01), "The number of CPU cores for each worker.", key="resources.cpu", shapes_results=False
+    )
     gpu: float | None = _setting(
         None,
         Real(0),
-        "The share of a GPU a worker, up to 1. Unset, it is from 0.25 to 1, so that every card is used.",
+        "The share of a GPU for each worker, up to 1. By default it is from 0.25 to 1, so that every card is used.",
         key="resources.gpu",
         shapes_results=False,
     )
     pack: bool = _setting(
         False,
         Flag(),
-        "Set that share from the memory that the largest trial is measured to take. Untested.",
+        "Set each worker's share of a GPU from the memory that the largest trial is measured to take. Untested.",
         key="resources.pack",
         shapes_results=False,
     )
     concurrency: int | None = _setting(
         None,
         Integer(1, 10_000),
-        "Trials at once. Unset, as many as fit, and for tpe up to a quarter of the trials, or one a GPU.",
+        "The number of trials that run at once. By default as many run as fit, but tpe runs at most a quarter "
+        "of the trials at once, or one on each GPU if that is more.",
         shapes_results=False,
     )
     time_limit: float | None = _setting(

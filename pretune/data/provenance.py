@@ -10,19 +10,26 @@ class Provenance:
     """The conditions behind a result, which tell whether it compares with the papers'."""
 
     published_split: bool = False
-    """A benchmark with its published split and names, whole, and cut into the published halves or none."""
+    """Whether the data is a benchmark exactly as published. The splits must have the published sizes, and the split
+    file its checksum (for Food101 and SUN397, its first image). No class may be renamed, the base classes must be the
+    first half, all or none, and no image may be skipped or left out by `test_shots`.
+    """
     published_backbone: bool = False
-    """OpenAI's CLIP ViT-B/16."""
+    """Whether the backbone is OpenAI's CLIP ViT-B/16 under one of its public names. A `local-dir:` copy is not
+    recognised.
+    """
     skipped_images: int = 0
+    """The number of images that were left out because they could not be read."""
     select_on: str = "val"
     """What any choice among runs was made on."""
     protocol: str | None = None
+    """The setting `protocol`, if it was set."""
     departures: list[str] = field(default_factory=list)
     """The settings that depart from that protocol."""
     device: str | None = None
-    """`cpu` or `cuda`. Results of format 1 have neither this nor a precision."""
+    """This is `cpu` or `cuda`. Results of format 1 have neither this nor a precision."""
     precision: str | None = None
-    """Of the frozen towers' products."""
+    """The precision of the frozen towers' matrix products."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:

@@ -34,25 +34,36 @@ from pretune.training.scores import Balanced, Score
 
 @dataclass(frozen=True)
 class Export:
-    """Its fields are those of `export --json`."""
+    """What an export wrote, and the exported prompt's scores. After `--refit`, those are the refit's."""
 
     prompt: str
+    """The path of the prompt file."""
     config: str
+    """The path of the file for `pretune train --config`."""
     model: str
+    """The folder of the MLflow model."""
     winner: str
+    """What the search calls the run that won."""
     dataset: str
+    """The name of the data set that the prompt is for."""
     params: Params
+    """The value of every parameter that applies."""
     val: Score
+    """The validation scores. If the winner was chosen on folds, they are those of the folds."""
     test: Score
+    """The test scores."""
     balanced: Balanced | None
-    """These three are the exported prompt's, and so the refit's if there was one. On folds, `val` is the folds'."""
+    """With `base_classes: all`, the balanced accuracies. Otherwise it is `null`."""
     refitted: bool
+    """Whether the winner was trained again on all the classes."""
     bundled: bool
+    """Whether the MLflow model holds its backbone."""
     repeats: bool
-    """Whether training the configuration gives the exported prompt."""
+    """Whether training `config` gives exactly the exported prompt."""
     notes: list[str]
+    """Sentences on anything to be aware of, such as an unfinished search."""
     merged: str | None
-    """The backbone with the tuned weights in it, if the prompt has any."""
+    """The folder of the backbone with the tuned weights in it, if the prompt has any."""
     onnx: str | None
     """The folder of the ONNX model, if one was asked for."""
 

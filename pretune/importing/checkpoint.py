@@ -1,4 +1,9 @@
-"""Finding a checkpoint, and reading its tensors without running anything that it names."""
+"""A checkpoint is read without running anything that it names.
+
+It is read with `torch.load(weights_only=True)`, and there is no unrestricted mode. Dassl's optimisers and schedulers
+become inert stand-ins. A file that refers to any other Python object, besides tensors and plain data, is refused. A
+leading `module.` is dropped from the keys, and half precision becomes float32.
+"""
 
 import re
 import warnings

@@ -1,4 +1,8 @@
-"""From a checkpoint and what the user says about it to a prompt file."""
+"""An import turns a checkpoint, and what you say about it, into a prompt file.
+
+PRE's encoder and MaPLe's maps are applied once, and only the vectors that they give are stored. The prompt records its
+method and its structure, but no training values such as `lr` or `epochs`.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,15 +36,22 @@ _NAME_MAY_MOVE = ("coop", "prograd", "kgcoop", "pre")
 
 @dataclass(frozen=True)
 class Imported:
-    """The prompt that an import wrote, and what was assumed for it. Its fields are those of `import --json`."""
+    """The prompt that an import wrote, and what was assumed for it."""
 
     prompt: str
+    """The path of the prompt file."""
     checkpoint: str
+    """The path of the file that was read."""
     epoch: int | None
+    """The epoch at which the checkpoint was saved, if it says."""
     backbone: str
+    """The name of the model."""
     params: Params
+    """The method and the structure that the prompt records."""
     classes: dict[str, list[str]]
+    """The `base` names and the `new` names that were stored."""
     notes: list[str]
+    """Sentences on what was assumed."""
 
 
 def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, observer: Observer) -> Imported:

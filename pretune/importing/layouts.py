@@ -1,4 +1,24 @@
-"""Which method a checkpoint's keys show, and what each of its weights is called in a `Model`."""
+"""A checkpoint's keys show which method wrote it, and where each of its weights belongs.
+
+| Method | It is recognised by | What is ignored |
+| --- | --- | --- |
+| `coop`, `prograd` | `ctx`, and no other weights | Nothing |
+| `kgcoop` | `bias_vectors` | `bias_vectors` and `meta_net.*` |
+| `cocoop` | `meta_net.*` without `bias_vectors` | Nothing |
+| `pre` | A BiLSTM's or an MLP's weights, under any prefix | Nothing |
+| `maple` | `prompt_learner.proj.*` and `prompt_learner.compound_*` | The frozen CLIP |
+| `promptsrc` | `prompt_learner.ZS_image_encoder.*` | The frozen CLIP, with both image towers |
+| `ivlp` | `prompt_learner.ctx` in any other case. Vision prompts may be absent | The frozen CLIP |
+
+These checkpoints are refused:
+
+- One with a missing or unknown key, a wrong shape, NaN or infinity. `token_prefix` and `token_suffix` are required.
+- One with class-specific contexts (CSC).
+- One whose vision prompts differ in length or depth from its text prompts.
+- One without encoder weights, if you give `--method pre`. PRE does not save its "separate" encoders, so such a file
+  looks like CoOp's and would be imported as a different prompt. That is why you should always give `--method pre` for
+  PRE's files.
+"""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,12 @@
-"""Telling the frozen words after a short context from the class names that follow them."""
+"""A context that is shorter than its starting phrase leaves the rest of that phrase as frozen text.
+
+For example, MaPLe's two vectors give `[v1][v2] of a name.`. The import reads that text from `token_suffix`, and records
+`init` with an `X` for each vector, as in `X X of a`. An `init` that you give is refused if it would leave other text.
+Frozen text with a `class_position` other than `end` is refused too.
+
+All the training classes may begin with the same words. Unless those are the rest of `a photo of a`, they could be
+either frozen text or part of the names. The import then asks for the training classes or for `init`.
+"""
 
 from collections.abc import Sequence
 from itertools import takewhile

@@ -28,22 +28,32 @@ class ClassResult:
     """How one class's images fared among all the names."""
 
     name: str
+    """The class's name."""
     trained: bool | None
+    """Whether the prompt was trained on it. It is `null` for a prompt that was imported without names."""
     images: int
+    """The number of its images that were scored."""
     recall: float | None
+    """The percentage of those that were classified rightly, or `null` if there are none."""
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """Its fields are those of `evaluate --json`. Only Base, New and H keep the halves apart."""
+    """A prompt's scores on some labelled images. Only Base, New and H keep the two halves of the classes apart."""
 
     test: Score
+    """Base, New and H, and the accuracy among all the classes."""
     accuracy: float
+    """The percentage of the images that were classified rightly."""
     balanced_accuracy: float
+    """The mean of the classes' recalls, in percent."""
     classes: list[ClassResult]
+    """The result of each class."""
     confusion: list[list[int]]
-    """A row for each true class, and a column for each predicted one."""
+    """Counts of images, with a row for each true class and a column for each predicted one, in the order of `classes`.
+    """
     provenance: Provenance
+    """The conditions behind the result."""
     fitted_images: int | None = None
     """How many of the images the model was fitted on. Only a classifier knows."""
 

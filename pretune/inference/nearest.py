@@ -12,7 +12,9 @@ class Word:
     """A token of the vocabulary, and how far it lies from a context vector."""
 
     word: str
+    """The token, as text."""
     distance: float
+    """The Euclidean distance from its embedding to the vector."""
 
 
 def nearest_words(context: Tensor, tower: TextTower, count: int) -> list[list[Word]]:

@@ -16,10 +16,13 @@ class Prediction:
     """What a prompt makes of one image."""
 
     label: str
+    """The likeliest class."""
     probabilities: dict[str, float]
-    """By class name, in the order of the classes. Or only the top few, from the likeliest down."""
+    """The probability of each class by name, in the order of the classes. With `--top` it has only the likeliest few,
+    from the highest down.
+    """
     trained: bool | None
-    """Whether the prompt was trained on the label's class. One that was imported without names does not know."""
+    """Whether the prompt was trained on the label's class. It is `null` if it was imported without names."""
     confidence: float
     """The label's probability."""
     unknown: bool | None

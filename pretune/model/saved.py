@@ -1,4 +1,32 @@
-"""A finished prompt, and its file: safetensors, with JSON in the metadata."""
+"""A prompt file is a safetensors file, with JSON in its metadata.
+
+Encoders and the maps of coupled vision prompts see neither images nor classes, so the file holds only the vectors that
+they give. It has these tensors, and a file with any other is refused.
+
+- `context` has the shape `[context_length, width]`. For a method without a context, it has no rows.
+- `deep` is there if `depth` is above 1, and has the shape `[depth - 1, context_length, width]`.
+- `vision` is there with vision prompts, and has the shape `[depth, context_length, vision width]`.
+- `fusion.*`, `tcp.*`, `tuning.*`, `temporal.*` and `head.*` are the weights of those parts. What a head was fitted to
+  is under `head.fitted.*`. A plugin's fusion or head has its weights under its family, or else under its name.
+- `calibration.*` belongs to a classifier. It has the `temperature`, and the `examples`, `labels`, `handicaps` and
+  `usual_nearness` by which unknown images are told. Its `marks` are short hashes of the images that it was fitted on.
+- `described` is there with descriptions. It has a unit feature for each class that the metadata's `described` lists.
+
+The metadata has these keys, and each value is JSON.
+
+- `format_version` is 2. Format 1 is read too.
+- `backbone` has the model's `name`, and its `fingerprint`, which is a hash of the weights.
+- `params` has the run's parameters, with the chosen values in place of `auto`. Among them, `init`, `class_position` and
+  `template` say how to build [the sentence](#the-context).
+- `classes` has the `base` names and the `new` names.
+- `labels` has what the data called those classes, in the same order.
+- `preprocess` has the settings `resize` and `frames`. Its `clean_text` says whether text is cleaned as the backbone's
+  makers do. Its `pixel_range` is two numbers, `null` or `each`. Format 1 lacks these last two, and means `false` and
+  `each`.
+- `select_on` says what the prompt was chosen on, or is `none`.
+- `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
+- `checksum` is a SHA-256 over the other values and the tensors.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,11 @@
-"""PromptSRC's Gaussian average of the weights over the epochs (Khattak et al., 2023)."""
+"""With `average: true`, training ends on a mean of the weights as they stood after each epoch.
+
+The mean is weighted by a Gaussian with its centre at 75% of the epochs, and a standard deviation of 5% of them. A
+pruned trial keeps its latest weights.
+
+This is from PromptSRC (Khattak et al., 2023), which fixes the Gaussian at epoch 15 of 20 with a standard deviation of
+1. Here it scales with `epochs`, and covers every trained weight.
+"""
 
 from pretune.kinds import Flag
 from pretune.parts.core.lazy import Tensor, torch
@@ -15,7 +22,7 @@ class Average(Part):
 
     average = Parameter(
         lambda params: params.get("regularizer") == "self",
-        "End on a Gaussian average over the epochs. By default only for self.",
+        "End on a Gaussian average of the weights over the epochs. By default it is on only with regularizer: self.",
         when=PAST_WARM_UP,
         kind=Flag(),
     )

@@ -1,4 +1,8 @@
-"""Logit adjustment (Menon et al., 2021)."""
+"""With `balance: true`, the prompt does not learn to favour classes that have more shots.
+
+During training, the logarithm of each class's number of shots is added to its logit. This is logit adjustment (Menon et
+al., 2021), and is not part of any published method here.
+"""
 
 from pretune.parts.core.arguments import LabelledBatch
 from pretune.parts.core.lazy import Tensor

@@ -1,4 +1,11 @@
-"""Blending with the frozen model, after WiSE-FT (Wortsman et al., 2022)."""
+"""With `blend: true`, the logits are mixed with the frozen model's, after WiSE-FT (Wortsman et al., 2022).
+
+The frozen model reads the `template`. `blend_trained` is its share among the trained class names. `blend_unseen` is its
+share among the unseen names, and in the division of probability between trained and unseen names.
+
+Training does not see the blend. Any head comes after it. The prompt file holds the shares, so the blend acts in
+`predict`, `evaluate` and an exported model too.
+"""
 
 from dataclasses import replace
 
@@ -21,11 +28,14 @@ class Blend(Part):
 
     blend = Parameter(False, "Mix the logits with the frozen model's, outside training.")
     blend_trained = Parameter(
-        AUTO, "The frozen model's share among the trained classes.", kind=_SHARE, tries=(0, 0.25, 0.5, 0.75, 1)
+        AUTO,
+        "The frozen model's share of the blend among the trained classes.",
+        kind=_SHARE,
+        tries=(0, 0.25, 0.5, 0.75, 1),
     )
     blend_unseen = Parameter(
         AUTO,
-        "Its share among the other classes, and between the two kinds.",
+        "The frozen model's share of the blend among the unseen classes, and between trained and unseen ones.",
         kind=_SHARE,
         tries=(0.5, 0, 0.25, 0.75, 1),
         for_unseen=True,

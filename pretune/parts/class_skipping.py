@@ -1,4 +1,8 @@
-"""Skip Tuning's choice of classes for each step (Wu et al., 2025)."""
+"""With `skip_classes: true`, a step encodes only some of the classes, as in Skip Tuning (Wu et al., 2025).
+
+They are the half of the classes that lie nearest to the step's images, 50 at most, and a few farther ones. The images'
+true classes are always among them. Validation uses all the classes.
+"""
 
 import math
 

@@ -1,4 +1,19 @@
-"""The learned context of CoOp (Zhou et al., 2022): its length, its start, and where the class name stands."""
+"""The context is a row of learned vectors that stand in a sentence in place of words, as in CoOp (Zhou et al., 2022).
+
+A class's sentence is the context, then the class name with underscores as spaces, and then a full stop. With
+`class_position: middle`, the name comes after half of the context, rounded down, and with `front` it comes before the
+context. A sentence that is too long for the backbone is an error, and is never cut.
+
+`context_length` counts tokens, where the published code counts words. So `a photo of a` has a length of 4 for CLIP and
+of 6 for SigLIP. A context that is shorter than its `init` phrase learns the phrase's first tokens, and keeps the rest
+as frozen text. A longer one is padded in front with `X`, as in PRE, where the published code for deep prompts starts it
+at random.
+
+With `init: random`, the vectors are drawn from a normal distribution. Its standard deviation is the published 0.02, or
+that of the backbone's token embeddings if that is larger, as SigLIP's is.
+
+The context passes through any encoder first, and then through any fusion.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,16 +46,17 @@ class Context(Part):
 
     context_length = Parameter(
         None,
-        f"Learned tokens. Unset, it is the length of the phrase (of `{PHRASE}` for a random start).",
+        f"The number of learned tokens. By default it is the length of the init phrase, or of `{PHRASE}` for a "
+        "random start.",
         kind=Integer(1, 256),
         fill=_length_of_phrase,
     )
     init = Parameter(
         PHRASE,
-        "What the context starts from.",
+        "The words that the learned context starts from.",
         kind=Text(f"a phrase without {{}}, or {RANDOM}", lambda phrase: bool(phrase) and "{}" not in phrase),
     )
-    class_position = Parameter(["end", "middle", "front"], "Where the class name stands.")
+    class_position = Parameter(["end", "middle", "front"], "Where the class name stands in the sentence.")
 
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
         """What a short context leaves of its phrase stays as frozen text."""

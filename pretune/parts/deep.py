@@ -1,4 +1,9 @@
-"""Prompts in the text tower's deeper layers, as in IVLP (Rasheed et al., 2023) and MaPLe (Khattak et al., 2023)."""
+"""Deep prompts enter the towers' later layers too, as in IVLP (Rasheed et al., 2023) and MaPLe (Khattak et al., 2023).
+
+With `depth: J`, the context's places in the sentence are overwritten with fresh learned vectors before each of layers 2
+to J, wherever those places lie. A `depth` beyond the layers of a prompted tower is refused before any trial. On SigLIP,
+MaPLe's two tokens spell only the first `a` of the phrase.
+"""
 
 from dataclasses import replace
 
@@ -10,7 +15,9 @@ from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part
 from pretune.parts.presets import PRESETS
 
-DEPTH = Parameter(1, "Layers that get prompts of their own, from the first on.", kind=Integer(1, 128))
+DEPTH = Parameter(
+    1, "The number of layers that get prompts of their own, from the first layer on.", kind=Integer(1, 128)
+)
 
 
 class Deep(Part):

@@ -1,4 +1,18 @@
-"""Class descriptions, after CuPL (Pratt et al., 2023)."""
+"""Your own sentences about each class can join its frozen text feature, after CuPL (Pratt et al., 2023).
+
+The setting `descriptions` names their file. A class's sentences are encoded, normalised and averaged. The result takes
+the share `description_weight` of that class's frozen text feature, which is 0.5 unless you set or search it. A class
+without sentences keeps its template.
+
+This acts wherever the frozen text is read: in a method without a context, a blend, a regulariser, `tcp`, `clap` and
+`gda_unseen`. A configuration that reads no frozen text is refused. A search's zero-shot baseline runs without
+descriptions.
+
+The prompt file holds its own classes' descriptions as features, so it no longer needs their file. `--descriptions` on
+`predict` and `evaluate`, or `descriptions=` in `load_prompt`, adds others or replaces those. That needs a prompt that
+reads the frozen text when it predicts, which a regulariser alone does not. An exported model cannot take further
+descriptions.
+"""
 
 from pretune.kinds import Real
 from pretune.parts.core.lazy import Tensor, functional

@@ -1,4 +1,7 @@
-"""Label smoothing (Szegedy et al., 2016)."""
+"""With `label_smoothing: s`, training aims at a softened label (Szegedy et al., 2016).
+
+The label has 1 - s on the true class, and the remaining s spread evenly over all the base classes.
+"""
 
 from pretune.kinds import Real
 from pretune.parts.core.arguments import LabelledBatch

@@ -1,6 +1,15 @@
-"""The published methods, as presets of the parts' parameters."""
+"""A method is a preset of independent parts, with the values that its authors published.
+
+Any parameter that you give overrides the preset. So `method: pre` with `vision: coupled` and `regularizer: prograd` is
+a valid configuration. A parameter that does not apply to a configuration is never sampled.
+
+The learning rates of the presets and of the shipped search files suit CLIP. SigLIP's embeddings are larger, and there
+most methods want about ten times the rate, though IVLP and PromptSRC do not. Widen the range of `lr` when you change
+the backbone.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.parameter import AUTO, Parameter, Params
@@ -45,7 +54,7 @@ PRESETS: dict[str, Params] = {
     # On KgCoOp.
     "dept": _DEPT | {"regularizer": "anchor", "regularizer_weight": 2.0},
     "tcp": {"tcp": True, "init": "random", "regularizer": "anchor", "optimizer": "adam", "epochs": 50},
-    # The heads of these three, on a frozen image tower. docs/methods.md lists what that leaves out.
+    # The heads of these three, on a frozen image tower. temporal.py lists what that leaves out.
     "actionclip": _VIDEO | {"temporal_layers": 6, "lr": 5e-5, "weight_decay": 0.2, "epochs": 50, "batch_size": 128},
     "xclip": _VIDEO | {"lr": 8e-5, "weight_decay": 0.001, "epochs": 30, "label_smoothing": 0.1},
     "a5": _VIDEO | _A5_CONTEXT | _A5_HEAD | {"lr": 1e-4, "weight_decay": 0.01, "batch_size": 64},
@@ -60,6 +69,79 @@ PRESETS: dict[str, Params] = {
         "batch_size": 4,
     },
     "skip_tuning": _SKIPPING | _SKIP_RATES | {"tuning": "layers", "epochs": 20},
+}
+
+
+class About(NamedTuple):
+    """What the reference says of a method."""
+
+    summary: str
+    trained: str
+    """The number of trained parameters on CLIP ViT-B/16."""
+    source: str
+
+
+_ZHOU = "(Zhou, Yang, Loy and Liu, 2022)"
+ABOUT = {
+    "zeroshot": About("The `template`, with nothing trained", "0", "CLIP (Radford et al., 2021)"),
+    "coop": About("A learned context", "2,048", f"CoOp {_ZHOU}"),
+    "pre": About(
+        "`coop` with `encoder: bilstm`",
+        "1,579,008",
+        "Pham et al., *PRE: Vision-Language Prompt Learning with Reparameterization Encoder*",
+    ),
+    "kgcoop": About("`coop` with `regularizer: anchor`", "2,048", "KgCoOp (Yao, Zhang and Xu, 2023)"),
+    "prograd": About("`coop` with `regularizer: prograd`", "2,048", "ProGrad (Zhu et al., 2023)"),
+    "cocoop": About("`coop` with `fusion: add`", "35,360", f"CoCoOp {_ZHOU}"),
+    "ivlp": About("Nine layers of prompts, with `vision: independent`", "46,080", "The baseline in PromptSRC's code"),
+    "maple": About("Nine layers of prompts, with `vision: coupled`", "3,555,072", "MaPLe (Khattak et al., 2023)"),
+    "promptsrc": About("`ivlp` with `regularizer: self`", "46,080", "PromptSRC (Khattak et al., 2023)"),
+    "qnet": About(
+        "A [reconstruction](#fusions): `maple` at depth 7, with `fusion: quaternion`",
+        "2,929,952",
+        "The supplement of Shi, Xu, Jia and Ma, *Prompt Learning with Quaternion Networks*",
+    ),
+    "gda": About("The `template` with `head: gda`, and no epochs", "0", "GDA (Wang et al., 2024)"),
+    "tip_adapter": About(
+        "The `template` with `head: tip_adapter`, and no epochs", "0", "Tip-Adapter (Zhang et al., 2022)"
+    ),
+    "clap": About(
+        "The `template` with `head: clap`, and no epochs", "512 for each class", "CLAP (Silva-Rodríguez et al., 2024)"
+    ),
+    "frozen": About(
+        "The `template` with `head: kernel`, or any other head that you set, and no epochs", "0", "pretune's own"
+    ),
+    "dept": About("`kgcoop` with `head: dept`", "4,096, and 513 for each class", "DePT (Zhang et al., 2024)"),
+    "tcp": About("`kgcoop` with prompts of each class's own", "331,904", "TCP (Yao, Zhang and Xu, 2024)"),
+    "actionclip": About(
+        "The `template` with a temporal head of six layers", "18,918,400", "ActionCLIP (Wang, Xing and Liu, 2021)"
+    ),
+    "xclip": About("The `template` with a temporal head of one layer", "3,156,480", "X-CLIP (Ni et al., 2022)"),
+    "a5": About(
+        "A context of 32 vectors around the class name, and a temporal head of one layer",
+        "3,172,864",
+        "Ju, Han, Zheng, Zhang and Xie, 2022",
+    ),
+    "lora": About(
+        "The `template` with `tuning: lora` in all the layers, for 500 steps for each shot",
+        "184,320",
+        "CLIP-LoRA (Zanella and Ben Ayed, 2024)",
+    ),
+    "2sfs": About(
+        "The `template` with `tuning: norms` for 180 steps for each shot, and then `head: prototypes` for 120",
+        "65,536, and 512 for each class",
+        "2SFS (Farina et al., 2025)",
+    ),
+    "mmrl": About(
+        "The `template` with `tuning: mmrl` from layer 6, and `regularizer: cosine`",
+        "4,992,256",
+        "MMRL (Guo and Gu, 2025)",
+    ),
+    "skip_tuning": About(
+        "The `template` with `tuning: layers` from layer 7, `skip_classes` and `one_class_batches`",
+        "62,099,456",
+        "Skip Tuning (Wu et al., 2025)",
+    ),
 }
 
 METHOD = Parameter("pre", "The preset that supplies the other defaults.", kind=OneOf(PRESETS))

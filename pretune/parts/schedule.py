@@ -1,4 +1,19 @@
-"""How long and how fast any optimiser trains: CoOp's schedule of epochs, or CLIP-LoRA's budget of steps."""
+"""Training minimises the cross-entropy of the cosine similarities between images and classes.
+
+The similarities are multiplied by the backbone's own frozen scale. SigLIP is trained with this loss too. The shots are
+reshuffled every epoch, and a short last batch is dropped unless it is the only one.
+
+By default the learning rate follows CoOp's schedule. Epoch 1 is a warm-up at `warm_up_rate`. After that, epoch `e` of
+`E` runs at `lr / 2 * (1 + cos(pi * (e - 2) / E))`.
+
+With `steps_per_shot`, training follows CLIP-LoRA instead, and takes that many steps for each shot of an average class.
+`total_steps` gives the number outright. The rate then falls at every step, on a cosine from `lr` to 1e-6. `epochs` only
+cuts the steps into equal parts, rounded up, for validation, pruning and checkpoints. To shorten such a run, lower the
+number of steps.
+
+Even the same images do not give the papers' exact figures, since the order of batches, the crops and the first weights
+come from other random numbers.
+"""
 
 import math
 from dataclasses import dataclass
@@ -24,15 +39,20 @@ class Schedule(Part):
     name = "schedule"
     order = 60
 
-    epochs = Parameter(50, "Passes over the shots, or equal parts of a number of steps.", kind=Integer(1, 10_000))
+    epochs = Parameter(
+        50,
+        "The number of passes over the training images. With a set number of steps, it is how many equal parts "
+        "those are cut into.",
+        kind=Integer(1, 10_000),
+    )
     lr = Parameter(
         0.002,
         "The learning rate after any warm-up.",
         when=PAST_WARM_UP,
         kind=Real(0, low_allowed=False),
     )
-    batch_size = Parameter(32, "Images a step.", kind=Integer(1, 65_536))
-    weight_decay = Parameter(5e-4, "On every trained tensor.", kind=Real(0))
+    batch_size = Parameter(32, "The number of images in each training step.", kind=Integer(1, 65_536))
+    weight_decay = Parameter(5e-4, "The weight decay, which applies to every trained tensor.", kind=Real(0))
     steps_per_shot = Parameter(
         0,
         "If above 0, training takes so many steps for each shot of a class, without a warm-up.",

@@ -1,4 +1,16 @@
-"""TCP's class-aware prompts (Yao, Zhang and Xu, 2024)."""
+"""With `tcp: true`, each class gets prompts of its own, as in TCP (Yao, Zhang and Xu, 2024).
+
+A network turns each class's frozen unit text feature into one vector for each of the context's places. It is a linear
+layer to a quarter of the width, a QuickGELU, and another linear layer. The vectors overwrite the context before the
+text layer `tcp_layer`, and nowhere else. Below that layer the classes still share the context's computation. An unseen
+name gets its vectors from its own feature.
+
+Departures from the paper:
+
+- The frozen feature is that of the data's `template`. Names get none of the suffixes that TCP's authors add on some
+  data sets, such as ` texture.` on DTD.
+- A random context has the standard deviation that [the context](#the-context) describes.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -22,7 +34,9 @@ class Tcp(Part):
     requires = PROMPTED
 
     tcp = Parameter(False, "Give each class prompts of its own, made from its frozen text feature.")
-    tcp_layer = Parameter(9, "The text layer that they enter, counted from 1.", kind=Integer(2, 128))
+    tcp_layer = Parameter(
+        9, "The text layer that each class's own prompts enter, counted from 1.", kind=Integer(2, 128)
+    )
     template = template_parameter()
 
     def check(self, towers: Towers) -> list[str]:

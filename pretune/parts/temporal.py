@@ -1,4 +1,23 @@
-"""The temporal heads of ActionCLIP (Wang et al., 2021), X-CLIP (Ni et al., 2022) and A5 (Ju et al., 2022)."""
+"""A temporal head lets a video's feature depend on the order of its frames.
+
+By default a video's feature is the mean of its frames' features, which is blind to their order. With `temporal: true`,
+the frames' raw features F and learned position vectors E pass through T, a stack of `temporal_layers` Transformer
+layers like CLIP's. The feature is then the mean of F + T(F + E), or of T(F + E) with `temporal_residual: false`. Each
+frame's feature is cached, so a step does not run the image tower. A still image counts as a video that does not move.
+
+Each layer's two output maps start at zero, and E has its mean over the frames taken out. So training starts exactly at
+the mean of the frames. The published learning rates and `temporal_spread` suit thousands of steps, and not a few clips.
+
+Three methods use only the head of a published model, with pretune's own schedule and loss. **pretune claims none of
+their published figures.**
+
+- `actionclip` (Wang et al., 2021) leaves out the tuning of both towers, the 16 templates, and the contrastive loss
+  within a batch.
+- `xclip` (Ni et al., 2022) leaves out the tuning of the image tower, attention across frames inside it, the prompts
+  that read the video, mixup and cutmix. Its batch of 32 is pretune's choice.
+- `a5` (Ju et al., 2022) leaves out the fixed temperature of 0.07, and the context's standard deviation of 0.01. It
+  trains for 50 epochs, where the authors take 1,100 steps on 16 frames.
+"""
 
 import math
 
@@ -24,9 +43,11 @@ class Temporal(Part):
     )
 
     temporal = Parameter(False, "Pool a video's frames with a Transformer. actionclip and xclip always do.")
-    temporal_layers = Parameter(1, "Its depth.", kind=Integer(1, 12))
-    temporal_residual = Parameter(True, "Add the frames' features to its output.")
-    temporal_spread = Parameter(0.02, "The standard deviation that its position vectors start with.", kind=Real(0))
+    temporal_layers = Parameter(1, "The number of layers in the temporal head.", kind=Integer(1, 12))
+    temporal_residual = Parameter(True, "Add the frames' features to the temporal head's output.")
+    temporal_spread = Parameter(
+        0.02, "The standard deviation that the temporal head's position vectors start with.", kind=Real(0)
+    )
 
     @classmethod
     def is_on(cls, params: Params) -> bool:

@@ -1,4 +1,14 @@
-"""Prompts in the image tower: IVLP's (Rasheed et al., 2023) and MaPLe's (Khattak et al., 2023)."""
+"""With `vision`, the image tower gets prompts too, as many as the context has vectors.
+
+They are appended to the image's patches before the tower's first norm, overwritten in the same layers as the text's,
+and dropped before pooling. With `independent` they are free vectors, as in IVLP. With `coupled` they are each layer's
+own linear map of that layer's text vectors, as in MaPLe. Coupled prompts are made after the encoder and before the
+fusion, so they do not depend on the image.
+
+Vision prompts run the image tower at every step. Every view is decoded once, and its pixels are kept on disk. A tower
+that is not a plain Vision Transformer is refused before any trial. Dropping the prompts before SigLIP's attention
+pooling is pretune's own choice, since no published method covers SigLIP.
+"""
 
 import copy
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""The frozen text of a fixed template, for zero-shot and the other methods without a context."""
+"""The `template` is the fixed sentence that the frozen model reads for each class.
+
+Methods without a context classify with it. Regularisers, blending and some other parts use it to ask the frozen model.
+By default it is the data's own: CoOp's template for a benchmark, `a handwritten digit {}.` for digits, and otherwise `a
+photo of a {}.`.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +18,7 @@ from pretune.parts.core.part import Part
 def template_parameter(when: Mapping[str, Value] | Condition = ALWAYS) -> Parameter:
     return Parameter(
         None,
-        "The frozen model's prompt, wherever that has a say. Unset, it is the data's own.",
+        "The sentence that the frozen model reads for each class. By default it is the data's own.",
         when=when,
         kind=Text("a sentence with {} once, for the class name", lambda template: template.count("{}") == 1),
         fill=lambda params, tokenizer, template: template,

@@ -25,35 +25,51 @@ class Row:
     """A configuration's test scores on one data set, or their average, over its seeds."""
 
     name: str
+    """What the table calls the configuration."""
     params: Params
+    """The value of every parameter that applies."""
     shots: Shots | None
+    """The most training images that it drew from each class."""
     data: str
+    """The name of the data set, or of the average."""
     runs: int
+    """The number of its runs that completed."""
     base: Spread | None = None
+    """The accuracy on the base classes."""
     new: Spread | None = None
+    """The accuracy on the new classes."""
     h: float | None = None
-    """Of the mean Base and the mean New."""
+    """The H of the mean Base and the mean New."""
     mean_of_hs: float | None = None
-    """Of an average, the mean of its data sets' `h`. This is PRE's convention."""
+    """In an average, the mean of the data sets' `h`. This is how PRE averages."""
     accuracy: Spread | None = None
-    """Where all the classes compete, in place of the four above."""
+    """The accuracy, where all the classes compete. It then takes the place of the four scores above."""
     published: Score | None = None
+    """What the paper printed, if anything."""
 
 
 @dataclass(frozen=True)
 class Reproduction:
-    """A paper's table as pretune ran it, beside the published figures. Its fields are those of `reproduce --json`."""
+    """A paper's table as pretune ran it, beside the published figures."""
 
     table: str
+    """The table's name."""
     source: str
+    """Where in which paper it stands."""
     comparable: bool
     """Whether the data, the backbone and the settings are all the paper's, and every run completed."""
     remarks: list[str]
+    """Sentences on why it is not comparable, if so, and on the published figures."""
     rows: list[Row]
+    """A row for each configuration on each data set, and on their average."""
     finished: bool
+    """Whether no run is left to do."""
     out: str
+    """The path of the search's folder."""
     tracking_uri: str
+    """MLflow's store, without any password."""
     run_id: str | None
+    """The id of the search's parent run in MLflow. Every `run_id` is `null` until MLflow has that run."""
 
 
 def reproduce(

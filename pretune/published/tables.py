@@ -1,4 +1,12 @@
-"""The tables that `tables.toml` lists."""
+"""`pretune reproduce` runs these tables of the papers. Each is a grid file under `search_spaces/tables/`.
+
+The published figures are given as they were printed, slips included. If the data, the backbone or any setting is not
+the paper's, or a run failed, the output says `NOT COMPARABLE` and gives the reason. Where a paper has figures for each
+data set, you may run only some of them. A published average is shown only for the paper's own list of data sets.
+
+`single-layer` runs on 11 data sets. `cross-dataset` and `domain-shift` share their training, which is of MaPLe and QNet
+on all of ImageNet. `--target` replaces the data that they score on, and each command computes those scores anew.
+"""
 
 import math
 import tomllib

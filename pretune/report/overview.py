@@ -13,6 +13,15 @@ from pretune.report.tables import table
 
 
 def overview_document(check: DataCheck) -> dict[str, Any]:
+    """The document of `pretune data` has these fields.
+
+    - `base` and `new` list the class names.
+    - `train`, `val` and `test` list the drawn images of all the classes, in the order in which they were drawn.
+    - `root` is the folder that those paths start from.
+    - `template` is the data's own template.
+    - `published_split` says whether this is a benchmark's published split.
+    - `problems` has a sentence for each error and warning.
+    """
     selection = check.selection
     return {
         "base": selection.classes.base,

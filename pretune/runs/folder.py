@@ -1,4 +1,29 @@
-"""The search folder, which is the truth about a search. No record in it holds a path, so it can be moved."""
+"""The search folder holds everything about a search. No record in it holds a path, so it can be moved.
+
+| Path | What it holds |
+| --- | --- |
+| `search.json` | What was searched, fingerprints of the data and the weights, and the libraries' versions. |
+| `data/NAME.json` | A data set's classes, its test images, and any images that were cross-validated. |
+| `trials/0000/` | The files of one trial, which the next table lists. |
+| `baselines/`, `confirmations/`, `refits/`, `probes/` | The other runs, each in a folder like a trial's. |
+| `rounds/0002/` | All of the above, for each later round of a classifier. |
+| `mlflow.db`, `mlflow-artifacts/` | MLflow's store, which can be rebuilt from the records. |
+| `report/`, `export/` | What `pretune report` and `pretune export` wrote. |
+| `ray.log` | Ray's log, with the tracebacks of failed runs. |
+
+| A run's file | What it holds |
+| --- | --- |
+| `record.json` | Its parameters, seed, state, curve and scores, its `seconds`, and the version of its `space`. |
+| `prompt.safetensors` | Its prompt. |
+| `predictions.npy` | The class that it gave each test image, among the classes of that image's half. |
+| `predictions-all.npy` | With `objective: all`, the class that it gave each test image among all the classes. |
+| `held-out.npz` | After cross-validation, each image's `predicted` class, `confidence`, and probability `of_label`. |
+| `checkpoint-EPOCH.pt` | Its latest state, while it is running. |
+
+With several data sets, a run has a folder for each. Records are written atomically. `pretune train` writes one record
+and one prompt straight into its folder, and replaces earlier ones. The JSON files have `format_version` 2. Those of
+format 1 are read as they are.
+"""
 
 import io
 import json

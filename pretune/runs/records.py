@@ -86,25 +86,33 @@ class Record:
 
 @dataclass(frozen=True)
 class SpaceVersion:
-    """The space from one edit to the next."""
+    """One version of a search's space, which lasts from one edit to the next."""
 
     parameters: dict[str, Any]
-    """As a search file has them."""
+    """Its parameters, as a search file has them."""
     began: float
-    """It is 0 for a search of format 1."""
+    """The Unix time at which it began. It is 0 for a search of format 1."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a folder's records are results of."""
+    """The content of `search.json`, which says what a folder's records are results of.
+
+    A search that an earlier release wrote lacks `spaces`, `backbones`, `unvaried` and `defaults` until it is resumed.
+    """
 
     search_id: str
+    """The id by which the search is known in MLflow."""
     identity: dict[str, Any]
     """Every setting that shapes the results, and the latest version's parameters, by key."""
     data_fingerprint: str
+    """A hash of the data."""
     backbone_fingerprint: str
+    """A hash of the backbone's weights."""
     versions: dict[str, str]
+    """The versions of the libraries, by name."""
     provenance: Provenance
+    """The conditions behind the results."""
     datasets: list[str]
     """The names that the data sets' results are stored under."""
     draws: dict[str, str]
@@ -112,23 +120,25 @@ class Manifest:
     latest: dict[str, Any]
     """Every setting as of the latest start, by key."""
     planned: int
-    """The trials of the latest start: those asked for, or all that the space holds if that is fewer."""
+    """The number of trials that the latest start asked for, or all that the space holds if that is fewer."""
     edition: int = 1
-    """That in which the search began. `config.editions` says what follows from it."""
+    """The edition of the defaults and of the shipped search files in which the search began."""
     redrawn: list[str] | None = None
-    """Those of `train` and `val` whose images differ between seeds, once a start has had several."""
+    """Which of `train` and `val` have images that differ between seeds, once a start has had several seeds."""
     round: int = 1
-    """A cross-validated search begins another whenever its data has changed."""
+    """The number of the round. A cross-validated search begins another whenever its data has changed."""
     leaders: list[Params] = field(default_factory=list)
-    """Those of the round before, which are tried first."""
+    """The best configurations of the round before, which are tried first."""
     spaces: list[SpaceVersion] = field(default_factory=list)
+    """Each version of the space."""
     backbones: dict[str, str] = field(default_factory=dict)
-    """The fingerprint of each one that the search has ever had, by name."""
+    """The fingerprint of each backbone that the search has ever had, by name."""
     unvaried: Params = field(default_factory=dict)
     """The backbone or the augmentation of the runs from before an edit made it a choice."""
     defaults: list[Params] = field(default_factory=list)
     """Each method's preset, under the latest version's fixed values."""
     format_version: int = FORMAT_VERSION
+    """The version of this format."""
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -21,46 +21,76 @@ from pretune.training.scores import Balanced, Score
 
 @dataclass(frozen=True)
 class DatasetResult:
-    """A run on one of several data sets."""
+    """A run's results on one of several data sets."""
 
     val: Score
+    """Its validation scores there."""
     test: Score
+    """Its test scores there."""
     balanced: Balanced | None
+    """With `base_classes: all`, the balanced accuracies. Otherwise it is `null`."""
     prompt: str | None
+    """The path of its prompt file for that data set."""
     run_id: str | None
+    """The id of this part of the run in MLflow."""
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """One ended run, of any role. Its fields are those of `--json`."""
+    """One run that has ended, of any role."""
 
     role: str
+    """One of `trial`, `baseline`, `confirmation`, `refit`, `probe` and `train`."""
     number: int
+    """Its number. Each role counts from 0."""
     state: str
+    """One of `complete`, `pruned` and `failed`."""
     params: Params
+    """The value of every parameter that applies."""
     seed: int
+    """The seed of its training."""
     shots: Shots | None
+    """The most training images that it drew from each class."""
     source: int | None
+    """The number of the trial that it confirms or refits."""
     epochs: int
+    """The number of epochs that were run."""
     val: Score
+    """The validation scores after the last of those epochs."""
     test: Score
+    """The test scores after the last of those epochs."""
     balanced: Balanced | None
+    """With `base_classes: all`, the balanced accuracies. Otherwise it is `null`."""
     objective: float | None
-    """The validation figure that it was ranked by."""
+    """The validation score that it was ranked by."""
     datasets: dict[str, DatasetResult]
+    """With several data sets, each one's results by name. The run's own scores are then their means, and it has no
+    `prompt` of its own.
+    """
     provenance: Provenance | None
+    """The conditions behind the result."""
     trainable_parameters: int | None
+    """The number of parameters that were trained, those of any encoder included."""
     cost: Cost | None
+    """What it takes to classify one more image."""
     views: int | None
+    """How many views of each shot it saw. With augmentation, fewer than `epochs` only approximates the published
+    protocol, in which each epoch has a fresh view.
+    """
     prompt: str | None
+    """The path of its prompt file."""
     run_id: str | None
+    """Its id in MLflow."""
     error: str | None
+    """Why it failed."""
     chosen: dict[str, float]
-    """What the parameters that were `auto` came to."""
+    """What its parameters that were `auto` came to. With several data sets, each one's prompt has its own."""
     seconds: float | None
-    """Its own training time, which a run of format 1 lacks."""
+    """Its own training time, with its part of any shared pass. It is `null` for a probe, and for a run of a release
+    that did not time it.
+    """
     space: int
-    """The version of the space under which it started."""
+    """The version of the search's space under which it started, counted from 1."""
 
     @classmethod
     def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
@@ -100,33 +130,48 @@ class RunResult:
 
 @dataclass(frozen=True)
 class SearchResult:
-    """Its fields are those of `search --json`."""
+    """The result of a whole search."""
 
     out: str
+    """The path of the search's folder."""
     tracking_uri: str
+    """MLflow's store, without any password."""
     run_id: str | None
-    """There is none if MLflow never answered."""
+    """The id of the search's parent run in MLflow. Every `run_id` is `null` until MLflow has that run."""
     select_on: str
+    """What the choices were made on."""
     verdict: Verdict | None
+    """What the search concludes. It is `null` if nothing is chosen."""
     winner: RunResult | None
-    """The run with the best prompt."""
+    """The run with the best prompt, or `null`."""
     best: RunResult | None
-    """The complete trial with the best validation score. If it ran on folds, it has its refit's test and prompt."""
+    """The complete trial with the best validation score, or `null`. With `select_on: base_folds`, it has the `test` and
+    the `prompt` of its refit.
+    """
     baselines: list[RunResult]
+    """The runs that needed no search. The first is zero-shot."""
     trials: list[RunResult]
+    """The trials that have ended."""
     confirmations: list[RunResult]
+    """The runs that repeated the best trials and the defaults on fresh seeds."""
     refits: list[RunResult]
+    """The runs that trained a trial's configuration on all the base classes, after it had run on folds."""
     probes: list[RunResult]
+    """The linear probes that were fitted for comparison."""
     table: list[Standing]
-    """A grid's cells, each over its seeds."""
+    """For a grid, each configuration's scores over its seeds."""
     provenance: Provenance
+    """The conditions behind the results. Unlike a run's, they name no `device`."""
     exhausted: bool
     """Whether the search ended because every configuration has run."""
     finished: bool
-    """It is not, if the time limit, or trials that only failed, left something to do."""
+    """This is false if `time_limit`, or trials that only failed, left something to do."""
     round: int
+    """A classifier begins a new round whenever its data has changed. This counts them from 1, and all the runs here
+    belong to that round.
+    """
     classifier: Quality | None
-    """The winner's, if it was cross-validated on one data set."""
+    """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
 
     @classmethod
     def of(cls, search: StoredSearch, tracker: BufferedTracker, *, exhausted: bool, finished: bool) -> Self:

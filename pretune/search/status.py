@@ -19,13 +19,16 @@ _State = Literal["running", "stopped", "finished"]
 
 @dataclass(frozen=True)
 class Counts:
-    """The runs of one role."""
+    """How many runs of one role are in each state."""
 
     complete: int
+    """The runs that trained to their end."""
     pruned: int
+    """The runs that were stopped early."""
     failed: int
+    """The runs that failed."""
     left: int
-    """Those that have begun included."""
+    """The runs that are still to end, those that have begun included."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,17 @@ class Glimpse:
     """One run, as far as it has come."""
 
     name: str
+    """What pretune calls the run, such as `trial 3`."""
     role: str
+    """Its role, such as `trial` or `baseline`."""
     number: int
+    """Its number among the runs of that role."""
     params: Params
+    """The value of every parameter that applies."""
     epochs: int
+    """The number of epochs that it has run."""
     objective: float | None
+    """Its latest validation score."""
 
     @classmethod
     def of(cls, run: Record) -> Self:
@@ -46,17 +55,30 @@ class Glimpse:
 
 @dataclass(frozen=True)
 class Status:
-    """Its fields are those of `status FOLDER --json`."""
+    """Where a search stands. While a new search encodes its images, only `out` and `state` are filled in."""
 
     out: str
+    """The path of the search's folder."""
     state: _State
+    """One of `running`, `stopped` and `finished`. A stopped search has runs left, and the same `search` command would
+    go on with them.
+    """
     metric: str | None = None
+    """What each run's `objective` measures: `h`, `base`, `new`, `all` or `balanced`."""
     runs: dict[str, Counts] = field(default_factory=dict)
+    """The counts for each role. Refits and confirmations count from the start, and their number may change with the
+    leading trials.
+    """
     begun: list[Glimpse] = field(default_factory=list)
-    """The runs that have started and not ended."""
+    """The runs that are running or were interrupted, as of their latest checkpoints."""
     best: Glimpse | None = None
+    """The best complete trial so far, or `null`."""
     winner: Glimpse | None = None
+    """The run with the best prompt so far, or `null`."""
     seconds_left: int | None = None
+    """An estimate of the training time that is left, summed over the workers. It is `null` until an epoch has been
+    timed.
+    """
 
     @classmethod
     def of(cls, search: StoredSearch) -> Self:

@@ -1,4 +1,19 @@
-"""A search's record as a child run: its name, its parameters and its tags."""
+"""Each run of a search is a child of that parent.
+
+Its `pretune.role` is `trial`, `baseline`, `confirmation`, `refit` or `probe`, and `pretune.number` counts the runs of
+that role. `pretune.search` is its search's id, and `pretune.objective` is that search's objective. `pretune.space` is
+the version of the space under which it started. The run with the best prompt has the tag `pretune.is_winner`.
+
+Its parameters are those of its configuration, with its number of `shots` and the seed of its `draw`. MLflow's charts
+hide a run that lacks a parameter. So a searched parameter that does not apply is logged as `n/a`. If it is a number, it
+is logged as a blank, which is drawn at 0.
+
+With several data sets, a child's scores and prompt on each one are a further run, whose role is `dataset`.
+`pretune.dataset` names the data set, and `pretune.part_of` is the role of that child.
+
+`pretune train` logs a single run with the role `train`, which appears when it ends. It is like a child, and also has a
+parent's settings, versions and fingerprints.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,14 @@
-"""The run that stands for a whole search: its settings, each version of its space, and its conclusions."""
+"""A search is one parent run, whose tag `pretune.role` is `search`. It ends when its last child did.
+
+- Its parameters are the settings and the first version of the space. What version N changed is under `space/N/NAME`.
+- Its metrics `best/val/*` and `best/test/*` are the scores of the best trial. `winner/val/*` and `winner/test/*` are
+  those of the best prompt.
+- Its artifacts are the latest settings as `search.yaml`, each version of the space as `spaces/N.yaml`, and any report.
+- Its tag `pretune.search_id` identifies the search, and `pretune.space` is the latest version of the space.
+  `pretune.best` is the number of the best trial, and `pretune.winner` is the id of the run with the best prompt.
+- The tags `pretune.version.*` have the libraries' versions. `pretune.data_fingerprint` and
+  `pretune.backbone_fingerprint` are hashes of the data and of the weights.
+"""
 
 import time
 from dataclasses import replace

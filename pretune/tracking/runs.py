@@ -1,4 +1,24 @@
-"""What one MLflow run holds."""
+"""A run that was trained or scored holds these metrics and tags, and the artifact `prompt.safetensors`.
+
+- `train/loss`, `val/base`, `val/new`, `val/h` and `val/all` are logged by epoch. Validation runs whenever a trial is
+  judged, at the end, and in between as often as takes about a tenth of the time.
+- `test/base`, `test/new`, `test/h` and `test/all` are its final test scores.
+- With `base_classes: all`, `val/balanced` and `test/balanced` take the place of New and H. With `select_on: base`, only
+  `val/balanced` does.
+- `chosen/*` has what each parameter that was `auto` came to.
+- `epochs` counts the epochs that were run, and `seconds` is the run's own training time. `trainable_parameters`,
+  `flops_per_image` and `milliseconds_per_image` are its size and its cost.
+- `pretune reproduce cross-dataset` and `domain-shift` add `target/NAME`, the accuracy on each target.
+- The tag `pretune.state` is the run's state. A pruned trial has MLflow's status `KILLED`.
+- `pretune.seed` is the seed of its training, and `pretune.views` counts the views of each shot that it saw.
+- Where they apply, `pretune.proposer` says what proposed the trial, `pretune.source` is the trial that it confirms or
+  refits, and `pretune.error` says why it failed.
+
+Every run, a parent too, has the tag `pretune.select_on`. All but failed and unfinished children also have the other
+fields of their [provenance](#provenance): `pretune.published_split`, `pretune.published_backbone`,
+`pretune.skipped_images`, `pretune.precision`, and any `pretune.protocol` and `pretune.departures`. A child or a single
+run also has `pretune.device`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict

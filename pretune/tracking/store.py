@@ -1,4 +1,7 @@
-"""The MLflow store: where it is, and connecting to it without MLflow calling anywhere else."""
+"""Runs are logged in the experiment `pretune`, to the search's own `mlflow.db` or to `--tracking-uri`.
+
+A search's folder can be moved together with its store. That store cannot lie in a path with a `?` or a `%` escape.
+"""
 
 import logging
 import os

@@ -1,4 +1,19 @@
-"""The choices that need no training. Each trial makes them on validation images, so they cost no trials."""
+"""Some values need no training, so each run chooses them for itself, and they cost no trials.
+
+`head_strength`, `tip_sharpness`, `blend_trained` and `blend_unseen` are `auto` by default. A run then tries a short
+list of values at every validation, and keeps those with the best balanced accuracy. The log-likelihood breaks ties. The
+values appear as `chosen` in JSON and in MLflow, and as plain numbers in the prompt file and in an exported
+configuration.
+
+All but `blend_unseen` are chosen on the base classes' validation images, or under cross-validation on the held-out
+folds. `blend_unseen` depends on `select_on`:
+
+- With `val`, it is chosen on the new classes' validation images.
+- With `base_folds`, it is the mean of the folds' choices.
+- With `base` or `none`, and in `pretune train`, it is 0.5.
+
+A run's validation score comes from the images that it chose on, and so is a little flattered. No test image has a say.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import product

@@ -32,10 +32,17 @@ class Point:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one image. A multiply-add counts as two FLOPs."""
+    """What it takes to classify one more image among all the classes.
+
+    That is the image tower, and any pass through the text tower for that image. A video counts as one frame.
+    """
 
     flops: int = 0
+    """The floating-point operations in matrix products and convolutions. A multiply-add counts as two."""
     milliseconds: float = 0.0
+    """One measurement on a batch of one, beside whatever else was running. In a search, the unprompted image tower is
+    timed only once, on all the cores of the search's own process. So compare methods by `flops`.
+    """
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,16 @@ _TIE_BREAK = 0.001
 
 @dataclass(frozen=True)
 class Score:
-    """Accuracies in percent, or `None` where there is no image to score."""
+    """Accuracies in percent. Each is `null`, or in Python `None`, where there is no image to score."""
 
     base: float | None = None
+    """The accuracy on the base classes' images, among the base names."""
     new: float | None = None
+    """The accuracy on the new classes' images, among the new names."""
     h: float | None = None
+    """The harmonic mean of those two: 2 Base New / (Base + New)."""
     all: float | None = None
-    """Of all the images with all the names competing. Results of format 1 lack it."""
+    """The accuracy on all the images, with all the names competing. Results of format 1 lack it."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Balanced:
     """Balanced accuracies in percent, for a run with no new classes."""
 
     val: float
+    """The mean of the classes' recalls on the validation images."""
     test: float | None
+    """The mean of the classes' recalls on the test images, if there are any."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,12 @@
-"""The published benchmarks, as CoOp (Zhou et al., 2022) lays them out. `catalogue.toml` describes each."""
+"""The published benchmarks are read as CoOp (Zhou et al., 2022) lays them out.
+
+Set the variable `PRETUNE_DATA` to the folder that holds them, which CoOp calls `DATA`, and give a name as `--data`.
+Without the variable, they are sought in the working folder. A benchmark's own folder works as `--data` too. Reading
+changes nothing in that folder, and uses none of the `.pkl` files that CoOp leaves there.
+
+Each benchmark has CoOp's template. `fgvc_aircraft` also needs its `images_variant_*.txt`. Those with only test images
+are for `pretune evaluate`, and may use ImageNet's own `classnames.txt`. ImageNet-A and ImageNet-R have 200 classes.
+"""
 
 import os
 import tomllib

@@ -1,4 +1,13 @@
-"""Fetching a benchmark's images and split file. Nothing is unpacked or put in place until it is whole and checked."""
+"""`pretune data NAME --download` fetches what a benchmark's folder lacks.
+
+It checks each file's SHA-256, unpacks it aside, and then moves it into place. It ends by saying what is still missing
+and where to put it. An archive that you have saved in the benchmark's folder is used instead of a download. An
+interrupted download starts over.
+
+The addresses and checksums are in `pretune/data/benchmarks/catalogue.toml`. Split files come from the copies in
+`linzhiqiu/cross_modal_adaptation` on GitHub. No checksum is known for those of Food101 and SUN397, so they are only
+parsed. Each data set has its own terms of use.
+"""
 
 import hashlib
 import http.client

@@ -1,4 +1,13 @@
-"""The reparameterisation encoders of PRE (Pham et al.)."""
+"""An encoder is a network that the context passes through, as in PRE (Pham et al.).
+
+For learned vectors V and an encoder f, the context is V + f(V), or f(V) with `residual: false`. An untrained encoder
+already changes the context, so PRE does not start exactly at its phrase. A plugin can add an f of your own.
+
+With `shared: false`, each token passes alone through a network of its own. Recurrent, query and key weights then have
+no effect. Memory grows with the length of the context: 16 Transformers have 176 million parameters at width 768.
+pretune trains these separate networks. PRE's released code leaves them out of the optimiser, so the paper's ablation is
+of frozen random networks.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +23,7 @@ _MOST_LONE_STEPS = 700
 
 
 def layers_parameter(default: int) -> Parameter:
-    return Parameter(default, "The encoder's depth.", kind=Integer(1, 12))
+    return Parameter(default, "The number of layers in the encoder.", kind=Integer(1, 12))
 
 
 def dropout_parameter(default: float, when: Condition = ALWAYS) -> Parameter:
@@ -29,7 +38,7 @@ class Encoder(Part):
     requires = PROMPTED
 
     encoder = Parameter("none", "The network that the context passes through.")
-    shared = Parameter(True, "One network for the whole context, rather than one a token.")
+    shared = Parameter(True, "Use one network for the whole context, rather than one for each token.")
     residual = Parameter(True, "Add the context to the encoder's output.")
 
     def network(self, width: int) -> Module:

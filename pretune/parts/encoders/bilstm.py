@@ -1,4 +1,8 @@
-"""PRE's own encoder."""
+"""PRE's own encoder is an LSTM of half the context's width in each direction.
+
+At width d it has the released code's 6d² + 8d parameters, and not the paper's 3d². That is 1,576,960 at width 512.
+`dropout` acts between layers, so it does not apply when there is only one.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""The bottleneck MLP of PRE's ablations."""
+"""The MLP of PRE's ablations is a linear layer to the width `bottleneck`, a ReLU, and a linear layer back.
+
+By default it has 66,112 parameters at width 512. With several `layers`, each block has weights of its own, where the
+released code's "MLP2" applies one block twice.
+"""
 
 from pretune.kinds import Integer
 from pretune.parts.core.lazy import Module, nn

@@ -1,4 +1,8 @@
-"""The Transformer of PRE's ablations."""
+"""The Transformer of PRE's ablations has post-norm layers with two heads and a feed-forward width of 2048.
+
+With the default of two layers, it has 6,304,768 parameters at width 512. Unlike in PRE's released code, the sinusoidal
+`positions` are optional, and stay out of the residual connection.
+"""
 
 from typing import Any
 

@@ -1,4 +1,13 @@
-"""Ways to fuse the image into the context: CoCoOp's (Zhou et al., 2022), and QNet's (Shi et al.) with its ablations."""
+"""A fusion gives each image a context of its own, as in CoCoOp (Zhou et al., 2022) and QNet (Shi et al.).
+
+Each image then needs its own pass through the text tower, in prediction too. CoCoOp's meta-net turns the image's
+frozen, unprompted feature into a vector m. The meta-net is a linear layer to a sixteenth of the width, a ReLU, and
+another linear layer. In the formulas below, c is one vector of the context.
+
+The two quaternion fusions, `concat` and `mlp` replace the context, and so scramble the phrase that it starts from.
+`fusion_skip: true` adds c back. Unlike in CoCoOp's code, any `class_position` works. `pretune explain` shows the
+context as it is before the fusion.
+"""
 
 from typing import Any
 

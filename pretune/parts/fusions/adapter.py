@@ -1,4 +1,7 @@
-"""QNet's adapter ablation."""
+"""This is QNet's adapter ablation.
+
+For s = c + m, the context is s + up(ReLU(down(s))), where down goes to a quarter of the width.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""CoCoOp's fusion (Zhou et al., 2022)."""
+"""This is CoCoOp's fusion (Zhou et al., 2022). The context is c + m."""
 
 from pretune.parts.core.lazy import Tensor
 from pretune.parts.fusions import MetaNetFusion

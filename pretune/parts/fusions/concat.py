@@ -1,4 +1,7 @@
-"""QNet's ablations that join the context and the image side by side."""
+"""These are QNet's ablations that join c and m side by side.
+
+`concat` passes them through one linear layer. `mlp` adds a ReLU and a second linear layer.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""QNet's cross-attention ablation."""
+"""This is QNet's cross-attention ablation, which has no meta-net.
+
+The context is c plus the result of two-head attention from c to the frozen image tower's last tokens, which are
+layer-normalised first. The attention's output layer starts at zero. A tower that is not a plain Vision Transformer is
+refused before any trial.
+"""
 
 from pretune.features.needs import Needs
 from pretune.parts.core.arguments import Batch, Towers

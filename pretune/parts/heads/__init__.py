@@ -1,4 +1,25 @@
-"""Classifiers of the trained classes, which learn from the shots' features and need no names."""
+"""A head is a second classifier of the trained classes, which learns from the features of the shots.
+
+It works beside a learned prompt or without one. The prompt file holds it, so it acts in `predict`, `evaluate` and an
+exported model too. In the formulas below, x is an image's unit feature, z is the similarity logit of a class, and *a*
+is `head_strength`.
+
+All heads but `dept` are fitted outside training, and leave the prompt's training as it was. They use the first 10 views
+of each shot (20 for `clap`), or as many as `views` allows. If training changes the images' features, they are fitted
+anew at each validation. `prototypes` and `kernel` always are.
+
+**A head cannot swamp unseen names.** The trained classes together keep the probability that the similarity logits gave
+them, and the head only divides it among them. A confident head still puts more of it on one class, which may then beat
+an unseen name. The score `all` shows the net effect.
+
+Departures from the papers:
+
+- The published methods score base and new classes by different rules, and say nothing of a mixed list. The rule above
+  is pretune's own.
+- All classes weigh alike, however many shots they have. A base class without any shots counts as unseen.
+- Strengths are chosen on `val_shots` images of each class, and from pretune's own lists of values. The authors use the
+  whole validation split.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar

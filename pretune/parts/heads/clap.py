@@ -1,4 +1,8 @@
-"""CLAP, the class-adaptive linear probe (Silva-Rodríguez et al., 2024)."""
+"""This is CLAP, the class-adaptive linear probe (Silva-Rodríguez et al., 2024).
+
+A trained class's logit is (1 - *a*) z plus *a* times the image's similarity to a learned prototype. The prototype
+starts at the class's frozen text feature, and is held near it. For the published views, add `--set views=20`.
+"""
 
 from pretune.features.needs import Needs
 from pretune.parts.core.arguments import Shots

@@ -1,4 +1,9 @@
-"""DePT's second classifier (Zhang et al., 2024)."""
+"""This is DePT's second classifier (Zhang et al., 2024).
+
+A trained class's logit is (1 - *a*) z plus *a* times the logit of a linear layer. That layer is trained together with
+the prompt, on both image and text features. The paper uses raw features. The cache holds unit features, so pretune
+multiplies them by 10, which is about the length of CLIP's raw ones.
+"""
 
 from pretune.features.needs import Needs
 from pretune.parts.core.arguments import LabelledBatch, Output, Towers

@@ -1,4 +1,16 @@
-"""Gaussian discriminant analysis (Wang et al., 2024)."""
+"""This is Gaussian discriminant analysis (Wang et al., 2024).
+
+A trained class's logit is z + *a* (mᵀPx - mᵀPm / 2). Here m is the class's mean feature, and P is the inverse of the
+covariance that all the classes share.
+
+With `gda_unseen: true`, it also models each unseen class, on that class's text feature and the 64 training features
+nearest to it. It then divides the unseen classes' probability among them in the same way. The prompt file must hold the
+feature of every fitted view for this, at 2 kB each on CLIP ViT-B/16.
+
+The method `gda` is the authors' base-to-new form, with `gda_unseen` and without `gda_shrinkage`. For the published
+views, add `--set views=10 --set augment=mild`. Unlike pretune, the authors take the smallest of equally accurate
+strengths.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,16 @@
-"""Kernel ridge regression on what the text gets wrong. ProKeR (Bendou et al., 2025) has the same idea."""
+"""This is kernel ridge regression on what the text gets wrong, after ProKeR (Bendou et al., 2025).
+
+A trained class's logit is 12 (t z + *a* r(x) - t q(x)) - log n. Here r and q are kernel ridge regressions on the shots,
+of the labels and of z. The class's mean z over all the shots is first taken out of z, and n is the class's number of
+shots.
+
+The head estimates t, the weight of the text, from the shots by least squares, and `kernel_text` scales it. So good
+class names help most where shots are few, and meaningless ones do no harm. The Gaussian kernel measures distance after
+evening out the coordinates and damping what varies within classes.
+
+Each fitted view of each shot is a centre of the kernel. If there are more than 4,096, only that many are. The prompt
+file holds the centres, at 2 kB each on CLIP ViT-B/16.
+"""
 
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Scored, Shots
@@ -23,9 +35,15 @@ class Kernel(Head):
     fits = (*Head.fits, "metric", "origin", "centres", "of_labels", "of_text", "offsets", "trust", "bias")
     follows_text = True
 
-    kernel_sharpness = Parameter(1.0, "How fast a shot's say fades with distance.", kind=Real(0, low_allowed=False))
+    kernel_sharpness = Parameter(
+        1.0, "How fast a training image's influence fades with distance.", kind=Real(0, low_allowed=False)
+    )
     kernel_ridge = Parameter(0.25, "How loosely the shots are fitted.", kind=Real(0, low_allowed=False))
-    kernel_text = Parameter(0.7, "The text's weight, as a share of that which suits the shots best.", kind=Real(0))
+    kernel_text = Parameter(
+        0.7,
+        "The weight of the class names, as a share of the weight that suits the training images best.",
+        kind=Real(0),
+    )
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         assert shots.text is not None

@@ -1,4 +1,7 @@
-"""A linear probe as a head."""
+"""This is a linear probe as a head.
+
+A trained class's logit is z plus *a* times the logit of a logistic regression on the shots' features.
+"""
 
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Shots
@@ -17,7 +20,7 @@ class Linear(Head):
     learns = ("weight",)
 
     head_strength = strength_parameter((1, 0.1, 0.2, 0.5, 2, 5, 10, 20))
-    linear_penalty = Parameter(1e-5, "The L2 penalty on its weights.", kind=Real(0))
+    linear_penalty = Parameter(1e-5, "The L2 penalty on the linear head's weights.", kind=Real(0))
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         from pretune.features.logistic import fit_logistic, with_ones

@@ -1,4 +1,8 @@
-"""The second stage of 2SFS (Farina et al., 2025)."""
+"""This is the second stage of 2SFS (Farina et al., 2025).
+
+The logit is as for `clap`, but the prototype starts at the learned text feature and is not held there. Unlike in the
+paper, its batches are drawn from the first 10 views of each shot, with replacement.
+"""
 
 from pretune.kinds import Integer
 from pretune.parts.core.arguments import Shots
@@ -19,7 +23,9 @@ class Prototypes(Head):
     replaces = follows_text = True
 
     head_strength = strength_parameter(SHARES)
-    prototype_steps = Parameter(120, "Its steps for each shot of a class.", kind=Integer(1, 100_000))
+    prototype_steps = Parameter(
+        120, "The prototypes are trained for this many steps for each shot of a class.", kind=Integer(1, 100_000)
+    )
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         assert shots.text is not None

@@ -1,4 +1,4 @@
-"""What turns gradients into steps."""
+"""The optimiser turns gradients into steps. Every optimiser follows the same schedule of learning rates."""
 
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
@@ -10,4 +10,4 @@ class Optimizer(Part):
     family = "optimizer"
     order = 65
 
-    optimizer = Parameter("sgd", "What takes the steps. sgd has a momentum of 0.9, and adam an epsilon of 0.001.")
+    optimizer = Parameter("sgd", "The optimiser. sgd has a momentum of 0.9, and adam an epsilon of 0.001.")

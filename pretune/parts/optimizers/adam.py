@@ -1,4 +1,7 @@
-"""Adam (Kingma and Ba, 2015), as TCP uses it."""
+"""This is Adam (Kingma and Ba, 2015) as TCP uses it.
+
+It has an epsilon of 0.001, and the weight decay is added to the gradient.
+"""
 
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.optimizers import Optimizer

@@ -1,4 +1,7 @@
-"""AdamW (Loshchilov and Hutter, 2019)."""
+"""This is AdamW (Loshchilov and Hutter, 2019), with torch's default betas.
+
+Its `weight_decay` is applied apart from the gradient, and so must be far larger than SGD's to matter.
+"""
 
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.optimizers import Optimizer

@@ -1,4 +1,4 @@
-"""SGD with momentum, which all the published methods use."""
+"""This is the default: SGD with a momentum of 0.9. The weight decay is added to the gradient."""
 
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.optimizers import Optimizer

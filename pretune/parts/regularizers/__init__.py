@@ -1,4 +1,9 @@
-"""Ways to keep what is learned near the frozen model, which acts as a teacher."""
+"""A regulariser keeps what is learned near the frozen model, which acts as a teacher.
+
+The teacher is the frozen model with the `template`, and it sees the same view of each image. With `ensemble: true`, its
+text features are the mean over the first 60 of OpenAI's 80 ImageNet templates, normalised after averaging. In the
+formulas below, *w* is `regularizer_weight`.
+"""
 
 from functools import cache
 
@@ -18,7 +23,7 @@ def weight_parameter(published: float) -> Parameter:
 
 
 def ensemble_parameter(default: bool) -> Parameter:
-    return Parameter(default, f"The teacher averages {_ENSEMBLE_SIZE} templates.")
+    return Parameter(default, f"The regulariser's teacher averages {_ENSEMBLE_SIZE} templates, rather than read one.")
 
 
 @cache
@@ -36,7 +41,11 @@ class Regularizer(Part):
     order = 80
     requires = PROMPTED_OR_TUNED
 
-    regularizer = Parameter("none", "KgCoOp's loss, MMRL's, ProGrad's rule, or PromptSRC's losses.")
+    regularizer = Parameter(
+        "none",
+        "What keeps training near the frozen model: KgCoOp's loss (anchor), MMRL's (cosine), ProGrad's rule "
+        "(prograd), or PromptSRC's losses (self).",
+    )
     regularizer_weight = weight_parameter(1.0)
     ensemble = ensemble_parameter(False)
     template = template_parameter(when={"ensemble": False})

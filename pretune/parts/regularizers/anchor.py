@@ -1,4 +1,8 @@
-"""KgCoOp's loss (Yao, Zhang and Xu, 2023)."""
+"""This is KgCoOp's loss (Yao, Zhang and Xu, 2023).
+
+It adds *w* (1 - c) to the loss, where c is the mean cosine between the learned text features and the teacher's. On DTD,
+KgCoOp's authors use the teacher `a photo of a {}, a type of texture.`. Set `template` to follow them.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,10 @@
-"""MMRL's regulariser (Guo and Gu, 2025)."""
+"""This is MMRL's regulariser (Guo and Gu, 2025).
+
+It adds the same term as `anchor`, and a second such term for the cosine between the images' features and the teacher's.
+
+MMRL's authors pick *w* for each data set. The default of 0.5 is theirs for Caltech-101. For EuroSAT they use `--set
+regularizer_weight=0.01 --set mmrl_width=2048`.
+"""
 
 from typing import Any
 

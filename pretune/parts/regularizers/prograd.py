@@ -1,4 +1,15 @@
-"""ProGrad's rule (Zhu et al., 2023)."""
+"""This is ProGrad's rule (Zhu et al., 2023), which lets no step work against the teacher.
+
+Let g be the gradient of the cross-entropy, and k the gradient of the cross-entropy against the teacher's probabilities.
+For each tensor with g·k < 0, the step uses g - *w* (g·k / k·k) k. A *w* above 1 overshoots.
+
+Departures from the paper:
+
+- pretune leaves g alone when k is less than 1e-4 times its size, as happens while the prompt still equals the teacher.
+  The published code divides regardless.
+- The method `prograd` has CoOp's context of `a photo of a`, and CoOp's templates. Its authors' script, which is for
+  ResNet-50, has 16 vectors that start from the teacher's words, and other templates on five data sets.
+"""
 
 from collections.abc import Callable, Sequence
 

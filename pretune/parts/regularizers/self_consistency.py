@@ -1,4 +1,9 @@
-"""PromptSRC's three losses (Khattak et al., 2023)."""
+"""These are PromptSRC's three losses (Khattak et al., 2023).
+
+It adds *w* (25 Lt + 10 Li + Lk) to the loss. Lt and Li are the mean absolute differences from the teacher's unit text
+features and unit image features. Lk is the KL divergence from the teacher's probabilities, averaged over both the batch
+and the classes. This regulariser turns on `ensemble` and `average`, unless you set them.
+"""
 
 from typing import Any
 

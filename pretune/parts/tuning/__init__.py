@@ -1,4 +1,26 @@
-"""Ways to train inside the towers. None touches the frozen weights: each returns `Changes`, which a pass takes."""
+"""`tuning` trains something inside the frozen towers, in place of a prompt or beside one.
+
+Each step then runs the image tower's upper layers, so this is far slower than training a prompt on cached features. A
+tuning acts from the layer `tuning_from` upwards, in the `tuning_towers`, and nothing below that layer is computed
+twice. It trains at `tuning_rate` times `lr`, which lets it share an optimiser with a context. Every tuning mixes with
+regularisers, heads and blending. To mix one with an encoder or a fusion, start from a method that has a context, as in
+`--method pre --set tuning=lora`.
+
+The image tower must be a Vision Transformer like CLIP's or SigLIP's. pretune compares its own layers with the library's
+on one image, and refuses a tower that differs, such as one with layer scales or mean pooling. `tuning_towers: text`
+works with any image tower.
+
+The backbone is never changed in place, and the prompt file holds the trained tensors alone. For `lora`, `norms` and
+`layers`, `pretune export` also writes `merged/`. That is a checkpoint in the backbone's own format, which open_clip or
+transformers loads without pretune. It has only the tuned towers. Any context, head or blend stays in the prompt file,
+and so in the MLflow model.
+
+Departures from the papers:
+
+- Training cycles through `views` stored views of each shot, where the authors crop afresh each time.
+- The text is the data's `template`. Skip Tuning's authors pick another for each data set.
+- No paper covers SigLIP. Its attention pooling is never tuned.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -20,11 +42,14 @@ def first_layer_parameter(published: int) -> Parameter:
 
 
 def rate_parameter(default: float) -> Parameter:
-    return Parameter(default, "What is tuned trains at so many times lr.", kind=_FACTOR)
+    return Parameter(default, "What is tuned inside the towers trains at this many times lr.", kind=_FACTOR)
 
 
 class Tuning(Part):
-    """It has weights of its own for each tower that it tunes, under that tower's name."""
+    """It has weights of its own for each tower that it tunes, under that tower's name.
+
+    None touches the frozen weights: each returns `Changes`, which a pass takes.
+    """
 
     family = "tuning"
     order = 48
@@ -32,11 +57,11 @@ class Tuning(Part):
     merges = True
 
     tuning = Parameter("none", "What is trained inside the towers.")
-    tuning_towers = Parameter(["both", "image", "text"], "Which of them.")
+    tuning_towers = Parameter(["both", "image", "text"], "Which of the two towers are tuned.")
     tuning_from = first_layer_parameter(1)
     tuning_rate = rate_parameter(1.0)
     tuning_image_rate = Parameter(
-        1.0, "A further factor on the rate in the image tower.", when={"tuning_towers": "both"}, kind=_FACTOR
+        1.0, "A further factor on the learning rate in the image tower.", when={"tuning_towers": "both"}, kind=_FACTOR
     )
 
     @property

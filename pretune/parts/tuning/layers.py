@@ -1,4 +1,8 @@
-"""Tuning whole upper layers, as in Skip Tuning (Wu et al., 2025)."""
+"""This tunes whole upper layers, as in Skip Tuning (Wu et al., 2025).
+
+It trains every weight from the layer `tuning_from` on, with the final norms and the projections. Each run's prompt file
+then takes 250 MB on CLIP ViT-B/16.
+"""
 
 from pretune.parts.tuning import Replacing, first_layer_parameter, rate_parameter
 

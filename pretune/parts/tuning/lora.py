@@ -1,4 +1,12 @@
-"""CLIP-LoRA (Zanella and Ben Ayed, 2024)."""
+"""This is CLIP-LoRA (Zanella and Ben Ayed, 2024).
+
+It trains a product of two matrices, of rank `lora_rank`, beside each query, key and value projection. The product
+starts at zero, and is scaled by `lora_alpha` over the root of the rank. Outside training it is merged into the weights,
+so it makes predictions no slower.
+
+The words that all the classes share are computed once. So, unlike in the paper, the dropout treats them alike for every
+class.
+"""
 
 import math
 from functools import partial
@@ -21,9 +29,9 @@ class Lora(Tuning):
 
     name = "lora"
 
-    lora_rank = Parameter(2, "The inner width of each product.", kind=Integer(1, 1024))
-    lora_alpha = Parameter(1.0, "Each product is scaled by this over the root of the rank.", kind=Real(0))
-    lora_dropout = Parameter(0.25, "On each product's input.", kind=Real(0, below=1))
+    lora_rank = Parameter(2, "The inner width of each of LoRA's products.", kind=Integer(1, 1024))
+    lora_alpha = Parameter(1.0, "Each of LoRA's products is scaled by this over the root of the rank.", kind=Real(0))
+    lora_dropout = Parameter(0.25, "The dropout on the input of each of LoRA's products.", kind=Real(0, below=1))
 
     def weights_for(self, tower: "Transformer") -> Module:
         layers, bound = tower.layers - self.first, 1 / math.sqrt(tower.width)

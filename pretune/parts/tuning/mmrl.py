@@ -1,4 +1,11 @@
-"""MMRL's shared tokens (Guo and Gu, 2025)."""
+"""This is MMRL (Guo and Gu, 2025), which trains tokens that both towers share.
+
+Each tuned layer maps the tokens to its own width, and inserts them. In the image tower they also give the image a
+second feature. The logits of that feature take 0.3 of the loss, and have a share of 0.3 among the trained classes. Like
+a head, they only divide the probability that those classes already have.
+
+For the authors' crops, add `--set augment=mild`. On SigLIP, the tokens are dropped before the attention pooling.
+"""
 
 import copy
 import math
@@ -28,7 +35,9 @@ class Mmrl(Tuning):
 
     tuning_from = first_layer_parameter(6)
     mmrl_tokens = Parameter(5, "How many tokens the towers share.", kind=Integer(1, 256))
-    mmrl_width = Parameter(512, "Their width before they are mapped.", kind=Integer(1, 8192))
+    mmrl_width = Parameter(
+        512, "The width of the shared tokens, before each layer maps them to its own.", kind=Integer(1, 8192)
+    )
 
     def weights_for(self, tower: "Transformer") -> Module:
         first = nn.Linear(self.mmrl_width, tower.width)

@@ -1,4 +1,4 @@
-"""Layer-norm tuning, the first stage of 2SFS (Farina et al., 2025)."""
+"""This is the first stage of 2SFS (Farina et al., 2025). It trains the gain and the bias of every layer norm."""
 
 from pretune.parts.tuning import Replacing
 

@@ -16,41 +16,53 @@ class Spread:
     """A score's mean and standard deviation over seeds."""
 
     mean: float
+    """The mean over the seeds."""
     sd: float | None
-    """The sample's, which one seed does not have."""
+    """The sample standard deviation, which is `null` for one seed."""
 
 
 @dataclass(frozen=True)
 class Figures:
-    """A configuration's test scores over its seeds. Without new classes, `base` is the accuracy on all."""
+    """A configuration's test scores over its seeds."""
 
     base: Spread | None
+    """The accuracy on the base classes. Without new classes, it is the accuracy on all."""
     new: Spread | None
+    """The accuracy on the new classes."""
     h: Spread | None
-    """Of each seed's own H."""
+    """The mean and spread of each seed's own H."""
     h_of_means: float | None
     """The H of the mean Base and the mean New, which is what papers print for a data set."""
     balanced: Spread | None
+    """The balanced accuracy, if there are no new classes."""
     all: Spread | None
+    """The accuracy with all the class names competing."""
 
 
 @dataclass(frozen=True)
 class Standing:
-    """A configuration over its seeds."""
+    """One configuration's results over its seeds."""
 
     name: str
+    """What the tables call it."""
     kind: GroupKind
+    """One of `trial`, `defaults`, `zeroshot` and `probe`."""
     trial: int | None
+    """The number of the trial that it comes from, if any."""
     params: Params
+    """The value of every parameter that applies."""
     shots: Shots | None
+    """The most training images that it drew from each class. It is `null` for zero-shot."""
     runs: int
+    """The number of its runs that completed."""
     failed: int
+    """The number of its runs that failed."""
     val: Spread | None
-    """Of the objective."""
+    """The validation score that it was ranked by."""
     test: Figures
-    """With several data sets, of each seed's mean over them."""
+    """Its test scores. With several data sets, each seed counts with its mean over them."""
     datasets: dict[str, Figures]
-    """Empty if there is only one."""
+    """With several data sets, the test scores on each, by name. Otherwise it is empty."""
     mean_of_hs: float | None
     """The mean of the data sets' `h_of_means`. Some papers average so, and others as `test.h_of_means` does."""
 

@@ -23,11 +23,15 @@ class Estimate:
     """A balanced accuracy in percent, with its 95% interval."""
 
     balanced: float
+    """The balanced accuracy, which is the mean of the classes' recalls."""
     low: float
+    """The lower end of the 95% interval."""
     high: float
+    """The upper end of the 95% interval."""
     images: int
+    """The number of images that it rests on."""
     classes: int
-    """Those that have any of the images."""
+    """The number of classes that have any of those images."""
 
     @classmethod
     def of(cls, predicted: Labels, labels: Labels) -> Self:
@@ -44,16 +48,20 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Quality:
-    """Its fields are those of `classifier` in `search --json`."""
+    """How good a cross-validated classifier is."""
 
     test: Estimate | None
-    """Of the winning configuration, fitted without the test images. These had no say in any choice."""
+    """The test score of the winning configuration, fitted without the test images. Those had no say in any choice."""
     cross_validated: Estimate
-    """It rests on more images, but the winner was chosen by it."""
+    """The score on the held-out folds. It rests on more images, but the winner was chosen by it."""
     calibration_error: float
+    """The mean gap between the classifier's confidence and its accuracy, from 0 to 1."""
     classes: int
+    """The number of classes."""
     fitted_images: int
+    """The number of images that the final classifier was fitted on."""
     suspected_labels: int
+    """The number of images for which another label is likelier than their own."""
 
 
 @dataclass(frozen=True)

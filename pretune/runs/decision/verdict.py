@@ -17,15 +17,20 @@ Metric = Literal["h", "base", "new", "all", "balanced"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The best configuration less a rival, in points, paired by seed and by image."""
+    """The best configuration against one rival, paired by seed and by image."""
 
     rival: str
+    """The rival's name."""
     kind: GroupKind
+    """What the rival is. One of `trial`, `defaults`, `zeroshot` and `probe`."""
     difference: float
+    """The best configuration's score less the rival's, in points."""
     low: float | None
+    """The lower end of the 95% interval, or `null` if there is too little to estimate one."""
     high: float | None
-    """The ends of a 95% interval, if there is enough to estimate one."""
+    """The upper end of the 95% interval, or `null` if there is too little to estimate one."""
     within_noise: bool
+    """Whether the difference could be chance, because its interval includes 0 or is not known."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +40,21 @@ class Verdict:
     confirmed: bool
     """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
     metric: Metric
+    """The score that is compared: `h`, `base`, `new`, `all` or `balanced`."""
     val_metric: Metric
-    """It differs from `metric` where only the base classes were validated on."""
+    """The validation score that chose. It differs from `metric` where only base classes were validated on."""
     compared_on: Literal["test", "val"]
-    """Validation images stand in where there are no test scores, and flatter whatever was chosen on them."""
+    """This is `test`, or `val` if there are no test scores. Validation images flatter whatever was chosen on them."""
     best: Standing
+    """The configuration that won."""
     standings: list[Standing]
+    """The configurations that were weighed, with the winner first."""
     comparisons: list[Comparison]
+    """The winner against each of its rivals."""
     redrawn: list[str]
-    """Those of `train` and `val` whose images differ between its seeds."""
+    """Which of the splits `train` and `val` have images that differ between the seeds."""
     unconfirmed_leaders: list[int]
-    """Trials that have come to lead since the confirmation, and so have no part in it."""
+    """The trials that have come to lead since the confirmation, and so had no part in it."""
 
 
 def in_order(groups: list[RunGroup]) -> list[RunGroup]:
