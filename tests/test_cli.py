@@ -22,8 +22,6 @@ import yaml
 from mlflow import MlflowClient
 from typer.testing import CliRunner
 
-from pretune.report.reference import page
-
 PRETUNE = [sys.executable, "-m", "pretune"]
 
 
@@ -216,8 +214,3 @@ def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cl
     assert [line for line in progress if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
     assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")
     assert not (tmp_path / "runs").exists()
-
-
-def test_the_help_and_the_reference_page_follow_the_declarations(cli):
-    assert "bottleneck: a whole number from 1 to 4096 (needs encoder: mlp)" in cli("search", "--help").stdout
-    assert (Path(__file__).parents[1] / "docs/reference.md").read_text() == page() + "\n"

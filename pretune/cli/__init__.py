@@ -24,6 +24,7 @@ from pretune.cli.fetch import fetch
 from pretune.cli.import_checkpoint import import_checkpoint
 from pretune.cli.jobs import stop, submit
 from pretune.cli.predict import predict
+from pretune.cli.reference.keys import help_text
 from pretune.cli.report import report
 from pretune.cli.reproduce import reproduce
 from pretune.cli.search import search
@@ -33,7 +34,6 @@ from pretune.cli.train import train
 from pretune.cli.ui import ui
 from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
-from pretune.report.reference import help_text
 from pretune.training.history import DivergedError
 
 app = typer.Typer(
@@ -60,13 +60,29 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _pretune(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version, and exit.")
+    ] = False,
 ) -> None:
-    """Find the best learned prompt for a frozen vision-language model on a few labelled images."""
+    """Find the best learned prompt for a frozen vision-language model on a few labelled images.
+
+    'pretune COMMAND --help' explains a command, and 'pretune check KEY' explains a setting or a parameter.
+
+    \b
+    Example:
+      pretune search --space classifier --data photos
+    """
 
 
 def main() -> None:
-    """Exit with 0 when done, 2 on bad input, 130 when interrupted, and 1 on any other failure."""
+    """Every command ends with one of these exit statuses.
+
+    - 0 means that it did what was asked.
+    - 1 means a failure: training diverged, the self-test found a fault, no trial completed, or the results could not be
+      written.
+    - 2 means bad input. The message names the cause and the remedy.
+    - 130 means that it was interrupted by Ctrl-C, SIGTERM or SIGHUP.
+    """
     for number in signal.Signals:
         # These end pretune as Ctrl-C does, unless they are being ignored, as under nohup.
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:

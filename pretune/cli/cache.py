@@ -12,10 +12,24 @@ from pretune.cli import flags
 
 
 def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete these files, unless a pretune is using them.")] = False,
+    clear: Annotated[
+        bool,
+        Option(
+            "--clear",
+            help="Delete the cached files, unless a running pretune is using them. By default they are only listed.",
+        ),
+    ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Show or clear the cache of image features, pixels and hidden states, which $PRETUNE_CACHE moves."""
+    """Show or clear the cache.
+
+    It holds image features, pixels and hidden states. Set the variable PRETUNE_CACHE to keep it in another folder.
+
+    \b
+    Examples:
+      pretune cache
+      pretune cache --clear
+    """
     from rich.filesize import decimal
 
     from pretune import cache

@@ -2,17 +2,29 @@
 
 import json
 import sys
+from dataclasses import asdict
+from typing import Annotated
 
 import yaml
+from typer import Argument, Option
 
 from pretune.cli import flags
+from pretune.cli.reference.explanation import explain_key
+from pretune.config.spec import load_spec
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
 
 
 def check(
-    space: flags.SpaceFlag,
+    key: Annotated[
+        str | None,
+        Argument(metavar="[KEY]", help="A setting or a parameter to explain. By default the search is checked."),
+    ] = None,
+    space: Annotated[
+        str | None,
+        Option(metavar="FILE", help=f"{flags.SPACE_HELP} There is no default, so it is needed unless you give a KEY."),
+    ] = None,
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
@@ -23,10 +35,31 @@ def check(
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Validate a search and print it resolved, as a search file. Only its plugins run, and nothing is contacted."""
+    """Check a search, or explain a setting or a parameter.
+
+    Without a KEY, this reports every problem with a search. If there is none, it prints the search as a search file
+    with every setting spelled out. It runs the search's plugins, trains nothing, and contacts no server.
+
+    With a KEY, it says what that key means, its values and default, when it applies, which methods change it, and how
+    to set it. Add --space to see its value in that search, or to ask about a parameter of that search's plugins.
+
+    \b
+    Examples:
+      pretune check --space encoders --set lr=0.01
+      pretune check lr
+      pretune check bottleneck --space encoders
+    """
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    if key is not None:
+        if out or address:
+            raise InputError("--out and --address are no part of any key's value. Leave them out, or leave out KEY.")
+        found = explain_key(key, load_spec(space, overrides, here=False) if space or overrides else None)
+        print(json.dumps([*map(asdict, found)], indent=2) if as_json else "\n\n".join(map(str, found)))
+        return
+    if space is None:
+        raise InputError("Give a search to check, as in --space encoders, or a key to explain, as in: pretune check lr")
     from pretune.search.resuming import find_search
 
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
     spec, out = find_search(space, overrides, [out] if out else [], in_storage=False)
     flags.check_places(out, address, tracking_uri)
     notes = list(spec.notes)

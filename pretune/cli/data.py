@@ -14,13 +14,42 @@ from pretune.errors import InputError, suggest
 
 def data(
     source: Annotated[str, Argument(metavar="D", help=flags.DATA_HELP)],
-    download: Annotated[bool, Option("--download", help="Fetch what a benchmark lacks, into $PRETUNE_DATA.")] = False,
-    space: Annotated[str | None, Option(metavar="FILE", help="Take the settings of this search file.")] = None,
-    backbone: Annotated[str | None, Option(metavar="B", help="Load this model, to check the class names.")] = None,
+    download: Annotated[
+        bool,
+        Option(
+            "--download",
+            help="Download the files that a benchmark lacks, into $PRETUNE_DATA. By default nothing is downloaded.",
+        ),
+    ] = False,
+    space: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Read and draw the data with the settings of this search file. By default no file is read.",
+        ),
+    ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(
+            metavar="B",
+            help="Load this model, to check that it can read the class names. By default none is loaded, unless the "
+            "search file names one.",
+        ),
+    ] = None,
     assignments: flags.SetFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Show the classes, the splits and the draw of some data, and every problem with it."""
+    """Show the classes, splits and problems of some data.
+
+    It also shows how many images of each class a search would draw.
+
+    \b
+    Examples:
+      pretune data photos
+      pretune data labels.csv --set columns.path=file --set columns.label=species
+      pretune data photos --set layout=classes
+      pretune data eurosat --download
+    """
     if download and source not in BENCHMARKS:
         raise InputError(f"--download takes a benchmark's name, and '{source}' is none. {suggest(source, BENCHMARKS)}")
     spec = load_spec(space, flags.overrides(assignments, data=source, backbone=backbone))

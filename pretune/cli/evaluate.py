@@ -14,17 +14,24 @@ from pretune.inference.settings import KEYS, evaluation_spec
 def evaluate(
     prompt: flags.PromptArgument,
     data: Annotated[str, Option(metavar="D", help=flags.DATA_HELP)],
-    all_images: Annotated[bool, Option("--all-images", help="Score every image, not the test split alone.")] = False,
+    all_images: flags.AllImagesFlag = False,
     descriptions: flags.DescriptionsFlag = None,
     backbone: flags.MovedBackboneFlag = None,
     device: flags.DeviceFlag = None,
     plugins: flags.PluginFlag = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help=f"One of {', '.join(KEYS)}. Repeat for more.")
-    ] = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=flags.set_help(KEYS))] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Score a prompt on any labelled images: its own test split, another data set, or a shifted domain."""
+    """Score a prompt on labelled images.
+
+    They may be its own test split, another data set, or the same classes in another style. Classes keep the names and
+    the half, base or new, that they have in the prompt, unless --set says otherwise.
+
+    \b
+    Examples:
+      pretune evaluate runs/my_search --data photos
+      pretune evaluate runs/my_search --data sketches --all-images
+    """
     spec = evaluation_spec(data, flags.overrides(assignments))
     from pretune.backbone.compute import compute_on
     from pretune.cli.display import display, plain_console

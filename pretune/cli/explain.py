@@ -12,11 +12,16 @@ from pretune.cli import flags
 
 def explain(
     prompt: flags.PromptArgument,
-    top: Annotated[int, Option(metavar="N", min=1, help="Words for each vector.")] = 5,
+    top: Annotated[int, Option(metavar="N", min=1, help="The number of words to print for each vector.")] = 5,
     backbone: flags.MovedBackboneFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Print the words nearest to each of a prompt's context vectors."""
+    """Print the words nearest to each of a prompt's learned vectors.
+
+    \b
+    Example:
+      pretune explain runs/my_search --top 3
+    """
     from pretune.cli.display import display, plain_console
     from pretune.inference.backbone import matching_backbone
     from pretune.inference.locating import load_saved

@@ -15,19 +15,62 @@ from pretune.runs.naming import settings_text
 
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A search's output folder.")],
-    out: Annotated[Path | None, Option(metavar="FOLDER", help="Where to write. By default DIR/export.")] = None,
-    refit: Annotated[bool, Option("--refit", help="Train the winner again, on all the classes.")] = False,
-    bundle: Annotated[bool, Option("--bundle", help="Put the backbone in the model, to serve it offline.")] = False,
-    onnx: Annotated[bool, Option("--onnx", help="Also write an ONNX model, which runs without torch.")] = False,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FOLDER",
+            help="The folder to write to. By default it is DIR/export, or DIR/export/NAME for one of several data "
+            "sets.",
+        ),
+    ] = None,
+    refit: Annotated[
+        bool,
+        Option(
+            "--refit",
+            help="Train the winning configuration again with base_classes: all, on the winner's draw of shots. This "
+            "does nothing if the search already trained on all the classes. By default the winner's prompt is "
+            "exported as it is.",
+        ),
+    ] = False,
+    bundle: Annotated[
+        bool,
+        Option(
+            "--bundle",
+            help="Put the backbone's weights in the MLflow model, so that it can be served offline. By default the "
+            "model loads the backbone by its name.",
+        ),
+    ] = False,
+    onnx: Annotated[
+        bool,
+        Option(
+            "--onnx",
+            help="Also write an ONNX model, which runs without torch. The rate of --false-alarms is built into it. "
+            "By default none is written.",
+        ),
+    ] = False,
     false_alarms: flags.FalseAlarmsFlag = None,
     data: Annotated[
-        str | None, Option(metavar="D", help="The search's images, if they have moved. Of several data sets, a name.")
+        str | None,
+        Option(
+            metavar="D",
+            help="Where the search's images are, if they have moved. Other images are refused. If the search had "
+            "several data sets, give the name of the one to export. By default the images are sought where the "
+            "search found them.",
+        ),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
     device: flags.DeviceFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Export a search's winner: its prompt, a file for train, and an MLflow model."""
+    """Export a search's winner, ready to use or to serve.
+
+    This writes the winner's prompt, a configuration file for 'pretune train', and an MLflow model.
+
+    \b
+    Examples:
+      pretune export runs/my_search --refit --bundle
+      pretune export runs/my_classifier --onnx --false-alarms 0.01
+    """
     from pretune.cli.display import display
     from pretune.export import driver
 

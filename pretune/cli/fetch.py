@@ -11,7 +11,15 @@ from pretune.config.spec import load_spec
 def fetch(
     backbone: Annotated[str, Argument(metavar="[B]", help=f"The model: {BACKBONE_NAME}.")] = DEFAULT_BACKBONE,
 ) -> None:
-    """Download a model into $HF_HOME and check it, for machines without a network."""
+    """Download a model and check it, for machines without a network.
+
+    The model goes into Hugging Face's cache, in the folder that the variable HF_HOME names.
+
+    \b
+    Examples:
+      pretune fetch
+      pretune fetch hf-hub:google/siglip-base-patch16-224
+    """
     name = load_spec(None, {"backbone": backbone}).settings.backbone
     from huggingface_hub.constants import HF_HOME
 

@@ -1,15 +1,16 @@
 """The flags that several verbs share."""
 
 import csv
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from pretune.backbone.names import BACKBONE_NAME
+from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
 from pretune.cluster.joined_ray import host_and_port
 from pretune.config.descriptions import Descriptions
-from pretune.config.settings import DATA
+from pretune.config.settings import DATA, DEFAULTS, SETTINGS
 from pretune.errors import InputError
 from pretune.inference.predictions import USUAL_FALSE_ALARMS
 from pretune.parts.core.plugins import Plugin
@@ -17,24 +18,66 @@ from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
 from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
 
-DATA_HELP = f"The images: {DATA}."
+DATA_HELP = f"The labelled images: {DATA}."
+SPACE_HELP = "A search file, or the name of one that comes with pretune, such as encoders or classifier."
+_FROM_FILE = "By default it is what the search file says, or else"
+
+
+def set_help(keys: Collection[str]) -> str:
+    """Return the help of a `--set` that takes only some keys. A group, such as `columns`, stands for its members."""
+    members = {key: [each for each in SETTINGS if each.startswith(f"{key}.")] for key in keys}
+    listed = ", ".join(name for key in keys for name in members[key] or [key])
+    return f"Set one of {listed}. Repeat it for more. 'pretune check KEY' gives a key's meaning and default."
+
 
 PromptArgument = Annotated[
-    str, Argument(metavar="PROMPT", help="A prompt file, a run's folder, or a search's folder for its best prompt.")
+    str,
+    Argument(
+        metavar="PROMPT", help="A prompt file, a run's folder, or a search's folder, which stands for its best prompt."
+    ),
 ]
 MovedBackboneFlag = Annotated[
-    str | None, Option("--backbone", metavar="B", help="The prompt's own model, if it has moved or has another name.")
+    str | None,
+    Option(
+        "--backbone",
+        metavar="B",
+        help="Where to find the prompt's own model, if it has moved or has another name. A model with "
+        "other weights is refused. By default the recorded name is used.",
+    ),
 ]
-SpaceFlag = Annotated[
-    str, Option("--space", metavar="FILE", help="A search file, or a shipped one's name, such as encoders.")
+SpaceFlag = Annotated[str, Option("--space", metavar="FILE", help=SPACE_HELP)]
+DataFlag = Annotated[str | None, Option("--data", metavar="D", help=f"{DATA_HELP} {_FROM_FILE} {DEFAULTS['data']}.")]
+DataListFlag = Annotated[
+    list[str] | None,
+    Option(
+        "--data", metavar="D", help=f"{DATA_HELP} Repeat it for several data sets. {_FROM_FILE} {DEFAULTS['data']}."
+    ),
 ]
-DataFlag = Annotated[str | None, Option("--data", metavar="D", help=DATA_HELP)]
-DataListFlag = Annotated[list[str] | None, Option("--data", metavar="D", help=f"{DATA_HELP} Repeat for several.")]
-BackboneFlag = Annotated[str | None, Option("--backbone", metavar="B", help=f"The model: {BACKBONE_NAME}.")]
-TrialsFlag = Annotated[int | None, Option("--trials", metavar="N", help="Trials in all. More extends a search.")]
-OutFlag = Annotated[Path | None, Option("--out", metavar="DIR", help="The output folder. By default one under runs/.")]
+BackboneFlag = Annotated[
+    str | None,
+    Option("--backbone", metavar="B", help=f"The frozen model: {BACKBONE_NAME}. {_FROM_FILE} {DEFAULT_BACKBONE}."),
+]
+TrialsFlag = Annotated[
+    int | None,
+    Option(
+        "--trials",
+        metavar="N",
+        help="The number of trials in all. Give a higher number to extend a search that has ended. "
+        f"{_FROM_FILE} {DEFAULTS['trials']}.",
+    ),
+]
+OutFlag = Annotated[
+    Path | None,
+    Option("--out", metavar="DIR", help="The folder to write the results to. By default it is a folder under runs/."),
+]
 SetFlag = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting or parameter. Repeat for more.")
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a setting or a parameter, whatever the search file says. Repeat it for more. 'pretune check "
+        "KEY' gives a key's meaning and default.",
+    ),
 ]
 TrackingFlag = Annotated[
     str | None,
@@ -42,33 +85,60 @@ TrackingFlag = Annotated[
         "--tracking-uri",
         metavar="URI",
         envvar=TRACKING_VARIABLE,
-        help="An MLflow server or database: http://..., sqlite:///...",
+        help="The MLflow server or database, as http://HOST:PORT or sqlite:///FILE. By default a search uses "
+        "the mlflow.db in its own folder, and train logs nothing.",
     ),
 ]
 AddressFlag = Annotated[
     str | None,
-    Option("--address", metavar="RAY", help="Join a running cluster from one of its nodes: HOST:PORT, or auto."),
+    Option(
+        "--address",
+        metavar="RAY",
+        help="Join a running Ray cluster from one of its nodes, as HOST:PORT or auto. By default pretune starts "
+        "its own Ray on this machine.",
+    ),
 ]
 PluginFlag = Annotated[
     list[str] | None,
-    Option("--plugin", metavar="FILE", help="Run this file for a fusion or head of the prompt's. Repeat for more."),
+    Option(
+        "--plugin",
+        metavar="FILE",
+        help="A Python file to run, which defines a fusion or a head that the prompt uses. Repeat it for more. "
+        "By default no plugin is run.",
+    ),
 ]
 DescriptionsFlag = Annotated[
-    str | None, Option("--descriptions", metavar="FILE", help="Sentences about the classes, in YAML or JSON.")
+    str | None,
+    Option(
+        "--descriptions",
+        metavar="FILE",
+        help="A YAML or JSON file of sentences about the classes. They add to or replace the descriptions that "
+        "the prompt holds. By default only those are used.",
+    ),
 ]
 FalseAlarmsFlag = Annotated[
     float | None,
     Option(
         "--false-alarms",
         metavar="SHARE",
-        help=f"Of a classifier's own kinds of image, the share to call unknown. By default {USUAL_FALSE_ALARMS}.",
+        help="The share of images of a classifier's own classes that may wrongly be called unknown. By default "
+        f"it is {USUAL_FALSE_ALARMS}.",
     ),
 ]
 DeviceFlag = Annotated[
     str | None,
-    Option("--device", metavar="auto|cpu|cuda", help="What to compute on. By default a GPU, if torch can use one."),
+    Option(
+        "--device",
+        metavar="auto|cpu|cuda",
+        help="What to compute on. The default is auto, which takes a GPU if torch can use one.",
+    ),
 ]
-JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
+AllImagesFlag = Annotated[
+    bool, Option("--all-images", help="Score every image of the data. By default only the test split is scored.")
+]
+JsonFlag = Annotated[
+    bool, Option("--json", help="Print the result as one JSON document. By default it is printed as text.")
+]
 
 
 def overrides(assignments: list[str] | None, **flags: object) -> dict[str, object]:

@@ -14,25 +14,70 @@ from pretune.training.history import PROMPT_FILE
 
 def import_checkpoint(
     checkpoint: Annotated[
-        str, Argument(metavar="CHECKPOINT", help="A model.pth.tar-N or model-best.pth.tar, or a training run's folder.")
+        str,
+        Argument(
+            metavar="CHECKPOINT",
+            help="A model.pth.tar-N or model-best.pth.tar, the folder whose text file 'checkpoint' names one, or "
+            "the parent of that folder.",
+        ),
     ],
-    out: Annotated[str, Option(metavar="FILE", help="The prompt file to write. It must not exist.")] = PROMPT_FILE,
-    backbone: Annotated[str, Option(metavar="B", help="The model that it was trained on.")] = DEFAULT_BACKBONE,
+    out: Annotated[
+        str, Option(metavar="FILE", help="The prompt file to write. An existing file is never overwritten.")
+    ] = PROMPT_FILE,
+    backbone: Annotated[
+        str,
+        Option(
+            metavar="B",
+            help="The model that the checkpoint was trained on. It is refused unless its token embeddings are those "
+            "in the checkpoint.",
+        ),
+    ] = DEFAULT_BACKBONE,
     method: Annotated[
-        str | None, Option(metavar="M", help=f"One of {', '.join(METHODS)}. By default the keys decide.")
+        str | None,
+        Option(
+            metavar="M",
+            help=f"One of {', '.join(METHODS)}. By default the checkpoint's keys decide. "
+            "Give it for ProGrad, whose keys are those of CoOp, and always for PRE.",
+        ),
     ] = None,
     data: Annotated[
-        str | None, Option(metavar="D", help="The data that it was trained on, for the names and the base half.")
+        str | None,
+        Option(
+            metavar="D",
+            help="The data that the checkpoint was trained on. Its class names are stored, the first half of them "
+            "as the base classes. By default no names are stored.",
+        ),
     ] = None,
     classes: Annotated[
-        list[str] | None, Option(metavar="A,B,C", help='The names that it was trained on. Quote commas: "a, b",c')
+        list[str] | None,
+        Option(
+            metavar="A,B,C",
+            help="The class names that the checkpoint was trained on, which are all stored as base classes. Put a "
+            "name with a comma in double quotes. By default no names are stored.",
+        ),
     ] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help=f"One of {', '.join(KEYS)}. Repeat for more.")
-    ] = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=flags.set_help(KEYS))] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Turn a checkpoint of CoOp, PRE, MaPLe or a related method into a prompt file."""
+    """Turn a checkpoint of CoOp or a related method into a prompt.
+
+    A checkpoint does not record its backbone, its class position or PRE's residual flag. What the import assumed is
+    printed on standard error. A wrong class_position or residual cannot be detected, and gives other predictions.
+
+    With --set, class_position is end by default, and may be middle or front for CoOp, ProGrad, KgCoOp and PRE. The key
+    residual is for PRE only, is true by default, and says whether the context was added to the encoder's output. The
+    key init is the phrase that the context started from, and is by default read from the checkpoint. The other keys say
+    how to read --data.
+
+    Without --data or --classes, the prompt holds no class names. Then predict needs --classes and cannot tell which
+    classes were trained on, and evaluate counts every class as new unless you set base_classes. If the base names that
+    you give differ from those that the checkpoint was trained on, a note says so.
+
+    \b
+    Examples:
+      pretune import output/eurosat/seed1 --data eurosat --out maple.safetensors
+      pretune import model.pth.tar-50 --backbone RN50:openai --classes cat,dog --set class_position=middle
+    """
     names = flags.class_list(classes)
     request = read_request(flags.overrides(assignments), backbone=backbone, method=method, data=data, names=names)
     from pretune.cli.display import display

@@ -16,9 +16,15 @@ from pretune.config.spec import earlier_specs, load_spec
 
 ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 _Address = Annotated[
-    str, Option("--address", metavar="URL", envvar=ADDRESS_VARIABLE, help="Ray's Jobs API: http://HOST:8265")
+    str,
+    Option(
+        "--address",
+        metavar="URL",
+        envvar=ADDRESS_VARIABLE,
+        help="The address of the cluster's Jobs API, as http://HOST:8265.",
+    ),
 ]
-_JOB = Argument(metavar="JOB", help="As submit printed it.")
+_JOB = Argument(metavar="JOB", help="The job's id, as submit printed it.")
 
 
 def submit(
@@ -32,12 +38,32 @@ def submit(
     device: flags.DeviceFlag = None,
     tracking_uri: flags.TrackingFlag = None,
     variables: Annotated[
-        list[str] | None, Option("--env", metavar="NAME[=VALUE]", help="One more variable to send. Repeat for more.")
+        list[str] | None,
+        Option(
+            "--env",
+            metavar="NAME[=VALUE]",
+            help="An environment variable to send to the cluster, with its value here or the one that you give. "
+            "Repeat it for more. By default only the credentials that the search needs for Hugging Face, "
+            "MLflow and S3 are sent.",
+        ),
     ] = None,
-    detach: Annotated[bool, Option("--detach", help="Return at once, and do not follow the log.")] = False,
+    detach: Annotated[
+        bool,
+        Option(
+            "--detach", help="Return as soon as the search is submitted. By default its log is shown until it ends."
+        ),
+    ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Run a search on a Ray cluster. Paths to data, weights and results are the head's. The same command resumes."""
+    """Run a search on a Ray cluster.
+
+    Paths to data, weights and results are paths on the cluster's head node. Running the same command again resumes the
+    search.
+
+    \b
+    Example:
+      pretune submit --address http://127.0.0.1:8265 --space encoders --data /data/photos --detach
+    """
     overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
     spec = load_spec(space, overrides, here=False)
     for note in spec.notes:
@@ -68,7 +94,14 @@ def show_jobs(address: str, job_id: str | None, follow: bool, as_json: bool) -> 
 
 
 def stop(address: _Address, job_id: Annotated[str, _JOB], as_json: flags.JsonFlag = False) -> None:
-    """Stop a submitted search. Finished trials are saved, and the same submit resumes."""
+    """Stop a search that was submitted to a cluster.
+
+    Finished trials are saved, and the same submit command resumes the search.
+
+    \b
+    Example:
+      pretune stop pretune-1a2b3c4d --address http://127.0.0.1:8265
+    """
     job = Jobs(address).stop(job_id)
     print(json.dumps(asdict(job), indent=2) if as_json else _line(job))
 

@@ -11,23 +11,56 @@ from pretune.errors import InputError, some
 
 def predict(
     prompt: flags.PromptArgument,
-    images: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are read at any depth.")],
+    images: Annotated[
+        list[str],
+        Argument(
+            metavar="IMAGE_OR_FOLDER...",
+            help="The images to classify, or folders of them, which are read at any depth.",
+        ),
+    ],
     classes: Annotated[
         list[str] | None,
-        Option(metavar="A,B,C", help='Any names, by default its own. Quote commas: "a, b",c'),
+        Option(
+            metavar="A,B,C",
+            help="The class names to choose among, which need not have been trained on. Put a name with a comma in "
+            "double quotes. By default they are the prompt's own.",
+        ),
     ] = None,
-    top: Annotated[int | None, Option(metavar="N", help="Give only each image's N likeliest classes.")] = None,
+    top: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="Give only each image's N likeliest classes. By default the table shows two, and CSV and JSON have "
+            "all.",
+        ),
+    ] = None,
     false_alarms: flags.FalseAlarmsFlag = None,
     descriptions: flags.DescriptionsFlag = None,
     backbone: flags.MovedBackboneFlag = None,
     device: flags.DeviceFlag = None,
     plugins: flags.PluginFlag = None,
-    skip_broken: Annotated[bool, Option("--skip-broken", help="Leave out images that cannot be read.")] = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV, a row at a time.")] = False,
-    as_lines: Annotated[bool, Option("--jsonl", help="Print JSON Lines, a row at a time.")] = False,
+    skip_broken: Annotated[
+        bool,
+        Option("--skip-broken", help="Leave out images that cannot be read. By default such an image is an error."),
+    ] = False,
+    as_csv: Annotated[
+        bool, Option("--csv", help="Print CSV, one row as soon as each image is done. By default a table is printed.")
+    ] = False,
+    as_lines: Annotated[
+        bool,
+        Option(
+            "--jsonl", help="Print JSON Lines, one line as soon as each image is done. By default a table is printed."
+        ),
+    ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Classify images with a prompt."""
+    """Classify images with a prompt.
+
+    \b
+    Examples:
+      pretune predict runs/my_search new_photos --csv
+      pretune predict runs/my_search one.jpg two.jpg --classes 'cat,dog,"seal, harbour"'
+    """
     forms = [flag for flag, given in (("--csv", as_csv), ("--json", as_json), ("--jsonl", as_lines)) if given]
     if forms[1:]:
         raise InputError(f"{forms[0]} and {forms[1]} are two forms of the same result. Give one of them.")

@@ -11,14 +11,28 @@ from pretune.paths import user_path
 
 def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="A search's folder. The search may still be running.")],
-    out: Annotated[Path | None, Option(metavar="FOLDER", help="Where to write. By default DIR/report.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="The folder to write to. By default it is DIR/report.")
+    ] = None,
     tracking_uri: flags.TrackingFlag = None,
     data: Annotated[
-        list[str] | None, Option(metavar="D", help="The search's own data, if it has moved. Repeat for several.")
+        list[str] | None,
+        Option(
+            metavar="D",
+            help="Where the search's images are, if they have moved. Repeat it for several data sets. By default "
+            "they are sought where the search found them.",
+        ),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
 ) -> None:
-    """Write a search's results as one HTML page, with its tables as CSV, Markdown and LaTeX, and log them to MLflow."""
+    """Write a search's results as one HTML page.
+
+    Its tables are also written as CSV, Markdown and LaTeX, and all the files are logged to MLflow.
+
+    \b
+    Example:
+      pretune report runs/my_search
+    """
     from pretune.runs.stored import StoredSearch
 
     search = StoredSearch.open(user_path(folder))

@@ -13,13 +13,19 @@ from pretune.published.tables import TABLES
 
 
 def reproduce(
-    table: Annotated[str | None, typer.Argument(metavar="TABLE", help=f"One of {', '.join(TABLES)}.")] = None,
+    table: Annotated[
+        str | None,
+        typer.Argument(metavar="TABLE", help=f"One of {', '.join(TABLES)}. By default the tables are only listed."),
+    ] = None,
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     targets: Annotated[
         list[str] | None,
         typer.Option(
-            "--target", metavar="D", help="Data that cross-dataset or domain-shift scores on. Repeat for more."
+            "--target",
+            metavar="D",
+            help="The data that cross-dataset or domain-shift scores its prompts on. Repeat it for more. By default "
+            "it is the paper's.",
         ),
     ] = None,
     out: flags.OutFlag = None,
@@ -29,7 +35,16 @@ def reproduce(
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Run a published table, and print it beside the published figures. Without a table, list them."""
+    """Run a paper's table, and print it beside the paper's figures.
+
+    Each table has its own search file, which names the paper's data sets and backbone. The data sets are sought in the
+    folder that the variable PRETUNE_DATA names. Running the same command again resumes.
+
+    \b
+    Examples:
+      pretune reproduce
+      pretune reproduce residual --data eurosat
+    """
     if table is None:
         about = {name: f"{each.title} ({each.source})" for name, each in TABLES.items()}
         print(json.dumps(about) if as_json else "\n".join(f"{name:16}{text}" for name, text in about.items()))

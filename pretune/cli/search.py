@@ -31,7 +31,15 @@ def search(
     # From `submit`, which cannot see whether the head has the default folder of an earlier edition.
     earlier_outs: Annotated[list[Path] | None, typer.Option("--earlier-out", hidden=True)] = None,
 ) -> None:
-    """Search for the best prompt. The same command again resumes the search."""
+    """Search for the best prompt.
+
+    Running the same command again resumes the search.
+
+    \b
+    Examples:
+      pretune search --space classifier --data photos --out runs/my_classifier
+      pretune search --space encoders --data photos --trials 40 --set shots=8
+    """
     from pretune.search.resuming import find_search
 
     overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)

@@ -9,7 +9,14 @@ from pretune.cli import flags
 
 
 def selftest(device: flags.DeviceFlag = None) -> None:
-    """Check a GPU against the CPU and time it, on random weights. It prints a table to paste into a report."""
+    """Check a GPU against the CPU, and time it.
+
+    It uses random weights, so nothing is downloaded. It prints a table that you can paste into a report.
+
+    \b
+    Example:
+      pretune selftest --device cuda
+    """
     from pretune.backbone.compute import compute_on
     from pretune.selftest.table import run_selftest
 

@@ -25,16 +25,35 @@ _JOB_ID = re.compile(r"pretune-[0-9a-f]{8}")
 
 def status(
     which: Annotated[
-        str | None, Argument(metavar="[FOLDER|JOB]", help="A search's folder, or a job as submit printed it.")
+        str | None,
+        Argument(
+            metavar="[FOLDER|JOB]",
+            help="A search's folder, or a job's id as submit printed it. By default the cluster's jobs are listed.",
+        ),
     ] = None,
     address: Annotated[
         str | None,
-        Option(metavar="URL", help=f"For jobs, Ray's Jobs API: http://HOST:8265. By default {ADDRESS_VARIABLE}."),
+        Option(
+            metavar="URL",
+            help="The address of a cluster's Jobs API, as http://HOST:8265. Only jobs need it. By default it is the "
+            f"variable {ADDRESS_VARIABLE}.",
+        ),
     ] = None,
-    follow: Annotated[bool, Option("--follow", help="Show a job's whole log until its search ends.")] = False,
+    follow: Annotated[
+        bool,
+        Option(
+            "--follow", help="Show a job's whole log, until its search ends. By default only its last lines are shown."
+        ),
+    ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Show how far the search in a folder has come. Or show a submitted search, or list the cluster's."""
+    """Show how far a search has come, in a folder or on a cluster.
+
+    \b
+    Examples:
+      pretune status runs/my_search
+      pretune status pretune-1a2b3c4d --address http://127.0.0.1:8265 --follow
+    """
     is_job = not which or bool(_JOB_ID.fullmatch(which))
     is_here = bool(which and user_path(which).exists())
     if not address and (is_job or not is_here):

@@ -14,8 +14,18 @@ from pretune.runs.naming import settings_text
 
 
 def train(
-    method: Annotated[str | None, Option(metavar="M", help=f"One of {', '.join(PRESETS)}. By default pre.")] = None,
-    config: Annotated[str | None, Option(metavar="FILE", help="A search file that fixes every value it gives.")] = None,
+    method: Annotated[
+        str | None,
+        Option(metavar="M", help=f"One of {', '.join(PRESETS)}. By default it is what --config says, or else pre."),
+    ] = None,
+    config: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A search file with one value for each parameter, such as the config.yaml of an export. By default "
+            "no file is read.",
+        ),
+    ] = None,
     data: flags.DataFlag = None,
     backbone: flags.BackboneFlag = None,
     out: flags.OutFlag = None,
@@ -24,7 +34,15 @@ def train(
     tracking_uri: flags.TrackingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Train one configuration, without Ray. It is logged to MLflow only with --tracking-uri."""
+    """Train one configuration, without a search.
+
+    It needs no Ray, and is logged to MLflow only if you give --tracking-uri.
+
+    \b
+    Examples:
+      pretune train --method coop --data photos --set epochs=20
+      pretune train --config runs/my_search/export/config.yaml
+    """
     spec = load_spec(
         config,
         flags.overrides(assignments, method=method, data=data, backbone=backbone, device=device),

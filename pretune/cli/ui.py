@@ -11,11 +11,25 @@ from pretune.cli import flags
 
 
 def ui(
-    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="A search's folder. By default the latest.")] = None,
-    port: Annotated[int | None, Option(min=1, max=65535, help="By default 5000, or any if that is taken.")] = None,
+    folder: Annotated[
+        Path | None,
+        Argument(metavar="[DIR]", help="A search's folder. By default it is the latest search under runs/."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        Option(min=1, max=65535, help="The port to serve on. By default it is 5000, or any free one if that is taken."),
+    ] = None,
     tracking_uri: flags.TrackingFlag = None,
 ) -> None:
-    """Serve MLflow's web interface on a search, running or ended, to this machine only, until Ctrl-C."""
+    """Browse a search's runs in MLflow's web interface.
+
+    The search may still be running. The page is served to this machine only, until you press Ctrl-C.
+
+    \b
+    Examples:
+      pretune ui
+      pretune ui runs/my_search --port 5001
+    """
     from pretune.tracking.ui import serve
 
     note = partial(print, file=sys.stderr)
