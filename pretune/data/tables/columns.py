@@ -20,7 +20,7 @@ class Columns:
     grid: Grid
 
     def __post_init__(self) -> None:
-        self.free = [*range(self.grid.width)]
+        self.free: list[int] = [*range(self.grid.width)]
         self.warnings: list[str] = []
         self.notes: list[str] = []
 
