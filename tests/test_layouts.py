@@ -271,6 +271,22 @@ def test_several_ones_in_a_one_hot_row_are_refused(write):
         load_dataset(str(write("{id}.jpg", table)))
 
 
+@pytest.mark.parametrize(("header", "row"), [("path,label,is_valid", "{label},0"), ("path,ant,bee", "1,0")])
+def test_one_stray_cell_does_not_hide_a_column_of_flags(write, header, row):
+    table = write("{id}.jpg", {"t.csv": (header, "{id}.jpg," + row)}) / "t.csv"
+    table.write_text(table.read_text().replace(",0\n", ",n/a\n", 1))
+    with pytest.raises(InputError, match=r"line 2: 'n/a' under .* is neither true nor false"):
+        load_dataset(str(table))
+
+
+def test_a_slip_in_a_name_beside_a_number_changes_nothing_and_a_missing_label_is_pointed_out(write):
+    table = write("{id}.jpg", {"t.csv": ("path,label,name", "{id}.jpg,{code},{label}")}) / "t.csv"
+    table.write_text(table.read_text().replace("ant", "ANT", 1))
+    assert_read(table, splits=None)
+    table.write_text(table.read_text().replace(",2,", ",#N/A,", 1))
+    assert "'#N/A' is taken for a class" in load_dataset(str(table)).warnings[0]
+
+
 def test_a_namesake_never_stands_in_for_an_image(write, tmp_path):
     write("photos/{id}.jpg", {"t.csv": ("id,label", "{id},{label}")})
     write("masks/{id}.png")

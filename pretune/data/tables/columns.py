@@ -73,7 +73,21 @@ class Columns:
         return f"Its columns are {some([*map(self.grid.name, range(self.grid.width))], 30)}."
 
     def is_binary(self, index: int) -> bool:
-        return self.values[index] <= YES | NO
+        """A few stray cells must not hide what a column is. `flags` refuses them."""
+        strays = {value for value in self.values[index] - YES - NO if not value.isdecimal() or not value.isascii()}
+        if not self.values[index] <= YES | NO | strays:
+            return False
+        return not strays or 10 * sum(cell.lower() in strays for cell in self.grid.column(index)) <= len(self.grid.rows)
+
+    def flags(self, index: int) -> list[bool]:
+        cells = self.take(index)
+        for (line, _), cell in zip(self.grid.rows, cells, strict=True):
+            if cell.lower() not in YES | NO:
+                raise InputError(
+                    f"{self.grid.file}, line {line}: '{cell}' under '{self.grid.name(index)}' is neither true nor "
+                    "false. Write 1 or 0, or remove the row."
+                )
+        return [cell.lower() in YES for cell in cells]
 
     def take_paths(self, typed: str | None) -> list[str]:
         if typed:

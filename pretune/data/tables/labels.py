@@ -2,11 +2,13 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 
-from pretune.data.classes import is_code, tidy
+from pretune.data.classes import is_code, plain, tidy
 from pretune.data.tables.columns import YES, Columns
 from pretune.data.tables.headings import key_of
 from pretune.errors import InputError
@@ -14,6 +16,7 @@ from pretune.errors import InputError
 ONE_LABEL = "pretune gives each image one class."
 # "hot dog" beside "hot" and "dog" may be chance, but not in one class of five.
 _COMBINED_SHARE = 0.2
+_NO_VALUE = re.compile(r"nan|null|n/a|\?|-|#[A-Z/0]+[!?]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,25 +42,26 @@ def named_column(columns: Columns, typed: str | None) -> int | None:
 
 def take_labels(columns: Columns, named: int | None, *, is_given: bool) -> Labels:
     binary = [at for at in columns.free if columns.is_binary(at) and columns.values[at] != {""}]
-    if binary[1:] and columns.grid.header and not is_given and (named is None or named in binary):
-        one_hot = _one_hot(columns, binary)
-        if named is None or all(len(labels) == 1 for labels in one_hot.of_rows):
-            return one_hot
+    could_be_one_hot = binary[1:] and columns.grid.header and not is_given
+    if could_be_one_hot and (named is None or (named in binary and _has_one_a_row(columns, binary))):
+        names = [tidy(columns.grid.name(at)) for at in binary]
+        return Labels([tuple(compress(names, row)) for row in zip(*map(columns.flags, binary), strict=True)])
     at = _guessed_column(columns) if named is None else named
     cells = columns.take(at)
     if not any(cells):
         raise columns.lack("label")
     listed = {cell: _labels_in(cell) for cell in set(cells)}
+    if missing := sorted(cell for cell in listed if _NO_VALUE.fullmatch(cell)):
+        columns.warnings.append(f"The label '{missing[0]}' is taken for a class. If it means none, remove those rows.")
     if is_given:
         return Labels([listed[cell] for cell in cells])
     _refuse_combinations(columns, at, {label for labels in listed.values() for label in labels})
     return Labels([listed[cell] for cell in cells], _words_beside(columns, at) if _holds_codes(columns, at) else {})
 
 
-def _one_hot(columns: Columns, binary: list[int]) -> Labels:
-    names = [tidy(columns.grid.name(at)) for at in binary]
+def _has_one_a_row(columns: Columns, binary: list[int]) -> bool:
     rows = zip(*map(columns.grid.column, binary), strict=True)
-    return Labels([tuple(name for name, cell in zip(names, row, strict=True) if cell.lower() in YES) for row in rows])
+    return all(sum(cell.lower() in YES for cell in row) == 1 for row in rows)
 
 
 def _guessed_column(columns: Columns) -> int:
@@ -117,11 +121,13 @@ def _words_beside(columns: Columns, index: int) -> dict[str, str]:
     columns.notes.append(
         f"The model reads the names under '{grid.name(at)}' for the numbers under '{grid.name(index)}'."
     )
-    return {code: tidy(name) for code, name in set(zip(grid.column(index), grid.column(at), strict=True))}
+    pairs = Counter(zip(grid.column(index), grid.column(at), strict=True))
+    return {code: tidy(name) for (code, name), _ in reversed(pairs.most_common())}  # the commonest spelling
 
 
 def _pairs_up(columns: Columns, one: int, other: int) -> bool:
-    pairs = set(zip(columns.grid.column(one), columns.grid.column(other), strict=True))
+    written = set(zip(columns.grid.column(one), columns.grid.column(other), strict=True))
+    pairs = {(first, plain(tidy(second))) for first, second in written}
     return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs if second})
 
 

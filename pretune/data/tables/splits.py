@@ -1,5 +1,7 @@
 """Each row's split, from a column of splits or from flags such as `is_valid`. Ignoring either would mix them."""
 
+from itertools import compress
+
 from pretune.data.reading import NO_COLUMN
 from pretune.data.split_names import SPLIT_NAMES
 from pretune.data.tables.columns import YES, Columns
@@ -71,9 +73,8 @@ def _from_flags(columns: Columns, flags: list[int]) -> list[str]:
     asked = [flagged_split(columns.grid.name(at)) or "" for at in flags]
     otherwise = next((split for split in ("train", "test", "val") if split not in asked), "")
     splits = []
-    for cells in zip(*map(columns.take, flags), strict=True):
-        flagged = [split for split, cell in zip(asked, cells, strict=True) if cell.lower() in YES]
-        splits.append(" and ".join(flagged) or otherwise)
+    for row in zip(*map(columns.flags, flags), strict=True):
+        splits.append(" and ".join(compress(asked, row)) or otherwise)
     return splits
 
 
