@@ -155,9 +155,7 @@ def main() -> None:
     parser.add_argument("--searches", type=int, default=200)
     parser.add_argument("--plot", type=Path)
     arguments, spec, results = parser.parse_args(), load_spec(SPACE, {}), {}
-    print(
-        "| Data | Trials | Reached after | Ended after | Validation H of presets / ours / random | Test H, ours less random |"
-    )
+    print("| Data | Trials | Reached after | Ended after | Val H: presets / ours / random | Test H, less random's |")
     for file in arguments.tables:
         table = Table(file, spec)
         for trials in SIZES:
