@@ -1,7 +1,6 @@
 """A Ray of our own on this machine: on loopback, asking nothing of any other host, and silent."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,6 @@ _LOCAL_ENVIRONMENT = {
 }
 # Ray adds about 70 characters for its sockets, whose paths may have 103.
 _LONGEST_TEMP_FOLDER = 30
-_STORE_SHARE, _SMALLEST_STORE = 0.3, 10**9  # the first is Ray's own
 _ALLOCATED = "SLURM_CPUS_ON_NODE"
 
 
@@ -82,12 +80,12 @@ def _temp_folder() -> Iterator[str]:
             yield str(link)
 
 
-def _store_bytes() -> int | None:
+def _store_bytes() -> int:
     """Ray heeds a container's limit, but would size its store by all the memory of a scheduler's machine."""
-    limit = memory_limit()
-    is_limited = limit < psutil.virtual_memory().total and Path("/dev/shm").is_dir()
-    share = int(min(_STORE_SHARE * limit, 0.9 * shutil.disk_usage("/dev/shm").free)) if is_limited else 0
-    return share if share >= _SMALLEST_STORE else None
+    from ray._private.utils import estimate_available_memory, resolve_object_store_memory
+
+    available = min(estimate_available_memory(), memory_limit())
+    return resolve_object_store_memory(available)
 
 
 @contextmanager
@@ -105,7 +103,8 @@ def _agents_watched() -> Iterator[None]:
 
 def _is_agent(process: psutil.Process) -> bool:
     """Workers, which end by themselves, have process groups of their own."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        return False
     try:
         return os.getpgid(process.pid) == os.getpgrp()
     except ProcessLookupError:
