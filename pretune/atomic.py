@@ -1,9 +1,13 @@
 """Writing a file so that a reader, or a crash, finds it either whole or as it was."""
 
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -20,6 +24,18 @@ def replacing_atomically(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program, such as `status` or a virus scanner, has either file open."""
+    pauses = _PAUSES if sys.platform == "win32" else ()
+    for pause in pauses:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    partial.replace(path)

@@ -69,10 +69,12 @@ def main() -> None:
     """Exit with 0 when done, 2 on bad input, 130 when interrupted, and 1 on any other failure."""
     for number in signal.Signals:
         # These end pretune as Ctrl-C does, unless they are being ignored, as under nohup.
-        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+        if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # On Windows, output to a file would have the local code page, which lacks most languages' letters.
+        encoding = "utf-8" if sys.platform == "win32" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     allow_large_images()

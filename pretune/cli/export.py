@@ -1,7 +1,6 @@
 """`pretune export`."""
 
 import json
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pretune.cli import flags
+from pretune.cli.quoting import quoted
 from pretune.report.cells import all_class_text, score_text
 from pretune.runs.naming import settings_text
 
@@ -60,5 +60,5 @@ def export(
     if not balanced:
         print("The prompt was trained on the base classes alone. --refit trains it on all.")
     if result.onnx:
-        print(f"Run the ONNX model: python {shlex.quote(str(Path(result.onnx, 'classify.py')))} IMAGES")
-    print(f"Serve it: mlflow models serve -m {shlex.quote(result.model)} --env-manager local")
+        print(f"Run the ONNX model: python {quoted(str(Path(result.onnx, 'classify.py')))} IMAGES")
+    print(f"Serve it: mlflow models serve -m {quoted(result.model)} --env-manager local")

@@ -1,7 +1,6 @@
 """`pretune submit` and `stop`, and what `status` shows of a cluster."""
 
 import json
-import shlex
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from pretune.cli import flags
+from pretune.cli.quoting import quoted
 from pretune.cluster.jobs import Job, Jobs
 from pretune.cluster.submission import JobSubmission
 from pretune.config.spec import earlier_specs, load_spec
@@ -91,5 +91,5 @@ def _line(job: Job) -> str:
 
 
 def _commands(jobs: Jobs, job: Job) -> str:
-    which = f"{job.id} --address {shlex.quote(jobs.address)}"
+    which = f"{job.id} --address {quoted(jobs.address)}"
     return f"Follow it: pretune status {which} --follow\nStop it: pretune stop {which}"

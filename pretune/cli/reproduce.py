@@ -1,7 +1,6 @@
 """`pretune reproduce`."""
 
 import json
-import shlex
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pretune.cli import flags
+from pretune.cli.quoting import quoted
 from pretune.published.tables import TABLES
 
 
@@ -60,8 +60,8 @@ def reproduce(
         lines.append("H is that of the mean Base and New. PRE's average H is the mean of Hs.")
     if not result.comparable:
         lines.append("NOT COMPARABLE with the published figures.")
-    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" if tracking_uri else ""
-    report = f"For CSV, Markdown and LaTeX: pretune report {shlex.quote(result.out)}{store}"
+    store = f" --tracking-uri {quoted(result.tracking_uri)}" if tracking_uri else ""
+    report = f"For CSV, Markdown and LaTeX: pretune report {quoted(result.out)}{store}"
     console.print("", *map(printable, [*lines, *result.remarks, "", report]), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

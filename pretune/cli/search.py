@@ -1,7 +1,6 @@
 """`pretune search`."""
 
 import json
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pretune.cli import flags
+from pretune.cli.quoting import quoted
 from pretune.config.spec import Spec
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ def search(
 
 
 def _next_steps(result: "SearchResult", spec: Spec, *, named_store: bool) -> Iterator[str]:
-    folder = shlex.quote(_near(result.out))
-    store = f" --tracking-uri {shlex.quote(result.tracking_uri)}" if named_store else ""
+    folder = quoted(_near(result.out))
+    store = f" --tracking-uri {quoted(result.tracking_uri)}" if named_store else ""
     unconfirmed = result.verdict and (not result.verdict.confirmed or result.verdict.unconfirmed_leaders)
     if not result.finished and result.trials and all(trial.error for trial in result.trials):
         yield "The search stopped early, since every trial failed."

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from typer import Argument, Option
 
 from pretune.cli import flags
 from pretune.cli.jobs import ADDRESS_VARIABLE, show_jobs
+from pretune.cli.quoting import quoted
 from pretune.errors import InputError
 from pretune.paths import user_path
 
@@ -69,7 +69,7 @@ def _show_folder(typed: str, as_json: bool) -> None:
     rows = ([role, *map(str, numbers)] for role, numbers in counts.items() if any(numbers))
     console.print(printable(_heading(found, search)), "", sep="\n", soft_wrap=True)
     console.print(table(["Runs", ">Complete", ">Pruned", ">Failed", ">Left"], rows))
-    lines = ["", *_facts(found, search), "", *_next_steps(found, shlex.quote(typed))]
+    lines = ["", *_facts(found, search), "", *_next_steps(found, quoted(typed))]
     console.print(*map(printable, lines), sep="\n", soft_wrap=True)
 
 

@@ -57,7 +57,7 @@ class Jobs:
                 entrypoint=submission.command,
                 submission_id=job_id,
                 runtime_env=submission.runtime_env(Path(folder)),
-                metadata={_OUT: str(submission.out)},
+                metadata={_OUT: submission.out.as_posix()},
             )
         return self.job(job_id)
 

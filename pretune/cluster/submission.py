@@ -70,9 +70,10 @@ class JobSubmission:
 
     @property
     def command(self) -> str:
-        """A job starts in a folder that Ray deletes, so this leaves it."""
+        """A job starts in a folder that Ray deletes, so this leaves it. The shell is the head's, on Linux."""
         file = shlex.quote(self._file)
-        out = shlex.join([f"--out={self.out}", *(f"--earlier-out={path}" for path in self.earlier_outs)])
+        earlier = [f"--earlier-out={path.as_posix()}" for path in self.earlier_outs]
+        out = shlex.join([f"--out={self.out.as_posix()}", *earlier])
         return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
 
     def runtime_env(self, folder: Path) -> dict[str, Any]:

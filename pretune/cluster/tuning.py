@@ -37,7 +37,7 @@ def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share
     dispatcher = Dispatcher(queue, capacity.slots(share), places, capacity.cards if share.gpu else 0)
     running: dict[str, Shift] = {}
     with (
-        tempfile.TemporaryDirectory(prefix="pretune-") as scratch,
+        tempfile.TemporaryDirectory(prefix="pretune-", ignore_cleanup_errors=True) as scratch,
         deferred_interrupts() as safe_point,
         _plain_errors(),
     ):

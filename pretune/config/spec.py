@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -290,7 +291,7 @@ def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     if entry.key == "data" and isinstance(value, list):
         sources = [*dict.fromkeys(str(_anchored(entry, str(typed), here)) for typed in value)]
         return sources if sources[1:] else sources[0]
-    if not here and str(value).removeprefix(LOCAL).startswith("~"):
+    if not here and _only_the_head_can_resolve(str(value).removeprefix(LOCAL)):
         return value
     if entry.key == "storage" and not str(value).startswith(S3):
         return _absolute(str(value), entry.folder)
@@ -298,6 +299,11 @@ def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
         return value
     return prefix + _absolute(str(value).removeprefix(prefix), entry.folder)
+
+
+def _only_the_head_can_resolve(path: str) -> bool:
+    """Windows would put a drive before /home, and macOS would follow its own link of that name."""
+    return path.startswith("~") or (path.startswith("/") and sys.platform != "linux")
 
 
 def _absolute(written: str, folder: Path | None) -> str:

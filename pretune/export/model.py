@@ -1,5 +1,6 @@
 """Writing the MLflow model. It carries pretune's code, so its requirements never name pretune."""
 
+import gc
 import logging
 import os
 import warnings
@@ -79,6 +80,7 @@ def write_model(
     for place, plugin in enumerate(plugins):  # numbered, since one may build on another's parameters
         write_atomically(data / serving.PLUGINS / f"{place:03}-{plugin.name}", plugin.read_bytes())
     if isinstance(backbone, Path):  # only now, since MLflow would copy its gigabytes
+        gc.collect()  # the copy that was checked may still map its weights, and Windows would not move them
         backbone.rename(data / serving.BUNDLED)
         model.model_size_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         model.save(folder / "MLmodel")

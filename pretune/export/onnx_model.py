@@ -75,7 +75,7 @@ def write_onnx(prompt: Prompt, backbone: Backbone, registry: Registry, false_ala
         "preprocess": how | {"pixel_range": prompt.pixel_range if isinstance(prompt.pixel_range, tuple) else None},
         "false_alarms": false_alarms if prompt.calibration else None,
     }
-    (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=2) + "\n")
+    (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
     shutil.copyfile(Path(__file__).with_name(_SCRIPT_FILE), folder / _SCRIPT_FILE)
 
 

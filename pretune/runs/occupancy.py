@@ -1,6 +1,7 @@
 """Whether a folder's lock is held. Taking it to find out, even briefly, could turn away a search that is starting."""
 
 import os
+import sys
 from pathlib import Path
 
 _KERNELS_LOCKS = Path("/proc/locks")
@@ -23,7 +24,9 @@ def _is_listed(inode: int) -> bool:
 def _would_be_refused(descriptor: int) -> bool:
     """On macOS, and on NFS from any machine, the test for a record lock sees this kind too."""
     try:
-        if hasattr(os, "lockf"):
+        if sys.platform == "win32":
+            os.read(descriptor, 1)  # there a lock keeps readers out
+        else:
             os.lockf(descriptor, os.F_TEST, 0)
     except (BlockingIOError, PermissionError):
         return True

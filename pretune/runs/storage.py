@@ -35,7 +35,9 @@ class Storage:
 
         self._folder, self._driver = folder, uuid.uuid4().hex.encode()
         self.place = f"{place.rstrip('/')}/{folder.round_path.relative_to(folder.path.parent).as_posix()}"
-        self._root, self._in_s3 = self.place.removeprefix(S3), place.startswith(S3)
+        self._in_s3 = place.startswith(S3)
+        # Arrow lists files with forward slashes, on Windows too.
+        self._root = self.place.removeprefix(S3) if self._in_s3 else Path(self.place).as_posix()
         with self._reaching(InputError):
             self._files: Any = _bucket(self._root.partition("/")[0]) if self._in_s3 else fs.LocalFileSystem()
 

@@ -1,0 +1,91 @@
+"""What pretune does otherwise on Windows and macOS, as far as stand-ins can show it."""
+
+import io
+import signal
+import sys
+from dataclasses import replace
+from enum import IntEnum
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
+
+import pytest
+
+from pretune import atomic
+from pretune.cli import quoting
+from pretune.cluster.submission import JobSubmission
+from pretune.config.spec import load_spec
+from pretune.interrupts import deferred_interrupts
+
+WINDOWS = SimpleNamespace(platform="win32")
+
+
+@pytest.mark.parametrize(
+    ("platform", "argument", "expected"),
+    [
+        ("win32", r"C:\runs\my-search", r"C:\runs\my-search"),
+        ("win32", r"C:\Users\Ann O'Neil\runs", '"C:\\Users\\Ann O\'Neil\\runs"'),
+        ("win32", "http://host/?a&b", '"http://host/?a&b"'),
+        ("darwin", "my runs", "'my runs'"),
+    ],
+)
+def test_a_printed_argument_suits_the_systems_shell(monkeypatch, platform, argument, expected):
+    monkeypatch.setattr(quoting, "sys", SimpleNamespace(platform=platform))
+    assert quoting.quoted(argument) == expected
+
+
+def test_a_job_from_windows_names_its_folders_as_the_head_does():
+    submission = JobSubmission.of(load_spec("encoders", {}, here=False), PureWindowsPath("/shared/mine"), None, [])
+    command = replace(submission, earlier_outs=[PureWindowsPath("runs/old")]).command
+    assert command.endswith(" --out=/shared/mine --earlier-out=runs/old")
+
+
+def test_a_laptop_does_not_resolve_the_heads_paths(tmp_path, monkeypatch):
+    (tmp_path / "home").symlink_to(tmp_path / "volume")
+    monkeypatch.setattr("pretune.config.spec.sys", SimpleNamespace(platform="darwin"))
+    spec = load_spec("encoders", {"data": f"{tmp_path}/home/images"}, here=False)
+    assert spec.settings.sources[0] == f"{tmp_path}/home/images"
+
+
+@pytest.mark.parametrize(("refusals", "content"), [(2, b"new"), (100, b"old")])
+def test_windows_waits_a_while_for_a_reader_of_the_file_to_replace(tmp_path, monkeypatch, refusals, content):
+    file, pauses, rename = tmp_path / "record.json", [], Path.replace
+    file.write_bytes(b"old")
+
+    def refuse_at_first(path, target):
+        if len(pauses) < refusals:
+            raise PermissionError
+        return rename(path, target)
+
+    monkeypatch.setattr(atomic, "sys", WINDOWS)
+    monkeypatch.setattr(atomic, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(Path, "replace", refuse_at_first)
+    if content == b"new":
+        atomic.write_atomically(file, b"new")
+    else:
+        with pytest.raises(PermissionError):
+            atomic.write_atomically(file, b"new")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {file: content}
+
+
+def test_interrupts_are_held_where_some_signals_cannot_have_a_handler(monkeypatch):
+    members = {each.name: each.value for each in signal.Signals} | {"CTRL_C_EVENT": 0}
+    monkeypatch.setattr(signal, "Signals", IntEnum("Signals", members))
+    reached = []
+
+    def interrupted():
+        with deferred_interrupts():
+            signal.raise_signal(signal.SIGINT)
+            reached.append("the end")
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert reached == ["the end"]
+
+
+@pytest.mark.parametrize(("platform", "expected"), [("win32", "±猫".encode()), ("linux", b"\xb1\\u732b")])
+def test_any_name_can_be_printed_under_a_narrow_code_page(cli, monkeypatch, platform, expected):
+    stdout = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr("pretune.cli.sys", SimpleNamespace(platform=platform, stdout=stdout, stderr=sys.stderr))
+    cli("--version")
+    stdout.write("±猫")
+    assert stdout.buffer.getvalue() == expected
