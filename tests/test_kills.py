@@ -26,7 +26,12 @@ def search(clip_name, images):
 
 def test_signals_at_any_stage_change_nothing(tmp_path):
     moments = [soak.ENCODING, *[(soak.TRIALS[0], 0.4)] * 2, soak.CONFIRMING]
-    assert soak.soak(tmp_path, moments, 1, trials=12, epochs=20) == {"SIGKILL": 2, "SIGINT": 1, "SIGTERM": 1}
+    killed, _ = soak.exact_soak(tmp_path, moments, 1, trials=12, epochs=20)
+    assert killed.signals == {"SIGKILL": 2, "SIGINT": 1, "SIGTERM": 1}
+
+
+def test_a_kill_in_a_shared_pass_and_then_an_edit_lose_and_double_nothing(tmp_path):
+    soak.shared_soak(tmp_path, [(soak.TRIALS[0], 0.1)], 1, trials=10, epochs=20, views=2)
 
 
 SIGNALLED_START = """
