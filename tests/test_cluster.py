@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +13,15 @@ import pytest
 import tiny
 from processes import PRETUNE, Program, until
 from services import Cluster, MlflowServer, require_loopback_only, start_postgres, start_s3
-from soak import audit, essence, finished
+from soak import ROLES, audit, essence, finished
 
+from pretune.config.spec import load_spec
+from pretune.runs.observer import Observer
 from pretune.runs.stored import StoredSearch
+from pretune.search import driver
+from pretune.search.results import RunResult
+from pretune.tracking.parent import find_parent
+from pretune.tracking.runs import find_runs
 from pretune.tracking.store import connect
 
 pytestmark = pytest.mark.cluster
@@ -34,6 +41,18 @@ class Marking(torch.nn.Linear):
         return super().forward(x)
 
 pretune.register_encoder("marking", lambda width: Marking(width, width))
+"""
+LOSS = """
+import os, pathlib
+import pretune
+
+class Spread(pretune.Part):
+    name = "my_spread"
+
+    def loss(self, output, batch):
+        if (node := os.environ.get("NODE", "head")) != "head":
+            pathlib.Path({marks!r}, node).touch()
+        return (output.text @ output.text.mT).mean()
 """
 BASE = "extends: encoders\nplugins: [marking.py]\nviews: 20\nparameters: {encoder: marking, epochs: 20, shared: true}"
 
@@ -76,6 +95,19 @@ def user(tmp_path):
             return made
 
         yield SimpleNamespace(start=start, cluster=cluster, search=search, disk=disk, marks=marks)
+
+
+def as_left(out, tracking_uri):
+    """Return a search's result. Running the search again for it would send MLflow whatever it lacks."""
+    search, store = StoredSearch.open(out), connect(tracking_uri)
+    parent_id = find_parent(store, search.manifest).info.run_id
+    children = find_runs(store, f"tags.`mlflow.parentRunId` = '{parent_id}'")
+    ids = {(run.data.tags["pretune.role"], int(run.data.tags["pretune.number"])): run.info.run_id for run in children}
+    result = {"out": out, "tracking_uri": tracking_uri, "run_id": parent_id} | {role: [] for role in ROLES}
+    for record in search.records:
+        run = RunResult.of(record, search.folder, lambda each, _: ids[each.role, each.number])
+        result[f"{record.role}s"].append(asdict(run))
+    return result
 
 
 def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(user, services, monkeypatch):
@@ -135,18 +167,35 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     assert StoredSearch.open(Path(result["out"])).records == search.records
 
 
-def test_a_worker_on_another_machine_gets_a_copy_of_the_hidden_states(user, tracking_uri):
+def test_a_job_takes_descriptions_a_loss_hidden_states_and_two_backbones_to_another_machine(
+    user, services, tracking_uri, in_process, monkeypatch
+):
     cluster = user.cluster("cluster")
     cluster.add_worker("a")
-    (user.marks / "hurry").touch()
-    backbone = tiny.write_open_clip(user.disk / "deeper", vision={"layers": 2})
-    options = [*user.search, "--backbone", backbone, "--tracking-uri", tracking_uri, "--json", "--trials", "2"]
-    options += [f"--set={each}" for each in ("tuning=lora", "tuning_from=[1,2]", "epochs=2", "concurrency=1")]
-    own = {"PRETUNE_CACHE": str(user.disk / "cache")}
-    joined = user.start("search", *options, "--address", cluster.address, "--out=out", **cluster.variables | own)
-    result = json.loads(joined.ends(0).stdout)
-    assert [trial["error"] for trial in result["trials"]] == [None, None]
-    assert essence(result) == essence(json.loads(user.start("search", *options, "--out=alone", **own).ends(0).stdout))
+    (user.disk / "loss.py").write_text(LOSS.format(marks=str(user.marks)))
+    (user.disk / "about.json").write_text(json.dumps({name: [f"A {name} at night."] for name in tiny.CLASSES}))
+    backbones = [tiny.write_open_clip(user.disk / f"deep{seed}", seed=seed, vision={"layers": 2}) for seed in (1, 2)]
+    parameters = {"method": "coop", "epochs": 2, "my_spread": True, "regularizer": "anchor"}
+    parameters |= {"tuning": "lora", "tuning_from": [1, 2]}
+    space = {"data": str(user.disk / "data"), "backbone": backbones, "plugins": ["loss.py"], "views": 2, "trials": 2}
+    space |= {"descriptions": "about.json", "concurrency": 1, "resources": {"cpu": 1}, "parameters": parameters}
+    space["enqueue"] = [{"backbone": name, "tuning_from": layer} for layer, name in enumerate(backbones, 1)]
+    (user.disk / "all.yaml").write_text(json.dumps(space))
+
+    # The head's cache and results lie where the worker cannot look.
+    options = ["--out", user.disk / "out", "--env", f"PRETUNE_CACHE={user.disk / 'cache'}"]
+    options += ["--address", cluster.url, "--tracking-uri", services.mlflow]
+    user.start("submit", "--space", "all.yaml", *options, **cluster.variables).ends(0)
+    assert [mark.name for mark in user.marks.iterdir()] == ["a"]
+    result = as_left(user.disk / "out", services.mlflow)
+    audit(result, 2)
+    names = ("backbone", "tuning_from", "description_weight", "my_spread")
+    trained = [(trial["state"], *(trial["params"][name] for name in names)) for trial in result["trials"]]
+    assert trained == [("complete", backbones[0], 1, 0.5, True), ("complete", backbones[1], 2, 0.5, True)]
+
+    monkeypatch.setenv("PRETUNE_CACHE", str(user.disk / "cache"))
+    alone = driver.search(load_spec(user.disk / "all.yaml", {}), user.disk / "alone", tracking_uri, Observer())
+    assert essence(result) == essence(asdict(alone))
 
 
 def test_a_late_worker_gets_trials_and_a_killed_ones_trial_goes_on_elsewhere(user, tracking_uri):
