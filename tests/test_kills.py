@@ -10,6 +10,8 @@ import soak
 from processes import PRETUNE, Program
 from services import MlflowServer, require_loopback_only
 
+from pretune.cluster.local_ray import local_ray
+
 pytestmark = pytest.mark.cluster
 
 
@@ -60,6 +62,15 @@ except KeyboardInterrupt:
 def test_sigterm_while_ray_starts_is_an_interrupt_before_and_after_its_core_is_up(moment, tmp_path):
     with Program([sys.executable, "-c", SIGNALLED_START, moment], tmp_path / "log", cwd=tmp_path) as program:
         program.ends(130)
+
+
+def test_a_ray_that_cannot_start_is_a_message(tmp_path, monkeypatch):
+    def time_out(**_):
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr("ray.init", time_out)
+    with pytest.raises(ChildProcessError, match=r"could not start: .*timed out.*busy"), local_ray(tmp_path / "ray.log"):
+        pass
 
 
 def test_results_reach_a_server_that_was_down_for_all_of_a_search_or_for_part(search, tmp_path):

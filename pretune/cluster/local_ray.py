@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT, diverted_to, environment, replaced, skip, starting
-from pretune.errors import InputError
+from pretune.errors import InputError, cause_of
 from pretune.interrupts import deferred_interrupts
 from pretune.memory import memory_limit
 
@@ -42,19 +42,31 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
             stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
             # The API server asks the clouds' metadata addresses where it runs, and no setting turns that off.
             with deferred_interrupts(), replaced(node.Node, "start_api_server", skip), starting(log_file):
-                ray.init(
-                    address="local",
-                    num_cpus=_cores(),
-                    num_gpus=gpus,
-                    object_store_memory=_store_bytes(),
-                    resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
-                    include_dashboard=False,
-                    configure_logging=False,
-                    log_to_driver=False,
-                )
+                _start(gpus, log_file)
             if sys.platform != "win32":
                 stack.enter_context(_agents_watched())
         yield
+
+
+def _start(gpus: int | None, log_file: Path) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            num_cpus=_cores(),
+            num_gpus=gpus,
+            object_store_memory=_store_bytes(),
+            resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
+            include_dashboard=False,
+            configure_logging=False,
+            log_to_driver=False,
+        )
+    except Exception as error:  # Ray raises a bare one when it has waited too long for its own processes
+        raise ChildProcessError(
+            f"Ray could not start: {cause_of(error)}. If this machine is very busy, run the command again once it "
+            f"is less so. Ray's own messages are in {log_file}."
+        ) from error
 
 
 @contextmanager
