@@ -151,8 +151,9 @@ def main():
     parser.add_argument("--shared", action="store_true")
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     if arguments.shared:
-        run, trials = shared_soak, arguments.kills * 5
+        run, trials = shared_soak, arguments.kills * 10
         first, last = [TRIALS], [CONFIRMING]
     else:
         run, trials = exact_soak, arguments.kills * 5 // 3
