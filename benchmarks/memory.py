@@ -12,6 +12,8 @@ from workload import ARCHITECTURES, median_seconds, random_model, step_of, train
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
 
+assert sys.platform != "win32"  # which has no `resource`
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
