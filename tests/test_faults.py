@@ -160,8 +160,8 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
         run(first, Spy(take_over), storage=storage)
     shutil.rmtree(first)
     shutil.rmtree(second)
-    with pytest.raises(InputError, match="epochs: was 12, is now 7"):
-        run(first, storage=storage, epochs=7)
+    with pytest.raises(InputError, match="views: was 2, is now 3"):
+        run(first, storage=storage, views=3)
 
     result = run(first, spy := Spy(), storage=storage)
     assert spy.started == ["trial 2", "trial 3"]
