@@ -1,7 +1,6 @@
 """A Ray of our own on this machine: on loopback, asking nothing of any other host, and silent."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT, diverted_to, environment, replaced, skip, starting
-from pretune.errors import InputError
+from pretune.errors import InputError, cause_of
 from pretune.interrupts import deferred_interrupts
 from pretune.memory import memory_limit
 
@@ -24,7 +23,6 @@ _LOCAL_ENVIRONMENT = {
 }
 # Ray adds about 70 characters for its sockets, whose paths may have 103.
 _LONGEST_TEMP_FOLDER = 30
-_STORE_SHARE, _SMALLEST_STORE = 0.3, 10**9  # the first is Ray's own
 _ALLOCATED = "SLURM_CPUS_ON_NODE"
 
 
@@ -44,19 +42,31 @@ def local_ray(log_file: Path, gpus: int | None = None) -> Iterator[None]:
             stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
             # The API server asks the clouds' metadata addresses where it runs, and no setting turns that off.
             with deferred_interrupts(), replaced(node.Node, "start_api_server", skip), starting(log_file):
-                ray.init(
-                    address="local",
-                    num_cpus=_cores(),
-                    num_gpus=gpus,
-                    object_store_memory=_store_bytes(),
-                    resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
-                    include_dashboard=False,
-                    configure_logging=False,
-                    log_to_driver=False,
-                )
+                _start(gpus, log_file)
             if sys.platform != "win32":
                 stack.enter_context(_agents_watched())
         yield
+
+
+def _start(gpus: int | None, log_file: Path) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            num_cpus=_cores(),
+            num_gpus=gpus,
+            object_store_memory=_store_bytes(),
+            resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
+            include_dashboard=False,
+            configure_logging=False,
+            log_to_driver=False,
+        )
+    except Exception as error:  # Ray raises a bare one when it has waited too long for its own processes
+        raise ChildProcessError(
+            f"Ray could not start: {cause_of(error)}. If this machine is very busy, run the command again once it "
+            f"is less so. Ray's own messages are in {log_file}."
+        ) from error
 
 
 @contextmanager
@@ -82,12 +92,12 @@ def _temp_folder() -> Iterator[str]:
             yield str(link)
 
 
-def _store_bytes() -> int | None:
+def _store_bytes() -> int:
     """Ray heeds a container's limit, but would size its store by all the memory of a scheduler's machine."""
-    limit = memory_limit()
-    is_limited = limit < psutil.virtual_memory().total and Path("/dev/shm").is_dir()
-    share = int(min(_STORE_SHARE * limit, 0.9 * shutil.disk_usage("/dev/shm").free)) if is_limited else 0
-    return share if share >= _SMALLEST_STORE else None
+    from ray._private.utils import estimate_available_memory, resolve_object_store_memory
+
+    available = min(estimate_available_memory(), memory_limit())
+    return resolve_object_store_memory(available)
 
 
 @contextmanager
@@ -105,7 +115,8 @@ def _agents_watched() -> Iterator[None]:
 
 def _is_agent(process: psutil.Process) -> bool:
     """Workers, which end by themselves, have process groups of their own."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        return False
     try:
         return os.getpgid(process.pid) == os.getpgrp()
     except ProcessLookupError:
