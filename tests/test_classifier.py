@@ -23,7 +23,7 @@ from watching import Spy
 
 import pretune
 from pretune.config.spec import load_spec
-from pretune.data.cut import split_listing
+from pretune.data.cut import Inventory
 from pretune.data.dataset import SPLITS
 from pretune.data.pooling import pooled
 from pretune.errors import InputError
@@ -70,9 +70,9 @@ def done(search, photos, tmp_path_factory):
 
 def splits(classes):
     """Each file's name is also its content."""
-    dataset = split_listing(
-        {"train": {name: [f"{name}/{file}" for file in files] for name, files in classes.items()}}, Path(), []
-    )
+    dataset = Inventory(
+        Path(), {"train": {name: [f"{name}/{file}" for file in files] for name, files in classes.items()}}
+    ).dataset()
     filled = {
         split: [replace(each, source=each.name[2:].encode()) for each in getattr(dataset, split)] for split in SPLITS
     }

@@ -162,7 +162,7 @@ def test_validation_alone_ranks_and_a_pruned_trial_is_neither_ranked_nor_on_the_
     add("trial", 2, (95, 95), (95, 95), state="pruned", epochs=2)
     add("trial", 3, (90, 50), (80, 80))
     add("trial", 4, None, state="failed", error="It <b>diverged</b>.")
-    add("trial", 5, (30, 30), (30, 30), state="pruned", epochs=4)
+    add("trial", 5, (30, 30), (30, 30), state="pruned", epochs=3)
     page = Page(tmp_path)
     assert page.table("leaderboard", "Rank", "Run", "Val H", "Test H", "lr") == [
         ("1", "trial 1", "70.0", "50.0", "0.01"),
@@ -174,7 +174,7 @@ def test_validation_alone_ranks_and_a_pruned_trial_is_neither_ranked_nor_on_the_
         ("", "zero-shot 'a <i>{}</i> $^$'", "40.0", "40.0", ""),
     ]
     assert page.table("pareto-front", "Run") == [("trial 1",), ("trial 3",)]
-    assert page.table("rungs", "Epoch", "Trials judged", "Cut") == [("2", "5", "1"), ("4", "4", "1")]
+    assert page.table("rungs", "Epoch", "Trials judged", "Cut") == [("2", "5", "1"), ("3", "4", "1"), ("5", "3", "0")]
     assert page.table("comparisons", "Best", "Difference") == [("trial 1", "10.0")]
     assert page.table("effects", "Value", "Trials", "Pruned", "Failed", "Median val", "Best val") == [
         ("0.00631 to 0.0158", "6", "2", "1", "64.29", "70.0")

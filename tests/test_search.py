@@ -59,7 +59,7 @@ def first(small, tracking_uri, tmp_path_factory):
 def test_weak_trials_stop_at_rungs_and_the_best_is_a_complete_one(first):
     assert [trial.number for trial in first.trials] == list(range(10))
     assert {trial.state for trial in first.trials} == {"complete", "pruned"}
-    assert all(trial.epochs in ((2, 4) if trial.state == "pruned" else (6,)) for trial in first.trials)
+    assert all(trial.epochs in ((2, 3, 5) if trial.state == "pruned" else (6,)) for trial in first.trials)
     assert first.best.state == "complete"
     assert first.best.val.h == max(trial.val.h for trial in first.trials if trial.state == "complete")
     assert all(Prompt.load(Path(trial.prompt)).params == trial.params for trial in first.trials + first.baselines)
@@ -94,7 +94,7 @@ def test_mlflow_holds_every_run_with_its_parameters_curves_scores_and_prompt(fir
         assert sorted(steps) == list(range(1, trial.epochs + 1))
         logged = client.download_artifacts(trial.run_id, "prompt.safetensors", tmp_path)
         assert Path(logged).read_bytes() == Path(trial.prompt).read_bytes()
-    assert {point.step for point in client.get_metric_history(first.best.run_id, "val/h")} == {2, 4, 6}
+    assert {point.step for point in client.get_metric_history(first.best.run_id, "val/h")} == {2, 3, 5, 6}
 
     parent, manifest = client.get_run(first.run_id), SearchFolder(Path(first.out)).manifest()
     assert (parent.info.status, parent.data.params["shots"]) == ("FINISHED", "16")
@@ -352,7 +352,7 @@ def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(witho
     assert result.best.epochs == 6
     records = {each.number: each for each in SearchFolder(Path(result.out)).records() if each.role == "trial"}
     for trial in pruned:
-        assert [point.epoch for point in records[trial.number].curve] in ([1, 2], [1, 2, 3, 4])
+        assert [point.epoch for point in records[trial.number].curve] in ([1, 2], [1, 2, 3], [1, 2, 3, 4, 5])
     assert pretune.load_prompt(pruned[0].prompt).evaluate(small["data"]).test == pruned[0].test
 
 

@@ -223,7 +223,7 @@ def test_any_value_is_accepted_or_refused_by_its_key(overrides):
         load_spec("encoders", overrides)
     except InputError as error:
         problems = str(error).split("\n  - ")[1:]
-        assert all(any(key in problem for key in overrides) for problem in problems)
+        assert all(any(key.removesuffix("s") in problem for key in overrides) for problem in problems)
 
 
 def test_paths_with_backslashes_work_or_have_their_cause_named(tmp_path):
