@@ -314,3 +314,19 @@ def test_a_link_that_points_at_itself_is_one_broken_file(folders, look):
     (folders / "cat/loop.png").symlink_to("loop.png")
     [error] = look(folders, shots="all").errors
     assert "cat/loop.png: Too many levels of symbolic links" in error
+
+
+@pytest.mark.parametrize("folder", ["", "images/"])
+def test_a_missing_file_and_a_repeated_row_do_not_set_off_a_search_among_copies(write, tmp_path, folder):
+    write("old/thumbs/{id}.jpg")
+    table = write(folder + "{id}.jpg", {"t.csv": ("path,label,split", "{id}.jpg,{label},{split}")}) / "t.csv"
+    table.write_text(table.read_text() + "p00.jpg,ant,train\n")
+    (tmp_path / folder / "p01.jpg").unlink()
+    ants = load_dataset(str(table)).train[:3]
+    assert [each.location for each in ants] == [str(tmp_path / folder / f"p0{n}.jpg") for n in range(3)]
+
+
+@pytest.mark.parametrize("path", ["{n}.jpg", "https://host/x/{label}/{n}.jpg?signature=a/b"])
+def test_names_that_every_class_has_are_told_apart_by_their_folders(write, path):
+    table = write("{label}/{n}.jpg", {"t.csv": ("path,label,split", path + ",{label},{split}")}) / "t.csv"
+    assert [each.name for each in load_dataset(str(table)).val] == [f"{name}/3.jpg" for name in CLASSES]

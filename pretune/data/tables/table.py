@@ -88,7 +88,7 @@ def _located(file: Path, rows: dict[int, Wanted]) -> Inventory:
         elif not is_image(image) and not lies_in(root, image):
             problems[line] = (
                 f"'{image}' is not an image file, and no image in {root} has that name. Give its path with its "
-                "ending, or remove the row."
+                "ending, or remove the row. If another column has the paths, use --set columns.path=NAME."
             )
         elif rows[first].label != row.label:
             problems[line] = f"{image} is on line {first} too, with another label. {ONE_LABEL} Keep one of its labels."
