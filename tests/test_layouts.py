@@ -191,6 +191,8 @@ TABLES = {
     "plural headings": ("{id}.jpg", "class index,filepaths,labels,data set", "{code},{id}.jpg,{label},{split}"),
     "foreign headings": ("{id}.jpg", "teil;foto;art", "{split};{id}.jpg;{label}"),
     "spaces": ("my pics/{id}.jpg", "", "my pics/{id}.jpg  {label} {split}"),
+    "ids and spaces": ("{id}.jpg", "", "{id} {label} {split}"),
+    "a title that names an image": ("{id}.jpg", "From p00.jpg\npath,label,set", "{id}.jpg,{label},{split}"),
     "split first": ("{id}.jpg", "", "{split},gs://bucket/{id}.jpg,{label}"),
     "numbers beside names": ("{id}.jpg", "image,label,class_name,set", "{id}.jpg,{code},{label},{split}"),
     "numbers beside others": ("{id}.jpg", "image,label,n,animal,set", "{id}.jpg,{code},{n},{label},{split}"),
@@ -255,7 +257,7 @@ def test_a_named_column_that_is_missing_and_a_column_of_folds_are_pointed_out(wr
 
 
 @pytest.mark.parametrize(
-    "several", ["ant bee", "ant|bee", '"ant, bee"', "\"['ant', 'bee']\"", "ant\np00.jpg,bee", "ant,bee"]
+    "several", ["ant bee", "ant|bee", '"ant, bee"', "\"['ant', 'bee']\"", "ant\np00.jpg,bee", "ant,bee", "3 7"]
 )
 def test_several_labels_are_refused(write, several):
     def row(photo):
@@ -330,3 +332,26 @@ def test_a_missing_file_and_a_repeated_row_do_not_set_off_a_search_among_copies(
 def test_names_that_every_class_has_are_told_apart_by_their_folders(write, path):
     table = write("{label}/{n}.jpg", {"t.csv": ("path,label,split", path + ",{label},{split}")}) / "t.csv"
     assert [each.name for each in load_dataset(str(table)).val] == [f"{name}/3.jpg" for name in CLASSES]
+
+
+def test_columns_of_flags_do_not_silently_replace_the_labels(write):
+    def row(photo):
+        return f"{photo['id']}.jpg,{photo['day']},{1 - photo['day']},{photo['label']}"
+
+    table = write("{id}.jpg", {"t.csv": ("path,label,healthy,kind", row)}) / "t.csv"
+    assert load_dataset(str(table)).classes == ["0", "1"]
+    table.write_text(table.read_text().replace("label", "sick"))
+    assert "columns.label=kind" in load_dataset(str(table)).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "message"),
+    [
+        ("path;notes", "{id}.jpg;[{{'result': ['{label}']}}]", "the label is a nested record"),
+        ("path,label,is_valid_image", "{id}.jpg,{label},1", "or the rows that are sound"),
+        ("path,label,phase", lambda each: f"{each['id']},{each['label']},{['train', 'eval'][each['day']]}", "'eval'"),
+    ],
+)
+def test_columns_that_would_be_misread_are_refused(write, header, row, message):
+    with pytest.raises(InputError, match=message):
+        load_dataset(str(write("{id}.jpg", {"t.csv": (header, row)}) / "t.csv"))

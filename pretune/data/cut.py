@@ -22,6 +22,8 @@ class Inventory:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     words: Mapping[str, str] = field(default_factory=dict)
+    is_guess: bool = False
+    """Whether the labels are from a column that neither a heading nor a setting calls the label."""
 
     @property
     def classes(self) -> list[str]:

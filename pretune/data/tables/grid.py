@@ -91,16 +91,21 @@ def _delimited(text: str, delimiter: str) -> Iterator[Row]:
 
 def _spaced(text: str) -> Iterator[Row]:
     """The image's ending tells where a path with spaces ends. The rest is one label, unless it is all numbers."""
+    width = 0
     for line, written in enumerate(map(str.strip, io.StringIO(text, newline=None)), 1):
         if not written or written.startswith("#"):
             continue
-        if not (match := _PATH_AND_REST.fullmatch(written)):
-            yield line, written.split()
+        cells = written.split()
+        if not width and sum(map(is_known, cells)) > 1:
+            width = len(cells)
+        match = _PATH_AND_REST.fullmatch(written)
+        if is_image(cells[-1]) or (len(cells) == width and (not match or match[1] == cells[0])):
+            yield line, cells
             continue
-        words = match[2].split()
+        path, *words = [match[1], *match[2].split()] if match else cells
         split = [words.pop()] if words[1:] and words[-1].lower() in SPLIT_NAMES else []
         labels = words if all(word.lstrip("-").isdecimal() for word in words) else [" ".join(words)]
-        yield line, [match[1], *labels, *split]
+        yield line, [path, *labels, *split]
 
 
 def _top(reader: Callable[[], Iterator[Row]]) -> list[Row]:
@@ -113,7 +118,7 @@ def _top(reader: Callable[[], Iterator[Row]]) -> list[Row]:
 def _known_header(top: list[Row]) -> tuple[int, bool] | None:
     """Like the next two, return where the table starts, and whether it starts with a header."""
     for at, (_, cells) in enumerate(top):
-        if any(map(is_image, cells)):
+        if cells[1:] and any(map(is_image, cells)):
             return None
         if names_path_and_label(cells):
             return at, True

@@ -38,6 +38,11 @@ def is_known(heading: str) -> bool:
     return any(ranked(role, [heading]) for role in _RANKED)
 
 
+def could_be_a_class(heading: str) -> bool:
+    """A one-hot table may have a class called `tag`, but none called `label`."""
+    return key_of(heading) not in ("label", "labels", "class", "classname", "category", "target")
+
+
 def names_path_and_label(header: Sequence[str]) -> bool:
     return bool(ranked("path", header) and ranked("label", header))
 

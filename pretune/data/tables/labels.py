@@ -10,8 +10,8 @@ from itertools import compress
 
 from pretune.data.classes import is_code, plain, tidy
 from pretune.data.tables.columns import YES, Columns
-from pretune.data.tables.headings import key_of
-from pretune.errors import InputError
+from pretune.data.tables.headings import could_be_a_class, key_of
+from pretune.errors import InputError, some
 
 ONE_LABEL = "pretune gives each image one class."
 # "hot dog" beside "hot" and "dog" may be chance, but not in one class of five.
@@ -43,9 +43,9 @@ def named_column(columns: Columns, typed: str | None) -> int | None:
 def take_labels(columns: Columns, named: int | None, *, is_given: bool) -> Labels:
     binary = [at for at in columns.free if columns.is_binary(at) and columns.values[at] != {""}]
     could_be_one_hot = binary[1:] and columns.grid.header and not is_given
-    if could_be_one_hot and (named is None or (named in binary and _has_one_a_row(columns, binary))):
-        names = [tidy(columns.grid.name(at)) for at in binary]
-        return Labels([tuple(compress(names, row)) for row in zip(*map(columns.flags, binary), strict=True)])
+    is_among_them = named is not None and named in binary and could_be_a_class(columns.grid.name(named))
+    if could_be_one_hot and (named is None or (is_among_them and _has_one_a_row(columns, binary))):
+        return _one_hot(columns, binary)
     at = _guessed_column(columns) if named is None else named
     cells = columns.take(at)
     if not any(cells):
@@ -59,24 +59,50 @@ def take_labels(columns: Columns, named: int | None, *, is_given: bool) -> Label
     return Labels([listed[cell] for cell in cells], _words_beside(columns, at) if _holds_codes(columns, at) else {})
 
 
+def _one_hot(columns: Columns, binary: list[int]) -> Labels:
+    names = [tidy(columns.grid.name(at)) for at in binary]
+    rows = [tuple(compress(names, row)) for row in zip(*map(columns.flags, binary), strict=True)]
+    for at in _worded(columns, _repeating(columns))[:1]:
+        if not columns.values[at] & {*map(str.lower, names)}:
+            columns.warnings.append(
+                f"The classes are the columns {some(names)}. If the labels are under '{columns.grid.name(at)}' "
+                f"instead, use --set 'columns.label={columns.grid.name(at)}'."
+            )
+    return Labels(rows)
+
+
 def _has_one_a_row(columns: Columns, binary: list[int]) -> bool:
     rows = zip(*map(columns.grid.column, binary), strict=True)
     return all(sum(cell.lower() in YES for cell in row) == 1 for row in rows)
 
 
 def _guessed_column(columns: Columns) -> int:
-    """Labels repeat, unlike captions or row numbers. Words are likelier to be labels than numbers are."""
-    grid, rows = columns.grid, len(columns.grid.rows)
+    """Words are likelier to be labels than numbers are."""
+    grid = columns.grid
     if not grid.header and len(columns.free) == 1:
         return columns.free[0]
-    repeating = [at for at in columns.free if 1 < len(columns.values[at]) <= max(2, 2 * rows // 3)]
-    worded = [at for at in repeating if not all(map(_is_number, columns.values[at]))]
-    rivals = worded or repeating
+    repeating = _repeating(columns)
+    rivals = _worded(columns, repeating) or repeating
     if not rivals or (grid.header and rivals[1:]):
         raise columns.lack("label")
     at = columns.only("label", rivals)
     columns.notes.append(f"The labels are taken from the column '{grid.name(at)}'. columns.label can name another.")
     return at
+
+
+def _repeating(columns: Columns) -> list[int]:
+    """Labels repeat, unlike captions or row numbers."""
+    most = max(2, 2 * len(columns.grid.rows) // 3)
+    return [at for at in columns.free if 1 < len(columns.values[at]) <= most]
+
+
+def _worded(columns: Columns, among: list[int]) -> list[int]:
+    return [at for at in among if not all(map(_is_number, columns.values[at]))]
+
+
+def is_record(label: str) -> bool:
+    """Tell a tool's nested annotation from a class's name."""
+    return label.startswith(("{'", '{"'))
 
 
 def _labels_in(cell: str) -> tuple[str, ...]:
@@ -98,6 +124,7 @@ def _refuse_combinations(columns: Columns, index: int, labels: Collection[str]) 
     is_plural = key_of(columns.grid.name(index)) in ("labels", "tags", "classes", "categories")
     few_words = len(labels) > len(set().union(*parts.values()))
     combined = several if is_plural and few_words else [label for label in several if parts[label] <= {*labels}]
+    combined = combined or [label for label in several if re.fullmatch(r"\d+( \d+)+", label)]
     if len(combined) >= _COMBINED_SHARE * len(labels) or any(re.search("[|;]", label) for label in combined):
         name = columns.grid.name(index)
         raise InputError(
@@ -108,7 +135,7 @@ def _refuse_combinations(columns: Columns, index: int, labels: Collection[str]) 
 
 def _words_beside(columns: Columns, index: int) -> dict[str, str]:
     grid = columns.grid
-    worded = [at for at in columns.free if not all(map(_is_number, columns.values[at])) and not columns.is_binary(at)]
+    worded = [at for at in _worded(columns, columns.free) if not columns.is_binary(at)]
     paired = [at for at in worded if _pairs_up(columns, index, at)]
     if not paired:
         for at in columns.by_heading("label", worded)[:1]:

@@ -24,6 +24,8 @@ def take_splits(columns: Columns, typed: str | None, label: int | None) -> list[
         is_flag = columns.is_binary(at) and flagged_split(columns.grid.name(at))
         return _from_flags(columns, [at]) if is_flag else columns.take(at)
     free = [at for at in columns.free if at != label]
+    if label is None and len(free) == 1:
+        return None
     if rivals := columns.by_heading("split", free) or _of_splits(columns, free):
         different = {tuple(columns.grid.column(at)): at for at in rivals}
         return columns.take(columns.only("split", [*different.values()]))
@@ -44,8 +46,8 @@ def _of_splits(columns: Columns, among: list[int]) -> list[int]:
     """Under any heading, a column that speaks of nothing but splits, or of two of them and little else."""
 
     def speaks_of_splits(values: set[str]) -> bool:
-        named = {SPLIT_CELLS[value] for value in values & SPLIT_CELLS.keys()}
-        return bool(named) and (values - {""} <= SPLIT_CELLS.keys() or (len(named) > 1 and len(values) <= _MOST_VALUES))
+        named = {SPLIT_CELLS.get(value, value) for value in values if value in SPLIT_CELLS or value == "eval"}
+        return bool(named) and (values - {""} <= SPLIT_NAMES.keys() or (len(named) > 1 and len(values) <= _MOST_VALUES))
 
     return [at for at in among if speaks_of_splits(columns.values[at])]
 
@@ -60,7 +62,8 @@ def _is_flag(columns: Columns, index: int) -> bool:
 def _refuse_a_mark_of_soundness(columns: Columns, flags: list[int]) -> None:
     for at in flags:
         name, cells = columns.grid.name(at), columns.grid.column(at)
-        if key_of(name).endswith("valid") and 2 * sum(cell.lower() in YES for cell in cells) > len(cells):
+        says_valid = "valid" in key_of(name).replace("validation", "")
+        if says_valid and 2 * sum(cell.lower() in YES for cell in cells) > len(cells):
             raise InputError(
                 f"{columns.grid.file}: '{name}' is true on most rows, so it could mark the validation images, or the "
                 f"rows that are sound. For the first, use --set columns.split={name}. For the second, remove the "

@@ -9,7 +9,7 @@ from pretune.data.files import ENDINGS, is_image, lies_in, written_path
 from pretune.data.reading import Reading
 from pretune.data.tables.columns import Columns
 from pretune.data.tables.grid import SHAPE, Grid, read_grid
-from pretune.data.tables.labels import ONE_LABEL, named_column, take_labels
+from pretune.data.tables.labels import ONE_LABEL, is_record, named_column, take_labels
 from pretune.data.tables.places import Wanted, locate
 from pretune.data.tables.splits import SPLIT_CELLS, split_problem, take_splits
 from pretune.errors import InputError, bullets, some
@@ -69,6 +69,8 @@ def _cell_problem(path: str, labels: tuple[str, ...]) -> str | None:
         return f"the {'label' if path else 'path'} is empty. Fill it in, or remove the row."
     if labels[1:]:
         return f"it has several labels, {some(labels)}. {ONE_LABEL} Keep one, or remove the row."
+    if is_record(labels[0]):
+        return "the label is a nested record. Export a CSV file, or add a column 'label' with the class's name alone."
     if "\n" in path or "\r" in path:
         return "the path runs over several lines. Remove the line break."
     if "\n" in labels[0] or "\r" in labels[0]:
