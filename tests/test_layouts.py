@@ -137,6 +137,7 @@ FOLDERS_WITH_TABLES = {
         "file,label,split",
         "{label}/{id}.jpg,{label},{split}",
     ),
+    "one table over split folders": ("{split}/{id}.jpg", "labels.csv", "id,label", "{id},{label}"),
     "names alone": ("{split}/{label}/{id}.jpg", "all.csv", "file,label,split", "{id}.jpg,{label},{split}"),
 }
 
@@ -355,3 +356,21 @@ def test_columns_of_flags_do_not_silently_replace_the_labels(write):
 def test_columns_that_would_be_misread_are_refused(write, header, row, message):
     with pytest.raises(InputError, match=message):
         load_dataset(str(write("{id}.jpg", {"t.csv": (header, row)}) / "t.csv"))
+
+
+@pytest.mark.parametrize(("header", "row"), [("id,label", "t{id},ant"), ("id,site", "t{id},site{day}")])
+def test_a_test_table_with_placeholders_or_other_facts_gives_no_labels(write, tmp_path, header, row):
+    write("train/{id}.jpg", {"train.csv": ("id,label", "{id},{label}")})
+    write("test/t{id}.jpg", {"test.csv": (header, row)})
+    assert "test.csv is ignored" in assert_read(tmp_path, splits=None).warnings[0]
+
+
+def test_no_table_of_a_split_is_left_out_in_silence(write, tmp_path):
+    write("img/{id}.jpg", {"train.csv": ("path,label", "img/{id}.jpg,{label}")})
+    write("img/v{id}.jpg", {"holdout.csv": ("path,label", "img/v{id}.jpg,{label}")})
+    assert "holdout.csv lists other images" in load_dataset(str(tmp_path)).warnings[0]
+    table = (tmp_path / "holdout.csv").rename(tmp_path / "dev.csv")
+    assert [each.name for each in load_dataset(str(tmp_path)).val] == [f"img/v{each['id']}.jpg" for each in PHOTOS]
+    table.write_text(table.read_text().replace("img/v", "gone/x"))
+    with pytest.raises(InputError, match=r"dev\.csv lists are missing"):
+        load_dataset(str(tmp_path))

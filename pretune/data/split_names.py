@@ -14,6 +14,7 @@ SPLIT_NAMES = {
 
 UNLABELLED = "unlabelled"
 _WORDS = SPLIT_NAMES | dict.fromkeys(("pred", "predict", "prediction", "unlabeled", UNLABELLED), UNLABELLED)
+_WORDS |= {"dev": "val", "eval": "test"}  # as Hugging Face reads them
 
 
 def name_words(name: str) -> list[str]:

@@ -32,13 +32,15 @@ class Tables:
     def __post_init__(self) -> None:
         for file in _candidates(self.root):
             try:
-                inventory = read_table(file, self.reading, self._split_of(file) or "train")
+                inventory = read_table(file, self.reading, self._split_of(file))
             except InputError as error:
                 if _is_own(file) or file.suffix.lower() in _SURELY_TABLES or _mentions_images(file):
                     self.refused[file] = error
                 continue
             if any(lies_in(inventory.root, paths[0]) for part in inventory.images.values() for paths in part.values()):
                 self.read[file] = inventory
+            elif self._split_of(file):
+                self.refused[file] = InputError(f"The images that {file} lists are missing. Add them, or move it away.")
 
     @property
     def are_its_own(self) -> bool:
@@ -57,6 +59,7 @@ class Tables:
         chosen, warnings, notes, words = self._chosen(), list[str](), list[str](), dict[str, str]()
         images: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         said: dict[str, tuple[Path, str, str]] = {}
+        trained = {label for file in chosen if file in self.read for label in self.read[file].images.get("train", ())}
         for file in chosen:
             if error := self.refused.get(file):
                 if not (isinstance(error, NoLabelsError) and self._split_of(file) == "test" and self.read):
@@ -64,6 +67,12 @@ class Tables:
                 warnings.append(f"{file.relative_to(self.root)} has no labels, so its images are ignored.")
                 continue
             inventory = self.read[file]
+            if len(trained) > 1 and self._split_of(file) == "test" and len(trained & {*inventory.classes}) < 2:
+                warnings.append(
+                    f"{file.relative_to(self.root)} is ignored, since its labels look like placeholders: "
+                    f"{some(inventory.classes)}. If they are real, put all the rows in one table with a split column."
+                )
+                continue
             for image, label, split in inventory.rows(self.root):
                 first, *earlier = said.setdefault(image, (file, label, split))
                 if earlier != [label, split]:
@@ -73,8 +82,15 @@ class Tables:
             warnings += inventory.warnings
             notes += inventory.notes
             words |= inventory.words
+        for file in sorted(self.read.keys() - chosen):
+            if any(image not in said for image, _, _ in self.read[file].rows(self.root)):
+                warnings.append(
+                    f"{file.relative_to(self.root)} lists other images, and is not read. To use them, put all the "
+                    "rows in one table with a split column, and give that as the data."
+                )
         notes.insert(0, f"The labels are read from {self.names}.")
-        return Inventory(self.root, images, [*dict.fromkeys(warnings)], [*dict.fromkeys(notes)], words)
+        is_guess = all(self.read[file].is_guess for file in chosen if file in self.read)
+        return Inventory(self.root, images, [*dict.fromkeys(warnings)], [*dict.fromkeys(notes)], words, is_guess)
 
     def _chosen(self) -> list[Path]:
         """Those with the conventional names, or else those of the splits, or else all that can be read."""

@@ -1,5 +1,7 @@
 """Each row's split, from a column of splits or from flags such as `is_valid`. Ignoring either would mix them."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from itertools import compress
 
 from pretune.data.reading import NO_COLUMN
@@ -79,6 +81,19 @@ def _from_flags(columns: Columns, flags: list[int]) -> list[str]:
     for row in zip(*map(columns.flags, flags), strict=True):
         splits.append(" and ".join(compress(asked, row)) or otherwise)
     return splits
+
+
+def by_folders(classes: Mapping[str, list[str]]) -> dict[str, dict[str, list[str]]]:
+    """Return the images by split if each lies in a split's folder, as in `train/1.jpg` beside `test/2.jpg`."""
+    images: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for label, paths in classes.items():
+        for path in paths:
+            folders = [name.lower() for name in path.split("/")[:-1] if name != label]
+            splits = {SPLIT_CELLS[name] for name in folders if name in SPLIT_CELLS}
+            if len(splits) != 1:
+                return {}
+            images[splits.pop()][label].append(path)
+    return images if "train" in images and len(images) > 1 else {}
 
 
 def split_problem(cell: str) -> str | None:

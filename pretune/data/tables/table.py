@@ -7,19 +7,20 @@ from pathlib import Path
 from pretune.data.cut import Inventory
 from pretune.data.files import ENDINGS, is_image, lies_in, written_path
 from pretune.data.reading import Reading
+from pretune.data.split_names import split_in
 from pretune.data.tables.columns import Columns
 from pretune.data.tables.grid import SHAPE, Grid, read_grid
 from pretune.data.tables.labels import ONE_LABEL, is_record, named_column, take_labels
 from pretune.data.tables.places import Wanted, locate
-from pretune.data.tables.splits import SPLIT_CELLS, split_problem, take_splits
+from pretune.data.tables.splits import SPLIT_CELLS, by_folders, split_problem, take_splits
 from pretune.errors import InputError, bullets, some
 
 _Problems = dict[int, str]
 """By line."""
 
 
-def read_table(file: Path, reading: Reading, own_split: str = "train") -> Inventory:
-    """The rows of a table without splits all belong to its `own_split`."""
+def read_table(file: Path, reading: Reading, own_split: str | None = None) -> Inventory:
+    """The rows of a table without splits all belong to its `own_split`, or else to the splits' folders."""
     grid = read_grid(file)
     if not grid.rows:
         raise InputError(f"{file} has no rows. {SHAPE}")
@@ -29,8 +30,9 @@ def read_table(file: Path, reading: Reading, own_split: str = "train") -> Invent
     named = named_column(columns, reading.label)
     splits = take_splits(columns, reading.split, named) or []
     labels = take_labels(columns, named, is_given=bool(reading.label))
+    asks_folders = not (any(splits) or reading.split or split_in(file.stem)[0] or own_split)
     if not any(splits):
-        splits = [own_split] * len(paths)
+        splits = [own_split or "train"] * len(paths)
 
     problems: _Problems = {}
     rows: dict[int, Wanted] = {}
@@ -41,7 +43,12 @@ def read_table(file: Path, reading: Reading, own_split: str = "train") -> Invent
             rows[line] = Wanted(written_path(path), own[0], SPLIT_CELLS[split.lower()])
     _refuse(file, problems)
     inventory = _located(file, rows)
-    return replace(inventory, words=labels.words, warnings=columns.warnings, notes=columns.notes)
+    if asks_folders and (images := by_folders(inventory.images["train"])):
+        inventory = replace(inventory, images=images)
+        columns.notes.append("The splits are the folders that the images lie in. columns.split=none ignores them.")
+    return replace(
+        inventory, words=labels.words, warnings=columns.warnings, notes=columns.notes, is_guess=named is None
+    )
 
 
 def require_classes(inventory: Inventory, file: Path) -> Inventory:
