@@ -174,6 +174,8 @@ def test_folders_and_a_table_that_disagree_are_both_named(write):
         ("labels.csv", "path,label", "{label}/{id}.jpg,{code}", None),
         ("README.txt", "Insects, by us", "Photo {n} of {label}", None),
         ("labels.csv", "path,label,split", "{label}/{id}.jpg,{label},{split}", "has other splits"),
+        ("images.txt", "", "{code}{n} {label}/{id}.jpg", "The folders' are used"),
+        ("metadata.csv", "file_name,author", "{label}/{id}.jpg,user{day}", "The folders' are used"),
         ("predicted.csv", "image,label", "{label}/{id}.jpg,ant", "has other labels"),
         ("metadata.csv", "file_name,text", "{label}/{id}.jpg,photo {id}", "Its columns are file_name, text"),
     ],
@@ -374,3 +376,36 @@ def test_no_table_of_a_split_is_left_out_in_silence(write, tmp_path):
     table.write_text(table.read_text().replace("img/v", "gone/x"))
     with pytest.raises(InputError, match=r"dev\.csv lists are missing"):
         load_dataset(str(tmp_path))
+
+
+def test_metadata_keeps_the_names_of_class_folders_or_says_that_it_overrules_them(write):
+    table = {"metadata.csv": ("file_name,label,split", "{label}/{id}.jpg,{code},{split}")}
+    assert_read(write("{label}/{id}.jpg", table))
+    table = {"metadata.csv": ("file_name,label", "{label}/{id}.jpg,day{day}")}
+    dataset = load_dataset(str(write("{label}/{id}.jpg", table)))
+    assert dataset.classes == ["day0", "day1"]
+    assert "layout=classes" in dataset.warnings[0]
+
+
+def test_a_table_that_labels_an_unsorted_test_folder_is_pointed_out(write, tmp_path):
+    write("Train/{code}/{id}.png", {"Train.csv": ("ClassId,Path", "{code},Train/{code}/{id}.png")})
+    write("Test/t{id}.png", {"Test.csv": ("ClassId,Path", "{code},Test/t{id}.png")})
+    assert "layout=table" in load_dataset(str(tmp_path)).warnings[-1]
+    assert len(load_dataset(str(tmp_path), Reading("table")).test) == len(PHOTOS)
+
+
+def test_unsorted_splits_are_not_taken_for_classes_in_silence(write):
+    folder = write("{split}/{id}.jpg", names={"val": "train", "test": "test1"})
+    assert "may be none: test1, train" in load_dataset(str(folder)).warnings[0]
+
+
+def test_the_only_training_class_is_no_wrapper(write):
+    write("train/good/day{day}/{id}.jpg")
+    write("test/good/{id}.jpg")
+    assert load_dataset(str(write("test/bad/{id}.jpg"))).classes == ["bad", "good"]
+
+
+def test_class_folders_beside_other_folders_are_pointed_to(write):
+    folder = write("images/{label}/{id}.jpg", {"meta/{split}.txt": ("", "{label}/{id}")})
+    with pytest.raises(InputError, match="images, give that folder"):
+        load_dataset(str(folder))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.data.classes import is_code, plain
 from pretune.data.cut import Inventory
-from pretune.data.folders import read_folders, unwrapped
+from pretune.data.folders import are_containers, read_folders, unwrapped
 from pretune.data.reading import Reading
 from pretune.data.tables.beside import Tables
 from pretune.data.tables.grid import SHAPE
@@ -19,8 +19,9 @@ def list_folder(given: Path, reading: Reading) -> Inventory:
     if reading.layout not in ("auto", "table"):
         return read_folders(root, reading.layout)
     tables = Tables(given, reading)
-    if root != given and not (tables.read or tables.refused):
-        tables = Tables(root, reading)
+    if root != given and not tables.speak_of_images:
+        inner = Tables(root, reading)
+        tables = inner if inner.read or inner.refused else tables
     if not (tables.read or tables.refused):
         if reading.layout == "table":
             raise InputError(f"{given} holds no table of its images. Add one, or remove layout. {SHAPE}")
@@ -59,23 +60,31 @@ def _either(folders: Inventory, table: Inventory, tables: Tables) -> Inventory:
     same_groups = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
     renames = any(plain(folder) != plain(label) and not is_code(label) for folder, label in pairs)
     resplits = len(table.images) > 1 and any(own != split for (_, own), _, split in shared)
-    resplits |= bool(table.images.keys() - folders.images.keys() - {"train"})
+    resplits |= bool(table.images.keys() - {split for _, split in by_folder.values()} - {"train"})
     overlaps = bool({*map(plain, folders.classes)} & {*map(plain, table.classes)})
     by_table = f"For the labels and splits of {tables.names}, use --set layout=table."
     if not shared:
         return _of_tables(tables) if tables.are_its_own else _warned(folders, f"A table is not read. {by_table}")
     if same_groups and not (renames or resplits):
         return folders
-    if tables.are_its_own and (not overlaps or (same_groups and not renames)):
-        return _of_tables(tables)
-    if not tables.are_its_own and (same_groups or overlaps):
-        differing = "splits" if same_groups and not renames else "labels"
-        return _warned(folders, f"The folders give the classes, though a table has other {differing}. {by_table}")
     layout = "splits" if len(folders.images) > 1 else "classes"
-    raise InputError(
+    both = (
         f"In {tables.root}, the folders give the classes {some(folders.classes)}, but a table labels those images "
         f"otherwise, as {some(table.classes)}. {by_table} For the folders', use --set layout={layout}."
     )
+    only_resplits = same_groups and not renames
+    are_classes = not are_containers(folders.classes)
+    if tables.are_its_own and only_resplits:
+        names = {label: folder for folder, label in pairs if is_code(label) and not is_code(folder)}
+        return replace(_of_tables(tables), words={**names, **table.words})
+    if table.is_guess and are_classes and not only_resplits:
+        return _warned(folders, f"{both} The folders' are used.")
+    if tables.are_its_own and not overlaps:
+        return _warned(_of_tables(tables), f"{both} The table's are used.") if are_classes else _of_tables(tables)
+    if not tables.are_its_own and (same_groups or overlaps):
+        differing = "splits" if only_resplits else "labels"
+        return _warned(folders, f"The folders give the classes, though a table has other {differing}. {by_table}")
+    raise InputError(both)
 
 
 def _warned(inventory: Inventory, warning: str) -> Inventory:

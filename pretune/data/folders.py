@@ -7,7 +7,7 @@ from pretune.data.classes import tidy
 from pretune.data.cut import Inventory
 from pretune.data.files import Walker, children, is_image
 from pretune.data.split_folders import INTO_FOLDERS, inside, split_folders
-from pretune.data.split_names import SPLIT_NAMES
+from pretune.data.split_names import SPLIT_NAMES, name_words, split_in
 from pretune.errors import InputError, some
 
 _Classes = dict[str, list[str]]
@@ -29,12 +29,25 @@ def read_folders(root: Path, layout: str = "auto") -> Inventory:
     inventory = Inventory(root, images)
     if len(inventory.classes) < 2:
         found = f"only one class, '{inventory.classes[0]}'" if inventory.classes else "no class folder with images"
-        raise InputError(
-            " ".join([f"{root} has {found}, and at least two are needed. {INTO_FOLDERS}", *walker.warnings()])
-        )
-    if layout == "auto" and (odd := [name for name in inventory.classes if name.lower() in _NO_CLASSES]):
+        holders = [root / name for name in inventory.classes if (root / name).is_dir() and children(root / name)[0][1:]]
+        remedy = f"If the classes are in {holders[0]}, give that folder as the data." if holders else INTO_FOLDERS
+        raise InputError(" ".join([f"{root} has {found}, and at least two are needed. {remedy}", *walker.warnings()]))
+    if layout == "auto" and (odd := _doubtful(inventory.classes)):
         warnings.append(f"These folders are taken for classes, and may be none: {some(odd)}. If so, move them away.")
     return Inventory(root, images, warnings + walker.warnings())
+
+
+def are_containers(names: list[str]) -> bool:
+    """Tell folders such as `part_1` and `part_2`, which say nothing of what their images show."""
+    first_words = {word for name in names for word in name_words(name)[:1] if not word.isdecimal()}
+    return len(first_words) < 2 or bool(_doubtful(names))
+
+
+def _doubtful(names: list[str]) -> list[str]:
+    """One `train` may be a vehicle, but not beside `test1`."""
+    hints = {name: split_in(name) for name in names}
+    splits = [name for name, (split, rest) in hints.items() if split and all(map(str.isdecimal, rest))]
+    return [name for name in names if name.lower() in _NO_CLASSES] + (splits if splits[1:] else [])
 
 
 def unwrapped(root: Path) -> Path:

@@ -36,8 +36,11 @@ def split_folders(root: Path, warnings: list[str], *, is_certain: bool) -> dict[
             raise InputError(f"{root} has both '{other}' and '{name}', which name the same split. Keep one of them.")
     if others:
         warnings.append(f"Folders beside {' and '.join(named)} are ignored: {some(others)}.")
-    trained = children(root / inside(root, parts["train"]))[0] if "train" in parts else []
-    return {split: inside(root, folder, trained) for split, folder in parts.items()}
+    # A split with one class would pass for a wrapper, so the other splits tell which names are classes.
+    held = [children(root / inside(root, folder))[0] for split, folder in parts.items() if split == "train"]
+    held += [names for folder in parts.values() if len(names := children(root / folder)[0]) > 1]
+    classes = [name for names in held for name in names]
+    return {split: inside(root, folder, classes) for split, folder in parts.items()}
 
 
 def inside(root: Path, folder: str, classes: list[str] | None = None) -> str:
