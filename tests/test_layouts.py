@@ -174,7 +174,7 @@ def test_folders_and_a_table_that_disagree_are_both_named(write):
         ("labels.csv", "path,label", "{label}/{id}.jpg,{code}", None),
         ("README.txt", "Insects, by us", "Photo {n} of {label}", None),
         ("labels.csv", "path,label,split", "{label}/{id}.jpg,{label},{split}", "has other splits"),
-        ("images.txt", "", "{code}{n} {label}/{id}.jpg", "The folders' are used"),
+        ("images.txt", "", "{code}{n}\t{label}/{id}.jpg", "The folders' are used"),
         ("metadata.csv", "file_name,author", "{label}/{id}.jpg,user{day}", "The folders' are used"),
         ("predicted.csv", "image,label", "{label}/{id}.jpg,ant", "has other labels"),
         ("metadata.csv", "file_name,text", "{label}/{id}.jpg,photo {id}", "Its columns are file_name, text"),
@@ -409,3 +409,20 @@ def test_class_folders_beside_other_folders_are_pointed_to(write):
     folder = write("images/{label}/{id}.jpg", {"meta/{split}.txt": ("", "{label}/{id}")})
     with pytest.raises(InputError, match="images, give that folder"):
         load_dataset(str(folder))
+
+
+@pytest.mark.parametrize("name", ["Tomato_{label}", "n0{code}"])
+def test_class_folders_with_alike_names_are_no_batches(write, name):
+    folder = write(name + "/{id}.jpg", {"metadata.csv": ("file_name,author", name + "/{id}.jpg,user{day}")})
+    assert load_dataset(str(folder)).classes == [name.format(label=label, code=at) for at, label in enumerate(CLASSES)]
+
+
+def test_tables_that_spell_their_classes_differently_are_pointed_out(write):
+    write("train/{id}.jpg", {"train.csv": ("id,label", "{id},{code}")})
+    folder = write("val/v{id}.jpg", {"val.csv": ("id,label", "v{id},{label}")})
+    assert "in val.csv have no training images: ant, bee" in load_dataset(str(folder)).warnings[0]
+
+
+def test_under_a_header_each_word_of_a_list_is_a_cell(write):
+    table = write("{id}.jpg", {"t.txt": ("id kind size", "{id} kind{code} {n}")}) / "t.txt"
+    assert load_dataset(str(table)).classes == ["kind0", "kind1", "kind2"]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from pretune.data.classes import tidy
+from pretune.data.classes import is_code, tidy
 from pretune.data.cut import Inventory
 from pretune.data.files import Walker, children, is_image
 from pretune.data.split_folders import INTO_FOLDERS, inside, split_folders
@@ -39,8 +39,9 @@ def read_folders(root: Path, layout: str = "auto") -> Inventory:
 
 def are_containers(names: list[str]) -> bool:
     """Tell folders such as `part_1` and `part_2`, which say nothing of what their images show."""
-    first_words = {word for name in names for word in name_words(name)[:1] if not word.isdecimal()}
-    return len(first_words) < 2 or bool(_doubtful(names))
+    stems = {tuple(word for word in name_words(name) if word[1:] and not word.isdecimal()) for name in names}
+    is_series = len(stems) == 1 and not all(map(is_code, names))
+    return is_series or bool(_doubtful(names))
 
 
 def _doubtful(names: list[str]) -> list[str]:

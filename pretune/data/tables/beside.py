@@ -52,13 +52,14 @@ class Tables:
 
     @property
     def names(self) -> str:
-        return some([file.relative_to(self.root).as_posix() for file in self._chosen()])
+        return self._listed(self._chosen())
 
     def merged(self) -> Inventory:
         """Raise the cause if they cannot be used."""
         chosen, warnings, notes, words = self._chosen(), list[str](), list[str](), dict[str, str]()
         images: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         said: dict[str, tuple[Path, str, str]] = {}
+        used: list[Path] = []
         trained = {label for file in chosen if file in self.read for label in self.read[file].images.get("train", ())}
         for file in chosen:
             if error := self.refused.get(file):
@@ -73,6 +74,9 @@ class Tables:
                     f"{some(inventory.classes)}. If they are real, put all the rows in one table with a split column."
                 )
                 continue
+            used.append(file)
+            if trained and (strangers := [name for name in inventory.classes if name not in trained]):
+                warnings.append(f"These classes in {file.name} have no training images: {some(strangers)}.")
             for image, label, split in inventory.rows(self.root):
                 first, *earlier = said.setdefault(image, (file, label, split))
                 if earlier != [label, split]:
@@ -88,9 +92,12 @@ class Tables:
                     f"{file.relative_to(self.root)} lists other images, and is not read. To use them, put all the "
                     "rows in one table with a split column, and give that as the data."
                 )
-        notes.insert(0, f"The labels are read from {self.names}.")
-        is_guess = all(self.read[file].is_guess for file in chosen if file in self.read)
+        notes.insert(0, f"The labels are read from {self._listed(used)}.")
+        is_guess = all(self.read[file].is_guess for file in used)
         return Inventory(self.root, images, [*dict.fromkeys(warnings)], [*dict.fromkeys(notes)], words, is_guess)
+
+    def _listed(self, files: list[Path]) -> str:
+        return some([file.relative_to(self.root).as_posix() for file in files])
 
     def _chosen(self) -> list[Path]:
         """Those with the conventional names, or else those of the splits, or else all that can be read."""

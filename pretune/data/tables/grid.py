@@ -91,13 +91,13 @@ def _delimited(text: str, delimiter: str) -> Iterator[Row]:
 
 def _spaced(text: str) -> Iterator[Row]:
     """The image's ending tells where a path with spaces ends. The rest is one label, unless it is all numbers."""
-    width = 0
+    width = None
     for line, written in enumerate(map(str.strip, io.StringIO(text, newline=None)), 1):
         if not written or written.startswith("#"):
             continue
         cells = written.split()
-        if not width and sum(map(is_known, cells)) > 1:
-            width = len(cells)
+        if width is None:  # under a header, every word may be a cell
+            width = len(cells) if any(map(is_known, cells)) and not any(map(is_image, cells)) else 0
         match = _PATH_AND_REST.fullmatch(written)
         if is_image(cells[-1]) or (len(cells) == width and (not match or match[1] == cells[0])):
             yield line, cells
