@@ -37,6 +37,7 @@ from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 from pretune.tracking import database
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
+from pretune.training.execution import Assignment
 from pretune.training.in_process import InProcessExecutor
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
@@ -113,6 +114,12 @@ def without_onednn():
     """For tests that train much and are not about the products. On tiny matrices, oneDNN's calls take longer."""
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         yield
+
+
+@pytest.fixture
+def in_step(monkeypatch):
+    """Workers wait for the driver after every epoch, so that a test can act at a certain one."""
+    monkeypatch.setattr("pretune.search.queue.Assignment", functools.partial(Assignment, patience=0))
 
 
 @pytest.fixture

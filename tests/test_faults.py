@@ -65,6 +65,7 @@ def test_a_trial_is_the_same_alone_and_beside_others(run, undisturbed, tmp_path)
     assert prompts(beside) == prompts(undisturbed)
 
 
+@pytest.mark.usefixtures("in_step")
 def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_ctrl_c(run, undisturbed, tmp_path):
     epochs = {"trial 1": [], "trial 2": []}
 
@@ -94,6 +95,7 @@ def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_c
     assert not [*tmp_path.rglob("checkpoint*")]
 
 
+@pytest.mark.usefixtures("in_step")
 def test_trials_that_share_a_worker_go_on_from_their_own_checkpoints(run, undisturbed, tmp_path):
     epochs = defaultdict(list)
 

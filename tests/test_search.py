@@ -144,7 +144,7 @@ def test_a_small_space_ends_early(search):
 
 
 @pytest.mark.faults
-def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(on_ray):
+def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(on_ray, in_step):
     def sabotage(record):
         if (label(record), record.state, record.epochs) == ("trial 0", "running", 1):
             for worker in workers():
@@ -152,7 +152,8 @@ def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(
         if (label(record), record.state) == ("trial 1", "running"):
             record.params["layers"] = 0
 
-    result = on_ray(Spy(sabotage), encoder="bilstm", shared=True, context_length=[2, 4, 8], lr=[0.01, 1e30], trials=12)
+    space = {"encoder": "bilstm", "shared": True, "context_length": [2, 4, 8], "lr": [0.01, 1e30]}
+    result = on_ray(Spy(sabotage), trials=12, enqueue=[{"lr": 0.01, "context_length": 2}], **space)
     assert "worker process died" in result.trials[0].error
     assert result.trials[1].error.startswith("ValueError: num_layers")
     for trial in result.trials[2:]:

@@ -8,9 +8,6 @@ from pretune.training.execution import EpochReport, News, RunKey, Workloads
 from pretune.training.runner import Runner
 from pretune.training.sharing import SharedPasses, Step, Work
 
-# A worker stands idle while the driver hears its news, so what needs no answer is gathered for so long.
-_SECONDS_OF_NEWS = 1.0
-
 
 @dataclass
 class _Member:
@@ -18,6 +15,7 @@ class _Member:
 
     runner: Runner
     backbone: str | None
+    patience: float
     is_pruned: bool = False
     epoch: Work[EpochReport] | None = None
     waiting: list[Step] = field(default_factory=list)
@@ -46,10 +44,9 @@ class Crew:
         for key in orders.prune:
             self._members[key].is_pruned = True
         for run, checkpoint in orders.add:
-            self._members[run.key] = _Member(
-                Runner(run, self._workloads[run.variant], checkpoint), run.variant.backbone
-            )
-        news, due = News(), time.monotonic() + _SECONDS_OF_NEWS
+            runner = Runner(run, self._workloads[run.variant], checkpoint)
+            self._members[run.key] = _Member(runner, run.variant.backbone, run.patience)
+        news, due = News(), time.monotonic() + min(member.patience for member in self._members.values())
         while True:
             news += (latest := self._advance())
             if not latest:

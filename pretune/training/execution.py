@@ -71,6 +71,8 @@ class Assignment:
     variant: Variant = UNVARIED
     max_gflops: float | None = None
     """It fails before any training if an image would take more."""
+    patience: float = 1.0
+    """A worker stands idle while the queue hears its news, so what needs no answer is gathered for so many seconds."""
 
 
 @dataclass(frozen=True)
