@@ -154,7 +154,7 @@ def test_a_nan_an_exception_or_a_worker_that_always_dies_fails_that_trial_alone(
 
     space = {"encoder": "bilstm", "shared": True, "context_length": [2, 4, 8], "lr": [0.01, 1e30]}
     sound = [{"lr": 0.01, "context_length": length} for length in (2, 4, 8)]
-    result = on_ray(Spy(sabotage), trials=12, enqueue=sound, **space)
+    result = on_ray(Spy(sabotage), trials=12, asha=False, enqueue=sound, **space)
     assert "worker process died" in result.trials[0].error
     assert result.trials[1].error.startswith("ValueError: num_layers")
     for trial in result.trials[2:]:
