@@ -96,8 +96,8 @@ def export(
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")
     print(f"Prompt:     {result.prompt}")
-    print(f"Config:     {result.config}{'' if result.repeats else ' (on another training seed)'}")
-    print(f"Model:      {result.model} ({'with' if result.bundled else 'without'} its backbone)")
+    print(f"Config:     {result.config}{'' if result.repeats else ' (training it gives a similar prompt)'}")
+    print(f"Model:      {result.model} (for MLflow, {'with' if result.bundled else 'without'} its backbone)")
     if result.merged:
         print(f"Merged:     {result.merged} (the backbone with the tuned weights in it)")
     if not balanced:

@@ -75,7 +75,7 @@ def classifier_facts(quality: Quality, verdict: Verdict, best_trial: int | None)
     if quality.test and quality.fitted_images == quality.cross_validated.images:
         yield f"The saved model was fitted on {quality.fitted_images:,} images, and never on the test images."
     else:
-        yield f"The saved model was then fitted on all {quality.fitted_images:,} images. No score comes from it."
+        yield f"The saved model was then fitted on all {quality.fitted_images:,} images, after it had been scored."
 
 
 def _estimate(estimate: Estimate, quality: Quality, kind: str = "") -> str:
