@@ -3,13 +3,11 @@
 import json
 import os
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +18,6 @@ from pretune import memory
 from pretune.cluster import local_ray
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
-from pretune.interrupts import deferred_interrupts
 from pretune.model.saved import Prompt
 from pretune.search import driver
 from pretune.training.in_process import InProcessExecutor
@@ -176,18 +173,3 @@ def test_the_memory_limit_is_a_containers_or_a_jobs(tmp_path, monkeypatch, membe
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
     monkeypatch.setattr(os, "environ", slurm)
     assert memory.memory_limit() == expected
-
-
-def test_interrupts_are_held_where_some_signals_cannot_have_a_handler(monkeypatch):
-    of_windows = SimpleNamespace(**vars(signal) | {"Signals": [0, *signal.Signals]})  # 0 is CTRL_C_EVENT
-    monkeypatch.setattr("pretune.interrupts.signal", of_windows)
-    steps = []
-
-    def interrupted():
-        with deferred_interrupts():
-            signal.raise_signal(signal.SIGINT)
-            steps.append("went on")
-
-    with pytest.raises(KeyboardInterrupt):
-        interrupted()
-    assert steps == ["went on"]

@@ -5,7 +5,6 @@ import time
 from pretune.runs.records import Record
 from pretune.runs.stored import StoredSearch
 from pretune.search.outlook import Outlook
-from pretune.search.status import validation_metric
 
 _SECONDS_BETWEEN_FORECASTS = 1
 
@@ -18,7 +17,7 @@ class Forecast:
         self._records = {(run.role, run.number): run for run in search.records}
         self._seconds_at_start = {key: run.seconds for key, run in self._records.items()}
         self._origin: tuple[float, float] | None = None
-        self.metric = validation_metric(search)
+        self.metric = search.val_metric
         self.seconds_left: float | None = None
         self._renew()
 

@@ -60,8 +60,9 @@ def heading(search: StoredSearch, split: str = "val") -> str:
 
 
 def _metric(search: StoredSearch, split: str) -> Metric:
-    has_new = search.validates_new if split == "val" else not search.on_all_classes
-    return cast(Metric, search.settings.objective) if has_new else "balanced"
+    if split == "val":
+        return cast(Metric, search.val_metric)
+    return "balanced" if search.on_all_classes else cast(Metric, search.settings.objective)
 
 
 def state_of(record: Record) -> str:

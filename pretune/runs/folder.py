@@ -141,6 +141,13 @@ class SearchFolder:
         files = self.folder_of(record).glob(_CHECKPOINT.format("[0-9]*"))
         return {int(epoch): file for file in files if (epoch := file.stem.partition("-")[2]).isdecimal()}
 
+    def rewound(self, record: Record) -> Record:
+        """Cut a running record's curve at its checkpoint. A restart repeats the later epochs, perhaps otherwise."""
+        if record.state != "running":
+            return record
+        epoch = max((epoch for epoch in self.checkpoints(record) if epoch <= record.epochs), default=-1)
+        return replace(record, curve=[point for point in record.curve if point.epoch <= epoch])
+
     def save_checkpoint(self, record: Record, checkpoint: bytes) -> None:
         """Write the record first, so that its curve always reaches its checkpoint."""
         self.save(record)

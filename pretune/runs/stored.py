@@ -179,6 +179,11 @@ class StoredSearch:
         """Whether its validation scores have a New and an H."""
         return not self.on_all_classes and self.settings.select_on != "base"
 
+    @property
+    def val_metric(self) -> str:
+        """The name of the validation score that its runs are ranked by."""
+        return self.settings.objective if self.validates_new else "balanced"
+
     @cached_property
     def table(self) -> list[Standing]:
         """A grid's cells, each over its seeds. Other searches have none."""

@@ -67,8 +67,7 @@ def search(
     with _naming_a_full_disk(folder), folder.locked(), cache_in_use(), ray:
         current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
         folder, storage = current.folder, current.storage
-        reopen_damaged_winner(StoredSearch(folder, manifest, folder.records_under(manifest)), observer)
-        records = folder.records_under(manifest)
+        records = reopen_damaged_winner(StoredSearch(folder, manifest, folder.records_under(manifest)), observer)
         variants.admit(left_behind(spec, manifest, records))
         variants.first.rename(manifest.datasets)
         _note_edit(earlier, manifest, observer)

@@ -6,6 +6,7 @@ from pretune.errors import InputError
 from pretune.model.saved import Prompt
 from pretune.runs.naming import label
 from pretune.runs.observer import Observer
+from pretune.runs.records import Record
 from pretune.runs.stored import StoredSearch
 
 
@@ -21,10 +22,12 @@ def is_winner_damaged(search: StoredSearch) -> bool:
     return False
 
 
-def reopen_damaged_winner(search: StoredSearch, observer: Observer) -> None:
-    """Make it a run that was interrupted before its first epoch. Only whoever holds the lock may."""
-    if is_winner_damaged(search):
-        winner = search.required_winner()
-        observer.note(f"The prompt of the winner, {label(winner)}, is damaged or gone, so that run is trained again.")
-        begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True)
-        search.folder.save(replace(begun, curve=[], outcome=None, datasets={}))
+def reopen_damaged_winner(search: StoredSearch, observer: Observer) -> list[Record]:
+    """Make it a run that was interrupted before its first epoch, and return the records. This needs the lock."""
+    if not is_winner_damaged(search):
+        return search.records
+    winner = search.required_winner()
+    observer.note(f"The prompt of the winner, {label(winner)}, is damaged or gone, so that run is trained again.")
+    begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True)
+    search.folder.save(replace(begun, curve=[], outcome=None, datasets={}))
+    return search.folder.records_under(search.manifest)

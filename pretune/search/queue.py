@@ -44,7 +44,7 @@ class SearchQueue:
         self._settings, self._folder, self._fill = spec.settings, folder, fill
         self._registry, self._space_version = spec.registry, len(manifest.space_versions)
         self._keepers, self._watchers, self._note, self._deadline = keepers, watchers, note, deadline
-        self._records = {_key(record): self._rewound(record) for record in folder.records()}
+        self._records = {_key(record): folder.rewound(record) for record in folder.records()}
         self.sampling = Sampling(spec.space, spec.settings, self.records, manifest.leaders)
         self._waiting = deque[Record]()
         self._number = 0
@@ -157,7 +157,7 @@ class SearchQueue:
         if not failure.may_pass or self._losses[run.key] >= ATTEMPTS:
             self.finish(replace(record, error=failure.text), "failed", {})
             return
-        record = self._records[run.key] = self._rewound(record)
+        record = self._records[run.key] = self._folder.rewound(record)
         self._waiting.appendleft(record)
         self._note(f"{label(record)} goes on from epoch {record.epochs}. {failure.text}")
 
@@ -186,12 +186,6 @@ class SearchQueue:
         """Whether trials have only failed, and none that is running has got anywhere."""
         trials = (record for record in self._records.values() if record.role == "trial")
         return self._failures >= FAILURES_TO_GIVE_UP and not any(t.curve and t.state != "failed" for t in trials)
-
-    def _rewound(self, record: Record) -> Record:
-        if record.state != "running":
-            return record
-        epoch = max((epoch for epoch in self._folder.checkpoints(record) if epoch <= record.epochs), default=-1)
-        return replace(record, curve=[point for point in record.curve if point.epoch <= epoch])
 
     def _free_number(self) -> int:
         self._number = next(number for number in count(self._number) if ("trial", number) not in self._records)

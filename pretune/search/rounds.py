@@ -41,8 +41,9 @@ class Round:
     def entered(self, variants: Variants, observer: Observer) -> tuple[Self, Manifest]:
         """Return the round to work in, this or the next, and its manifest. Only whoever holds the lock may."""
         folder, new, inputs = self.folder, variants.manifest(), variants.first
-        is_outgrown = inputs.spec.settings.cross_validates and self._is_outgrown_by(new, inputs.listings())
-        of_images = self._image_changes(new, inputs.listings())
+        listings = inputs.listings()
+        is_outgrown = inputs.spec.settings.cross_validates and self._is_outgrown_by(new, listings)
+        of_images = self._image_changes(new, listings)
         folder.tidy()
         if self.storage:
             if not is_outgrown:  # whoever is refused must not have displaced the driver that is running

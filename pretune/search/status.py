@@ -94,7 +94,7 @@ class Status:
         return cls(
             str(search.folder.path),
             "running" if is_in_use(search.folder.path) else state,
-            validation_metric(search),
+            search.val_metric,
             counts,
             [Glimpse.of(run) for run in search.records if run.state == "running"],
             Glimpse.of(search.best) if search.best else None,
@@ -106,10 +106,6 @@ class Status:
 def is_starting(path: Path) -> bool:
     """A new search holds its folder while it encodes its images, and only then writes anything there."""
     return is_in_use(path) and not SearchFolder.latest(path).manifest()
-
-
-def validation_metric(search: StoredSearch) -> str:
-    return search.settings.objective if search.validates_new else "balanced"
 
 
 def latest_objective(run: Record) -> float | None:

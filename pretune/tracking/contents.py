@@ -34,7 +34,7 @@ def contents_of(
 ) -> Contents:
     """With a `dataset`, return the record's part on that one."""
     state = "interrupted" if is_interrupted else record.state
-    shown = _part(record, dataset) if dataset else _settled(search, record)
+    shown = _part(record, dataset) if dataset else search.folder.rewound(record)
     params = child_params(search, record)
     tags = tags_of(shown) | search_tags(search, record)
     tags |= {PARENT_TAG: parent_id, "pretune.number": str(record.number), "pretune.state": state}
@@ -58,14 +58,6 @@ def search_tags(search: StoredSearch, record: Record) -> dict[str, str]:
         "pretune.objective": search.settings.objective,
         "pretune.space": str(record.space),
     }
-
-
-def _settled(search: StoredSearch, record: Record) -> Record:
-    """Cut a running record's curve at its checkpoint. A restart repeats the later epochs, perhaps with other values."""
-    if record.state != "running":
-        return record
-    saved = max((epoch for epoch in search.folder.checkpoints(record) if epoch <= record.epochs), default=-1)
-    return replace(record, curve=[point for point in record.curve if point.epoch <= saved])
 
 
 def _part(record: Record, dataset: str) -> Record:

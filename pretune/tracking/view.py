@@ -30,7 +30,7 @@ class View:
     @classmethod
     def of_search(cls, search: StoredSearch, parent_id: str) -> Self:
         objective, versions = search.settings.objective, len(search.manifest.space_versions)
-        ranked_by = f"val/{objective}" if search.validates_new else "val/balanced"
+        ranked_by = f"val/{search.val_metric}"
         tests = ["balanced"] if search.on_all_classes else dict.fromkeys([objective, "h", "base", "new", "all"])
         params = [*search.space.searched, *(["shots"] if isinstance(search.settings.shots, list) else [])]
         columns = [f"metrics.`{name}`" for name in (ranked_by, *(f"test/{name}" for name in tests), "seconds")]
