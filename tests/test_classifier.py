@@ -23,8 +23,8 @@ from watching import Spy
 
 import pretune
 from pretune.config.spec import load_spec
-from pretune.data.cut import Inventory
 from pretune.data.dataset import SPLITS
+from pretune.data.inventory import Inventory
 from pretune.data.pooling import pooled
 from pretune.errors import InputError
 from pretune.model.saved import Prompt

@@ -100,6 +100,13 @@ class Settings:
         "pretune works it out.",
         key="columns.split",
     )
+    group_column: str | None = _setting(
+        None,
+        _COLUMN,
+        "The column of a table that says which images belong together, such as those of one patient or one video. "
+        "A group is never divided between training and scoring.",
+        key="columns.group",
+    )
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
@@ -285,7 +292,9 @@ class Settings:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.layout, self.path_column, self.label_column, self.split_column)
+        listed = self.base_classes if isinstance(self.base_classes, list) else []
+        named = frozenset([*(self.class_names or ()), *listed])
+        return Reading(self.layout, self.path_column, self.label_column, self.split_column, self.group_column, named)
 
     @property
     def pixel_scale(self) -> PixelRange | None:

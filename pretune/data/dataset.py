@@ -18,6 +18,8 @@ class Example:
     """An index into the classes."""
     source: Path | bytes
     """That folder, or the image file itself."""
+    group: str | None = None
+    """What it shares with the images that must stay on its side of every split, if there are any."""
 
     @property
     def location(self) -> str:

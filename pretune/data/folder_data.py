@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.data.classes import is_code, plain
-from pretune.data.cut import Inventory
 from pretune.data.folders import are_containers, read_folders, unwrapped
+from pretune.data.inventory import Inventory
 from pretune.data.reading import Reading
 from pretune.data.tables.beside import Tables
 from pretune.data.tables.grid import SHAPE

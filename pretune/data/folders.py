@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from pretune.data.classes import is_code, tidy
-from pretune.data.cut import Inventory
 from pretune.data.files import Walker, children, is_image
+from pretune.data.inventory import Inventory
 from pretune.data.split_folders import INTO_FOLDERS, inside, split_folders
 from pretune.data.split_names import SPLIT_NAMES, name_words, split_in
 from pretune.errors import InputError, some

@@ -14,10 +14,15 @@ class Reading:
     path: str | None = None
     label: str | None = None
     split: str | None = None
+    group: str | None = None
+    named: frozenset[str] = frozenset()
+    """The classes that `class_names` or `base_classes` name. Such a one is a class, even if it reads as "no label"."""
 
     @property
     def wants_table(self) -> bool:
-        return self.layout == "table" or (self.layout == "auto" and any((self.path, self.label, self.split)))
+        return self.layout == "table" or (
+            self.layout == "auto" and any((self.path, self.label, self.split, self.group))
+        )
 
 
 AS_FOUND = Reading()

@@ -10,7 +10,7 @@ from pretune.data.sources import DIGITS
 from pretune.features.variant import VARIED
 from pretune.runs.records import FORMAT_VERSION, Manifest, SpaceVersion
 
-_BY_CONTENT = ("data", "backbone", "layout", "columns.path", "columns.label", "columns.split")
+_BY_CONTENT = ("data", "backbone", "layout", "columns.path", "columns.label", "columns.split", "columns.group")
 _LIST_BOTH = "To search over both, list them in brackets"
 
 

@@ -14,6 +14,7 @@ _VALUES = {
     "columns.path": "file",
     "columns.label": "species",
     "columns.split": "subset",
+    "columns.group": "patient",
     "base_classes": "[cat, dog]",
     "class_names": "{n01440764: tench}",
     "descriptions": "about.yaml",

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pretune.data.cut import Inventory
 from pretune.data.files import ENDINGS, children, lies_in
+from pretune.data.inventory import Inventory
 from pretune.data.reading import Reading
 from pretune.data.split_names import UNLABELLED, name_words, split_in
 from pretune.data.tables.grid import JSON_LINES, NoLabelsError

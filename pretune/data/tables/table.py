@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from pretune.data.cut import Inventory
 from pretune.data.files import ENDINGS, is_image, lies_in, written_path
+from pretune.data.inventory import Inventory
 from pretune.data.reading import Reading
 from pretune.data.split_names import split_in
 from pretune.data.tables.columns import Columns
