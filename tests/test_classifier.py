@@ -13,8 +13,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from mlflow import MlflowClient
 from PIL import Image
 from sklearn import metrics
@@ -23,9 +21,6 @@ from watching import Spy
 
 import pretune
 from pretune.config.spec import load_spec
-from pretune.data.dataset import SPLITS
-from pretune.data.inventory import Inventory
-from pretune.data.pooling import pooled
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
 from pretune.report.page.classifier import outlook
@@ -66,29 +61,6 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="module")
 def done(search, photos, tmp_path_factory):
     return search(photos, tmp_path_factory.mktemp("out"), trials=6)
-
-
-def splits(classes):
-    """Each file's name is also its content."""
-    dataset = Inventory(
-        Path(), {"train": {name: [f"{name}/{file}" for file in files] for name, files in classes.items()}}
-    ).dataset()
-    filled = {
-        split: [replace(each, source=each.name[2:].encode()) for each in getattr(dataset, split)] for split in SPLITS
-    }
-    dataset = pooled(replace(dataset, **filled))
-    assert not dataset.val
-    return {example.name: split for split in ("train", "test") for example in getattr(dataset, split)}
-
-
-FILES = st.dictionaries(st.sampled_from("abcde"), st.sets(st.text("xyz012", min_size=1, max_size=4), min_size=1))
-
-
-@given(FILES, FILES)
-def test_more_images_and_classes_move_no_image_to_another_split(before, added):
-    after = {name: before.get(name, set()) | added.get(name, set()) for name in before | added}
-    assert splits(before).items() <= splits(after).items()
-    assert len(splits(after)) == sum(map(len, after.values()))
 
 
 def test_a_fifth_is_tested_whatever_the_names_and_a_copy_joins_its_original(tmp_path, look):
@@ -247,12 +219,12 @@ def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature)
     torch.manual_seed(0)
     logits = 2 * torch.randn(4000, 5)
     labels = logits.softmax(dim=1).multinomial(1)[:, 0]
-    assert fit_temperature(temperature * logits, labels) == pytest.approx(temperature, rel=0.06)
+    assert fit_temperature(temperature * logits, labels, 4000) == pytest.approx(temperature, rel=0.06)
 
 
 def test_ten_right_answers_do_not_make_it_certain():
     logits, labels = torch.eye(2).repeat(5, 1), torch.arange(2).repeat(5)
-    assert (logits[0] / fit_temperature(logits, labels)).softmax(dim=0)[0] == pytest.approx(11 / 12, abs=1e-3)
+    assert (logits[0] / fit_temperature(logits, labels, 10)).softmax(dim=0)[0] == pytest.approx(11 / 12, abs=1e-3)
 
 
 @pytest.mark.parametrize("blur", [0, 0.03])
@@ -265,7 +237,9 @@ def test_the_rate_of_false_alarms_is_the_one_asked_for_even_among_copies(rate, b
         for labels in (torch.arange(800) % 4, torch.arange(2000) % 4, torch.full((200,), 4))
     )
     copies = torch.cat([own, torch.nn.functional.normalize(own + blur * torch.randn_like(own), dim=-1)])
-    calibration = calibration_of(1, copies, torch.arange(1600) % 4, torch.zeros(1, 2, dtype=torch.long))
+    calibration = calibration_of(
+        1, copies, torch.arange(1600) % 4, torch.arange(1600), torch.zeros(1, 2, dtype=torch.long)
+    )
     threshold = calibration.threshold(rate)
     assert (calibration.nearness(new) < threshold).float().mean() == pytest.approx(rate, abs=0.03)
     assert (calibration.nearness(strangers) < threshold).float().mean() == pytest.approx(1 if rate else 0, abs=0.01)
@@ -290,10 +264,10 @@ def test_predict_tells_unknown_images_among_the_classes_that_it_knows(done, phot
 
 def test_the_interval_is_wilsons_and_widens_with_uneven_classes():
     labels = np.arange(100) % 2
-    even = Estimate.of(np.where(np.arange(100) < 90, labels, 1 - labels), labels)
+    even = Estimate.of(np.where(np.arange(100) < 90, labels, 1 - labels), labels, np.arange(100))
     assert (even.balanced, even.low, even.high) == (90, 82.56, 94.48)
     labels = np.array([0] * 95 + [1] * 5)
-    assert Estimate.of(labels, labels).low == pytest.approx(
+    assert Estimate.of(labels, labels, np.arange(100)).low == pytest.approx(
         100 * 19 / (19 + NormalDist().inv_cdf(0.975) ** 2), abs=0.01
     )
 

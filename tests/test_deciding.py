@@ -243,7 +243,7 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
     assert [run.provenance.precision for run in result.trials] == [None] * 6 + ["float32"]
     assert result.provenance.precision is None
     prompt = Prompt.load(Path(result.winner.prompt))
-    assert (prompt.clean_text, prompt.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)
+    assert (prompt.clean_text, prompt.pixels.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)
 
 
 def test_the_best_space_decides_alike_whatever_the_new_classes_are_called(search, tracking_uri, cli):

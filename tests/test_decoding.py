@@ -4,12 +4,14 @@ import io
 import json
 import struct
 
+import cv2
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from pretune.data.decoding import decode, extent_of, open_image
-from pretune.data.pixel_range import EACH, range_of
+from pretune.data.decoding import Decoded, decode, open_image
+from pretune.data.outliers import range_of, usual_range
+from pretune.data.pixel_range import EACH, PixelRules
 from pretune.inference.inputs import open_pictures
 
 RAMP = np.add.outer(np.linspace(0, 100, 24), np.linspace(0, 155, 40)).round().astype("uint8")
@@ -21,6 +23,11 @@ def saved(image, format, **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def measured(*files):
+    every = [Decoded.of(open_image(file)) for file in files]
+    return PixelRules(range_of([usual_range(each.deep_bands) for each in every], is_real=every[0].extent.is_real))
 
 
 def distance(image, expected):
@@ -60,8 +67,51 @@ def test_every_format_and_mode(mode, format):
 )
 def test_deep_pixels_are_scaled_and_not_clipped(pixels, format):
     file = saved(Image.fromarray(pixels), format)
-    assert distance(decode(file, range_of([extent_of(open_image(file))])), GREY) == 0
-    assert distance(decode(file, EACH), GREY) == 0
+    assert distance(decode(file, measured(file)), GREY) == 0
+    assert distance(decode(file, PixelRules(EACH)), GREY) == 0
+
+
+TWELVE_BITS = (np.asarray(COLOUR) / 255 * 4095).round().astype("uint16")
+
+
+def deep_file(values, ending, *options):
+    """Pillow writes no 16-bit colours."""
+    return cv2.imencode(ending, values[..., [2, 1, 0, 3][: values.shape[-1]]], options)[1].tobytes()
+
+
+@pytest.mark.parametrize(
+    "how", [[".png"], [".ppm"], [".tif"], [".tif", cv2.IMWRITE_TIFF_COMPRESSION, 1]], ids=["PNG", "PPM", "LZW", "raw"]
+)
+def test_twelve_bit_colour_in_a_sixteen_bit_file_is_not_black(how):
+    file = deep_file(TWELVE_BITS, *how)
+    assert measured(file).pixel_range == (0, 4095)
+    assert distance(decode(file, measured(file)), COLOUR) == 0
+    assert distance(Decoded.of(Image.open(io.BytesIO(file)), may_change=False).seen(measured(file)), COLOUR) == 0
+    assert np.array_equal(decode(file, PixelRules((0, 4095), deep_colour=False)), TWELVE_BITS >> 8)
+
+
+@pytest.mark.parametrize("kind", ["uint16", "int32", "float32"])
+@pytest.mark.parametrize("stuck", [np.s_[3, 4], np.s_[1::5, 1::7], np.s_[:, 9], np.s_[5:8, 5:8]], ids=str)
+def test_stuck_pixels_in_every_image_do_not_move_the_range(kind, stuck):
+    values = (RAMP / 255 * 4000).astype(kind)
+    clean = measured(saved(Image.fromarray(values), "TIFF"))
+    values[stuck] = 65535
+    assert measured(*[saved(Image.fromarray(values), "TIFF")] * 9) == clean
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_a_fourth_band_that_is_nowhere_opaque_is_not_transparency(format):
+    file = saved(Image.merge("RGBA", [*COLOUR.split(), GREY.point(lambda value: value // 8)]), format)
+    assert distance(decode(file), COLOUR) == 0
+    assert distance(decode(file, PixelRules(fourth_band="alpha")), Image.new("RGB", GREY.size, "white")) < 10
+    faint_ink = Image.merge("RGBA", [*Image.new("RGB", GREY.size).split(), Image.fromarray(RAMP // 2)])
+    assert distance(decode(saved(faint_ink, format)), Image.fromarray(255 - RAMP // 2)) == 0
+
+
+def test_deep_colours_with_a_fourth_band_take_the_same_path():
+    for band in (900, 65535):
+        file = deep_file(np.dstack([TWELVE_BITS, np.full_like(RAMP, band, "uint16")]), ".png")
+        assert distance(decode(file, measured(file)), COLOUR) == 0
 
 
 def test_what_is_transparent_is_white():

@@ -13,6 +13,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import tiny
@@ -127,7 +128,12 @@ def odd_files(images, tmp_path):
         (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
         picture.save(tmp_path / f"{orientation}.jpg", exif=exif)
     picture.convert("L").save(tmp_path / "grey.png")
+    picture.save(tmp_path / "junk.png", exif=b"junk in place of EXIF")
+    Image.fromarray(np.asarray(picture.convert("L"), "uint16") * 257).save(tmp_path / "deep grey.png")
+    cv2.imwrite(tmp_path / "deep colour.png", np.asarray(picture, "uint16") * 200)
     picture.putalpha(90)
+    picture.save(tmp_path / "four bands.png")
+    picture.putpixel((0, 0), (0, 0, 0, 255))
     picture.save(tmp_path / "clear.png")
     return [images / "images/0/0.png", *tmp_path.glob("*.jpg"), *tmp_path.glob("*.png")]
 

@@ -16,7 +16,8 @@ from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.config.spec import load_spec
 from pretune.data.decoding import decode
-from pretune.data.pixel_range import EACH, Extent, range_of
+from pretune.data.outliers import range_of
+from pretune.data.pixel_range import EACH, PixelRules
 from pretune.errors import InputError
 from pretune.export import serving
 from pretune.export.bundle import bundle_backbone
@@ -31,7 +32,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def as_format_1(prompt, file):
-    file.write_bytes(replace(Prompt.load(Path(prompt)), clean_text=False, pixel_range=EACH).to_bytes())
+    file.write_bytes(
+        replace(Prompt.load(Path(prompt)), clean_text=False, pixels=PixelRules(EACH, False, "alpha")).to_bytes()
+    )
     return pretune.load_prompt(file)
 
 
@@ -88,17 +91,16 @@ def scans(tmp_path):
     return tmp_path / "scans"
 
 
-@pytest.mark.parametrize(("split", "white", "grey"), [("train", 16383, 31), ("test", 4095, 125)])
-def test_one_bright_pixel_darkens_all_the_images_or_none_and_no_seed_or_test_image_decides(
-    scans, look, split, white, grey
-):
-    hot = write_deep(scans / split / "owl/hot.tif", 2000, hot=4096)
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_no_stuck_pixel_no_saturated_image_and_no_seed_moves_the_range(scans, look, split):
+    hot = write_deep(scans / split / "owl/hot.tif", 2000, hot=65535)
+    write_deep(scans / split / "owl/glare.tif", 60000)
     surveys = [look(scans, shots=1, seed=seed) for seed in range(4)]
-    assert {check.selection.pixel_range for check in surveys} == {(0, white)}
+    assert {check.selection.pixels.pixel_range for check in surveys} == {(0, 4095)}
     for file in (hot, scans / "val/owl/val0.tif"):
-        assert decode(file.read_bytes(), surveys[0].selection.pixel_range).getpixel((8, 8)) == (grey,) * 3
-    assert f"0 as black to {white} as white" in surveys[0].notes[-1]
-    assert any("are clipped" in warning for warning in surveys[0].warnings) == (split == "test")
+        assert decode(file.read_bytes(), surveys[0].selection.pixels).getpixel((8, 8)) == (125,) * 3
+    assert "0 as black to 4095 as white" in surveys[0].notes[-1]
+    assert any("are clipped" in warning for warning in look(scans).warnings)
 
 
 @pytest.mark.parametrize(
@@ -112,14 +114,14 @@ def test_one_bright_pixel_darkens_all_the_images_or_none_and_no_seed_or_test_ima
     ],
 )
 def test_one_range_holds_every_image(extents, expected):
-    assert range_of([Extent(*each) for each in extents]) == expected
+    assert range_of([each[:2] for each in extents], is_real=extents[0][2]) == expected
 
 
 def test_the_same_pattern_at_another_brightness_is_no_copy_except_in_a_search_of_the_first_edition(scans, look):
     write_deep(scans / "train/cat/same.tif", 100, kind="float32")
     write_deep(scans / "test/cat/same.tif", 900, kind="float32")
     earlier = check_data(load_spec(None, {"data": scans}, edition=1), Observer()).selection
-    assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixel_range) == (0, 1, EACH)
+    assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixels.pixel_range) == (0, 1, EACH)
 
 
 def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, look, clip, tmp_path, monkeypatch):
@@ -128,7 +130,7 @@ def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, 
     views, encoded = [*map(View, look(scans).selection.test)], []
     for scale in (EACH, (0, 4095), (0.0, 4095.0), (0, 65535)):
         totals = [0]
-        Reader(clip, CPU, "backbone", 1, False, scale).read(
+        Reader(clip, CPU, "backbone", 1, False, PixelRules(scale)).read(
             [views], Needs(features=True), lambda done, _, to=totals: to.append(done)
         )
         encoded.append(totals[-1])
@@ -148,6 +150,7 @@ def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_
 
     bright = write_deep(tmp_path / "bright.png", 9000)
     request = {"image": [base64.b64encode(each.read_bytes()).decode() for each in (file, bright)]}
+    request["image"][0] = f"data:image/png;base64,{request['image'][0]}"
     served, _ = serving._load_pyfunc(run.prompt, {"backbone": clip_name}).predict(request)
     assert "are clipped" in caplog.text
     assert [*served["probabilities"].values()] == pytest.approx(expected, abs=1e-5)
@@ -156,7 +159,7 @@ def test_a_prompt_remembers_the_range_wherever_it_is_used(scans, clip_name, tmp_
 
     with pytest.warns(UserWarning, match="scaled on its own"):
         earlier = chances(as_format_1(run.prompt, tmp_path / "earlier.safetensors"), Image.open(file))
-    assert pytest.approx(earlier, abs=1e-6) == chances(prompt, decode(file.read_bytes(), (0, 4095)))
+    assert pytest.approx(earlier, abs=1e-6) == chances(prompt, decode(file.read_bytes(), PixelRules((0, 4095))))
     assert pytest.approx(earlier, abs=1e-4) != expected
 
 
@@ -164,7 +167,9 @@ def test_a_prompt_of_8_bit_images_reads_deeper_ones_alike_and_says_how(scans, fo
     run = pretune.run_training(overrides={"data": folders, "backbone": clip_name, "method": "zeroshot"}, out=tmp_path)
     prompt, file = pretune.load_prompt(run.prompt), shutil.copy(scans / "val/owl/val0.tif", tmp_path)
     with pytest.warns(UserWarning, match="0 as black to 65535 as white"):
-        assert chances(prompt, Image.open(file)) == chances(prompt, decode(Path(file).read_bytes(), (0, 65535)))
+        assert chances(prompt, Image.open(file)) == chances(
+            prompt, decode(Path(file).read_bytes(), PixelRules((0, 65535)))
+        )
     with pytest.warns(UserWarning, match="0 as black to 5000 as white"):
         prompt.evaluate(scans, overrides={"pixel_range": [0, 5000]})
 

@@ -61,7 +61,7 @@ def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_ru
 
     prompt = Prompt.load(folder.prompt_path(best))
     assert (prompt.params, prompt.classes["new"], prompt.resize) == (best.params, list("56789"), "backbone")
-    assert (prompt.clean_text, prompt.pixel_range) == (False, "each")
+    assert (prompt.clean_text, prompt.pixels.pixel_range) == (False, "each")
     assert prompt.backbone.fingerprint == folder.manifest().backbone_fingerprint
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.1776, abs=1e-3)
     assert prompt.scorer(["cat", "dog"], Towers(clip.text, clip.image)).shared_text.shape == (2, 24)
@@ -115,7 +115,7 @@ def test_a_version_2_search_keeps_its_preparation_its_precision_and_what_its_see
     assert (search.manifest.edition, search.listings["scans"].pixel_range) == (2, (0, 4095))
     assert (search.winner.outcome.provenance.device, search.manifest.provenance.precision) == ("cpu", "float32")
     prompt = Prompt.load(search.folder.prompt_path(search.winner))
-    assert (prompt.clean_text, prompt.pixel_range) == (True, (0, 4095))
+    assert (prompt.clean_text, prompt.pixels.pixel_range) == (True, (0, 4095))
     assert prompt.tensors["context"].sum().item() == pytest.approx(0.4536, abs=1e-3)
 
 

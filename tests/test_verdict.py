@@ -10,7 +10,7 @@ from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
 from pretune.errors import InputError
 from pretune.report import wording
-from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.runs.decision.intervals import ImageNoise, contributions, difference_interval
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Manifest, Record
 from pretune.runs.stored import StoredSearch
@@ -82,7 +82,7 @@ def test_validation_chooses_even_when_test_would_choose_otherwise(decide):
 def test_a_lead_that_seeds_could_explain_is_called_noise(decide):
     verdict = decide([(60, 64), (60, 63), (60, 66)], [(70, 58), (70, 70), (70, 76)]).verdict
     against = verdict.comparisons[0]
-    seeds_alone = stats.ttest_rel([58, 70, 76], [64, 63, 66]).confidence_interval()
+    seeds_alone = stats.ttest_rel([58, 70, 76], [64, 63, 66]).confidence_interval(1 - 0.05 / len(verdict.comparisons))
     assert against.difference == pytest.approx(3.67)
     assert seeds_alone.high < against.high < seeds_alone.high + 0.5
     assert wording.comparison_text(against, verdict).endswith("within noise.")
@@ -170,9 +170,46 @@ def test_the_interval_covers_a_true_difference_of_zero_as_often_as_it_claims(see
         ours, theirs = ease + generator.normal(0, seed_noise, (2, 3, 1)) + generator.normal(0, 0.2, (2, 3, 400)) > 0
         differences = [h_of(a) - h_of(b) for a, b in zip(ours, theirs, strict=True)]
         shares = [np.mean([contributions(guesses(run), LISTING) for run in runs], axis=0) for runs in (ours, theirs)]
-        width = half_width(differences, variance_of_sum(shares[0] - shares[1], LISTING))
-        covered.append(abs(np.mean(differences)) <= width)
+        low, high = difference_interval(differences, ImageNoise.of(shares[0] - shares[1], LISTING, "h"), 1)
+        covered.append(low <= 0 <= high)
     assert 0.93 <= np.mean(covered) < at_most
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_four_equal_rivals_are_all_within_noise_nineteen_times_in_twenty_even_among_copies(copies):
+    generator, groups, all_hold = np.random.default_rng(0), np.arange(400) // copies, []
+    for _ in range(400):
+        ours, *rivals = (contributions(guesses(each[groups] < 0.7), LISTING) for each in generator.random((5, 400)))
+        noises = [ImageNoise.of(ours - each, replace(LISTING, groups=groups.tolist()), "h") for each in rivals]
+        ends = [
+            difference_interval([(ours - each).sum()], noise, 4) for each, noise in zip(rivals, noises, strict=True)
+        ]
+        all_hold.append(all(low <= 0 <= high for low, high in ends))
+    assert 0.93 <= np.mean(all_hold) < 0.99
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 0], [0, 0, 1], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize("gained", [0, 1, 3, -3])
+def test_three_images_give_an_interval_that_is_possible_wide_and_decides_nothing(labels, gained):
+    listing = Listing([*"abc"], 3, [*"xyz"], labels)
+    differences = np.sign(gained) * contributions(np.where(np.arange(3) < abs(gained), labels, -1), listing)
+    low, high = difference_interval([differences.sum()], ImageNoise.of(differences, listing, "balanced"), 1)
+    assert -100 <= low < 0 < high <= 100
+    assert low <= round(differences.sum(), 6) <= high
+    assert high - low > 100
+
+
+def test_one_seed_never_makes_one_trained_configuration_better_than_another(decide):
+    search = decide([], [])
+    trial = next(record for record in search.records if record.role == "trial")
+    outcome = replace(trial.outcome, test=Score(90, 90, 90))
+    products = {"data": Product(outcome, b"prompt", guesses(np.arange(400) % 100 < 90).tolist())}
+    trial.end("complete", products)
+    search.folder.save(trial, products)
+    defaults, zero_shot = search.verdict.comparisons
+    assert (defaults.low > 30, defaults.within_noise, zero_shot.within_noise) == (True, True, False)
+    assert wording.comparison_text(defaults, search.verdict).endswith(": one seed cannot tell which is better.")
+    assert wording.comparison_text(zero_shot, search.verdict).endswith(": trial 0 is better on this seed.")
 
 
 def test_the_images_contributions_add_up_to_h():

@@ -130,3 +130,11 @@ def write_folders(folder, sizes, prefix=""):
         for index in range(size):
             write_picture(folder / name / f"{prefix}{index}.png", label)
     return folder
+
+
+def scene(seed, size=(128, 96)):
+    """Return a picture with detail at every scale, as a photo has."""
+    generator = np.random.default_rng(seed)
+    layers = (generator.normal(0, 22, (size[1] // step + 2, size[0] // step + 2)) for step in (3, 6, 12, 24))
+    light = sum(np.asarray(Image.fromarray(each.astype("float32")).resize(size, Image.BICUBIC)) for each in layers)
+    return Image.fromarray((light[..., None] + generator.uniform(90, 165, 3)).clip(0, 255).astype("uint8"))

@@ -8,13 +8,13 @@ import numpy as np
 
 from pretune.comparing.matching import Match
 from pretune.comparing.sittings import Answers
-from pretune.runs.decision.intervals import Floats, contributions, half_width, variance_of_sum
+from pretune.runs.decision.intervals import Floats, ImageNoise, contributions, difference_interval
 from pretune.runs.records import Listing
 
 
 @dataclass(frozen=True)
 class Difference:
-    """One score of both sides, in percent."""
+    """One score of both sides, in percent. All of a comparison's intervals together hold 95% of the time."""
 
     a: float
     """The first side's score."""
@@ -30,19 +30,17 @@ class Difference:
     """Whether the difference could be chance, because its interval includes 0."""
 
     @classmethod
-    def of(cls, datasets: "list[PairedAnswers]", metric: str) -> Self:
+    def of(cls, datasets: "list[PairedAnswers]", metric: str, comparisons: int) -> Self:
         """With several data sets, each seed's score is its mean over them."""
-        scores, variances = [], []
+        scores, noises = [], []
         for each in datasets:
             ours, theirs = each.contributions(metric)
             scores.append([ours.sum(axis=1), theirs.sum(axis=1)])
-            variances.append(variance_of_sum((ours - theirs).mean(axis=0), each.listing))
+            noises.append(ImageNoise.of((ours - theirs).mean(axis=0), each.listing, metric))
         a, b = np.mean(scores, axis=0)
         by_seed = (a - b).tolist()
-        mean = fmean(by_seed)
-        reach = half_width(by_seed, sum(variances) / len(variances) ** 2)
-        low, high = _rounded(mean - reach), _rounded(mean + reach)
-        return cls(_rounded(a.mean()), _rounded(b.mean()), _rounded(mean), low, high, low <= 0 <= high)
+        low, high = map(_rounded, difference_interval(by_seed, ImageNoise.of_mean(noises), comparisons))
+        return cls(_rounded(a.mean()), _rounded(b.mean()), _rounded(fmean(by_seed)), low, high, low <= 0 <= high)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ class Match:
         whole = self.a.listing
         images = [whole.images[at] for at, _ in self.places]
         labels = [whole.labels[at] for at, _ in self.places]
-        return Listing(whole.classes, whole.base_count, images, labels)
+        groups = [*map(whole.test_groups.__getitem__, (at for at, _ in self.places))]
+        return Listing(whole.classes, whole.base_count, images, labels, groups=groups)
 
 
 def match(a: Sitting, b: Sitting, namesakes: Callable[[], Set[str]], note: Callable[[str], None]) -> Match:

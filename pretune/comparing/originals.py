@@ -13,7 +13,7 @@ from pretune.runs.stored import StoredSearch
 from pretune.search.selecting import select_all
 
 # With the classes and the draw, these decide which images a fingerprint covers.
-_SELECTING = ("val_shots", "test_shots", "protocol", "cross_validates", "pixel_range", "skip_broken")
+_SELECTING = ("val_shots", "test_shots", "protocol", "cross_validates", "grouping", "pixels", "skip_broken")
 
 
 def source_of(search: StoredSearch, dataset: str) -> str:
@@ -28,7 +28,7 @@ def draws_from(source: str, search: StoredSearch, dataset: str, observer: Observ
     spec = Spec(search.name, settings, search.space, [], frozenset(), True, manifest.edition)
     observer.stage(f"Looking for the images of {search.name} in {source}")
     try:
-        [drawn] = select_all(spec, Observer()).values()
+        [drawn] = select_all(spec, Observer(), [search.listings.get(dataset)]).values()
     except (InputError, OSError):
         return []
     first = drawn[settings.draws[0]]

@@ -57,7 +57,7 @@ class ScoredSitting(Sitting):
                 prompt, self._moved_backbone, examiner.observer, examiner.compute, examiner.registry
             )
             as_published = selection.dataset.benchmark
-            logits = classifier.file_logits(pictures, classes.names, selection.pixel_range, as_published=as_published)
+            logits = classifier.file_logits(pictures, classes.names, selection.pixels, as_published=as_published)
             in_half = torch.tensor(evaluate(logits, labels, classes.base_count).predicted) == labels
             among_all = logits.argmax(dim=1) == labels
             found.append(Answers(in_half.numpy(), among_all.numpy()))

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE
 from pretune.data.classes import BaseClasses
+from pretune.data.dataset import Grouping
 from pretune.data.draw import Draw, Shots
 from pretune.data.files import DEFAULT_FRAMES
-from pretune.data.pixel_range import PixelRange
+from pretune.data.pixel_range import PixelRange, PixelRules
 from pretune.data.reading import LAYOUTS, Reading
 from pretune.data.sources import DIGITS
 from pretune.kinds import (
@@ -107,6 +108,21 @@ class Settings:
         "A group is never divided between training and scoring.",
         key="columns.group",
     )
+    group_level: int | None = _setting(
+        None,
+        Integer(1, 100),
+        "Images in folders of the same name at this level form a group. The folders directly inside the data's are "
+        "level 1, so in photos/cat/video1/7.jpg the videos are level 2.",
+    )
+    near_copies: bool = _setting(
+        True,
+        Flag(),
+        "Find resized, mirrored and cropped copies, neighbouring frames and bursts, and keep each set in one group. "
+        "Benchmarks keep their published splits.",
+    )
+    stratify: bool = _setting(
+        True, Flag(), "Give each class its share of a classifier's test fifth. Otherwise each file's hash decides."
+    )
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
     )
@@ -154,6 +170,15 @@ class Settings:
         Span(),
         "The values that stand for black and white in images of more than 8 bits. By default the training "
         "images decide.",
+    )
+    deep_colour: bool = _setting(
+        True, Flag(), "Apply pixel_range to colour images too. Otherwise those of 16 bits keep their upper 8."
+    )
+    fourth_band: str = _setting(
+        "auto",
+        OneOf(("auto", "alpha")),
+        "What the fourth band of a colour image is. With auto it is ignored if it is nowhere opaque, as infrared is. "
+        "With alpha it is always transparency.",
     )
     frames: int = _setting(
         DEFAULT_FRAMES, Integer(1, 1024), "The number of frames to take from each video, evenly spaced."
@@ -295,6 +320,14 @@ class Settings:
         listed = self.base_classes if isinstance(self.base_classes, list) else []
         named = frozenset([*(self.class_names or ()), *listed])
         return Reading(self.layout, self.path_column, self.label_column, self.split_column, self.group_column, named)
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping(self.near_copies, self.stratify, self.group_level, self.group_column)
+
+    @property
+    def pixels(self) -> PixelRules:
+        return PixelRules(self.pixel_scale, self.deep_colour, self.fourth_band)
 
     @property
     def pixel_scale(self) -> PixelRange | None:

@@ -31,6 +31,46 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """The settings that decide which images stay together, and so which are set aside for testing."""
+
+    near_copies: bool = True
+    stratify: bool = True
+    level: int | None = None
+    column: str | None = None
+
+    @property
+    def names_groups(self) -> bool:
+        return bool(self.level or self.column)
+
+
+UNGROUPED = Grouping(near_copies=False, stratify=False)
+
+
+@dataclass(frozen=True)
+class NearCopies:
+    """What was found among some images, which are in the order of their labels and names."""
+
+    among: str
+    """A hash of their files and labels."""
+    sets: list[list[int]]
+    """The places of each set of near-copies."""
+    alike: list[int]
+    """The labels of the classes whose images resemble each other too much to be told from near-copies."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a search must remember, to put each image where it was before."""
+
+    near_copies: NearCopies | None = None
+    trained: list[str] = field(default_factory=list)
+    """Short hashes of the bytes and of the names of all the images that any round has left out of the test fifth."""
+    tested: list[str] = field(default_factory=list)
+    """Those of the latest test fifth."""
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The classes and the splits that some data lists. No image has been opened to make it."""
 
@@ -45,6 +85,10 @@ class Dataset:
     """The augmentation that suits these images."""
     benchmark: bool = False
     """A benchmark's images are decoded as the published code does, and its duplicates stay where they are."""
+    keeps_splits: bool = False
+    """Whether no near-copy may change its splits, although it is no benchmark."""
+    grouping: Grouping = UNGROUPED
+    placement: Placement = field(default_factory=Placement)
     published: bool = False
     """Whether the split is a benchmark's published one."""
     val_from_train: bool = False

@@ -1,15 +1,24 @@
-"""From an image file to the RGB picture that a person would see."""
+"""From an image file to the RGB picture that a person would see.
+
+An ONNX export's `classify.py` holds this module and those that it imports, so they may use only NumPy and Pillow.
+"""
 
 import io
+import math
+import re
 import struct
+import sys
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from pretune.data.heic import is_heic, open_heic
-from pretune.data.pixel_range import Extent, PixelScale
+from pretune.data.pixel_range import USUAL_RULES, Extent, PixelRules
 from pretune.data.sizes import manageable
 from pretune.errors import UnusableImageError
 
@@ -28,49 +37,131 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_OPAQUE = 255
 
 
 def open_image(file: bytes) -> Image.Image:
     try:
-        image = open_heic(file) if is_heic(file) else Image.open(io.BytesIO(file), formats=_FORMATS)
+        return open_heic(file) if is_heic(file) else Image.open(io.BytesIO(file), formats=_FORMATS)
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
         raise UnusableImageError(f"it has more than {limit:.0f} megapixels. Make it smaller") from None
-    return manageable(image, may_change=True)
 
 
-def decode(file: bytes, scale: PixelScale = None, *, as_published: bool = False) -> Image.Image:
+def decode(file: bytes, rules: PixelRules = USUAL_RULES, *, as_published: bool = False) -> Image.Image:
     """The published code only converts to RGB, and so ignores rotation and transparency."""
-    image = open_image(file)
-    return image.convert("RGB") if as_published else as_seen(image, scale)
+    if as_published:
+        return manageable(open_image(file), may_change=True).convert("RGB")
+    return Decoded.of(open_image(file)).seen(rules)
 
 
-def as_seen(image: Image.Image, scale: PixelScale = None) -> Image.Image:
-    """Return a copy that is upright, has 8 bits a channel, and lies on white where it was transparent."""
+@dataclass(frozen=True)
+class Decoded:
+    """An image's stored values, upright."""
+
+    image: Image.Image
+    low_bytes: Image.Image | None
+    """Of colours with 16 bits, Pillow keeps only the high byte. This has the other."""
+
+    @classmethod
+    def of(cls, opened: Image.Image, *, may_change: bool = True, memory: float = math.inf) -> Self:
+        """Unless it `may_change`, the image is the user's own."""
+        layers = _both_bytes(opened) or [opened]
+        image, *low = (_upright(manageable(each, may_change=may_change, memory=memory)) for each in layers)
+        return cls(image, low[0] if low else None)
+
+    @cached_property
+    def deep_bands(self) -> list[NDArray[Any]]:
+        """The grey values, or the red, green and blue ones. An image of 8 bits has none."""
+        if self.low_bytes:
+            values = np.asarray(self.image, np.uint16) << 8 | np.asarray(self.low_bytes)
+            return [values[..., band] for band in range(3)]
+        if self.image.mode.startswith(("I", "F")):
+            return [np.nan_to_num(np.asarray(self.image), posinf=0, neginf=0)]
+        return []
+
+    @cached_property
+    def extent(self) -> Extent | None:
+        if not (bands := self.deep_bands):
+            return None
+        low, high = min(band.min() for band in bands), max(band.max() for band in bands)
+        return Extent(float(low), float(high), is_real=self.image.mode == "F", is_colour=len(bands) > 1)
+
+    @cached_property
+    def has_other_band(self) -> bool:
+        """Whether its fourth band is not transparency, but infrared or the like, since it is nowhere opaque.
+
+        A drawing in one ink on a clear ground is all in that band, however faint its strokes.
+        """
+        if self.image.mode != "RGBA":
+            return False
+        *colours, (least, most) = (band.getextrema() for band in self.image.split())
+        is_drawing = least == 0 and all(low == high for low, high in colours)
+        return bool(most != _OPAQUE and not is_drawing)
+
+    def seen(self, rules: PixelRules) -> Image.Image:
+        """Return a copy that has 8 bits a channel, and lies on white where it was transparent."""
+        image = self.image
+        for extent in rules.scaled([self.extent]):
+            bands = [_eight_bits(band, *extent.range_under(rules.pixel_range)) for band in self.deep_bands]
+            image = Image.merge(image.mode, [*bands, *image.split()[3:]]) if extent.is_colour else bands[0]
+        if image.has_transparency_data and not (rules.fourth_band == "auto" and self.has_other_band):
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
     image.load()
     # Pillow's `exif_transpose` also rewrites the other tags, and so fails on a sound photo with one odd tag.
     with suppress(KeyError, SyntaxError, ValueError, TypeError, OSError, struct.error):
-        image = image.transpose(_UPRIGHTING[image.getexif()[ExifTags.Base.Orientation]])
-    if extent := extent_of(image):
-        image = _eight_bits(image, *extent.range_under(scale))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        return image.transpose(_UPRIGHTING[image.getexif()[ExifTags.Base.Orientation]])
+    return image
 
 
-def extent_of(image: Image.Image) -> Extent | None:
-    """Return `None` for an image of 8 bits a channel."""
-    if not image.mode.startswith(("I", "F")):
-        return None
-    values = _values(image)
-    return Extent(float(values.min()), float(values.max()), is_real=image.mode == "F")
-
-
-def _eight_bits(image: Image.Image, black: float, white: float) -> Image.Image:
+def _eight_bits(band: NDArray[Any], black: float, white: float) -> Image.Image:
     """Pillow's own conversion would clip all above 255 to white."""
-    greys = (_values(image) - black) * 255 / (white - black or 1)
+    greys = (band.astype(np.float64) - black) * 255 / (white - black or 1)
     return Image.fromarray(greys.round().clip(0, 255).astype(np.uint8))
 
 
-def _values(image: Image.Image) -> NDArray[np.float64]:
-    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+def _both_bytes(opened: Image.Image) -> list[Image.Image]:
+    """Open a file of 16-bit colours twice more, to be unpacked into its high and its low bytes."""
+    if not (isinstance(opened, ImageFile.ImageFile) and opened.tile and opened.fp):
+        return []
+    if not (layouts := [_wide_layout(opened, tile) for tile in opened.tile])[0]:
+        return []
+    opened.fp.seek(0)
+    file, layers = opened.fp.read(), list[Image.Image]()
+    for is_low in (False, True):
+        layer = Image.open(io.BytesIO(file), formats=_FORMATS)
+        layer.seek(opened.tell())
+        layer.tile = [_unpacking(*each, is_low=is_low) for each in zip(layer.tile, layouts, strict=True)]
+        layers.append(layer)
+    return _grey_and_alpha(layers[1]) if layouts[0] == "LA;16B" else layers
+
+
+def _wide_layout(image: Image.Image, tile: Any) -> str:
+    """Return Pillow's name for the bands and byte order of a part of a file, if they are 16-bit colours."""
+    layout, *others = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+    if tile.codec_name == "ppm" and (layout, *others) == ("RGB", 65535):
+        return "RGB;16B"
+    tags = getattr(image, "tag_v2", None)
+    if tags and layout in ("R", "G", "B", "A") and 16 in tags[ExifTags.Base.BitsPerSample]:  # stored band by band
+        return f"{layout};16{'B' if tags.prefix == b'MM' else 'L'}"
+    return layout if re.fullmatch(r"(RGB[AX]?|LA);16[BLN]", str(layout)) else ""
+
+
+def _unpacking(tile: Any, layout: str, *, is_low: bool) -> Any:
+    """Told the wrong byte order, Pillow takes the low byte for the high one."""
+    if is_low:
+        layout = "RGBA" if layout == "LA;16B" else layout[:-1] + _OTHER_BYTE_ORDER[layout[-1]]
+    if tile.codec_name == "ppm":
+        return tile._replace(codec_name="raw", args=layout)
+    return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+
+
+def _grey_and_alpha(raw: Image.Image) -> list[Image.Image]:
+    """Take apart the four bytes of such a pixel."""
+    high, low, alpha, _ = manageable(raw, may_change=False).split()
+    return [Image.merge("RGBA", [grey, grey, grey, alpha]) for grey in (high, low)]

@@ -30,4 +30,4 @@ def load_digits() -> Dataset:
         val += group[val_start:test_start]
         test += group[test_start:][:_TEST_IMAGES_A_CLASS]
     # A flipped or tightly cropped digit is another digit, or none.
-    return Dataset(names, train, val, test, template="a handwritten digit {}.", augment="none")
+    return Dataset(names, train, val, test, template="a handwritten digit {}.", augment="none", keeps_splits=True)

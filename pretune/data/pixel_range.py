@@ -1,4 +1,4 @@
-"""Which values of an image with more than 8 bits are black and white. A data set has one such range."""
+"""How stored values become the picture that the model sees. A data set has one such set of rules."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,8 +12,6 @@ EACH: Final = "each"
 PixelScale = PixelRange | Literal["each"] | None
 """Without one, an image has the whole range of its type."""
 
-# Cameras and microscopes often keep 10 to 14 bits in 16. On the full scale such an image would be black.
-_WHITES = (255, 1023, 4095, 16383, 65535)
 _WHITES_OF_EACH = (255, 4095, 65535)
 
 
@@ -24,10 +22,11 @@ class Extent:
     low: float
     high: float
     is_real: bool
+    is_colour: bool = False
 
     def range_under(self, scale: PixelScale) -> PixelRange:
         if scale is None:
-            return 0, 1 if self.is_real else _WHITES[-1]
+            return 0, 1 if self.is_real else _WHITES_OF_EACH[-1]
         if isinstance(scale, tuple):
             return scale
         return self.rounded_up(() if self.is_real else _WHITES_OF_EACH)
@@ -42,12 +41,20 @@ class Extent:
         return next(holding, (self.low, self.high))
 
 
-def range_of(extents: list[Extent]) -> PixelRange:
-    """Return one range for all these images."""
-    is_real = any(each.is_real for each in extents)
-    whole = Extent(min(each.low for each in extents), max(each.high for each in extents), is_real)
-    black, white = whole.rounded_up(() if is_real else _WHITES)
-    return black, white if white > black else black + 1
+@dataclass(frozen=True)
+class PixelRules:
+    """The settings of these names. A prompt keeps those that it was trained with."""
+
+    pixel_range: PixelScale = None
+    deep_colour: bool = True
+    fourth_band: str = "auto"
+
+    def scaled(self, extents: Iterable[Extent | None]) -> list[Extent]:
+        """Return those of the images that the range applies to."""
+        return [each for each in extents if each and (self.deep_colour or not each.is_colour)]
+
+
+USUAL_RULES = PixelRules()
 
 
 def range_text(pixel_range: PixelRange) -> str:

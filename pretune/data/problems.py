@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from pretune.data.classes import Classes
 from pretune.data.draw import Shots
 from pretune.data.inspection import Picture, faults, remedy_for
-from pretune.data.pixel_range import EACH, Extent, PixelScale, range_text
-from pretune.data.selection import Selection
+from pretune.data.pixel_range import EACH, Extent, PixelRules, range_text
+from pretune.data.selection import Selection, group_numbers
 from pretune.errors import bullets, some
 
 _EACH_ITS_OWN = (
@@ -42,28 +42,35 @@ def image_warnings(selection: Selection) -> Iterator[str]:
         pairs = some([f"{copy.example.name} = {twin.example.name}" for copy, twin in selection.copies], 3)
         fate = "kept as published" if selection.dataset.benchmark else "kept only in the later one"
         yield f"Pictures that are in two splits, and {fate}: {len(selection.copies)} ({pairs})."
-    yield from clipping_warnings([picture.extent for picture in selection.pictures], selection.pixel_range)
+    yield from clipping_warnings([picture.extent for picture in selection.pictures], selection.pixels)
     by_pixels: dict[Hashable, dict[int, Picture]] = defaultdict(dict)
     for picture in (*selection.pictures, *(copy for copy, _ in selection.copies)):
         if not picture.fault:
-            by_pixels[picture.likeness(selection.pixel_range)][picture.example.label] = picture
+            by_pixels[picture.likeness(selection.pixels)][picture.example.label] = picture
     if disputed := [list(group.values())[:2] for group in by_pixels.values() if len(group) > 1]:
         pairs = some([f"{one.example.name} = {other.example.name}" for one, other in disputed], 3)
         yield f"Pictures that are in two classes: {len(disputed)} ({pairs})."
 
 
 def scale_notes(selection: Selection) -> Iterator[str]:
-    scale, any_deep = selection.pixel_range, any(picture.extent for picture in selection.pictures)
+    rules, pictures = selection.pixels, selection.pictures
+    scale, any_deep = rules.pixel_range, rules.scaled(picture.extent for picture in pictures)
     if isinstance(scale, tuple) and any_deep:
         yield f"Images of more than 8 bits are read from {range_text(scale)}. pixel_range sets this."
     elif isinstance(scale, tuple):
-        yield "The pixel range applies to none of these images: it is for greyscale ones of more than 8 bits."
-    elif any_deep:
+        yield "The pixel range applies to none of these images: it is for those of more than 8 bits."
+    elif any_deep and scale == EACH:
         yield _EACH_ITS_OWN
+    if rules.fourth_band == "auto" and (count := sum(picture.has_other_band for picture in pictures)):
+        yield (
+            f"Images whose fourth band is nowhere opaque: {count:,}. Their first three bands are read as they are. "
+            "If that band is transparency after all, use --set fourth_band=alpha."
+        )
 
 
-def clipping_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> Iterator[str]:
-    if clipped := [extent for extent in extents if extent and extent.is_clipped_by(scale)]:
+def clipping_warnings(extents: Iterable[Extent | None], rules: PixelRules) -> Iterator[str]:
+    scale = rules.pixel_range
+    if clipped := [extent for extent in rules.scaled(extents) if extent.is_clipped_by(scale)]:
         low, high = min(each.low for each in clipped), max(each.high for each in clipped)
         yield (
             f"Images with pixels outside the range of {range_text(clipped[0].range_under(scale))}: {len(clipped)}. "
@@ -71,9 +78,9 @@ def clipping_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> It
         )
 
 
-def unlabelled_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> Iterator[str]:
+def unlabelled_warnings(extents: Iterable[Extent | None], rules: PixelRules) -> Iterator[str]:
     """Of images that a prompt is to classify. They have no say in the range, or each would sway the others' labels."""
-    deep = [extent for extent in extents if extent]
+    deep, scale = rules.scaled(extents), rules.pixel_range
     if deep and scale == EACH:
         yield _EACH_ITS_OWN
     if deep and scale is None:
@@ -81,7 +88,7 @@ def unlabelled_warnings(extents: Iterable[Extent | None], scale: PixelScale) -> 
             f"The prompt knows only images of 8 bits, so deeper ones are read from "
             f"{range_text(deep[0].range_under(None))}. For another range, train it with --set pixel_range=[LOW,HIGH]."
         )
-    yield from clipping_warnings(deep, scale)
+    yield from clipping_warnings(deep, rules)
 
 
 def training_errors(selection: Selection, select_on: str) -> Iterator[str]:
@@ -93,8 +100,8 @@ def training_errors(selection: Selection, select_on: str) -> Iterator[str]:
     elif select_on == "base_folds":
         yield from _fold_errors(selection)
     elif selection.dataset.pooled:
-        if len({picture.pixels for picture in selection.shots}) < 2:
-            yield "Cross-validation needs two different images at least, besides the test images. Add some."
+        if len({*group_numbers(selection.shots)}) < 2:
+            yield "Cross-validation needs two images that are not near-copies, besides the test images. Add some."
     elif not classes.new and not validated:
         yield "The data has no validation images. Add some, or give each class two images at least."
     elif select_on == "base":

@@ -11,7 +11,8 @@ from pretune.data.classes import Classes
 from pretune.data.dataset import SPLITS, Dataset, Example
 from pretune.data.draw import by_label
 from pretune.data.inspection import Picture, Progress, inspect
-from pretune.data.pixel_range import PixelRange, PixelScale, range_of
+from pretune.data.outliers import range_of
+from pretune.data.pixel_range import USUAL_RULES, PixelRange, PixelRules
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Selection:
     skipped: int
     copies: list[tuple[Picture, Picture]]
     """Pictures that a later split has too, each with its twin there. Only a benchmark keeps them."""
-    pixel_range: PixelScale = None
+    pixels: PixelRules = USUAL_RULES
 
     @property
     def pictures(self) -> list[Picture]:
@@ -66,8 +67,17 @@ class Selection:
         """Return a hash of the class names and of every image's bytes, label and split, wherever they lie."""
         splits = [[(each.digest, each.example.label) for each in part] for part in (self.shots, self.val, self.test)]
         # Images that are not drawn have a say in the range.
-        ranges = [[*map(float, self.pixel_range)]] if isinstance(self.pixel_range, tuple) else []
-        return hashlib.sha256(json.dumps([self.classes.names, splits, *ranges]).encode()).hexdigest()[:16]
+        scale = self.pixels.pixel_range
+        ranges = [[*map(float, scale)]] if isinstance(scale, tuple) else []
+        used = [*self.shots, *self.val, *self.test]
+        groups = [group_numbers(used)] if any(picture.example.group for picture in used) else []
+        return hashlib.sha256(json.dumps([self.classes.names, splits, *ranges, *groups]).encode()).hexdigest()[:16]
+
+
+def group_numbers(pictures: Sequence[Picture]) -> list[int]:
+    """Number their groups as they first appear. A picture without a group forms one with its exact copies."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(each.example.group or (each.pixels, each.extent), len(numbers)) for each in pictures]
 
 
 def differing_splits(draws: Sequence[Selection]) -> Iterator[str]:
@@ -84,13 +94,13 @@ def select(
     *,
     skip_broken: bool,
     progress: Progress,
-    pixel_range: PixelScale = None,
+    pixels: PixelRules = USUAL_RULES,
     opened: dict[Example, Picture] | None = None,
 ) -> Selection:
     """Open the drawn images. Each that is left out is replaced by an undrawn one of its class, if there is one.
 
     A picture stays in the last split that has it, so that the test images never depend on the draw.
-    Several draws can share `opened`, so that no image is read twice. Unless it is given, the `pixel_range` is measured.
+    Several draws can share `opened`, so that no image is read twice. Unless it is given, the pixel range is measured.
     """
     places = {label: place for place, label in enumerate(classes.labels)}
     spares = _Spares(dataset, drawn)
@@ -110,7 +120,7 @@ def select(
             pictures = inspect([replace(example, label=places[example.label]) for example in unread], report)
             known.update(zip(unread, pictures, strict=True))
             for picture in map(known.__getitem__, wanted):
-                twin = later.get(picture.likeness(pixel_range))
+                twin = later.get(picture.likeness(pixels))
                 if picture.fault:
                     broken.append(picture)
                 elif twin:
@@ -122,20 +132,25 @@ def select(
                     kept[split].append(picture)
             done += len(wanted)
             wanted = spares.take(split, lost)
-        later |= {picture.likeness(pixel_range): picture for picture in kept[split]}
+        later |= {picture.likeness(pixels): picture for picture in kept[split]}
     progress(total, total)
     skipped = len(broken) if skip_broken else 0
-    selection = Selection(dataset, classes, kept["train"], kept["val"], kept["test"], broken, skipped, copies)
-    return replace(selection, pixel_range=pixel_range or _measured_range(selection, progress))
+    selection = Selection(dataset, classes, kept["train"], kept["val"], kept["test"], broken, skipped, copies, pixels)
+    scale = pixels.pixel_range or _measured_range(selection, progress)
+    return replace(selection, pixels=replace(pixels, pixel_range=scale))
 
 
 def _measured_range(selection: Selection, progress: Progress) -> PixelRange | None:
     """All the training images decide, drawn or not, so that neither the seed nor a test image has a say."""
-    drawn = [picture.extent for picture in selection.pictures if picture.extent]
-    if not drawn:
+
+    def deep(pictures: list[Picture]) -> list[Picture]:
+        return [picture for picture in pictures if selection.pixels.scaled([picture.extent])]
+
+    if not (drawn := deep(selection.pictures)):
         return None
-    training = [picture.extent for picture in inspect(selection.dataset.train, progress) if picture.extent]
-    return range_of(training or drawn)
+    deciding = deep(inspect(selection.dataset.train, progress)) or drawn
+    is_real = any(picture.extent and picture.extent.is_real for picture in deciding)
+    return range_of([picture.usual_range for picture in deciding if picture.usual_range], is_real=is_real)
 
 
 class _Spares:

@@ -6,7 +6,6 @@ import threading
 from PIL import Image
 
 from pretune.errors import UnusableImageError
-from pretune.memory import memory_limit
 
 _WHOLE_PIXELS = 100_000_000
 _REDUCED_PIXELS = 16_000_000
@@ -28,7 +27,7 @@ def check_shape(width: int, height: int) -> None:
         )
 
 
-def manageable(image: Image.Image, *, may_change: bool) -> Image.Image:
+def manageable(image: Image.Image, *, may_change: bool, memory: float = math.inf) -> Image.Image:
     """Return the image, or above 100 megapixels a smaller one. A JPEG that `may_change` is never decoded in full."""
     check_shape(*image.size)
     width, height = image.size
@@ -39,7 +38,7 @@ def manageable(image: Image.Image, *, may_change: bool) -> Image.Image:
     if may_change:
         image.draft(None, size)
     needed = image.width * image.height * _bytes_a_pixel(image.mode)
-    if needed > min(_MOST_BYTES, memory_limit() / 4):
+    if needed > min(_MOST_BYTES, memory / 4):
         raise UnusableImageError(
             f"at {width:,} x {height:,} pixels, it would take {needed / 1e9:.1f} GB to decode. "
             "Make it smaller, or save it as JPEG"

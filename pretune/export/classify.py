@@ -2,7 +2,7 @@
 
 python classify.py IMAGE...
 
-It prints a line of JSON for each image.
+It prints a line of JSON for each image. HEIC photos also need pillow-heif.
 """
 
 import json
@@ -13,19 +13,21 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image
 
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a colour profile may be large
-
-_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+from pretune.data.decoding import decode
+from pretune.data.pixel_range import PixelRules
+from pretune.data.sizes import allow_large_images
 
 
 def classify(paths: Iterable[str], folder: Path = Path(__file__).parent) -> Iterator[dict[str, Any]]:
     about = json.loads((folder / "model.json").read_bytes())
     session, labels = onnxruntime.InferenceSession(str(folder / "model.onnx")), about["labels"]
+    how = about["preprocess"]
+    pixel_range = tuple(how["pixel_range"]) if isinstance(how["pixel_range"], list) else how["pixel_range"]
+    rules = PixelRules(pixel_range, how["deep_colour"], how["fourth_band"])
     for path in paths:
-        with Image.open(path) as image:
-            pixels = np.asarray(fitted(as_seen(image, about["preprocess"]["pixel_range"]), about["preprocess"]))
+        pixels = np.asarray(fitted(decode(Path(path).read_bytes(), rules), how))
         [probabilities], *unknown = session.run(None, {"pixels": pixels[None]})
         yield {
             "image": path,
@@ -34,22 +36,6 @@ def classify(paths: Iterable[str], folder: Path = Path(__file__).parent) -> Iter
             "confidence": float(probabilities.max()),
             "unknown": bool(unknown[0][0]) if unknown else None,
         }
-
-
-def as_seen(image: Image.Image, pixel_range: list[float] | None) -> Image.Image:
-    """Return the picture upright, in 8-bit RGB, and on white where it was transparent."""
-    image.load()
-    if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
-        image = image.transpose(Image.Transpose[_TURNS[orientation - 2]])
-    if image.mode.startswith(("I", "F")):
-        if not pixel_range:
-            raise ValueError("This model has no range for images of more than 8 bits. Convert the image to 8 bits.")
-        black, white = pixel_range
-        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-        image = Image.fromarray(((values - black) * 255 / (white - black or 1)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def fitted(image: Image.Image, preprocess: dict[str, Any]) -> Image.Image:
@@ -68,5 +54,6 @@ def fitted(image: Image.Image, preprocess: dict[str, Any]) -> Image.Image:
 
 
 if __name__ == "__main__":
+    allow_large_images()
     for answer in classify(sys.argv[1:]):
         print(json.dumps(answer), flush=True)

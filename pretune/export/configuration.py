@@ -54,8 +54,8 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     settings["augment"] = choice.record.params.get("augment", search.settings.augment)
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
-    if isinstance(prompt.pixel_range, tuple):
-        settings["pixel_range"] = list(prompt.pixel_range)
+    if isinstance(prompt.pixels.pixel_range, tuple):
+        settings["pixel_range"] = list(prompt.pixels.pixel_range)
     if not search.settings.may_use_gpu:  # a GPU would change the precision
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.

@@ -3,10 +3,11 @@
 import io
 import json
 import logging
-import shutil
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,7 +29,8 @@ from pretune.parts.core.registry import Registry
 
 ONNX_FOLDER = "onnx"
 _MODEL_FILE, _ABOUT_FILE, _SCRIPT_FILE = "model.onnx", "model.json", "classify.py"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_OWN_IMPORT = re.compile(r"(?m)^from pretune\.([\w.]+) import .*\n")
 _TOLERANCE = 1e-3
 _OBSTACLES: dict[Callable[..., object], str] = {
     Part.fuse: "runs the text tower again for every image, so its class vectors cannot be folded in",
@@ -72,11 +74,20 @@ def write_onnx(prompt: Prompt, backbone: Backbone, registry: Registry, false_ala
     about = {
         "format_version": _FORMAT_VERSION,
         "labels": names,
-        "preprocess": how | {"pixel_range": prompt.pixel_range if isinstance(prompt.pixel_range, tuple) else None},
+        "preprocess": how | asdict(prompt.pixels),
         "false_alarms": false_alarms if prompt.calibration else None,
     }
     (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-    shutil.copyfile(Path(__file__).with_name(_SCRIPT_FILE), folder / _SCRIPT_FILE)
+    (folder / _SCRIPT_FILE).write_text(_standing_alone("export.classify", set()), encoding="utf-8")
+
+
+def _standing_alone(module: str, included: set[str]) -> str:
+    """Return a module's source with pretune's own imports written out, so that it reads images as `predict` does."""
+    if module in included:
+        return ""
+    included.add(module)
+    source = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    return _OWN_IMPORT.sub(lambda line: _standing_alone(line[1], included), source) + "\n"
 
 
 class _Whole(nn.Module):

@@ -24,7 +24,8 @@ def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None
     except InputError as error:
         raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
     observer.stage(f"Comparing {choice.data} with the search's images")
-    [drawn] = select_all(replace(spec, settings=settings, edition=manifest.edition), Observer()).values()
+    spec = replace(spec, settings=settings, edition=manifest.edition)
+    [drawn] = select_all(spec, Observer(), [search.listings.get(choice.dataset)]).values()
     if len(search.settings.sources) == 1:
         same = drawn[draw].fingerprint() == manifest.draws.get(f"{draw.shots}/{draw.seed}", manifest.data_fingerprint)
     else:  # several data sets share one fingerprint

@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import re
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mlflow.exceptions import MlflowException
-from PIL import Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
 from pretune.backbone.names import LOCAL
-from pretune.data.decoding import open_image
+from pretune.data.decoding import Decoded, open_image
 from pretune.errors import InputError, UnusableImageError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.predictions import Question
+from pretune.memory import memory_limit
 from pretune.model.saved import Prompt
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import Registry
@@ -26,6 +28,8 @@ BUNDLED = "backbone"
 
 PLUGINS = "plugins"
 """The folder beside the prompt that holds the files of its own parts."""
+
+_DATA_URL = re.compile(r"\A\s*data:[^,]*;base64,", re.IGNORECASE)
 
 
 class _Logger(Observer):
@@ -61,19 +65,20 @@ def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) 
     return _Model(Classifier(Prompt.load(prompt), backbone, _Logger(), registry=registry))
 
 
-def _image(row: int, text: object) -> Image.Image:
+def _image(row: int, text: object) -> Decoded:
     def refusal(fault: str) -> InputError:
-        return InputError(f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64.")
+        return InputError(
+            f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64, or as a data: URL."
+        )
 
     if not isinstance(text, str) or not text:
         raise refusal("has no image")
     try:
-        file = base64.b64decode("".join(text.split()), validate=True)
+        file = base64.b64decode("".join(_DATA_URL.sub("", text).split()), validate=True)
     except ValueError:
         raise refusal("is not base64") from None
     try:
-        image = open_image(file)
-        image.load()
+        return Decoded.of(open_image(file), memory=memory_limit())
     except UnidentifiedImageError:
         raise refusal("is not an image") from None
     except UnusableImageError as error:
@@ -82,4 +87,3 @@ def _image(row: int, text: object) -> Image.Image:
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file
         raise refusal(f"cannot be decoded ({cause_of(error)})") from None
-    return image

@@ -16,7 +16,7 @@ from pretune.backbone.image_tower import Clip, ImageTower
 from pretune.backbone.loading import Backbone
 from pretune.cache import Cache, open_cache
 from pretune.data.inspection import DECODING_THREADS, Progress
-from pretune.data.pixel_range import PixelScale
+from pretune.data.pixel_range import USUAL_RULES, PixelRules
 from pretune.features.images import Images, encoded, hidden_type
 from pretune.features.needs import Form, Needs
 from pretune.features.shelves import FileShelf, RowShelf
@@ -65,7 +65,7 @@ class Reader:
     resize: str
     frames: int
     as_published: bool
-    pixel_range: PixelScale = None
+    pixels: PixelRules = USUAL_RULES
     extractors: Extractors | None = None
     must_keep: bool = True
     """Whether a cache that cannot take the features is an error."""
@@ -114,7 +114,7 @@ class Reader:
     @cached_property
     def _framing(self) -> Framing:
         preprocess = self.backbone.image.preprocess.with_resize(self.resize)
-        return Framing(preprocess, self.frames, self.as_published, self.pixel_range)
+        return Framing(preprocess, self.frames, self.as_published, self.pixels)
 
     def _row_shelves(self, needs: Needs, cache: Cache) -> dict[Form, RowShelf]:
         """An image's feature follows from its frames', so only one of the two is kept."""

@@ -11,7 +11,7 @@ from pretune.backbone.preprocess import Preprocess
 from pretune.data.decoding import decode
 from pretune.data.files import is_video
 from pretune.data.inspection import Picture
-from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.pixel_range import EACH, USUAL_RULES, PixelRules
 from pretune.data.video import decode_video
 from pretune.errors import InputError, UnusableImageError
 from pretune.seeds import derive_seed
@@ -37,7 +37,7 @@ class Framing:
     preprocess: Preprocess
     frames: int
     as_published: bool
-    pixel_range: PixelScale = None
+    pixels: PixelRules = USUAL_RULES
 
     def clip(self, view: View) -> Clip:
         file = unchanged_file(view.picture)
@@ -45,7 +45,7 @@ class Framing:
             if is_video(view.picture.example.name):
                 images = decode_video(file, self.frames)
             else:
-                images = [decode(file, self.pixel_range, as_published=self.as_published)]
+                images = [decode(file, self.pixels, as_published=self.as_published)]
         except UnusableImageError as error:  # it was found sound on another machine, or by an earlier release
             raise InputError(f"{view.picture.example.location} cannot be used: {error}.") from None
         # One seed, so that all of a video's frames are cropped and flipped alike.
@@ -61,8 +61,10 @@ class Framing:
         parts: list[object] = [picture.digest, view.augment, view.number, self._recipe + variant]
         if is_video(picture.example.name):
             parts.append(self.frames)
-        if picture.extent and self.pixel_range != EACH:
-            parts += map(float, picture.extent.range_under(self.pixel_range))
+        for extent in self.pixels.scaled([picture.extent]) if self.pixels.pixel_range != EACH else ():
+            parts += map(float, extent.range_under(self.pixels.pixel_range))
+        if picture.has_other_band and self.pixels.fourth_band == "auto":
+            parts.append("three bands")
         return hashlib.sha256(repr(tuple(parts)).encode()).digest()
 
     @cached_property

@@ -1,26 +1,33 @@
 """A prompt's scores on any labelled data: its own, another data set, or a shifted domain."""
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 
+import numpy as np
 import torch
 
 from pretune.config.spec import Spec
 from pretune.data import problems
 from pretune.data.check import DataCheck
 from pretune.data.classes import arrange
+from pretune.data.dataset import Dataset, Grouping, Placement
 from pretune.data.draw import draw_shots
-from pretune.data.pooling import pooled
+from pretune.data.groups.splitting import split_by_groups
 from pretune.data.provenance import Provenance
-from pretune.data.selection import Selection, select
+from pretune.data.selection import Selection, group_numbers, select
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
 from pretune.model.saved import Prompt
+from pretune.runs.decision.intervals import effective_count, share_interval
+from pretune.runs.decision.quality import Estimate, recalls
 from pretune.runs.observer import Observer
 from pretune.training.evaluation import evaluate
 from pretune.training.scores import Score
 from pretune.training.task import provenance
+
+_SETTING_OF = {"near_copies": "near_copies", "stratify": "stratify", "level": "group_level", "column": "group_column"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class ClassResult:
     """The number of its images that were scored."""
     recall: float | None
     """The percentage of those that were classified rightly, or `null` if there are none."""
+    interval: tuple[float, float] | None
+    """The ends of that recall's 95% interval."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,12 @@ class Assessment:
     """The percentage of the images that were classified rightly."""
     balanced_accuracy: float
     """The mean of the classes' recalls, in percent."""
+    accuracy_interval: tuple[float, float]
+    """The ends of the accuracy's 95% interval."""
+    balanced_interval: tuple[float, float]
+    """The ends of the balanced accuracy's 95% interval."""
+    groups: int
+    """The number of groups that the images form. The intervals count these."""
     classes: list[ClassResult]
     """The result of each class."""
     confusion: list[list[int]]
@@ -62,12 +77,8 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     """Unless the settings say otherwise, classes have the words and the half that they had in the prompt."""
     settings, [source] = spec.settings, spec.settings.sources
     observer.stage(f"Reading {source}")
-    dataset = load_dataset(source, settings.reading)
-    if prompt.calibration:
-        dataset = pooled(dataset)
+    dataset = _split_as_in_training(prompt, spec, observer, all_images=all_images)
     others = [*dataset.train, *dataset.val]
-    if all_images and others:
-        dataset = replace(dataset, test=[*others, *dataset.test], published=False)
     if not dataset.test:
         raise InputError(f"{source} has no test images. Add some, or score every image with --all-images.")
     dataset = replace(dataset, train=[], val=[], val_from_train=False)
@@ -82,34 +93,57 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     else:
         dataset = matched
     drawn = draw_shots(dataset, shots="all", val_shots="all", test_shots=settings.test_shots, seed=0)
-    scale = settings.pixel_scale or prompt.pixel_range
+    pixels = replace(prompt.pixels, pixel_range=settings.pixel_scale or prompt.pixels.pixel_range)
     selection = select(
-        dataset, drawn, classes, skip_broken=settings.skip_broken, pixel_range=scale, progress=observer.checking
+        dataset, drawn, classes, skip_broken=settings.skip_broken, pixels=pixels, progress=observer.checking
     )
-    if others and not all_images and not dataset.benchmark:
+    if others and not dataset.benchmark:
         observer.stage(
             f"Scoring the {len(selection.test)} test images. If the prompt was not learned on this data, "
             f"--all-images adds the {len(others)} that are set aside for training and validation."
         )
     errors = [*problems.broken_errors(selection)]
     warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
-    if selection.pixel_range not in (None, prompt.pixel_range):
+    if selection.pixels.pixel_range not in (None, prompt.pixels.pixel_range):
         warnings.append("The prompt has another pixel range or none, so predict would read these images otherwise.")
     return DataCheck(selection, errors, warnings, [*dataset.notes, *problems.scale_notes(selection)]).accepted(
         observer.note
     )
 
 
+def _split_as_in_training(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Dataset:
+    """Grouped in another way, the prompt's own data would have some of its training images among the test images."""
+    settings, [source] = spec.settings, spec.settings.sources
+    given = {name: value for name, value in asdict(settings.grouping).items() if _SETTING_OF[name] in spec.given}
+
+    def split(grouping: Grouping) -> Dataset:
+        dataset = load_dataset(source, replace(settings.reading, group=grouping.column))
+        if all_images and (dataset.train or dataset.val):
+            every = [*dataset.train, *dataset.val, *dataset.test]
+            dataset = replace(dataset, train=[], val=[], test=every, cut=[], published=False)
+        elif dataset.test and "test" not in dataset.cut:  # its own test images need no others to be opened
+            tested = replace(dataset, train=[], val=[], cut=[])
+            tested = split_by_groups(tested, source, grouping, pooled=False, earlier=Placement(), steps=observer.images)
+            return replace(tested, train=dataset.train, val=dataset.val)
+        pooled = prompt.calibration is not None and not all_images
+        return split_by_groups(dataset, source, grouping, pooled=pooled, earlier=Placement(), steps=observer.images)
+
+    grouping = replace(prompt.grouping, **given)
+    of_any_data = replace(grouping, level=settings.group_level, column=settings.group_column)
+    if grouping != of_any_data:
+        with suppress(InputError):  # other data need not have that column or that folder level
+            return split(grouping)
+    return split(of_any_data)
+
+
 def assess(classifier: Classifier, selection: Selection) -> Assessment:
     names, count = selection.classes.names, len(selection.classes.names)
-    logits = classifier.file_logits(
-        selection.test, names, selection.pixel_range, as_published=selection.dataset.benchmark
-    )
+    logits = classifier.file_logits(selection.test, names, selection.pixels, as_published=selection.dataset.benchmark)
     labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
     confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
-    hits, images = confusion.diagonal().tolist(), confusion.sum(dim=1).tolist()
-    recalls = [100 * hit / total if total else None for hit, total in zip(hits, images, strict=True)]
-    present = [recall for recall in recalls if recall is not None]
+    answers = predicted.numpy(), labels.numpy(), np.array(group_numbers(selection.test))
+    overall, by_class = Estimate.of(*answers), recalls(*answers)
+    accuracy = int(confusion.trace()) / len(labels)
     origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity))
     calibration = classifier.prompt.calibration
     fitted = calibration.has_seen([picture.marks for picture in selection.test]) if calibration else None
@@ -117,16 +151,22 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
         classifier.observer.note(_flattery(fitted, predicted == labels))
     return Assessment(
         test=evaluate(logits, labels, selection.classes.base_count).score,
-        accuracy=round(100 * sum(hits) / len(labels), 2),
-        balanced_accuracy=round(sum(present) / len(present), 2),
-        classes=[
-            ClassResult(name, classifier.trained_on(name), total, None if recall is None else round(recall, 2))
-            for name, total, recall in zip(names, images, recalls, strict=True)
-        ],
+        accuracy=round(100 * accuracy, 2),
+        balanced_accuracy=overall.balanced,
+        accuracy_interval=share_interval(accuracy, effective_count(np.ones(len(labels)), answers[2])),
+        balanced_interval=(overall.low, overall.high),
+        groups=overall.groups,
+        classes=[_class_result(name, classifier.trained_on(name), by_class.get(at)) for at, name in enumerate(names)],
         confusion=confusion.tolist(),
         provenance=replace(origin, select_on=classifier.prompt.select_on),
         fitted_images=None if fitted is None else int(fitted.sum()),
     )
+
+
+def _class_result(name: str, trained: bool | None, recall: Estimate | None) -> ClassResult:
+    if recall is None:
+        return ClassResult(name, trained, 0, None, None)
+    return ClassResult(name, trained, recall.images, recall.balanced, (recall.low, recall.high))
 
 
 def _flattery(fitted: torch.Tensor, is_right: torch.Tensor) -> str:

@@ -12,11 +12,10 @@ from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import Clip
 from pretune.config.descriptions import Descriptions
 from pretune.data.classes import Classes, plain, tidy
-from pretune.data.decoding import as_seen, extent_of
+from pretune.data.decoding import Decoded
 from pretune.data.inspection import Picture
-from pretune.data.pixel_range import Extent, PixelScale
+from pretune.data.pixel_range import Extent, PixelRules
 from pretune.data.problems import unlabelled_warnings
-from pretune.data.sizes import manageable
 from pretune.errors import InputError, UnusableImageError
 from pretune.features.images import Images
 from pretune.features.needs import Needs
@@ -26,6 +25,7 @@ from pretune.features.texts import description_features
 from pretune.features.views import View
 from pretune.inference.backbone import matching_backbone, quick_backbone
 from pretune.inference.predictions import Prediction, Question
+from pretune.memory import memory_limit
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer, final_logits
 from pretune.parts.core.arguments import Scored, Towers
@@ -77,11 +77,16 @@ class Classifier:
         return _BATCHES_AT_ONCE * BATCH[self.compute.device]
 
     def file_logits(
-        self, pictures: Sequence[Picture], names: list[str], scale: PixelScale = None, *, as_published: bool = False
+        self,
+        pictures: Sequence[Picture],
+        names: list[str],
+        rules: PixelRules | None = None,
+        *,
+        as_published: bool = False,
     ) -> Tensor:
-        """Return [pictures, names] on the CPU. Without a `scale`, deep images are read by the prompt's own."""
+        """Return [pictures, names] on the CPU. Without `rules`, images are read by the prompt's own."""
         scorer, batches = self._scorer(names), list[Tensor]()  # a name that is too long should not wait for the images
-        reader = self._reader(scale or self.prompt.pixel_range, as_published)
+        reader = self._reader(rules or self.prompt.pixels, as_published)
         for first in range(0, len(pictures), self.files_at_once):
             self.observer.images("Classifying images", first, len(pictures))
             for images in self._read(pictures[first : first + self.files_at_once], reader, scorer.needs):
@@ -91,7 +96,7 @@ class Classifier:
 
     def predict_files(self, batches: Iterable[list[Picture]], question: Question) -> Iterator[tuple[str, Prediction]]:
         """Yield each picture's name and prediction, and keep nothing of the batches that are done."""
-        scorer, reader = self._scorer(question.names), self._reader(self.prompt.pixel_range, as_published=False)
+        scorer, reader = self._scorer(question.names), self._reader(self.prompt.pixels, as_published=False)
 
         def rows() -> Iterator[tuple[str, Prediction]]:
             extents = []
@@ -104,17 +109,18 @@ class Classifier:
 
         return rows()
 
-    def predict_images(self, images: Iterable[Image.Image], question: Question) -> list[Prediction]:
+    def predict_images(self, images: Iterable[Image.Image | Decoded], question: Question) -> list[Prediction]:
         preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
         extents: list[Extent | None] = []
 
-        def clip_of(image: Image.Image) -> Clip:
+        def clip_of(image: Image.Image | Decoded) -> Clip:
             try:
-                image = manageable(image, may_change=False)
+                if isinstance(image, Image.Image):
+                    image = Decoded.of(image, may_change=False, memory=memory_limit())
             except UnusableImageError as error:
                 raise InputError(f"Image {len(extents)} (counting from 0) cannot be used: {error}.") from None
-            extents.append(extent_of(image))
-            return preprocess(as_seen(image, self.prompt.pixel_range))[None]
+            extents.append(image.extent)
+            return preprocess(image.seen(self.prompt.pixels))[None]
 
         clips, predictions = map(clip_of, images), list[Prediction]()
         while batch := list(islice(clips, BATCH[self.compute.device])):
@@ -124,9 +130,9 @@ class Classifier:
         self._warn_of(extents)
         return predictions
 
-    def _reader(self, scale: PixelScale, as_published: bool) -> Reader:
+    def _reader(self, rules: PixelRules, as_published: bool) -> Reader:
         resize, frames = self.prompt.resize, self.prompt.frames
-        return Reader(self.backbone, self.compute, resize, frames, as_published, scale, must_keep=False)
+        return Reader(self.backbone, self.compute, resize, frames, as_published, rules, must_keep=False)
 
     def _read(self, pictures: Sequence[Picture], reader: Reader, needs: Needs) -> Iterable[Images]:
         views = [*map(View, pictures)]
@@ -135,7 +141,7 @@ class Classifier:
         return reader.read([views], needs, lambda *_: None)
 
     def _warn_of(self, extents: Iterable[Extent | None]) -> None:
-        for warning in unlabelled_warnings(extents, self.prompt.pixel_range):
+        for warning in unlabelled_warnings(extents, self.prompt.pixels):
             self.observer.note(warning)
 
     def _scorer(self, names: list[str]) -> Scorer:

@@ -6,7 +6,17 @@ from pathlib import Path
 from pretune.config.spec import Spec, load_spec
 from pretune.errors import InputError
 
-KEYS = ("base_classes", "class_names", "columns", "layout", "pixel_range", "skip_broken", "test_shots")
+KEYS = (
+    "base_classes",
+    "class_names",
+    "columns",
+    "group_level",
+    "layout",
+    "near_copies",
+    "pixel_range",
+    "skip_broken",
+    "test_shots",
+)
 
 
 def evaluation_spec(data: str | Path, overrides: Mapping[str, object]) -> Spec:

@@ -14,15 +14,16 @@ they give. It has these tensors, and a file with any other is refused.
 
 The metadata has these keys, and each value is JSON.
 
-- `format_version` is 2. Format 1 is read too.
+- `format_version` is 3. Formats 1 and 2 are read too.
 - `backbone` has the model's `name`, and its `fingerprint`, which is a hash of the weights.
 - `params` has the run's parameters, with the chosen values in place of `auto`. Among them, `init`, `class_position` and
   `template` say how to build [the sentence](#the-context).
 - `classes` has the `base` names and the `new` names.
 - `labels` has what the data called those classes, in the same order.
-- `preprocess` has the settings `resize` and `frames`. Its `clean_text` says whether text is cleaned as the backbone's
-  makers do. Its `pixel_range` is two numbers, `null` or `each`. Format 1 lacks these last two, and means `false` and
-  `each`.
+- `preprocess` has the settings `resize`, `frames`, `deep_colour` and `fourth_band`. Its `clean_text` says whether text
+  is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`. In a file that lacks the
+  last four, they are `false`, `alpha`, `false` and `each`.
+- `grouping` has the settings that split its data: `near_copies`, `stratify`, and the `level` and `column` of groups.
 - `select_on` says what the prompt was chosen on, or is `none`.
 - `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
 - `checksum` is a SHA-256 over the other values and the tensors.
@@ -42,7 +43,8 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from pretune.backbone.names import BackboneIdentity
-from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.dataset import UNGROUPED, Grouping
+from pretune.data.pixel_range import EACH, USUAL_RULES, PixelRules
 from pretune.errors import InputError, cause_of, some
 from pretune.features.texts import Described
 from pretune.model.calibration import Calibration
@@ -54,8 +56,9 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Parts
 from pretune.parts.core.registry import BUILT_IN, Registry
 
-FORMAT_VERSION = 2
-_PREPARATION_OF_FORMAT_1 = {"clean_text": False, "pixel_range": EACH}
+FORMAT_VERSION = 3
+# What the formats meant before they had these keys.
+_UNSTATED_PREPARATION = {"clean_text": False, "pixel_range": EACH, "deep_colour": False, "fourth_band": "alpha"}
 _VECTORS = [each.name for each in fields(Vectors)]
 _DESCRIBED = "described"
 
@@ -78,13 +81,15 @@ class Prompt:
     """That of the search that it comes from."""
     clean_text: bool = True
     """Whether it was trained on text that was cleaned as the backbone's makers do."""
-    pixel_range: PixelScale = None
-    """That of its data's images of more than 8 bits, if there were any."""
+    pixels: PixelRules = USUAL_RULES
+    """Their range is that of its data's images of more than 8 bits, if there were any."""
     parts: dict[str, str] = field(default_factory=dict)
     """The names of the parts that inference must run, by their keys."""
     described: Described = field(default_factory=dict)
     calibration: Calibration | None = None
     """Only a cross-validated classifier has one."""
+    grouping: Grouping = field(default_factory=Grouping)
+    """How its data was split, so that `evaluate` can find the same test images."""
 
     @property
     def names(self) -> list[str]:
@@ -141,8 +146,9 @@ class Prompt:
                 "resize": self.resize,
                 "frames": self.frames,
                 "clean_text": self.clean_text,
-                "pixel_range": self.pixel_range,
+                **asdict(self.pixels),
             },
+            "grouping": asdict(self.grouping),
             "select_on": self.select_on,
             "parts": self.parts,
         }
@@ -188,7 +194,7 @@ class Prompt:
         metadata = {key: json.loads(value) for key, value in stored.items()}
         if metadata.pop("checksum", None) != _checksum(tensors, metadata):
             raise ValueError("its checksum does not match")
-        preparation = (_PREPARATION_OF_FORMAT_1 if version == 1 else {}) | metadata["preprocess"]
+        preparation = _UNSTATED_PREPARATION | metadata["preprocess"]
         params, described = metadata["params"], {}
         if _DESCRIBED in metadata:
             described = dict(zip(metadata[_DESCRIBED], tensors.pop(_DESCRIBED).numpy(), strict=True))
@@ -203,11 +209,12 @@ class Prompt:
             preparation["frames"],
             metadata["select_on"],
             preparation["clean_text"],
-            TypeAdapter(PixelScale).validate_python(preparation["pixel_range"]),
+            TypeAdapter(PixelRules).validate_python(preparation),
             # A file that lists none is from before plugins could act in inference.
             metadata.get("parts") or BUILT_IN.parts_of(params).for_inference().names(),
             described,
             calibration,
+            Grouping(**metadata["grouping"]) if "grouping" in metadata else UNGROUPED,
         )
 
 

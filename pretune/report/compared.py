@@ -35,7 +35,9 @@ def _findings(result: "HeadToHead") -> Iterator[str]:
         yield f"The difference in {metric} is within noise."
     else:
         leader = "A" if decisive.difference > 0 else "B"
-        yield f"{leader} is better in {metric}{'' if seeds > 1 else ', on one seed'}."
+        yield (
+            f"{leader} is better in {metric}." if seeds > 1 else f"{leader}'s prompt is ahead in {metric}, on one seed."
+        )
     if seeds > 1:
         yield (
             f"The intervals cover {seeds} seeds of each and {result.images:,} common test images. They compare these "

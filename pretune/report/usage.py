@@ -11,6 +11,7 @@ from pretune.inference.assessment import Assessment
 from pretune.inference.nearest import Word
 from pretune.report.cells import UNTRAINED, all_class_text, marked, percent, score_text
 from pretune.report.tables import printable, table
+from pretune.report.wording import interval_text
 
 _CONFUSIONS = 10
 
@@ -22,16 +23,18 @@ def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableTyp
     left = (
         len("999  ")
         + max(len("Class"), *(cell_len(printable(each.name)) for each in classes))
-        + len(" *  Images  Recall")
+        + len(" *  Images  Recall  100.0 to 100.0")
     )
     small = left + sum(len(str(widest)) + 2 for widest in columns) <= width
     numbers = [str(number) for number in range(1, len(classes) + 1)]
     rows = [
-        [number, marked(each.name, each.trained), str(each.images), percent(each.recall)]
+        [number, marked(each.name, each.trained), str(each.images), percent(each.recall), _interval(each.interval)]
         + [str(count or ".") for count in row if small]
         for number, each, row in zip(numbers, classes, result.confusion, strict=True)
     ]
-    yield table([">", "Class", ">Images", ">Recall", *(f">{number}" for number in numbers if small)], rows)
+    yield table(
+        [">", "Class", ">Images", ">Recall", ">95% interval", *(f">{number}" for number in numbers if small)], rows
+    )
     lines = ["Numbered columns count the images that were taken for each class."] if small else []
     lines += [UNTRAINED] if any(each.trained is False for each in classes) else []
     if not small:
@@ -43,11 +46,20 @@ def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableTyp
             yield table(["Class", "Most often taken for", ">Images"], rows)
         lines.append("--json has the whole confusion matrix.")
     lines.append(f"\nAmong all {len(classes)} names: {all_class_text(result.accuracy, result.balanced_accuracy)}")
+    grouped = f", which form {result.groups:,} groups" if result.groups < sum(each.images for each in classes) else ""
+    lines.append(
+        f"95% intervals over these images{grouped}: accuracy {_interval(result.accuracy_interval)}, "
+        f"balanced accuracy {_interval(result.balanced_interval)}"
+    )
     if result.test.h is not None:
         lines.append(f"Each half among its own names: {score_text(result.test)}")
     if result.fitted_images:
         lines.append(f"The model was fitted on {result.fitted_images:,} of these images, so these scores flatter it.")
     yield Text("\n" + "\n".join([*lines, *result.provenance.remarks()]))
+
+
+def _interval(ends: tuple[float, float] | None) -> str:
+    return interval_text(*ends) if ends else ""
 
 
 def word_table(vectors: list[list[Word]]) -> RenderableType:

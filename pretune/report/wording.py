@@ -79,9 +79,19 @@ def classifier_facts(quality: Quality, verdict: Verdict, best_trial: int | None)
 
 
 def _estimate(estimate: Estimate, quality: Quality, kind: str = "") -> str:
-    interval = f"95% interval {percent(estimate.low)} to {percent(estimate.high)}"
+    interval = f"95% interval {interval_text(estimate.low, estimate.high)}"
     covered = f" of only {estimate.classes:,} of the {quality.classes:,} classes" * (estimate.classes < quality.classes)
-    return f"{percent(estimate.balanced)} ({interval}) on {estimate.images:,} {kind}images{covered}"
+    return (
+        f"{percent(estimate.balanced)} ({interval}) on {estimate.images:,} {kind}images{covered}{in_groups(estimate)}"
+    )
+
+
+def interval_text(low: float, high: float) -> str:
+    return f"{percent(low)} to {percent(high)}"
+
+
+def in_groups(estimate: Estimate) -> str:
+    return f" in {estimate.groups:,} group{'s' * (estimate.groups > 1)}" if estimate.groups < estimate.images else ""
 
 
 def comparison_text(comparison: Comparison, verdict: Verdict) -> str:
@@ -91,7 +101,7 @@ def comparison_text(comparison: Comparison, verdict: Verdict) -> str:
     leader = verdict.best.name if comparison.difference > 0 else comparison.rival
     finding = f"{leader} is better" if verdict.confirmed else f"{leader} is better on this seed"
     if comparison.within_noise:
-        finding = "within noise"
+        finding = "within noise" if comparison.low <= 0 <= comparison.high else "one seed cannot tell which is better"
     return f"{start} (95% interval {signed(comparison.low)} to {signed(comparison.high)}): {finding}."
 
 

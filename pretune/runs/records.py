@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pretune.config.settings import SETTINGS
+from pretune.data.dataset import Placement
 from pretune.data.draw import Shots
-from pretune.data.pixel_range import EACH, PixelScale
+from pretune.data.pixel_range import EACH, PixelRules, PixelScale
 from pretune.data.provenance import Provenance
 from pretune.features.variant import VARIED
 from pretune.parts.core.parameter import Params, same_configuration
@@ -17,8 +18,11 @@ if TYPE_CHECKING:
     from pretune.data.inspection import Picture
     from pretune.data.selection import Selection
 
-FORMAT_VERSION = 2
-"""Format 2 added fields, whose defaults are what format 1 meant."""
+FORMAT_VERSION = 3
+"""Each format added fields, whose defaults are what the earlier ones meant."""
+
+UNSTATED_SETTINGS = {"near_copies": False, "stratify": False, "deep_colour": False, "fourth_band": "alpha"}
+"""The values that a search ran with if it does not name these settings. They are not today's defaults."""
 
 PROBE: Params = {"method": "linear_probe"}
 
@@ -140,6 +144,10 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     """The version of this format."""
 
+    def __post_init__(self) -> None:
+        for name in ("identity", "latest"):
+            object.__setattr__(self, name, UNSTATED_SETTINGS | getattr(self, name))
+
     @property
     def parameters(self) -> dict[str, Any]:
         """The latest version's. A backbone or an augmentation is among them if it is a choice."""
@@ -204,15 +212,45 @@ class Listing:
     pool_labels: list[int] = field(default_factory=list)
     contents: dict[str, str] = field(default_factory=dict, compare=False)
     """The start of the hash of each image that any draw uses, by path, to name those that change."""
+    groups: list[int] = field(default_factory=list, compare=False)
+    """The number of each test image's group. Without these, each image is on its own."""
+    pool_groups: list[int] = field(default_factory=list, compare=False)
+    placement: Placement = field(default_factory=Placement, compare=False)
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     @classmethod
     def of(cls, selection: "Selection", *other_draws: "Selection") -> Self:
+        from pretune.data.selection import group_numbers  # which reading a listing should not wait for
+
         classes, pool = selection.classes, selection.shots if selection.dataset.pooled else []
-        used = (picture for each in (selection, *other_draws) for picture in (*each.shots, *each.val, *each.test))
-        contents = {picture.example.name: picture.digest[:12] for picture in used}
-        tested = _listed(selection.test)
-        return cls(classes.names, classes.base_count, *tested, selection.pixel_range, *_listed(pool), contents)
+        contents = {name: digest for each in (selection, *other_draws) for name, digest in _contents(each).items()}
+        groups = group_numbers([*pool, *selection.test])
+        return cls(
+            classes.names,
+            classes.base_count,
+            *_listed(selection.test),
+            selection.pixels.pixel_range,
+            *_listed(pool),
+            contents,
+            groups[len(pool) :],
+            groups[: len(pool)],
+            selection.dataset.placement,
+        )
+
+    @property
+    def pixels(self) -> PixelRules:
+        return PixelRules(self.pixel_range)
+
+    @property
+    def test_groups(self) -> list[int]:
+        return self.groups or [*range(len(self.labels))]
+
+    def has_images_of(self, selection: "Selection") -> bool:
+        return not self.contents or _contents(selection).items() <= self.contents.items()
+
+
+def _contents(selection: "Selection") -> dict[str, str]:
+    return {each.example.name: each.digest[:12] for each in (*selection.shots, *selection.val, *selection.test)}
 
 
 def _listed(pictures: "list[Picture]") -> tuple[list[str], list[int]]:

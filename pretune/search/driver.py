@@ -60,7 +60,7 @@ def search(
     tracker = BufferedTracker(tracking_uri or folder_uri(folder.path), observer)
     if tracking_uri:
         tracker.connect()
-    variants = Variants(spec, observer)
+    variants = Variants(spec, observer, latest.listings())
     spec = variants.spec
     ray = RayExecutor(spec, address, folder.path / "ray.log", observer)
 

@@ -208,7 +208,7 @@ class Inputs:
 
     def _reader(self, selection: Selection, extractors: Extractors | None) -> Reader:
         resize, frames, as_published = self.spec.settings.resize, self.spec.settings.frames, selection.dataset.benchmark
-        return Reader(self.backbone, self.compute, resize, frames, as_published, selection.pixel_range, extractors)
+        return Reader(self.backbone, self.compute, resize, frames, as_published, selection.pixels, extractors)
 
     def _note_few_views(self, views: int) -> None:
         if views < self._epochs:

@@ -9,13 +9,14 @@ from pretune.config.space import Choice
 from pretune.config.spec import Spec, earlier_specs, load_spec
 from pretune.errors import InputError
 from pretune.features.variant import VARIED
+from pretune.kinds import spell
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Part
 from pretune.paths import user_path
 from pretune.runs.decision.confirmation import seeds_begun
 from pretune.runs.editing import own_augment
 from pretune.runs.folder import SearchFolder
-from pretune.runs.records import Manifest, Record
+from pretune.runs.records import UNSTATED_SETTINGS, Manifest, Record
 from pretune.runs.storage import Storage
 
 
@@ -77,8 +78,20 @@ def _begun(specs: list[Spec], outs: Sequence[Path], in_storage: bool) -> tuple[S
             folder = SearchFolder(user_path(path))
             manifest = stored_manifest(folder, storage_of(spec, folder) if in_storage else None)
             if manifest and manifest.edition == spec.edition:
+                spec = _with_stored_values(spec, manifest, path)
                 return (spec if spec.edition == EDITION else _announced(spec, path)), path
     return None
+
+
+def _with_stored_values(spec: Spec, manifest: Manifest, path: Path) -> Spec:
+    """A search goes on splitting and reading its images as it began to, whatever the defaults are today."""
+    stored = {key: manifest.identity[key] for key in UNSTATED_SETTINGS if key not in spec.given}
+    if not (kept := {key: value for key, value in stored.items() if value != getattr(spec.settings, key)}):
+        return spec
+    note = f"{path} keeps the settings that it began with: {spell(kept)[1:-1]}. For today's, give a new --out."
+    if "near_copies" in kept:
+        note += " If its data has near-copies, they flatter its scores."
+    return replace(spec, settings=replace(spec.settings, **kept), notes=[note, *spec.notes])
 
 
 def _announced(spec: Spec, path: Path) -> Spec:

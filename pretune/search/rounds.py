@@ -38,6 +38,10 @@ class Round:
     def manifest(self) -> Manifest | None:
         return stored_manifest(self.folder, self.storage)
 
+    def listings(self) -> list[Listing | None]:
+        manifest = self.manifest()
+        return [*map(self._listing, manifest.datasets)] if manifest else []
+
     def entered(self, variants: Variants, observer: Observer) -> tuple[Self, Manifest]:
         """Return the round to work in, this or the next, and its manifest. Only whoever holds the lock may."""
         folder, new, inputs = self.folder, variants.manifest(), variants.first
@@ -69,14 +73,13 @@ class Round:
             return False
         if not {*stored.known_backbones.values()} & {*manifest.known_backbones.values()}:
             return False
-        earlier = map(self._listing, stored.datasets)
-        return all(_names(old) & _names(new) for old, new in zip(earlier, listings.values(), strict=True))
+        return all(_names(old) & _names(new) for old, new in zip(self.listings(), listings.values(), strict=True))
 
     def _image_changes(self, manifest: Manifest, listings: dict[str, Listing]) -> list[str]:
         stored = self.manifest()
         if stored is None or stored.has_data_of(manifest):
             return []
-        pairs = zip(map(self._listing, stored.datasets), listings.values(), strict=False)
+        pairs = zip(self.listings(), listings.values(), strict=False)
         return [line for old, new in pairs if old for line in image_changes(old, new)]
 
     def _succeeded_by(self, manifest: Manifest) -> Manifest:

@@ -1,7 +1,8 @@
 """The images that some settings select, and all that is wrong with them. Importing this imports no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 
 from pretune.config.settings import PAPER_VAL_SHOTS
@@ -9,25 +10,32 @@ from pretune.config.spec import Spec
 from pretune.data import problems
 from pretune.data.check import DataCheck
 from pretune.data.classes import alike_warnings, arrange, is_code
-from pretune.data.dataset import Example
+from pretune.data.dataset import Example, Placement
 from pretune.data.draw import Draw, draw_shots
+from pretune.data.groups.splitting import split_by_groups
 from pretune.data.inspection import Picture
-from pretune.data.pixel_range import EACH, PixelScale
-from pretune.data.pooling import pooled
+from pretune.data.pixel_range import EACH
 from pretune.data.selection import Selection, select
 from pretune.data.sources import DIGITS, dataset_names, load_dataset
 from pretune.errors import InputError
 from pretune.runs.observer import Observer
+from pretune.runs.records import Listing
 
 
-def select_all(spec: Spec, observer: Observer) -> dict[str, dict[Draw, Selection]]:
-    """Return every draw that may be needed of every data set, by name, or refuse them all."""
+def select_all(
+    spec: Spec, observer: Observer, earlier: Sequence[Listing | None] = ()
+) -> dict[str, dict[Draw, Selection]]:
+    """Return every draw that may be needed of every data set, by name, or refuse them all.
+
+    A search that goes on gives its `earlier` listing of each, so that no image changes sides or brightness.
+    """
     settings = spec.settings
     draws, selections = [*settings.draws, *settings.fresh_draws], {}
-    for name, source in zip(dataset_names(settings.sources), settings.sources, strict=True):
+    listings = chain(earlier, repeat(None))
+    for name, source, listing in zip(dataset_names(settings.sources), settings.sources, listings, strict=False):
         prefix = f"{name}: " if settings.sources[1:] else ""
         try:
-            found = dict(zip(draws, _checked_draws(spec, source, draws, observer), strict=True))
+            found = dict(zip(draws, _checked_draws(spec, source, draws, observer, listing), strict=True))
             # Other seeds' draws would repeat these warnings, with other counts.
             first = [each for draw, each in found.items() if draw.seed == draws[0].seed]
             for text in dict.fromkeys(text for each in first for text in (*each.notes, *each.warnings)):
@@ -42,13 +50,21 @@ def select_all(spec: Spec, observer: Observer) -> dict[str, dict[Draw, Selection
     return selections
 
 
-def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observer) -> Iterator[DataCheck]:
+def _checked_draws(
+    spec: Spec, source: str, draws: list[Draw], observer: Observer, earlier: Listing | None = None
+) -> Iterator[DataCheck]:
     settings = spec.settings
     observer.stage(f"Reading {source}")
     dataset = load_dataset(source, settings.reading)
-    if settings.cross_validates:
-        dataset = pooled(dataset)
     classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes, dataset.words)
+    dataset = split_by_groups(
+        dataset,
+        source,
+        settings.grouping,
+        pooled=settings.cross_validates,
+        earlier=earlier.placement if earlier else Placement(),
+        steps=observer.images,
+    )
 
     notes = [*dataset.notes]
     if source == DIGITS and Path(DIGITS).is_dir():
@@ -65,7 +81,7 @@ def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observe
     of_descriptions = [*spec.descriptions.warnings(classes)] if spec.descriptions else []
 
     opened: dict[Example, Picture] = {}
-    scale: PixelScale = EACH if spec.edition == 1 else settings.pixel_scale
+    pixels = replace(settings.pixels, pixel_range=EACH) if spec.edition == 1 else settings.pixels
     for shots, seed in draws:
         # CoOp validates on no more images than it trains on.
         val_shots = min(shots, PAPER_VAL_SHOTS) if settings.protocol and shots != "all" else settings.val_shots
@@ -77,10 +93,12 @@ def _checked_draws(spec: Spec, source: str, draws: list[Draw], observer: Observe
             classes,
             skip_broken=settings.skip_broken,
             progress=progress,
-            pixel_range=scale,
+            pixels=pixels,
             opened=opened,
         )
-        scale = selection.pixel_range  # measured once, for all the draws
+        if earlier and not pixels.pixel_range and earlier.has_images_of(selection):
+            selection = replace(selection, pixels=replace(pixels, pixel_range=earlier.pixel_range))
+        pixels = selection.pixels  # measured once, for all the draws
         yield DataCheck(
             selection,
             [*problems.broken_errors(selection)] or [*problems.training_errors(selection, settings.select_on)],

@@ -12,7 +12,7 @@ from pretune.errors import InputError, bullets
 from pretune.features.variant import Variant
 from pretune.parts.core.parameter import Params
 from pretune.runs.observer import Observer
-from pretune.runs.records import Manifest
+from pretune.runs.records import Listing, Manifest
 from pretune.search.preparation import Inputs, backbone_of
 from pretune.search.selecting import select_all
 from pretune.training.cost import cost_refusal
@@ -29,8 +29,9 @@ class _Known:
 class Variants:
     """Every backbone is checked at the start. Only the first stays in memory, and the others are loaded on demand."""
 
-    def __init__(self, spec: Spec, observer: Observer) -> None:
-        self._observer, selections = observer, select_all(spec, observer)
+    def __init__(self, spec: Spec, observer: Observer, listings: Sequence[Listing | None] = ()) -> None:
+        """The `listings` are those of the search that goes on, if any."""
+        self._observer, selections = observer, select_all(spec, observer, listings)
         self._known: dict[str, _Known] = {}
         self._earlier: Sequence[Params] = ()
         refusals: dict[str, str] = {}

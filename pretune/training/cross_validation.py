@@ -67,11 +67,12 @@ class CrossValidation:
         task, final = self._task, self._final
         test_logits, test_labels = self._tested.evaluator.test_logits(), torch.tensor(task.test.labels)
         test = evaluate(test_logits, test_labels, task.classes.base_count)
-        temperature = fit_temperature(self._logits, self._labels)
+        temperature = fit_temperature(self._logits, self._labels, len({*task.groups[: len(self._labels)]}))
 
         plain = final.task.val
         features = final.evaluator.scorer().image_features(plain.views[0]).cpu()
-        calibration = calibration_of(temperature, features, torch.tensor(plain.labels), torch.tensor(task.marks))
+        labels, groups, marks = map(torch.tensor, (plain.labels, task.groups, task.marks))
+        calibration = calibration_of(temperature, features, labels, groups, marks)
         prompt = replace(final.prompt(), calibration=calibration)
 
         outcome = replace(

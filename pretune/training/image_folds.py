@@ -1,6 +1,7 @@
 """Tasks that hold out some of the shots, so that each is validated on once."""
 
 import random
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -34,14 +35,24 @@ class ImageFold:
 
 
 def image_folds(task: Task, seed: int) -> list[ImageFold]:
-    """Deal each class's shots to the folds in turn. Copies stay together, or one would give another away."""
-    labels = task.train.labels
-    _, firsts, picture_of = np.unique(task.marks[: len(labels), 0], return_index=True, return_inverse=True)
-    pictures = np.argsort(firsts).tolist()
-    random.Random(derive_seed(seed, "image folds")).shuffle(pictures)
-    pictures.sort(key=lambda picture: labels[firsts[picture]])
-    fold_of = (np.argsort(pictures) % FOLDS)[picture_of]
-    return [_fold(task, fold_of == number) for number in np.unique(fold_of)]
+    """Deal each class's groups to the folds, the largest first. A divided group would give its own labels away."""
+    labels, groups = task.train.labels.tolist(), task.groups[: len(task.train.labels)]
+    members = defaultdict[int, Counter[int]](Counter)
+    for at in np.sort(np.unique(task.marks[: len(labels), 0], return_index=True)[1]).tolist():  # copies count once
+        members[int(groups[at])][labels[at]] += 1
+    order = [*members]
+    random.Random(derive_seed(seed, "image folds")).shuffle(order)
+    order.sort(key=lambda group: (next(iter(members[group])), -members[group].total()))
+
+    dealt, sizes, fold_of = [Counter[int]() for _ in range(FOLDS)], [0] * FOLDS, np.zeros(groups.max() + 1, int)
+    for group in order:
+        own = members[group]
+        crowding = [sum(fold[label] * count for label, count in own.items()) for fold in dealt]
+        *_, emptiest = min(zip(crowding, sizes, range(FOLDS), strict=True))
+        dealt[emptiest].update(own)
+        sizes[emptiest] += own.total()
+        fold_of[group] = emptiest
+    return [_fold(task, fold_of[groups] == number) for number in np.unique(fold_of[groups])]
 
 
 def _fold(task: Task, is_held_out: NDArray[np.bool_]) -> ImageFold:

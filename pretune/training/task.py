@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
-from pretune.data.dataset import PLAIN_TEMPLATE
+from pretune.data.dataset import PLAIN_TEMPLATE, UNGROUPED, Grouping
 from pretune.data.draw import Draw
 from pretune.data.inspection import Picture, Progress
-from pretune.data.pixel_range import PixelScale
+from pretune.data.pixel_range import USUAL_RULES, PixelRules
 from pretune.data.provenance import Provenance
-from pretune.data.selection import Selection
+from pretune.data.selection import Selection, group_numbers
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader
@@ -70,12 +70,15 @@ class Task:
     """The shots without augmentation, if folds will validate on them."""
     paced_as: int | None = None
     """A fold's epoch has as many steps as one over so many shots: those of all the base classes."""
-    pixel_range: PixelScale = None
+    pixels: PixelRules = USUAL_RULES
     described: Described = field(default_factory=dict)
     spare: Split | None = None
     """The test images in the shots' views, if a classifier is in the end fitted to them too."""
     marks: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     """For cross-validation, the `Picture.marks` of the shots and then of the spare images."""
+    groups: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The numbers of those images' groups."""
+    grouping: Grouping = UNGROUPED
     objective: str = "h"
     """The setting of that name."""
 
@@ -124,10 +127,13 @@ def build_task(
         "val": Split([val], _labels(selection.validated)),
         "provenance": provenance(selection, backbone.identity),
         "plain_shots": plain_shots if folds else None,
-        "pixel_range": reader.pixel_range,
+        "pixels": reader.pixels,
+        "grouping": selection.dataset.grouping,
     }
     if selection.dataset.pooled:
-        drawn["marks"] = np.array([picture.marks for picture in (*selection.shots, *selection.spare)])
+        fitted = [*selection.shots, *selection.spare]
+        drawn["marks"] = np.array([picture.marks for picture in fitted])
+        drawn["groups"] = np.array(group_numbers(fitted))
     if like:
         backbone.image.module.cpu()
         return replace(like, **drawn)

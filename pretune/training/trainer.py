@@ -192,9 +192,10 @@ class Trainer:
             task.frames,
             task.provenance.select_on,
             self.tower.tokenizer.cleans,
-            task.pixel_range,
+            task.pixels,
             self.parts.for_inference().names(),
             task.described if self.parts.having(Part.frozen_features) else {},
+            grouping=task.grouping,
         )
 
     def save(self) -> dict[str, Any]:

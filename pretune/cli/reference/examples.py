@@ -15,6 +15,7 @@ _VALUES = {
     "columns.label": "species",
     "columns.split": "subset",
     "columns.group": "patient",
+    "group_level": "2",
     "base_classes": "[cat, dog]",
     "class_names": "{n01440764: tench}",
     "descriptions": "about.yaml",

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Mark, Matrix, Paragraph, Section, Strips, Table
 from pretune.report.sheets import Cell, Number, Sheet
-from pretune.runs.decision.quality import Answers, calibration_error, reliability
+from pretune.report.wording import interval_text
+from pretune.runs.decision.quality import Answers, calibration_error, recalls, reliability
 from pretune.runs.naming import subject
 from pretune.runs.records import ranked
 from pretune.runs.stored import StoredSearch
@@ -44,19 +45,36 @@ def confusion_section(answers: Answers) -> Section:
 
 def classes_section(answers: Answers) -> Section:
     names, labels, predicted = answers.listing.classes, answers.labels, answers.predicted
-    counted = (labels, predicted, labels[labels == predicted])
-    sizes, given, hits = (np.bincount(each, minlength=len(names)).tolist() for each in counted)
-    recalls = [100 * hit / size if size else None for hit, size in zip(hits, sizes, strict=True)]
-    precisions = [100 * hit / count if count else None for hit, count in zip(hits, given, strict=True)]
-    order = sorted(range(len(names)), key=lambda label: recalls[label] or 0)
-    rows: list[list[Cell]] = [[names[label], recalls[label], precisions[label], sizes[label]] for label in order]
-    strips = Strips([[Mark("bar", 0, recalls[label] or 0, "accent")] for label in order], 0, 100)
-    caption = (
-        "From the lowest recall up. Recall, which the bars show, is the share of a class's images that were found. "
-        "Precision is the share of the images given its name that belong to it."
+    found = recalls(predicted, labels, answers.groups)
+    given, hits = (
+        np.bincount(each, minlength=len(names)).tolist() for each in (predicted, labels[labels == predicted])
     )
-    sheet = Sheet(["Class", "Recall", "Precision", "Images"], rows)
-    return Section("Each class", [Table(sheet, caption, strips)], {"classes": sheet})
+    shown: list[list[Cell]] = []
+    exported: list[list[Cell]] = []
+    marks: list[list[Mark]] = []
+    for label in sorted(range(len(names)), key=lambda label: found[label].balanced if label in found else 0):
+        precision = 100 * hits[label] / given[label] if given[label] else None
+        if not (recall := found.get(label)):
+            shown.append([names[label], None, None, precision, 0, 0])
+            exported.append([names[label], None, precision, 0, 0, None, None])
+            marks.append([])
+            continue
+        counts = [precision, recall.images, recall.groups]
+        shown.append([names[label], recall.balanced, interval_text(recall.low, recall.high), *counts])
+        exported.append([names[label], recall.balanced, *counts, recall.low, recall.high])
+        dot = Mark("dot", recall.balanced, recall.balanced, "accent")
+        marks.append([Mark("line", recall.low, recall.high, "accent"), dot])
+    caption = (
+        "From the lowest recall up. Recall is the share of a class's images that were found, and its interval counts "
+        "groups of images. Precision is the share of the images given its name that belong to it."
+    )
+    table = Table(
+        Sheet(["Class", "Recall", "95% interval", "Precision", "Images", "Groups"], shown),
+        caption,
+        Strips(marks, 0, 100),
+    )
+    sheet = Sheet(["Class", "Recall", "Precision", "Images", "Groups", "Recall low", "Recall high"], exported)
+    return Section("Each class", [table], {"classes": sheet})
 
 
 def reliability_section(answers: Answers) -> Section:

@@ -58,7 +58,7 @@ def _tiles(answers: Answers, places: Iterable[int], examples: dict[str, Example]
 
     def tile(at: int) -> Tile | None:
         answer = f"{names[answers.predicted[at]]}, {answers.held_out.confidence[at]:.0%}"
-        return tile_of(examples[images[at]], answers.listing.pixel_range, names[labels[at]], answer)
+        return tile_of(examples[images[at]], answers.listing.pixels, names[labels[at]], answer)
 
     return [*islice(filter(None, (tile(at) for at in places if images[at] in examples)), count)]
 

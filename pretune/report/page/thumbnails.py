@@ -54,8 +54,7 @@ def _galleries(answers: Answers, source: str, reading: Reading, count: int, obse
         if places and not found:
             raise InputError(f"{source} lacks the search's test images, such as {listing.images[places[0]]}")
         made = (
-            tile_of(examples[listing.images[at]], listing.pixel_range, names[labels[at]], names[wrong[at]])
-            for at in found
+            tile_of(examples[listing.images[at]], listing.pixels, names[labels[at]], names[wrong[at]]) for at in found
         )
         tiles = [*islice(filter(None, made), count)]
         if found and not tiles:

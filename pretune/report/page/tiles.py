@@ -6,7 +6,7 @@ from pathlib import Path
 from pretune.data.dataset import SPLITS, Example
 from pretune.data.decoding import decode
 from pretune.data.files import is_video
-from pretune.data.pixel_range import PixelScale
+from pretune.data.pixel_range import PixelRules
 from pretune.data.reading import Reading
 from pretune.data.sources import is_path, load_dataset
 from pretune.data.video import decode_video
@@ -28,10 +28,10 @@ def examples_in(source: str, reading: Reading, observer: Observer) -> dict[str, 
     return {example.name: example for split in SPLITS for example in getattr(dataset, split)}
 
 
-def tile_of(example: Example, scale: PixelScale, truth: str, mistake: str) -> Tile | None:
+def tile_of(example: Example, pixels: PixelRules, truth: str, mistake: str) -> Tile | None:
     try:
         content = example.read()
-        image = decode_video(content, 1)[0] if is_video(example.name) else decode(content, scale)
+        image = decode_video(content, 1)[0] if is_video(example.name) else decode(content, pixels)
     except InputError:
         raise
     except Exception:  # decoders raise nearly every type on a damaged file

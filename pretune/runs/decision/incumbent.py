@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from pretune.runs.decision.intervals import Z_95, contributions
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Record, ranked
@@ -17,7 +19,7 @@ def standing_trial(records: list[Record], folder: SearchFolder, listings: dict[s
 
 def _pool_of(listing: Listing) -> Listing:
     """Return it as if its cross-validated images were the ones that are scored."""
-    return replace(listing, images=listing.pool, labels=listing.pool_labels)
+    return replace(listing, images=listing.pool, labels=listing.pool_labels, groups=listing.pool_groups)
 
 
 def _leads(trial: Record, first: Record, folder: SearchFolder, listings: dict[str, Listing]) -> bool:
@@ -27,5 +29,6 @@ def _leads(trial: Record, first: Record, folder: SearchFolder, listings: dict[st
         ours, theirs = (folder.held_out(run, name).predicted[: len(pool.labels)].astype(int) for run in (trial, first))
         differences = contributions(ours, pool) - contributions(theirs, pool)
         lead += differences.sum()
-        variance += (differences**2).sum()  # as in McNemar's test, which a few images cannot make certain
+        # As in McNemar's test, which a few groups cannot make certain.
+        variance += (np.bincount(pool.test_groups, differences) ** 2).sum()
     return lead > Z_95 * math.sqrt(variance)

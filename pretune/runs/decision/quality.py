@@ -1,6 +1,5 @@
 """How good a classifier is, by the answers of models that never saw the images."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.runs.decision.intervals import Z_95
+from pretune.runs.decision.intervals import effective_count, share_interval
 from pretune.runs.records import Listing
 from pretune.training.history import HeldOut
 
@@ -32,18 +31,24 @@ class Estimate:
     """The number of images that it rests on."""
     classes: int
     """The number of classes that have any of those images."""
+    groups: int
+    """The number of groups that those images form. The interval counts these."""
 
     @classmethod
-    def of(cls, predicted: Labels, labels: Labels) -> Self:
-        """Wilson's interval, for as many images in equal classes as would give the mean recall the same variance."""
-        sizes = np.bincount(labels)
-        present = sizes[sizes > 0]
-        share = float(np.mean(np.bincount(labels, predicted == labels)[sizes > 0] / present))
-        count = len(present) ** 2 / float(np.sum(1 / present))
-        middle = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
-        reach = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2)) / (1 + Z_95**2 / count)
-        balanced, low, high = (round(100 * each, 2) for each in (share, max(0.0, middle - reach), middle + reach))
-        return cls(balanced, low, high, len(labels), len(present))
+    def of(cls, predicted: Labels, labels: Labels, groups: Labels) -> Self:
+        """Wilson's interval, for as many independent images as would give the mean recall the same variance."""
+        weights = 1 / np.bincount(labels)[labels]
+        share = float(np.average(predicted == labels, weights=weights))
+        low, high = share_interval(share, effective_count(weights, groups))
+        return cls(round(100 * share, 2), low, high, len(labels), len(np.unique(labels)), len(np.unique(groups)))
+
+
+def recalls(predicted: Labels, labels: Labels, groups: Labels) -> dict[int, Estimate]:
+    """Return the recall of each class that has images, by its label."""
+    members = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+    return {
+        label: Estimate.of(predicted[own], labels[own], groups[own]) for label, own in enumerate(members) if len(own)
+    }
 
 
 @dataclass(frozen=True)
@@ -92,10 +97,14 @@ class Answers:
     def predicted(self) -> Labels:
         return self.held_out.predicted.astype(np.int64)
 
+    @cached_property
+    def groups(self) -> Labels:
+        return np.array([*self.listing.pool_groups, *self.listing.groups] or range(len(self.labels)), np.int64)
+
     def quality(self, fitted_images: int) -> Quality:
-        pooled, predicted, labels = len(self.listing.pool), self.predicted, self.labels
-        test = Estimate.of(predicted[pooled:], labels[pooled:]) if self.listing.images else None
-        validated = Estimate.of(predicted[:pooled], labels[:pooled])
+        pooled, predicted, labels, groups = len(self.listing.pool), self.predicted, self.labels, self.groups
+        test = Estimate.of(predicted[pooled:], labels[pooled:], groups[pooled:]) if self.listing.images else None
+        validated = Estimate.of(predicted[:pooled], labels[:pooled], groups[:pooled])
         error = calibration_error(self.held_out.confidence, predicted == labels)
         return Quality(test, validated, round(error, 4), len(self.listing.classes), fitted_images, len(self.suspects))
 

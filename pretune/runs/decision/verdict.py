@@ -8,7 +8,7 @@ import numpy as np
 
 from pretune.runs.decision.figures import Standing, standing_of
 from pretune.runs.decision.groups import GroupKind, RunGroup
-from pretune.runs.decision.intervals import contributions, half_width, variance_of_sum
+from pretune.runs.decision.intervals import ImageNoise, contributions, difference_interval
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Listing, Record
 
@@ -17,7 +17,10 @@ Metric = Literal["h", "base", "new", "all", "balanced"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The best configuration against one rival, paired by seed and by image."""
+    """The best configuration against one rival, paired by seed and by image.
+
+    A verdict's intervals are so wide that all of them together hold 95% of the time.
+    """
 
     rival: str
     """The rival's name."""
@@ -30,7 +33,9 @@ class Comparison:
     high: float | None
     """The upper end of the 95% interval, or `null` if there is too little to estimate one."""
     within_noise: bool
-    """Whether the difference could be chance, because its interval includes 0 or is not known."""
+    """Whether the difference could be chance: its interval includes 0 or is not known, or the rival was trained too and
+    there is only one seed.
+    """
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def verdict_of(
     rivals = [each for each in others if each.runs and (each.kind != "trial" or each.title or each is runner_up)]
     outcomes = [run.outcome for run in best.runs if run.outcome]
     metric = cast(Metric, "balanced" if any(each.balanced for each in outcomes) else objective)
-    tested = _tested(best.runs[0], metric) is not None
+    tested, confirmed = _tested(best.runs[0], metric) is not None, len(best.ended) > 1
 
     def figure(run: Record) -> float:
         return _tested(run, metric) or 0 if tested else _validated(run)
@@ -91,22 +96,25 @@ def verdict_of(
         if not pairs:
             return None
         differences = [figure(run) - figure(other) for run, other in pairs]
-        mean, variance = fmean(differences), _image_variance(pairs, folder, listings, metric) if tested else 0.0
-        if variance is None or (len(pairs) < 2 and (len(best.ended) > 1 or not tested)):
-            return Comparison(rival.name, rival.kind, round(mean, 2), None, None, True)
-        low, high = (round(mean + sign * half_width(differences, variance), 2) for sign in (-1, 1))
-        return Comparison(rival.name, rival.kind, round(mean, 2), low, high, low <= 0 <= high)
+        mean, noise = round(fmean(differences), 2), _image_noise(pairs, folder, listings, metric) if tested else None
+        # Without test images, seeds that agree exactly leave nothing to make an interval of.
+        is_known = noise is not None if tested else len({*differences}) > 1
+        if not is_known or (len(pairs) < 2 and confirmed):
+            return Comparison(rival.name, rival.kind, mean, None, None, True)
+        low, high = (round(end, 2) for end in difference_interval(differences, noise, len(rivals)))
+        could_be_the_seed = not confirmed and rival.kind != "zeroshot"
+        return Comparison(rival.name, rival.kind, mean, low, high, could_be_the_seed or low <= 0 <= high)
 
     standings = [*map(standing_of, groups)]
     return Verdict(
-        confirmed=len(best.ended) > 1,
+        confirmed=confirmed,
         metric=metric,
         val_metric="balanced" if any(each.val.h is None for each in outcomes) else metric,
         compared_on="test" if tested else "val",
         best=standings[0],
         standings=standings,
         comparisons=[comparison for rival in rivals if (comparison := compare(rival))],
-        redrawn=redrawn if len(best.ended) > 1 else [],
+        redrawn=redrawn if confirmed else [],
         unconfirmed_leaders=unconfirmed_leaders,
     )
 
@@ -121,10 +129,10 @@ def _validated(record: Record) -> float:
     return round(record.outcome.objective, 2)
 
 
-def _image_variance(
+def _image_noise(
     pairs: list[tuple[Record, Record]], folder: SearchFolder, listings: dict[str, Listing], metric: Metric
-) -> float | None:
-    variances = []
+) -> ImageNoise | None:
+    datasets = []
     for name, listing in listings.items():
         differences = []
         for run, other in pairs:
@@ -132,5 +140,5 @@ def _image_variance(
             if ours is None or theirs is None:
                 return None
             differences.append(contributions(ours, listing, metric) - contributions(theirs, listing, metric))
-        variances.append(variance_of_sum(np.mean(differences, axis=0), listing))
-    return sum(variances) / len(variances) ** 2 if variances else None
+        datasets.append(ImageNoise.of(np.mean(differences, axis=0), listing, metric))
+    return ImageNoise.of_mean(datasets) if datasets else None

@@ -1,0 +1,1 @@
+"""Which images belong together, and so must never be divided between training and scoring."""

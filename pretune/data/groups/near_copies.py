@@ -1,0 +1,210 @@
+"""Which images are near-copies of one another, and which merely look alike.
+
+Each image is tested against the few that resemble it most, and against the next file of its class. A pair is linked
+for one of three reasons.
+
+- It is a *copy*: the two match far better than either matches its other look-alikes.
+- It is two *frames*: the class's files match their neighbours far better than they match distant files.
+- It is *likely* to be part of a burst, or of many copies. Among digits or solar cells, strangers pass that test too.
+  So such links are dropped where they would join most of a class, or where the set that they make is not distinct.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from pretune.data.groups.neighbours import Index, Places, highest
+from pretune.data.groups.sketch import TURNS, ZOOMS, Pose, Sketch, mismatch, show_one_scene, turned_layouts, unit
+from pretune.data.inspection import Progress
+
+Pair = tuple[int, int]
+_Answer = TypeVar("_Answer")
+
+_FIRST_CANDIDATES, _CANDIDATES, _SCENE_CANDIDATES = 3, 10, 12
+# The highest mismatch of a copy, of what is nearly one, and of the next frame.
+_COPY, _NEAR, _FRAME = 0.2, 0.3, 0.5
+# A copy has at most this share of the mismatch of the sixth best match.
+_CROWD, _STANDS_OUT = 6, 0.3
+_SAME_COLOURS = 0.95
+# A class is made of videos if half its files have at most this share of a distant file's mismatch with the next.
+_FEWEST_FRAMES, _FRAME_SHARE, _DISTANT_PAIRS = 8, 0.7, 40
+_STRETCHES = 5
+_MOST_OF_A_CLASS, _MOST_WITH_STRANGERS = 0.8, 0.25
+_AT_ONCE = 256
+
+
+def find_near_copies(
+    sketches: Sequence[Sketch], labels: Sequence[int], progress: Progress = lambda *_: None
+) -> tuple[Places, list[int]]:
+    """Return a number for each image, which its near-copies share, and the labels of the classes that are all alike.
+
+    Each class's images must be in the order of their names.
+    """
+    search, count = _Search(sketches, np.array(labels), progress), len(labels)
+    sure, likely = [*search.copies(), *search.frames()], search.likely_pairs()
+    within = [pair for pair in likely if labels[pair[0]] == labels[pair[1]]]
+    widest = linked_sets(count, [*sure, *within])
+
+    sizes = np.bincount(widest)
+    leading_out = (pair for pair in (*likely, *search.pairs_below(_NEAR)) if widest[pair[0]] != widest[pair[1]])
+    with_strangers = np.bincount(widest[[*{image for pair in leading_out for image in pair}]], minlength=len(sizes))
+    is_distinct = (with_strangers <= _MOST_WITH_STRANGERS * sizes)[widest]
+    fills_class = _fills_its_class(widest, search.labels)
+
+    sets = linked_sets(count, [*sure, *(pair for pair in within if is_distinct[pair[0]] and not fills_class[pair[0]])])
+    # One video that fills its class is cut into stretches, since nothing could be scored otherwise.
+    is_whole = _fills_its_class(sets, search.labels)
+    for label in np.unique(search.labels[is_whole]):
+        frames = np.flatnonzero(is_whole & (search.labels == label))
+        if len(frames) >= _FEWEST_FRAMES:
+            sets[frames] = sets.max() + 1 + np.arange(len(frames)) * _STRETCHES // len(frames)
+    is_divided = np.bincount(sets)[sets] < sizes[widest]
+    return sets, np.unique(search.labels[fills_class & is_divided]).tolist()
+
+
+def _fills_its_class(sets: Places, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Tell of each image whether its set has most of its class."""
+    _, kinds, counts = np.unique(labels * (sets.max() + 1) + sets, return_inverse=True, return_counts=True)
+    return np.asarray(counts[kinds] > _MOST_OF_A_CLASS * np.bincount(labels)[labels])
+
+
+def linked_sets(count: int, pairs: Sequence[Pair]) -> Places:
+    """Give each of so many things a number, which is the same for all that any chain of pairs connects."""
+    ends = np.array(pairs, np.intp).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(pairs), bool), tuple(ends)), (count, count))
+    return np.asarray(connected_components(graph, directed=False)[1], np.intp)
+
+
+class _Search:
+    """The pairs that are worth testing, and the results of the tests. A pair has its lower place first."""
+
+    def __init__(self, sketches: Sequence[Sketch], labels: NDArray[np.int64], progress: Progress) -> None:
+        self._sketches, self.labels, self._progress = sketches, labels, progress
+        self._colours = unit(np.array([each.colours for each in sketches]))
+        self._classes = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+        self._mismatches: dict[Pair, float] = {}
+        self._look_alikes, self._poses = _look_alikes(sketches)
+
+        successive = [(pair, Pose()) for members in self._classes for pair in pairwise(members.tolist())]
+        self._measure([*self._posed(range(len(sketches)), _FIRST_CANDIDATES), *successive])
+        matched = {image for pair in self.pairs_below(_NEAR) for image in pair}
+        self._measure(self._posed(sorted(matched), _CANDIDATES))
+
+    def pairs_below(self, most: float) -> list[Pair]:
+        return [pair for pair, value in self._mismatches.items() if value <= most]
+
+    def copies(self) -> Iterator[Pair]:
+        """A shape in another colour is no copy, if it also has another label."""
+        for one, other in self.pairs_below(_COPY):
+            stands_out = self._mismatches[one, other] <= _STANDS_OUT * self._crowd[[one, other]].min()
+            same_colours = self._colours[one] @ self._colours[other] >= _SAME_COLOURS
+            if stands_out and (same_colours or self.labels[one] == self.labels[other]):
+                yield one, other
+
+    def frames(self) -> Iterator[Pair]:
+        """Yield the successive files of the classes that are made of videos."""
+        for members in self._classes:
+            pairs = [*pairwise(members.tolist())]
+            values = np.array([self._mismatches[pair] for pair in pairs])
+            if len(members) < _FEWEST_FRAMES or np.median(values) > _FRAME:
+                continue
+            is_linked = values <= min(_FRAME, _FRAME_SHARE * self._distant_mismatch(members))
+            if is_linked.mean() >= 0.5:
+                yield from (pairs[at] for at in np.flatnonzero(is_linked))
+
+    def likely_pairs(self) -> list[Pair]:
+        close = self.pairs_below(_COPY)
+        others = {*self._mismatches, *self._of_like_colours()}.difference(close)
+        untested = sorted(pair for pair in others if all(len(self._sketches[end].keypoints) for end in pair))
+        agree = self._tested(lambda pair: show_one_scene(self._sketches[pair[0]], self._sketches[pair[1]]), untested)
+        return [*close, *(pair for pair, is_one_scene in zip(untested, agree, strict=True) if is_one_scene)]
+
+    @cached_property
+    def _crowd(self) -> NDArray[np.float64]:
+        """Each image's sixth lowest mismatch."""
+        crowd, counts = np.ones(len(self.labels)), [0] * len(self.labels)
+        for pair in sorted(self._mismatches, key=self._mismatches.__getitem__):
+            for image in pair:
+                counts[image] += 1
+                if counts[image] == _CROWD:
+                    crowd[image] = self._mismatches[pair]
+        return crowd
+
+    def _distant_mismatch(self, members: Places) -> float:
+        """Return the lower quartile, over some files that are far apart in their class's order."""
+        count, generator = len(members), np.random.default_rng(0)
+        firsts = generator.integers(count, size=_DISTANT_PAIRS)
+        seconds = (firsts + generator.integers(count // 3, count // 2 + 1, size=_DISTANT_PAIRS)) % count
+        pairs = zip(members[firsts], members[seconds], strict=True)
+        values = [mismatch(self._sketches[one], self._sketches[other], Pose()) for one, other in pairs]
+        return float(np.quantile(values, 0.25))
+
+    def _posed(self, images: Iterable[int], count: int) -> Iterator[tuple[Pair, Pose]]:
+        for image in images:
+            found = zip(self._look_alikes[image].tolist(), self._poses[image].tolist(), strict=True)
+            yield from (((image, other), _POSES[pose]) for other, pose in islice(found, count) if other != image)
+
+    def _measure(self, posed: Iterable[tuple[Pair, Pose]]) -> None:
+        def measured(pair: Pair) -> float:
+            (one, other), pose = wanted[pair]
+            return mismatch(self._sketches[one], self._sketches[other], pose)
+
+        wanted: dict[Pair, tuple[Pair, Pose]] = {}
+        for ends, pose in posed:
+            if (pair := (min(ends), max(ends))) not in self._mismatches:
+                wanted.setdefault(pair, (ends, pose))
+        self._mismatches.update(zip(wanted, self._tested(measured, [*wanted]), strict=True))
+
+    def _of_like_colours(self) -> Iterator[Pair]:
+        """Another view of a scene has another layout, but much the same colours."""
+        for every in self._classes:
+            if members := [image for image in every.tolist() if len(self._sketches[image].keypoints)]:
+                colours = self._colours[members]
+                _, nearest = Index(colours).nearest(colours, min(len(members), _SCENE_CANDIDATES + 1))
+                for image, others in zip(members, nearest.tolist(), strict=True):
+                    pairs = ((image, members[at]) for at in others if members[at] != image)
+                    yield from ((min(pair), max(pair)) for pair in pairs)
+
+    def _tested(self, test: Callable[[Pair], _Answer], pairs: list[Pair]) -> list[_Answer]:
+        """Between its calls to OpenCV a test holds Python's lock, so more threads would gain nothing."""
+        batches, answers = (pairs[first : first + _AT_ONCE] for first in range(0, len(pairs), _AT_ONCE)), []
+        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+            for batch in pool.map(lambda batch: [*map(test, batch)], batches):
+                answers += batch
+                self._progress(len(answers), len(pairs))
+        return answers
+
+
+_POSES = [Pose(turn, zoom) for turn in range(TURNS) for zoom in ZOOMS]
+
+
+def _look_alikes(sketches: Sequence[Sketch]) -> tuple[Places, Places]:
+    """Return the images whose layout is most like each one's, and their places in `_POSES`. Itself fills any gaps."""
+    layouts = np.array([each.layouts() for each in sketches])
+    index, own = Index(layouts.reshape(-1, layouts.shape[-1])), np.arange(len(sketches))[:, None]
+    images: NDArray[Any] = own
+    poses: NDArray[Any] = np.zeros_like(own)
+    similarities: NDArray[Any] = np.zeros(own.shape, np.float32)
+    for turn in range(TURNS):
+        found, places = index.nearest(turned_layouts(layouts[:, 0], turn), _CANDIDATES + len(ZOOMS))
+        others, zooms = np.divmod(places, len(ZOOMS))
+        offered = (
+            np.hstack([similarities, found]),
+            np.hstack([images, others]),
+            np.hstack([poses, turn * len(ZOOMS) + zooms]),
+        )
+        # An image counts once, in its best pose.
+        order = np.lexsort((-offered[0], offered[1]))
+        similarities, images, poses = (np.take_along_axis(each, order, axis=1) for each in offered)
+        similarities[(np.diff(images, prepend=-1) == 0) | (images == own)] = 0
+        best = highest(similarities, _CANDIDATES)
+        similarities, images, poses = (np.take_along_axis(each, best, axis=1) for each in (similarities, images, poses))
+    return np.where(similarities > 0, images, own), poses

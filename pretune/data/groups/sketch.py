@@ -1,0 +1,192 @@
+"""A few kilobytes of an image, and the two tests that tell from them whether two images show the same thing."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+SIDE = 160
+"""Keypoints are sought in an image of this many pixels squared. Larger ones cost more, and found no more bursts."""
+TURNS = 8
+"""The ways in which an image can be mirrored and turned by right angles."""
+ZOOMS = (1.0, 0.85)
+"""The shares of its width and height at which an image's layout is taken, so that a crop resembles one of them."""
+
+_THUMBNAIL, _ROUGH, _LAYOUT = 48, 24, 8
+_COLOUR_LEVELS = 4
+_MOST_KEYPOINTS, _LEAST_AREA = 250, 80**2
+_KEYPOINT_BYTES = 2 + 16
+_LEAST_OVERLAP = 0.5
+# The very lowest frequencies would drown the others, and the mean counts for nothing.
+_WEIGHTS = np.hypot(*np.mgrid[:_LAYOUT, :_LAYOUT]).ravel() ** 0.5
+_FAINT = 0.01
+_CLEAR_LEAD, _SLACK, _MOST_ZOOM = 0.9, 0.03, 3.3
+# Two views of a scene agree in this many of 12 by 12 cells, which span this share of an image. The print on a
+# carton, which recurs in every photo of that product, spans less.
+_CELLS, _LEAST_CELLS, _LEAST_SPAN = 12, 9, 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Sketch:
+    """What is kept of an image."""
+
+    thumbnail: Bytes
+    """In grey, and squashed to a square."""
+    colours: Bytes
+    """The square roots of a colour histogram."""
+    keypoints: Bytes
+    """A row for each of SIFT's (Lowe, 2004): its place, and a bit for each value of its descriptor."""
+
+    @classmethod
+    def of(cls, image: Image.Image) -> Self:
+        scale = min(1.0, SIDE / math.sqrt(image.width * image.height))
+        small = image.resize([math.ceil(scale * side) for side in image.size], Image.Resampling.BILINEAR)
+        grey = np.asarray(small.convert("L"))
+        side = max(_LAYOUT, min(_THUMBNAIL, math.isqrt(grey.size)))
+        counts = cv2.calcHist([np.asarray(small)], [0, 1, 2], None, [_COLOUR_LEVELS] * 3, [0, 256] * 3)
+        colours = 255 * np.sqrt(counts.ravel() / grey.size)
+        return cls(_resized(grey, side), colours.astype(np.uint8), _keypoints(grey))
+
+    def to_bytes(self) -> bytes:
+        return bytes([len(self.thumbnail)]) + b"".join(map(bytes, (self.thumbnail, self.colours, self.keypoints)))
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self | None:
+        """Return `None` for bytes that cannot be one."""
+        side, values = int.from_bytes(stored[:1]), np.frombuffer(stored[1:], np.uint8)
+        thumbnail, colours, keypoints = np.split(values, [side**2, side**2 + _COLOUR_LEVELS**3])
+        if side < _LAYOUT or len(colours) < _COLOUR_LEVELS**3 or len(keypoints) % _KEYPOINT_BYTES:
+            return None
+        return cls(thumbnail.reshape(side, side), colours, keypoints.reshape(-1, _KEYPOINT_BYTES))
+
+    def layouts(self) -> Floats:
+        """Return the lowest frequencies of its light and dark, as unit vectors: [zooms, 64]."""
+        side, found = len(self.thumbnail), []
+        for zoom in ZOOMS:
+            margin = round(side * (1 - zoom) / 2)
+            middle = self.thumbnail[margin : side - margin, margin : side - margin].astype(np.float32)
+            frequencies = cv2.dct(_resized(middle, 2 * _LAYOUT))[:_LAYOUT, :_LAYOUT]
+            found.append(frequencies.ravel() * _WEIGHTS)
+        return unit(np.array(found))
+
+
+class Pose(NamedTuple):
+    """Roughly how one image lies on another."""
+
+    turn: int = 0
+    zoom: float = 1.0
+    """The share of the other's width and height that it shows."""
+
+
+def unit(rows: NDArray[Any]) -> Floats:
+    rows = rows.astype(np.float32)
+    return np.asarray(rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(min=_FAINT))
+
+
+def turned_layouts(layouts: Floats, turn: int) -> Floats:
+    """Return those of the turned images. Mirroring changes the sign of the odd frequencies."""
+    signs = (-1) ** np.arange(_LAYOUT, dtype=np.float32)
+    grids = layouts.reshape(-1, _LAYOUT, _LAYOUT)
+    grids = grids.swapaxes(1, 2) if turn & 4 else grids
+    grids = grids * signs if turn & 1 else grids
+    grids = grids * signs[:, None] if turn & 2 else grids
+    return grids.reshape(layouts.shape)
+
+
+def mismatch(one: Sketch, other: Sketch, pose: Pose) -> float:
+    """Lay one image on the other, and return how far their fine detail differs: 0 for a copy, 1 for a stranger."""
+    side = min(len(one.thumbnail), len(other.thumbnail))
+    ours = _resized(_turned(one.thumbnail, pose.turn).astype(np.float32), side)
+    theirs = _resized(other.thumbnail.astype(np.float32), side)
+    if (warp := _warp_between(ours, theirs, pose.zoom)) is None:
+        return 1.0
+    backwards = cv2.WARP_INVERSE_MAP
+    laid = cv2.warpAffine(theirs, warp, (side, side), None, backwards | cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
+    overlap = cv2.warpAffine(np.ones_like(theirs), warp, (side, side), None, backwards | cv2.INTER_NEAREST) > 0
+    if overlap.mean() * min(1.0, np.linalg.det(warp[:, :2])) < _LEAST_OVERLAP:
+        return 1.0
+    difference = 1 - np.dot(_detail(ours, overlap), _detail(laid, overlap))
+    # Very few pixels often agree by chance.
+    return float(np.clip(difference * max(1, _ROUGH / side) ** 4, 0, 1))
+
+
+def show_one_scene(one: Sketch, other: Sketch) -> bool:
+    """Tell whether the same things lie in the same order over much of an image, as they do in a burst."""
+    if min(len(one.keypoints), len(other.keypoints)) < _LEAST_CELLS:
+        return False
+    ours, theirs = _matched_places(one.keypoints, other.keypoints)
+    if len(ours) < _LEAST_CELLS:
+        return False
+    warp, agrees = cv2.estimateAffine2D(ours, theirs, ransacReprojThreshold=_SLACK, maxIters=300, refineIters=0)
+    if warp is None:
+        return False
+    most, least = np.linalg.svd(warp[:, :2], compute_uv=False)
+    if most > 2 * least or not 1 / _MOST_ZOOM < least < _MOST_ZOOM:
+        return False
+    sides = [places[agrees[:, 0] > 0] for places in (ours, theirs)]
+    cells = min(len({*map(tuple, (places * _CELLS).astype(int).tolist())}) for places in sides)
+    span = max(cv2.contourArea(cv2.convexHull(places)) for places in sides)
+    return cells >= _LEAST_CELLS and span >= _LEAST_SPAN
+
+
+def _keypoints(grey: Bytes) -> Bytes:
+    sift = cv2.SIFT.create(_MOST_KEYPOINTS)
+    found, descriptors = sift.detectAndCompute(grey, None) if grey.size >= _LEAST_AREA else ((), None)
+    if descriptors is None or not found:
+        return np.zeros((0, _KEYPOINT_BYTES), np.uint8)
+    places = 255 * np.array([each.pt for each in found]) / grey.shape[::-1]
+    bits = np.packbits(descriptors > np.median(descriptors, axis=1, keepdims=True), axis=1)
+    return np.hstack([places.round().astype(np.uint8), bits])
+
+
+def _matched_places(ours: Bytes, theirs: Bytes) -> tuple[Floats, Floats]:
+    """Return the places of the keypoints whose nearest partner is clearly nearer than the next. None is used twice."""
+    distances, nearest = cv2.batchDistance(ours[:, 2:], theirs[:, 2:], cv2.CV_32S, normType=cv2.NORM_HAMMING, K=2)
+    clear = np.flatnonzero(distances[:, 0] < _CLEAR_LEAD * distances[:, 1])
+    clear = clear[distances[clear, 0].argsort(kind="stable")]
+    partners, firsts = np.unique(nearest[clear, 0], return_index=True)
+    first, second = np.array([ours[clear[firsts], :2] / 255, theirs[partners, :2] / 255], np.float32)
+    return first, second
+
+
+def _warp_between(ours: Floats, theirs: Floats, zoom: float) -> Floats | None:
+    """Refine a zoom into an affine map by the enhanced correlation coefficient (Evangelidis and Psarakis, 2008)."""
+    rough = min(_ROUGH, len(ours))
+    margin = (1 - zoom) * (rough - 1) / 2
+    warp = np.array([[zoom, 0, margin], [0, zoom, margin]], np.float32)
+    until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-3)
+    everywhere, smoothing = np.ones((rough, rough), np.uint8), 3
+    try:
+        cv2.findTransformECC(
+            _resized(ours, rough), _resized(theirs, rough), warp, cv2.MOTION_AFFINE, until, everywhere, smoothing
+        )
+    except cv2.error:  # which is how it says that the images are unrelated
+        return None
+    scale = len(ours) / rough
+    warp[:, 2] = scale * warp[:, 2] + (scale - 1) / 2 * (1 - warp[:, :2].sum(axis=1))
+    return warp
+
+
+def _detail(grey: NDArray[Any], within: NDArray[np.bool_]) -> Floats:
+    """Strong edges, which look-alikes share, are capped so that they count no more than texture."""
+    fine = cv2.GaussianBlur(grey, (0, 0), 0.7)
+    detail = (fine - cv2.GaussianBlur(fine, (0, 0), 1.5))[within]
+    cap = 0.25 * detail.std() + 0.3
+    return unit(detail / np.hypot(detail, cap))
+
+
+def _turned(grey: Bytes, turn: int) -> Bytes:
+    grey = grey.T if turn & 4 else grey
+    grey = grey[:, ::-1] if turn & 1 else grey
+    return np.ascontiguousarray(grey[::-1] if turn & 2 else grey)
+
+
+def _resized(grey: NDArray[Any], side: int) -> NDArray[Any]:
+    return cv2.resize(grey, (side, side), interpolation=cv2.INTER_AREA)

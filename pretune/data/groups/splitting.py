@@ -1,0 +1,217 @@
+"""Giving every image its group, and making splits that divide none."""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from pretune.data.cut import take_share, with_cut
+from pretune.data.dataset import SPLITS, Dataset, Example, Grouping, NearCopies, Placement
+from pretune.data.groups.finding import Steps, digests_of, near_copies_among
+from pretune.errors import InputError, some
+
+_TESTED_ONE_IN = 5
+_FEWEST_GROUPS = 3
+_MARK_LETTERS = 12
+
+_Digests = dict[str, str]
+"""Of the images' files, by name."""
+
+
+def split_by_groups(
+    dataset: Dataset, data: str, grouping: Grouping, *, pooled: bool, earlier: Placement, steps: Steps
+) -> Dataset:
+    """Return the data with its groups, and with any split that it lacked cut anew.
+
+    If it is `pooled` for cross-validation, all but the test images are training images. `earlier` is where the same
+    search has put the images before.
+    """
+    seeks = grouping.near_copies and not (dataset.benchmark or dataset.keeps_splits)
+    dataset = _uncut(replace(dataset, grouping=grouping), pooled=pooled)
+    every = sorted((example for split in SPLITS for example in getattr(dataset, split)), key=_in_order)
+    needs_digests = seeks or (pooled and dataset.cut)
+    digests = dict(zip((each.name for each in every), digests_of(every, steps), strict=True)) if needs_digests else {}
+
+    found = None
+    if seeks:
+        found = near_copies_among(every, [digests[each.name] for each in every], earlier.near_copies, steps)
+    named = _folders_at(grouping.level, every, data) if grouping.level else [None] * len(every)
+    group_of = _merged(every, named, found)
+    splits = {split: [replace(each, group=group_of[each.name]) for each in getattr(dataset, split)] for split in SPLITS}
+    dataset = replace(dataset, train=splits["train"], val=splits["val"], test=splits["test"])
+    dataset = replace(dataset, placement=Placement(found), notes=[*dataset.notes, *_group_notes(dataset)])
+    dataset = _without_shared(dataset, digests)
+    dataset = replace(dataset, warnings=[*dataset.warnings, *_group_warnings(dataset, found)])
+    if not pooled:
+        return with_cut(dataset, dataset.cut)
+    return _with_test_fifth(dataset, digests, earlier) if dataset.cut else dataset
+
+
+def _uncut(dataset: Dataset, *, pooled: bool) -> Dataset:
+    """Put back what was cut off before the groups were known."""
+    splits = {split: getattr(dataset, split) for split in SPLITS}
+    if pooled:
+        splits["train"], splits["val"] = [*dataset.train, *dataset.val], []
+    for split in dataset.cut if not pooled or "test" in dataset.cut else ():
+        every = [*splits["train"], *splits[split]]
+        splits["train"], splits[split] = sorted(every, key=lambda example: (example.label, example.name)), []
+    dataset = replace(dataset, train=splits["train"], val=splits["val"], test=splits["test"])
+    if not pooled:
+        return dataset
+    return replace(dataset, val_from_train=False, cut=[split for split in dataset.cut if split == "test"], pooled=True)
+
+
+def _in_order(example: Example) -> tuple[int, list[str | int], str]:
+    """By class, and then with frame 9 before frame 10."""
+    pieces = re.split(r"([0-9]{1,18})", example.name)
+    return example.label, [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], example.name
+
+
+def _folders_at(level: int, examples: Sequence[Example], data: str) -> list[str | None]:
+    """Return the name of the folder that each image is in, so many levels below the data's own."""
+    top = Path(data) if Path(data).is_dir() else Path(data).parent
+
+    def folder(example: Example) -> str | None:
+        path = Path(example.location)
+        folders = (path.relative_to(top) if path.is_relative_to(top) else PurePosixPath(example.name)).parts[:-1]
+        return folders[level - 1] if len(folders) >= level else None
+
+    names = [*map(folder, examples)]
+    counting = f"Count from 1, for the folders directly inside {top}."
+    if not any(names):
+        raise InputError(
+            f"group_level is {level}, but no image lies that deep. One is {examples[0].location}. {counting}"
+        )
+    if all(names) and len({*zip(names, (each.label for each in examples), strict=True)}) == len(
+        {each.label for each in examples}
+    ):
+        found = some([*dict.fromkeys(filter(None, names))])
+        raise InputError(
+            f"With group_level {level}, each class lies in one group ({found}), so none could be scored. {counting}"
+        )
+    return names
+
+
+def _merged(
+    examples: Sequence[Example], folders: Sequence[str | None], found: NearCopies | None
+) -> dict[str, str | None]:
+    """Return each image's group by its name. Groups that share an image are one, which has its first image's name."""
+    named = defaultdict[tuple[bool, str], list[int]](list)
+    for at, (example, folder) in enumerate(zip(examples, folders, strict=True)):
+        for is_folder, name in ((False, example.group), (True, folder)):
+            if name:
+                named[is_folder, name].append(at)
+    pairs = [(places[0], at) for places in (*named.values(), *(found.sets if found else ())) for at in places[1:]]
+    if not pairs:
+        return dict.fromkeys(example.name for example in examples)
+    from pretune.data.groups.near_copies import linked_sets
+
+    numbers = linked_sets(len(examples), pairs).tolist()
+    sizes, firsts = Counter(numbers), dict[int, str]()
+    return {
+        example.name: firsts.setdefault(number, example.name) if sizes[number] > 1 else None
+        for example, number in zip(examples, numbers, strict=True)
+    }
+
+
+def _group_notes(dataset: Dataset) -> Iterator[str]:
+    members = defaultdict[str, list[str]](list)
+    for example in (*dataset.train, *dataset.val, *dataset.test):
+        if example.group:
+            members[example.group].append(example.name)
+    if members:
+        largest, grouping = max(members.values(), key=len), dataset.grouping
+        cause = "share a group with" if grouping.names_groups else "are near-copies of"
+        groups = "1 group" if len(members) == 1 else f"{len(members):,} groups"
+        yield (
+            f"{sum(map(len, members.values())):,} images {cause} others, in {groups}. No group is divided between "
+            f"training and scoring. The largest has {len(largest):,} images: {some(largest, 3)}."
+        )
+
+
+def _group_warnings(dataset: Dataset, found: NearCopies | None) -> Iterator[str]:
+    if found and found.alike and not dataset.grouping.names_groups:
+        yield (
+            f"In these classes, nearly all the images resemble each other: "
+            f"{some([dataset.classes[label] for label in found.alike])}. If each is one video or one shoot, the scores "
+            "say little about new photos. Add others, and name the groups with group_level or columns.group."
+        )
+    sizes = Counter(example.label for example in dataset.train)
+    groups = Counter(label for label, _ in {(each.label, each.group or each.name) for each in dataset.train})
+    few = [label for label, count in sorted(groups.items()) if count < min(_FEWEST_GROUPS, sizes[label])]
+    if few and (dataset.cut or dataset.pooled):
+        listed = some([f"{dataset.classes[label]} ({groups[label]})" for label in few], 10)
+        yield f"Classes with too few groups to train, validate and test on different ones: {listed}. Add other photos."
+
+
+def _without_shared(dataset: Dataset, digests: _Digests) -> Dataset:
+    """A group that the data's own splits share stays in the last of them. `select` deals with equal files."""
+    later: dict[str | None, Example] = {}
+    kept: dict[str, list[Example]] = {}
+    lost, later_files = [], set[str | None]()
+    for split in reversed(SPLITS):
+        kept[split] = []
+        for example in getattr(dataset, split):
+            if example.group and example.group in later and digests.get(example.name, "") not in later_files:
+                lost.append(f"{example.name} with {later[example.group].name}")
+            else:
+                kept[split].append(example)
+        later = {example.group: example for example in kept[split]} | later
+        later_files |= {digests.get(example.name) for example in kept[split]}
+    if not lost:
+        return dataset
+    shared = "another image of their group" if dataset.grouping.names_groups else "a near-copy"
+    warning = f"Images that are left out, since a later split has {shared}: {len(lost):,} ({some(lost, 3)})."
+    if 2 * len(kept["train"]) < len(dataset.train):
+        warning += (
+            " That is most of the training images, so let pretune make the splits: put each class in one folder, or "
+            "give a table with --set columns.split=none."
+        )
+    return replace(dataset, train=kept["train"], val=kept["val"], warnings=[*dataset.warnings, warning])
+
+
+def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement) -> Dataset:
+    """Neither a new name, nor a new label, nor a copy of an image moves it from training to testing."""
+    members = defaultdict[str, list[Example]](list)
+    for example in dataset.train:
+        members[example.group or digests[example.name] or example.name].append(example)
+    groups = [*members.values()]
+
+    def digest(group: list[Example]) -> str:
+        return min(digests[example.name] for example in group)
+
+    if dataset.grouping.stratify:
+        groups.sort(key=lambda group: _mark(digest(group)))
+        tested = _stratified_fifth(groups, _earlier_side(digests, earlier))
+    else:
+        tested = [group for group in groups if digest(group) and int(digest(group), 16) % _TESTED_ONE_IN == 0]
+    names = {example.name for group in tested for example in group}
+    pool, test = ([each for each in dataset.train if (each.name in names) == is_tested] for is_tested in (False, True))
+
+    def marks(examples: list[Example]) -> set[str]:
+        return {_mark(text) for each in examples for text in (each.name, digests[each.name])}
+
+    placement = replace(dataset.placement, trained=sorted({*earlier.trained, *marks(pool)}), tested=sorted(marks(test)))
+    return replace(dataset, train=pool, test=test, placement=placement)
+
+
+def _earlier_side(digests: _Digests, earlier: Placement) -> Callable[[Example], str | None]:
+    """An image is known by its bytes, or if those are new, by its name."""
+    sides = dict.fromkeys(earlier.tested, "test") | dict.fromkeys(earlier.trained, "train")
+    return lambda example: sides.get(_mark(digests[example.name])) or sides.get(_mark(example.name))
+
+
+def _stratified_fifth(groups: list[list[Example]], side_of: Callable[[Example], str | None]) -> list[list[Example]]:
+    """Each class keeps two groups, so that one can be trained on while a fold holds out the other."""
+    sizes = Counter(example.label for group in groups for example in group)
+    wanted = {label: max(1, round(size / _TESTED_ONE_IN)) for label, size in sizes.items()}
+    sides = [{*map(side_of, group)} for group in groups]
+    barred = {at for at, known in enumerate(sides) if "train" in known}
+    first = [at for at, known in enumerate(sides) if "test" in known]
+    return [groups[at] for at in take_share(groups, wanted, keeping=2, first=first, barred=barred)]
+
+
+def _mark(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:_MARK_LETTERS]

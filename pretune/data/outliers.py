@@ -1,0 +1,41 @@
+"""Measuring the range of images with more than 8 bits, so that neither stuck pixels nor a few odd images move it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretune.data.pixel_range import Extent, PixelRange
+
+# Cameras and microscopes often keep 10 to 14 bits in 16. On the full scale such an image would be black.
+_WHITES = (255, 1023, 4095, 16383, 65535)
+_ODD_PIXELS, _ODD_SHARE = 64, 0.02
+_FEWEST_IMAGES = 8
+
+
+def usual_range(bands: Sequence[NDArray[Any]]) -> PixelRange:
+    """Return the lowest and highest value of an image, less its stuck pixels, lines and small patches."""
+    import cv2  # which only deep images should wait for
+
+    ends: list[float] = []
+    for band in bands:
+        smooth = cv2.medianBlur(band.astype(np.float32), 3).ravel()
+        odd = min(_ODD_PIXELS, int(_ODD_SHARE * smooth.size))
+        ends += _within_reach(band, *np.partition(smooth, [odd, -1 - odd])[[odd, -1 - odd]].tolist())
+    return min(ends), max(ends)
+
+
+def range_of(usual: Sequence[PixelRange], *, is_real: bool) -> PixelRange:
+    """Return one range for the images that have these usual ones."""
+    lows, highs = np.sort(usual, axis=0).T
+    odd = max(1, int(_ODD_SHARE * len(usual))) if len(usual) >= _FEWEST_IMAGES else 0
+    low, high = _within_reach(np.array(usual), lows[odd], highs[-1 - odd])
+    black, white = Extent(low, high, is_real).rounded_up(() if is_real else _WHITES)
+    return black, white if white > black else black + 1
+
+
+def _within_reach(values: NDArray[Any], low: float, high: float) -> PixelRange:
+    """Widen a range to the values that lie no farther beyond it than it is wide. The others are outliers."""
+    near = values[(values >= low - (high - low)) & (values <= high + (high - low))]
+    return (float(near.min()), float(near.max())) if near.size else (low, high)
