@@ -156,7 +156,9 @@ def test_the_draw_on_the_published_eurosat_split_is_coops(real_data, home, cli, 
     (home / "eurosat").mkdir(parents=True)
     split = json.loads((real_data / "splits/split_zhou_EuroSAT.json").read_text())
     (home / "eurosat/split_zhou_EuroSAT.json").write_text(json.dumps(split))
-    shown = json.loads(cli("data", "eurosat", "--set", "val_shots=4", "--set", f"seed={seed}", "--json").stdout)
+    shown = json.loads(
+        cli("data", "eurosat", "--set", "val_shots=4", "--set", f"seed={seed}", "--json", status=2).stdout
+    )
     assert hashlib.sha256("\n".join(shown["train"] + shown["val"]).encode()).hexdigest()[:12] == golden
     assert (shown["base"][-1], shown["new"][0], shown["published_split"]) == (
         "Industrial Buildings",

@@ -121,7 +121,7 @@ def test_heic_is_read_upright_under_any_name_or_refused_with_both_remedies(tmp_p
     for name in ("a/1.jpg", "b/2.jpg", "b/3.HEIC"):
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "data" / name).write_bytes(file.getvalue() + name.encode())
-    problems = "\n".join(json.loads(cli("data", "data", "--json").stdout)["problems"])
+    problems = "\n".join(json.loads(cli("data", "data", "--json", status=2).stdout)["problems"])
     assert "1.jpg: it is HEIC. Run 'pip install pillow-heif', or save it as JPEG" in problems
     assert "HEIC photos are ignored (1), such as b/3.HEIC. Run 'pip install pillow-heif', or save" in problems
     assert "Restore" not in problems

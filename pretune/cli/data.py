@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from pretune.cli import flags
 from pretune.config.spec import load_spec
@@ -41,7 +41,7 @@ def data(
 ) -> None:
     """Show the classes, splits and problems of some data.
 
-    It also shows how many images of each class a search would draw.
+    It also shows how many images of each class a search would draw. It exits with 2 if it finds errors.
 
     \b
     Examples:
@@ -68,3 +68,5 @@ def data(
         print(json.dumps(overview_document(check), indent=2))
     else:
         plain_console(sys.stdout).print(*overview(check), sep="")
+    if check.errors:
+        raise Exit(2)
