@@ -161,10 +161,19 @@ def test_a_competitions_test_images_have_no_labels(write, tmp_path):
 
 
 def test_folders_and_a_table_that_disagree_are_both_named(write):
-    folder = write("day{day}/{id}.jpg", {"labels.csv": ("path,label", "day{day}/{id}.jpg,{label}")})
-    with pytest.raises(InputError, match=r"day0, day1.*ant, bee.*labels.csv, use --set layout=table.*layout=classes"):
+    sites = {"train": "creek", "val": "ridge", "test": "ridge"}
+    folder = write("{split}/{id}.jpg", {"labels.csv": ("path,label", "{id}.jpg,{label}")}, sites)
+    with pytest.raises(InputError, match=r"creek, ridge.*ant, bee.*labels.csv, use --set layout=table.*layout=classes"):
         load_dataset(str(folder))
     assert_read(folder, Reading("table"), splits=None)
+    assert load_dataset(str(folder), Reading("classes")).classes == ["creek", "ridge"]
+
+
+def test_a_table_of_labels_wins_over_numbered_folders(write):
+    folder = write("day{day}/{id}.jpg", {"labels.csv": ("path,label", "day{day}/{id}.jpg,{label}")})
+    assert (
+        "day0, day1 are no classes. If they are, use --set layout=classes" in assert_read(folder, splits=None).notes[1]
+    )
     assert load_dataset(str(folder), Reading("classes")).classes == ["day0", "day1"]
 
 
@@ -232,7 +241,7 @@ def test_a_flag_of_training_leaves_the_rest_for_testing(write):
 @pytest.mark.parametrize(
     ("header", "row", "message", "reading"),
     [
-        ("pic,who,what", "{id}.jpg,user{day},{label}", "label. Its columns are pic, who, what", {"label": "What"}),
+        ("pic,who,what", "{id}.jpg,user{day},{label}", "'who' and 'what' could each be the label", {"label": "What"}),
         ("a,b,label", "{id}.jpg,x{id}.jpg,{label}", "'a' and 'b' could each be the path", {"path": "a"}),
         ("key,label", "{id},{label}", "plainly the path. Its columns are key, label", {"path": "key"}),
         ("", "{id}.jpg,user{day},{label}", "'2' and '3' could each be the label", {"label": "3"}),
@@ -279,8 +288,8 @@ def test_several_ones_in_a_one_hot_row_are_refused(write):
 @pytest.mark.parametrize(("header", "row"), [("path,label,is_valid", "{label},0"), ("path,ant,bee", "1,0")])
 def test_one_stray_cell_does_not_hide_a_column_of_flags(write, header, row):
     table = write("{id}.jpg", {"t.csv": (header, "{id}.jpg," + row)}) / "t.csv"
-    table.write_text(table.read_text().replace(",0\n", ",n/a\n", 1))
-    with pytest.raises(InputError, match=r"line 2: 'n/a' under .* is neither true nor false"):
+    table.write_text(table.read_text().replace(",0\n", ",maybe\n", 1))
+    with pytest.raises(InputError, match=r"line 2: 'maybe' under .* is neither true nor false"):
         load_dataset(str(table))
 
 
@@ -289,7 +298,9 @@ def test_a_slip_in_a_name_beside_a_number_changes_nothing_and_a_missing_label_is
     table.write_text(table.read_text().replace("ant", "ANT", 1))
     assert_read(table, splits=None)
     table.write_text(table.read_text().replace(",2,", ",#N/A,", 1))
-    assert "'#N/A' is taken for a class" in load_dataset(str(table)).warnings[0]
+    dataset = load_dataset(str(table))
+    assert (dataset.words, dataset.unlabelled) == (dict(zip("012", CLASSES, strict=True)), 1)
+    assert "If '#N/A' is a class" in dataset.warnings[0]
 
 
 def test_a_namesake_never_stands_in_for_an_image(write, tmp_path):
@@ -350,7 +361,7 @@ def test_columns_of_flags_do_not_silently_replace_the_labels(write):
 @pytest.mark.parametrize(
     ("header", "row", "message"),
     [
-        ("path;notes", "{id}.jpg;[{{'result': ['{label}']}}]", "the label is a nested record"),
+        ("path;label", "{id}.jpg;{{'a': {n}, 'b': '{label}'", "the label is a nested record"),
         ("path,label,is_valid_image", "{id}.jpg,{label},1", "or the rows that are sound"),
         ("path,label,phase", lambda each: f"{each['id']},{each['label']},{['train', 'eval'][each['day']]}", "'eval'"),
     ],
@@ -370,7 +381,7 @@ def test_a_test_table_with_placeholders_or_other_facts_gives_no_labels(write, tm
 def test_no_table_of_a_split_is_left_out_in_silence(write, tmp_path):
     write("img/{id}.jpg", {"train.csv": ("path,label", "img/{id}.jpg,{label}")})
     write("img/v{id}.jpg", {"holdout.csv": ("path,label", "img/v{id}.jpg,{label}")})
-    assert "holdout.csv lists other images" in load_dataset(str(tmp_path)).warnings[0]
+    assert "holdout.csv is not read. It lists other images" in load_dataset(str(tmp_path)).warnings[0]
     table = (tmp_path / "holdout.csv").rename(tmp_path / "dev.csv")
     assert [each.name for each in load_dataset(str(tmp_path)).val] == [f"img/v{each['id']}.jpg" for each in PHOTOS]
     table.write_text(table.read_text().replace("img/v", "gone/x"))

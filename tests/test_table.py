@@ -95,11 +95,13 @@ def test_paths_may_be_absolute_or_start_in_a_folder_beside_the_table(folders, tm
     [
         (text().encode("cp1252", "replace"), "Save it as 'CSV UTF-8'"),
         ("", "no header with a 'path' and a 'label'"),
-        (text([["image", "class", "category"], *ROWS]), "'class' and 'category' could each be the label"),
+        (
+            "image,class,category\ncat/1.png,cat,pet\ndog/1.png,dog,pet\n",
+            "'class' and 'category' could each be the label",
+        ),
         (text([["path", "label", "Label"], *ROWS]), "'label' and 'Label' could each be"),
         ("path,label\ncat/1.png,cat, tabby\n", "line 2: it has more cells"),
-        (text() + "cat/9.png,,train\n", "line 26: the label is empty"),
-        (text() + "cat/9.png,cat,\n", "line 26: the split is empty"),
+        (text() + ",cat,train\n", "line 26: the path is empty"),
         (text() + "cat/9.png,cat,holdout\n", "line 26: the split 'holdout' is not known"),
         (text() + "owl/0.png,007,test\n", "line 26: owl/0.png is on line 14 too, with another split"),
         (text() + "owl/0.png,cat,train\n", "with another label"),

@@ -82,7 +82,7 @@ def tidy(name: str) -> str:
 
 def is_code(name: str) -> bool:
     """Tell whether a class is called by a number or a WordNet id, which tell the model nothing."""
-    return bool(re.fullmatch(r"n?\d+", name))
+    return bool(re.fullmatch(r"n?\d+|\d+\.0+", name))
 
 
 def words(name: str) -> str:

@@ -58,3 +58,5 @@ class Dataset:
     """The data's own names for classes that it spells as numbers."""
     pooled: bool = False
     """Whether `train` holds the validation images too, for cross-validation."""
+    unlabelled: int = 0
+    """How many images were left out for want of a label."""

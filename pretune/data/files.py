@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import normpath
+from unicodedata import normalize
 
 from pretune.data import heic
 from pretune.errors import InputError
@@ -99,15 +100,22 @@ def _is_taken(name: str) -> bool:
     return is_image(name) and (heic.is_readable() or not name.lower().endswith(heic.ENDINGS))
 
 
-def image_root(listing: Path, images: Sequence[str], usual: Path | None = None) -> Path:
-    """Find where a file's paths start: beside it, or in one folder there, such as EuroSAT's `2750`."""
+def image_root(listing: Path, images: Sequence[str], usual: Path | None = None, home: Path | None = None) -> Path:
+    """Find where a file's paths start: in its `home`, which is beside it, or in one folder there, such as `2750`."""
+    home = home or listing.parent
     sample = images[:: max(1, len(images) // 20)]
-    expected = [*([usual] if usual else []), listing.parent]
-    folders = [*expected, *(listing.parent / name for name in children(listing.parent)[0])]
-    found = {folder: sum(lies_in(folder, image) for image in sample) for folder in folders}
-    most = max(found.values())
-    best = [folder for folder in found if found[folder] == most]
+    expected = [*([usual] if usual else []), home]
+    folders = [*expected, *(home / name for name in children(home)[0])]
+    spellings = [{image, normalize("NFC", image), normalize("NFD", image)} for image in sample]
+    found = {
+        folder: {at for at, own in enumerate(spellings) if any(lies_in(folder, each) for each in own)}
+        for folder in folders
+    }
+    most = max(map(len, found.values()))
+    best = [folder for folder in found if len(found[folder]) == most]
     if best[0] not in expected and len({folder.resolve() for folder in best}) > 1:
+        if not found[best[0]] & found[best[1]]:  # they are spread over the folders, rather than copied
+            return home
         raise InputError(
             f"The images that {listing.name} lists are in both {best[0]} and {best[1]}. "
             f"Move {listing.name} into the folder that you mean, and give it there as the data."

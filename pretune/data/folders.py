@@ -3,38 +3,46 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from pretune.data.classes import is_code, tidy
+from pretune.data.class_folders import ByClass, ClassFolders
+from pretune.data.classes import is_code
 from pretune.data.files import Walker, children, is_image
 from pretune.data.inventory import Inventory
+from pretune.data.masks import without_masks
+from pretune.data.reading import Reading
 from pretune.data.split_folders import INTO_FOLDERS, inside, split_folders
-from pretune.data.split_names import SPLIT_NAMES, name_words, split_in
+from pretune.data.split_names import SPLIT_NAMES, UNLABELLED, name_words, split_in
+from pretune.data.unlabelled import no_labels
+from pretune.data.whole_numbers import one_spelling
 from pretune.errors import InputError, some
 
-_Classes = dict[str, list[str]]
-_NO_CLASSES = {"images", "imgs", "masks", "annotations", "labels", "jpegimages", "thumbnails", "unsorted", "unlabeled"}
+_NO_CLASSES = {"images", "imgs", "masks", "annotations", "labels", "jpegimages", "thumbnails"}
 
 
-def read_folders(root: Path, layout: str = "auto") -> Inventory:
-    walker, warnings = Walker(root), list[str]()
-    if layout == "batches":
-        images = {"train": _of_batches(walker, warnings)}
-    elif layout != "classes" and (parts := split_folders(root, warnings, is_certain=layout == "splits")):
-        images = {split: _classes(walker, folder, warnings) for split, folder in parts.items()}
-        images = _without_unsorted(root, images, parts, warnings, is_certain=layout == "splits")
+def read_folders(root: Path, reading: Reading) -> Inventory:
+    found = ClassFolders(root, reading)
+    parts = {} if reading.layout in ("classes", "batches") else split_folders(root, reading, found.warnings)
+    if reading.layout == "batches":
+        images = {"train": found.within_each([inside(root, batch) for batch in children(root)[0]])}
+    elif parts:
+        images = _without_unsorted(found, _of_splits(found, parts), parts)
     else:
-        images = {"train": _classes(walker, "", warnings)}
-        if layout == "auto":
+        images = {"train": found.within("")}
+        if reading.finds_layout:
             images = _split_within_classes(images["train"]) or images
-            warnings += _nesting_warnings(root) if len(images) == 1 else []
-    inventory = Inventory(root, images)
+    warnings = [*found.warnings, *found.walker.warnings()]
+    inventory = Inventory(root, images, warnings, [*dict.fromkeys(found.notes)], unlabelled=frozenset(found.unlabelled))
+    inventory = without_masks(inventory.renamed(one_spelling(inventory.classes, reading)), reading)
     if len(inventory.classes) < 2:
-        found = f"only one class, '{inventory.classes[0]}'" if inventory.classes else "no class folder with images"
-        holders = [root / name for name in inventory.classes if (root / name).is_dir() and children(root / name)[0][1:]]
-        remedy = f"If the classes are in {holders[0]}, give that folder as the data." if holders else INTO_FOLDERS
-        raise InputError(" ".join([f"{root} has {found}, and at least two are needed. {remedy}", *walker.warnings()]))
-    if layout == "auto" and (odd := _doubtful(inventory.classes)):
-        warnings.append(f"These folders are taken for classes, and may be none: {some(odd)}. If so, move them away.")
-    return Inventory(root, images, warnings + walker.warnings())
+        raise _too_few_classes(inventory)
+    if not reading.finds_layout:
+        return inventory
+    if "train" in parts or len(images) == 1:
+        inventory = inventory.warned(*_nesting_warnings(inventory, parts.get("train", [""])[0]))
+    if odd := [name for name in _doubtful(inventory.classes) if name not in reading.named]:
+        return inventory.warned(
+            f"These folders are taken for classes, and may be none: {some(odd)}. If so, move them away."
+        )
+    return inventory
 
 
 def are_containers(names: list[str]) -> bool:
@@ -62,40 +70,52 @@ def unwrapped(root: Path) -> Path:
     return inner if inner.is_symlink() else unwrapped(inner)
 
 
-def _of_batches(walker: Walker, warnings: list[str]) -> _Classes:
-    classes = defaultdict[str, list[str]](list)
-    for batch in children(walker.root)[0]:
-        for name, images in _classes(walker, inside(walker.root, batch), warnings).items():
-            classes[name] += images
-    return classes
+def _too_few_classes(inventory: Inventory) -> InputError:
+    root, classes = inventory.root, inventory.classes
+    found = f"only one class, '{classes[0]}'" if classes else "no class folder with images"
+    holders = [root / name for name in classes if (root / name).is_dir() and children(root / name)[0][1:]]
+    remedy = f"If the classes are in {holders[0]}, give that folder as the data." if holders else INTO_FOLDERS
+    cause = f"{root} has {found}, and at least two are needed. {remedy}"
+    return InputError(" ".join([cause, *inventory.warnings, *inventory.notes]))
+
+
+def _of_splits(found: ClassFolders, parts: dict[str, list[str]]) -> dict[str, ByClass]:
+    tops = {folder.partition("/")[0] for folders in parts.values() for folder in folders}
+    if "" in tops:  # the training classes lie beside the other splits
+        later = {split: found.within_each(folders) for split, folders in parts.items() if split != "train"}
+        return {"train": found.within("", but=tops), **later}
+    others = [name for name in children(found.root)[0] if name not in tops]
+    for name in {*no_labels(others, found.reading), *(name for name in others if split_in(name)[0] == UNLABELLED)}:
+        found.unlabelled.update(Walker(found.root).images(name))
+    return {split: found.within_each(folders) for split, folders in parts.items()}
 
 
 def _without_unsorted(
-    root: Path, images: dict[str, _Classes], parts: dict[str, str], warnings: list[str], *, is_certain: bool
-) -> dict[str, _Classes]:
+    found: ClassFolders, images: dict[str, ByClass], parts: dict[str, list[str]]
+) -> dict[str, ByClass]:
     """A later split that has none of the training classes is not sorted into classes, as in `val/images`."""
     trained, kept = images.get("train", {}).keys(), dict(images)
     for split, classes in images.items():
-        folder, strangers = parts[split], [name for name in classes if name not in trained]
+        folder, strangers = parts[split][0], [name for name in classes if name not in trained]
         if not (trained and strangers):
             continue
-        if len(strangers) < len(classes) or (is_certain and strangers[1:]):
-            warnings.append(f"These folders in {folder} are classes without training images: {some(strangers)}.")
+        if len(strangers) < len(classes) or (found.reading.layout == "splits" and strangers[1:]):
+            found.warnings.append(f"These folders in {folder} are classes without training images: {some(strangers)}.")
         elif strangers[1:]:
             raise InputError(
-                f"{root / folder} has the folders {some(strangers)}, and none of the training classes, "
+                f"{found.root / folder} has the folders {some(strangers)}, and none of the training classes, "
                 f"{some([*trained])}. If they are those classes or unsorted images, name or sort them as in "
-                f"{parts['train']}. If they are classes of their own, use --set layout=splits."
+                f"{parts['train'][0]}. If they are classes of their own, use --set layout=splits."
             )
         else:
-            del kept[split]
-            warnings.append(f"{folder}/{strangers[0]} is no class, so its images are ignored as unlabelled.")
+            found.unlabelled.update(kept.pop(split)[strangers[0]])
+            found.warnings.append(f"{folder}/{strangers[0]} is no class, so its images are ignored as unlabelled.")
     return kept
 
 
-def _split_within_classes(classes: _Classes) -> dict[str, _Classes] | None:
+def _split_within_classes(classes: ByClass) -> dict[str, ByClass] | None:
     """Read `cat/train/1.jpg` beside `cat/test/2.jpg`, if every image lies so."""
-    images: dict[str, _Classes] = defaultdict(lambda: defaultdict(list))
+    images: dict[str, ByClass] = defaultdict(lambda: defaultdict(list))
     for name, paths in classes.items():
         for path in paths:
             if not (split := SPLIT_NAMES.get(path.split("/")[1].lower())):
@@ -104,33 +124,26 @@ def _split_within_classes(classes: _Classes) -> dict[str, _Classes] | None:
     return images if "train" in images and len(images) > 1 else None
 
 
-def _nesting_warnings(root: Path) -> list[str]:
-    """Batches, or splits under names of their own, would pass for classes."""
-    folders = children(root)[0]
+def _nesting_warnings(inventory: Inventory, parent: str) -> list[str]:
+    """Batches, initials, or splits under names of their own, would pass for classes."""
+    root, classes = inventory.root / parent, inventory.images.get("train", {})
+    folders = [name for name in children(root)[0] if name in classes]
     held = Counter(name for folder in folders for name in children(root / inside(root, folder))[0])
-    common = [name for name, count in held.items() if 2 * count > len(folders)]
-    if len(common) < 2:
+    if len(held) < 2:
         return []
+    with_photos = {path.rpartition("/")[0] for paths in classes.values() for path in paths}
+    used = {name for folder in with_photos for name in folder.split("/")}
+    inner = [name for name in held if name in used]
+    if not all(len(name) == 1 and name.isalpha() for name in folders):
+        inner = [name for name in inner if 2 * held[name] > len(folders)]
+    if len(inner) < 2:
+        return []
+    doubt = f"The classes are {some(folders)}, though each holds the folders {some(inner)}, or some of them."
+    if parent:
+        return [
+            f"{doubt} If those are the classes, move them up into their splits. --set layout=splits confirms the first."
+        ]
     return [
-        f"The classes are {some(folders)}, though each holds the folders {some(common)}, or some of them. If those are "
-        "the classes, use --set layout=batches, or rename the first train, val and test if they are splits. "
-        "--set layout=classes confirms the first."
+        f"{doubt} If those are the classes, use --set layout=batches, or rename the first train, val and test if they "
+        "are splits. --set layout=classes confirms the first."
     ]
-
-
-def _classes(walker: Walker, parent: str, warnings: list[str]) -> _Classes:
-    folders, files = children(walker.root / parent)
-    prefix = f"{parent}/" if parent else ""
-    if loose := [prefix + name for name in files if is_image(name)]:
-        warnings.append(f"Images that lie in no class folder are ignored: {some(loose)}.")
-    classes, empty, above = defaultdict[str, list[str]](list), [], ((walker.root / parent).resolve(),)
-    for folder in folders:
-        if any(0xD800 <= ord(letter) <= 0xDFFF for letter in folder):
-            raise InputError(f"The name of the folder {prefix + folder!a} in {walker.root} is not UTF-8. Rename it.")
-        if images := walker.images(prefix + folder, above):
-            classes[tidy(folder)] += images
-        else:
-            empty.append(prefix + folder)
-    if empty:
-        warnings.append(f"Folders without images are ignored: {some(empty)}.")
-    return classes

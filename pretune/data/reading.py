@@ -1,8 +1,13 @@
 """What the user has said about data that could be read in two ways."""
 
+import shlex
 from dataclasses import dataclass
+from functools import cached_property
 
-LAYOUTS = ("auto", "classes", "splits", "batches", "table")
+from pretune.data.classes import plain
+
+LITERAL = "literal"
+LAYOUTS = ("auto", "classes", "splits", "batches", "table", LITERAL)
 NO_COLUMN = "none"
 
 
@@ -19,10 +24,31 @@ class Reading:
     """The classes that `class_names` or `base_classes` name. Such a one is a class, even if it reads as "no label"."""
 
     @property
+    def is_literal(self) -> bool:
+        """Whether every name is a class as it is spelt, and every image a photo."""
+        return self.layout == LITERAL
+
+    @property
+    def finds_layout(self) -> bool:
+        return self.layout in ("auto", LITERAL)
+
+    @property
     def wants_table(self) -> bool:
-        return self.layout == "table" or (
-            self.layout == "auto" and any((self.path, self.label, self.split, self.group))
-        )
+        """A column of groups does not decide, since a table may give the groups of class folders."""
+        return self.layout == "table" or (self.finds_layout and any((self.path, self.label, self.split)))
+
+    def keeps(self, name: str) -> bool:
+        """Tell whether the user has vouched for a class."""
+        return self.is_literal or plain(name) in self._plainly_named
+
+    @cached_property
+    def _plainly_named(self) -> set[str]:
+        return {*map(plain, self.named)}
 
 
 AS_FOUND = Reading()
+
+
+def advice(key: str, value: str) -> str:
+    """Return a setting as it is typed into a shell."""
+    return "--set " + shlex.quote(f"{key}={value}")

@@ -1,31 +1,50 @@
 """From what the user typed as `data` to a listing of the images."""
 
-import codecs
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 
 from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
 from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmark
-from pretune.data.dataset import Dataset
+from pretune.data.dataset import SPLITS, Dataset
 from pretune.data.digits import load_digits
-from pretune.data.files import is_image
+from pretune.data.files import children, is_image
 from pretune.data.folder_data import list_folder
+from pretune.data.inventory import Inventory
+from pretune.data.label_files import SPREADSHEETS, is_label_file
 from pretune.data.reading import AS_FOUND, Reading
 from pretune.data.split_file import read_split_file
 from pretune.data.tables.table import read_table, require_classes
+from pretune.data.unlabelled import doubt_warnings
 from pretune.errors import InputError, some, suggest
 
 DIGITS = "digits"
 _SPLIT_PATTERN = "split*.json"
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_SPLIT_ROWS = re.compile(rb'"(train|val|test)"\s*:\s*\[\s*\[')
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
 def load_dataset(data: str, reading: Reading = AS_FOUND) -> Dataset:
-    return find_source(data, reading)()
+    dataset = find_source(data, reading)()
+    return _checked_groups(dataset, data, reading.group) if reading.group else dataset
+
+
+def _checked_groups(dataset: Dataset, data: str, column: str) -> Dataset:
+    examples = [example for split in SPLITS for example in getattr(dataset, split)]
+    lacking = [example.name for example in examples if example.group is None]
+    if len(lacking) == len(examples):
+        raise InputError(
+            f"columns.group names '{column}', but no table gives any image of {data} a group under that heading. "
+            "Give a table of paths and labels with such a column, put one beside the class folders, or remove "
+            "columns.group."
+        )
+    if not lacking:
+        return dataset
+    warning = f"Some images have no group under '{column}' ({len(lacking):,}), such as {lacking[0]}."
+    return replace(dataset, warnings=[*dataset.warnings, warning])
 
 
 def is_path(data: str) -> bool:
@@ -63,20 +82,37 @@ def find_source(data: str, reading: Reading = AS_FOUND) -> Callable[[], Dataset]
             f"{path} has {len(split_files)} split files. Give the one you mean as the data, such as {split_files[0]}."
         )
     if split_files:
-        return _file_source(split_files[0], reading)
+        return partial(_with_unread_files, _file_source(split_files[0], reading), split_files[0])
     if benchmark := _benchmark_in(path):
         return _benchmark_source(benchmark, path)
     if inside := [each.name for each in BENCHMARKS.values() if (path / each.folder / each.listing).is_file()]:
         raise InputError(f"{path} holds benchmarks. Set PRETUNE_DATA to it, and give one as the data: {some(inside)}.")
-    return lambda: list_folder(path, reading).dataset()
+    return lambda: _dataset_of(list_folder(path, reading), reading)
+
+
+def _dataset_of(inventory: Inventory, reading: Reading) -> Dataset:
+    return inventory.warned(*doubt_warnings(inventory.classes, reading)).dataset()
+
+
+def _with_unread_files(source: Callable[[], Dataset], split_file: Path) -> Dataset:
+    dataset = source()
+    unread = [name for name in children(split_file.parent)[1] if is_label_file(name) and name != split_file.name]
+    if dataset.benchmark or not unread:
+        return dataset
+    warning = (
+        f"{split_file.name} gives the labels, so these are not read: {some(unread)}. To use one, give it as the data."
+    )
+    return replace(dataset, warnings=[*dataset.warnings, warning])
 
 
 def _file_source(path: Path, reading: Reading) -> Callable[[], Dataset]:
     ending = path.suffix.lower()
-    if ending == ".json" and not _is_json_array(path):
-        benchmark = next((each for each in BENCHMARKS.values() if each.listing == path.name), None)
-        return partial(read_benchmark, benchmark, path.parent) if benchmark else partial(read_split_file, path)
-    if ending in _SPREADSHEETS:
+    if ending == ".json":
+        if benchmark := next((each for each in BENCHMARKS.values() if each.listing == path.name), None):
+            return partial(read_benchmark, benchmark, path.parent)
+        if _is_split_file(path):
+            return partial(read_split_file, path)
+    if ending in SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8', and give that file.")
     if ending == ".parquet":
         raise InputError(f"{path} is a Parquet file. Save its images as files, and their paths and labels as CSV.")
@@ -84,12 +120,15 @@ def _file_source(path: Path, reading: Reading) -> Callable[[], Dataset]:
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
     if is_image(path.name):
         raise InputError(f"{path} is one image. Give a folder of class folders, or a table of paths and labels.")
-    return lambda: require_classes(read_table(path, reading), path).dataset()
+    return lambda: _dataset_of(require_classes(read_table(path, reading), path), reading)
 
 
-def _is_json_array(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(re.match(rb"\s*\[\s*\{", file.read(1000).removeprefix(codecs.BOM_UTF8)))
+def _is_split_file(path: Path) -> bool:
+    """Any other JSON file is a table. Without its zeros, UTF-16 reads as UTF-8 does."""
+    content = path.read_bytes().replace(b"\0", b"")
+    if path.match(_SPLIT_PATTERN):
+        return not re.match(rb"\W*?\[\s*\{", content)
+    return bool(_SPLIT_ROWS.search(content))
 
 
 def _benchmark_in(folder: Path) -> Benchmark | None:

@@ -8,6 +8,7 @@ from typing import Any
 from pretune.data.classes import tidy
 from pretune.data.dataset import SPLITS, Dataset, Example
 from pretune.data.files import image_root, written_path
+from pretune.data.spelling import Speller
 from pretune.errors import InputError, bullets, cause_of
 
 _Row = tuple[str, int, str]
@@ -21,7 +22,10 @@ def read_split_file(path: Path, usual_root: Path | None = None) -> Dataset:
         raise InputError(f"{path} cannot be used:{bullets(problems)}")
     index = {label: position for position, label in enumerate(sorted(names))}
     root = image_root(path, [image for image, _, _ in rows["train"]], usual_root)
-    train, val, test = ([Example(image, index[label], root) for image, label, _ in rows[split]] for split in SPLITS)
+    speller = Speller(root)
+    train, val, test = (
+        [Example(speller.on_disk(image), index[label], root) for image, label, _ in rows[split]] for split in SPLITS
+    )
     return Dataset([names[label] for label in index], train, val, test)
 
 

@@ -1,9 +1,13 @@
 """Which of a data set's folders are its splits."""
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from pretune.data.files import Walker, children, is_image
+from pretune.data.reading import Reading
 from pretune.data.split_names import SPLIT_NAMES, UNLABELLED, split_in
+from pretune.data.unlabelled import no_labels
 from pretune.errors import InputError, some
 
 INTO_FOLDERS = (
@@ -11,9 +15,9 @@ INTO_FOLDERS = (
 )
 
 
-def split_folders(root: Path, warnings: list[str], *, is_certain: bool) -> dict[str, str]:
-    """Return the folder of each split's classes, or nothing if the folders are classes: `train` may be a vehicle."""
-    folders = children(root)[0]
+def split_folders(root: Path, reading: Reading, warnings: list[str]) -> dict[str, list[str]]:
+    """Return the folders of each split's classes, or nothing if the folders are classes: `train` may be a vehicle."""
+    folders, is_certain = children(root)[0], reading.layout == "splits"
     splits = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
     if "train" not in splits.values() or len(splits) == 1:
         splits = _hinted(root, folders, is_certain=is_certain) or splits
@@ -25,22 +29,42 @@ def split_folders(root: Path, warnings: list[str], *, is_certain: bool) -> dict[
         if named and (is_certain or not others):
             raise InputError(f"{root / named[0]} holds no class folders. {INTO_FOLDERS}")
         return {}
-    if len(splits) == 1 and not is_certain and any(Walker(root).images(name) for name in others):
+    parts: dict[str, list[str]] = {}
+    for name in named:
+        parts.setdefault(splits[name], []).append(name)
+    _refuse_rivals(root, parts)
+    if "train" not in parts and not is_certain and all(repeated_classes(root, name, others) for name in named):
+        return {"train": [""]} | {split: [inside(root, name) for name in names] for split, names in parts.items()}
+    could_be_classes = {*others} - no_labels(others, reading)
+    if len(splits) == 1 and not is_certain and any(Walker(root).images(name) for name in could_be_classes):
         raise InputError(
             f"In {root}, '{named[0]}' could be a split, or a class like {some(others)}. If it is a split, use "
             "--set layout=splits, which ignores the others. If it is a class, use --set layout=classes."
         )
-    parts: dict[str, str] = {}
-    for name in named:
-        if (other := parts.setdefault(splits[name], name)) != name:
-            raise InputError(f"{root} has both '{other}' and '{name}', which name the same split. Keep one of them.")
     if others:
         warnings.append(f"Folders beside {' and '.join(named)} are ignored: {some(others)}.")
     # A split with one class would pass for a wrapper, so the other splits tell which names are classes.
-    held = [children(root / inside(root, folder))[0] for split, folder in parts.items() if split == "train"]
-    held += [names for folder in parts.values() if len(names := children(root / folder)[0]) > 1]
+    held = [children(root / inside(root, folder))[0] for folder in parts.get("train", ())]
+    held += [names for folder in named if len(names := children(root / folder)[0]) > 1]
     classes = [name for names in held for name in names]
-    return {split: inside(root, folder, classes) for split, folder in parts.items()}
+    return {split: [inside(root, folder, classes) for folder in names] for split, names in parts.items()}
+
+
+def repeated_classes(root: Path, folder: str, beside: Collection[str]) -> list[str]:
+    """Return the folders beside a folder that it holds again, if those are most of what it holds."""
+    held = children(root / inside(root, folder))[0]
+    again = [name for name in held if name in beside and name != folder.rpartition("/")[2]]
+    return again if again[1:] and 2 * len(again) > len(held) else []
+
+
+def _refuse_rivals(root: Path, parts: dict[str, list[str]]) -> None:
+    """One split may come in numbered parts. If several do, they are folds, and each image is in many of them."""
+    divided = [names for names in parts.values() if names[1:]]
+    for names in divided:
+        if divided[1:] or len({re.sub(r"\d+", "", name) for name in names}) > 1:
+            raise InputError(
+                f"{root} has both '{names[0]}' and '{names[1]}', which name the same split. Keep one of them."
+            )
 
 
 def inside(root: Path, folder: str, classes: list[str] | None = None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pretune.data.classes import Classes, arrange, base_first, plain
 from pretune.data.dataset import Dataset
+from pretune.data.whole_numbers import whole
 from pretune.errors import some
 from pretune.model.saved import Prompt
 
@@ -43,9 +44,9 @@ def match_classes(prompt: Prompt, dataset: Dataset, class_names: Mapping[str, st
 def _places(prompt: Prompt, own: list[str], names: list[str]) -> dict[int, int]:
     """Return the place among the prompt's classes of each of the data's that it knows, by label or else by words."""
     exact = {label: place for place, label in enumerate(prompt.labels)}
-    loose = {plain(text): place for texts in (prompt.labels, prompt.names) for place, text in enumerate(texts)}
+    loose = {plain(whole(text)): place for texts in (prompt.labels, prompt.names) for place, text in enumerate(texts)}
     found = (
-        exact.get(label, loose.get(plain(label), loose.get(plain(name))))
+        exact.get(label, loose.get(plain(whole(label)), loose.get(plain(name))))
         for label, name in zip(own, names, strict=True)
     )
     return {label: place for label, place in enumerate(found) if place is not None}

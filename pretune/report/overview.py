@@ -20,7 +20,9 @@ def overview_document(check: DataCheck) -> dict[str, Any]:
     - `root` is the folder that those paths start from.
     - `template` is the data's own template.
     - `published_split` says whether this is a benchmark's published split.
+    - `unlabelled` is the number of images that are left out for want of a label.
     - `problems` has a sentence for each error and warning.
+    - `notes` says how the data was read, where that took a guess or left out masks.
     """
     selection = check.selection
     return {
@@ -30,7 +32,9 @@ def overview_document(check: DataCheck) -> dict[str, Any]:
         **{split: [picture.example.name for picture in getattr(selection, split)] for split in SPLITS},
         "template": selection.dataset.template,
         "published_split": selection.published,
+        "unlabelled": selection.dataset.unlabelled,
         "problems": [*check.errors, *check.warnings],
+        "notes": check.notes,
     }
 
 
@@ -56,6 +60,8 @@ def overview(check: DataCheck) -> Iterator[RenderableType]:
     yield grid
 
     lines = [f"Template: {dataset.template}", f"This is {'' if selection.published else 'not '}a published split."]
+    if dataset.unlabelled:
+        lines.append(f"Unlabelled images, which are left out: {dataset.unlabelled:,}.")
     if dataset.pooled:
         lines.append("The training images are cross-validated, so none is set aside for validation.")
     if dataset.cut and dataset.train:

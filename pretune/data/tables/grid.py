@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from pretune.data.files import ENDINGS, is_image
+from pretune.data.label_files import JSON_LINES
 from pretune.data.split_names import SPLIT_NAMES
+from pretune.data.tables.documents import Record, has_lines, json_records, xml_records
 from pretune.data.tables.headings import is_known, names_path_and_label
 from pretune.errors import InputError, cause_of
 
 SHAPE = "A table has a header such as 'path,label,split', and then rows such as 'cats/1.jpg,cat,train'."
-JSON_LINES = (".jsonl", ".ndjson")
 _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 100
+_MOST_KEYS = 5000
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PATH_AND_REST = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, ENDINGS))}))\s+(.+)", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -40,6 +44,14 @@ class Grid:
     """Empty if it has none."""
     rows: list[Row]
     width: int
+    unit: str = "line"
+    """What the rows' numbers count."""
+    opened: frozenset[int] = frozenset()
+    """The columns of records, whose values have been given columns of their own."""
+
+    def place(self, index: int) -> str:
+        """Return where the user finds a row."""
+        return f"{self.unit} {self.rows[index][0]}"
 
     def column(self, index: int) -> list[str]:
         return [cells[index] if index < len(cells) else "" for _, cells in self.rows]
@@ -51,8 +63,10 @@ class Grid:
 
 def read_grid(file: Path) -> Grid:
     text = _read_text(file)
-    if file.suffix.lower() in (".json", *JSON_LINES):
-        return _of_records(file, _records(file, text))
+    if file.suffix.lower() == ".xml":
+        return _of_records(file, xml_records(file, text), "record")
+    if file.suffix.lower() in (".json", *JSON_LINES) or _JSON_START.match(text):
+        return _of_records(file, json_records(file, text), "line" if has_lines(file, text) else "record")
     readers = [*(partial(_delimited, text, delimiter) for delimiter in _DELIMITERS), partial(_spaced, text)]
     tops = [_top(reader) for reader in readers]
     # The delimiter and the header are found together: a title above the header would mislead a guess at either.
@@ -126,11 +140,20 @@ def _known_header(top: list[Row]) -> tuple[int, bool] | None:
 
 
 def _first_image(top: list[Row]) -> tuple[int, bool] | None:
-    for at, (_, cells) in enumerate(top):
-        if any(map(is_image, cells)):
-            has_header = at > 0 and len(top[at - 1][1]) >= len(cells)
-            return None if len(cells) < 2 else (at - has_header, has_header)
-    return None
+    """The first row may lack its label."""
+    with_images = [at for at, (_, cells) in enumerate(top) if any(map(is_image, cells))]
+    if not with_images:
+        return None
+    first, width = with_images[0], _usual_width([top[at] for at in with_images])
+    if width < 2:
+        return None
+    has_header = first > 0 and len(top[first - 1][1]) >= max(2, len(top[first][1]))
+    return first - has_header, has_header
+
+
+def _usual_width(rows: list[Row]) -> int:
+    """Return the first row's width, or that of most rows if it is larger."""
+    return max(len(rows[0][1]), mode(len(cells) for _, cells in rows))
 
 
 def _first_pair(top: list[Row]) -> tuple[int, bool] | None:
@@ -149,33 +172,18 @@ def _of_rows(file: Path, reader: Callable[[], Iterator[Row]], first: Row, *, is_
         rows = [row for row in reader() if row[0] >= first[0] and row[1] != header]
     except csv.Error as error:
         raise InputError(f"{file} cannot be read: {error}. Close each quote, and double those in a cell.") from error
-    return Grid(file, header, rows, len(first[1]))
+    return Grid(file, header, rows, len(header) or _usual_width(rows))
 
 
-def _records(file: Path, text: str) -> list[tuple[int, Any]]:
-    """An array's records are numbered, since they have no lines of their own."""
-    line = 0
-    try:
-        if text.lstrip().startswith("["):
-            return [*enumerate(json.loads(text), 1)]
-        records = []
-        for line, written in enumerate(io.StringIO(text, newline=None), 1):
-            records += [(line, json.loads(written))] if written.strip() else []
-    except (ValueError, RecursionError) as error:
-        where = f"line {line} is no JSON record ({getattr(error, 'msg', error)})" if line else cause_of(error)
-        raise InputError(f"{file} cannot be read: {where}. Mend it, or save the table as CSV.") from error
-    return records
-
-
-def _of_records(file: Path, records: list[tuple[int, Any]]) -> Grid:
-    if not records or not all(isinstance(record, dict) for _, record in records):
-        raise InputError(f'{file} must hold a record for each image, such as {{"path": "cats/1.jpg", "label": "cat"}}.')
+def _of_records(file: Path, records: list[tuple[int, Record]], unit: str) -> Grid:
     header = [*dict.fromkeys(key for _, record in records for key in record)]
-    rows = [(line, [_as_cell(record.get(key)) for key in header]) for line, record in records]
-    return Grid(file, header, rows, len(header))
+    if len(header) > _MOST_KEYS:
+        raise InputError(f"{file} is no table, since its records have {len(header):,} different keys. {SHAPE}")
+    rows = [(line, [as_cell(record.get(key)) for key in header]) for line, record in records]
+    return Grid(file, header, rows, len(header), unit)
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     if value is None:
         return ""
     return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

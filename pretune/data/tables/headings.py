@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from pretune.data.split_names import name_words
+
 # In lower case and without punctuation. A heading in an earlier line wins over any in a later one.
 _RANKED = {
     "path": (
@@ -20,7 +22,18 @@ _RANKED = {
     ),
     "split": ("split", "set subset"),
 }
+_NESTED_ONLY = {"label": "choices taxonomy displayname"}
 _FLAG = re.compile(r"(?:is)?(train|val|test)(?:ing|id|idation)?(?:image|img|set|data)?")
+_GROUPS = "patient subject participant person individual lesion case study series slide specimen group"
+_GROUPS += " video clip sequence seq burst shoot session episode event track deployment"
+_GROUP = re.compile(rf"(?:{'|'.join(_GROUPS.split())})(?:id|uid|no|nr|num|number|name|code|key)?")
+# These are looked for among a heading's words.
+_OF_ORIGINS = "site clinic hospital centre center lab location station camera device scanner source batch"
+_OF_ORIGINS += " author photographer annotator user owner license licence"
+_OF_FACTS = "width height size bytes date time datetime timestamp created updated at count confidence"
+_OF_FACTS += " folder dir directory path format extension version"
+_OF_LABELS = "label class category species breed diagnosis target truth grade severity stage level kind type"
+_OF_MODELS = "pred predicted prediction predictions draft drafts"
 
 
 def key_of(heading: str) -> str:
@@ -28,10 +41,44 @@ def key_of(heading: str) -> str:
 
 
 def ranked(role: str, header: Sequence[str]) -> list[list[int]]:
-    """Return the columns whose headings suit a role, in groups from the likeliest to the least likely."""
-    keys = [*map(key_of, header)]
-    groups = ([at for at, key in enumerate(keys) if key in line.split()] for line in _RANKED[role])
+    """Return the columns whose headings suit a role, in groups from the likeliest to the least likely.
+
+    After all the whole headings comes the last key of one such as `result.label`, and then the key before that.
+    """
+    nested = {at: heading.split(".") for at, heading in enumerate(header) if not _has_word(heading, _OF_MODELS)}
+    last = {at: key_of(keys[-1]) for at, keys in nested.items() if keys[1:]}
+    outer = {at: key_of(nested[at][-2]) for at, key in last.items() if key in ("name", "value", "text")}
+    telling = [*_RANKED[role][:3], _NESTED_ONLY.get(role, "")]
+    tiers = [
+        ({at: key_of(heading) for at, heading in enumerate(header)}, _RANKED[role]),
+        (last, telling),
+        (outer, telling),
+    ]
+    groups = ([at for at, key in keys.items() if key in line.split()] for keys, lines in tiers for line in lines)
     return [group for group in groups if group]
+
+
+def names_a_group(heading: str) -> bool:
+    return any(_GROUP.fullmatch(key_of(name)) for name in (heading, heading.rpartition(".")[2]))
+
+
+def names_an_origin(heading: str) -> bool:
+    """Tell a column that says where an image is from, rather than what it shows."""
+    return names_a_group(heading) or _has_word(heading.rpartition(".")[2], _OF_ORIGINS)
+
+
+def names_a_fact(heading: str) -> bool:
+    """Tell a column about the file, or about a model's answer, from one that a person may have labelled."""
+    is_fact = _has_word(heading.rpartition(".")[2], _OF_FACTS) and not hints_at_labels(heading)
+    return is_fact or _has_word(heading, _OF_MODELS)
+
+
+def hints_at_labels(heading: str) -> bool:
+    return _has_word(heading.rpartition(".")[2], _OF_LABELS)
+
+
+def _has_word(heading: str, words: str) -> bool:
+    return not {*name_words(heading)}.isdisjoint(words.split())
 
 
 def is_known(heading: str) -> bool:

@@ -1,6 +1,7 @@
 """Where a table's images lie. An export may give a server's paths, bare file names, or ids without endings."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,10 +9,17 @@ from typing import NamedTuple
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from pretune.data.files import children, image_root, is_clutter, is_image, lies_in
+from pretune.data.files import children, image_root, is_clutter, is_image, lies_in, written_path
+from pretune.data.label_files import holds_label_files
+from pretune.data.masks import masks_among
+from pretune.data.spelling import Speller
 from pretune.data.split_names import split_in
 
 _DEEPEST = 5
+_UPLOAD_MARK = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
+
+Located = tuple[Path, list[list[str]]]
+"""A root, and from there the files that each row could mean. A file that is nowhere keeps its path."""
 
 
 class Wanted(NamedTuple):
@@ -20,45 +28,75 @@ class Wanted(NamedTuple):
     path: str
     label: str
     split: str
+    group: str = ""
 
 
-def locate(table: Path, rows: Sequence[Wanted]) -> tuple[Path, list[list[str]]]:
-    """Return a root, and from there the files that each row could mean. A file that is nowhere keeps its path."""
+def locate(table: Path, rows: Sequence[Wanted]) -> Located:
+    """Look from the table's folder, and failing that from the folder above."""
+    located = _locate_in(table.parent, table, rows)
+    sample = slice(None, None, len(rows) // 20 + 1)
+    found = sum(len(files) == 1 and lies_in(located[0], files[0]) for files in located[1][sample])
+    above = _above(table)
+    if home_of(table) == above and not any(lies_in(located[0], files[0]) for files in located[1][sample]):
+        return _locate_in(above, table, rows)
+    if found == len(rows[sample]):
+        return located
+    speller = Speller(above)
+    if sum(lies_in(above, speller.on_disk(row.path)) for row in rows[sample]) > found:
+        return above, [[speller.on_disk(row.path)] for row in rows]
+    return located
+
+
+def home_of(table: Path) -> Path:
+    """Return the folder to search for a table's images. One such as `annotations` belongs to the folder above."""
+    return _above(table) if holds_label_files(table.absolute().parent.name) else table.parent
+
+
+def _above(table: Path) -> Path:
+    return Path(os.path.normpath(table.parent / os.pardir))
+
+
+def _locate_in(home: Path, table: Path, rows: Sequence[Wanted]) -> Located:
     paths = [row.path for row in rows]
     is_bare = not any("/" in path for path in paths)
     as_written = [[path] for path in paths]
-    if is_bare and len(set(paths)) < len(set(rows)):  # one name stands for several images, so no one folder has them
-        return table.parent, _or_else(_by_name(table.parent, rows), as_written)
-    root = image_root(table, paths, _own_folder(table, rows))
-    if not is_bare and any(lies_in(root, path) for path in paths[:: max(1, len(paths) // 20)]):
+    # One name stands for several images, so no one folder has them.
+    if is_bare and len(set(paths)) < len({(row.path, row.label, row.split) for row in rows}):
+        return home, _or_else(_by_name(home, rows), as_written)
+    root = image_root(table, paths, _own_folder(home, rows), home)
+    speller = Speller(root)
+    spelt = [speller.on_disk(path) for path in paths]
+    if not is_bare and any(lies_in(root, path) for path in spelt[:: max(1, len(paths) // 20)]):
         lost = [row for row in rows if not is_image(row.path) and not lies_in(root, row.path)]
         places = dict(zip(lost, _by_name(root, lost), strict=True)) if lost else {}
-        return root, [places.get(row) or [row.path] for row in rows]
+        return root, [places.get(row) or [path] for row, path in zip(rows, spelt, strict=True)]
     held = sum(lies_in(root, path) for path in paths) if is_bare else 0
     if held == len(paths):
         return root, as_written
-    found = _by_name(table.parent, rows)
+    found = _by_name(home, rows)
+    respelt = sum(lies_in(root, path) for path in spelt) if is_bare else 0
     # A few missing files are no reason to leave the folder that has the others.
-    if 2 * held > len(paths) and sum(len(files) == 1 for files in found) <= held:
-        return root, as_written
-    return table.parent, _or_else(found, as_written)
+    unique = sum(len(files) == 1 for files in found)
+    if 2 * respelt > len(paths) and (unique <= held or unique < respelt):
+        return root, [[path] for path in spelt]
+    return home, _or_else(found, as_written)
 
 
 def _or_else(found: list[list[str]], as_written: list[list[str]]) -> list[list[str]]:
     return [files or written for files, written in zip(found, as_written, strict=True)]
 
 
-def _own_folder(table: Path, rows: Sequence[Wanted]) -> Path | None:
+def _own_folder(home: Path, rows: Sequence[Wanted]) -> Path | None:
     """The folders of two splits may hold the same names."""
     splits = {row.split for row in rows}
     own = "train" if "train" in splits else min(splits)
-    folders = [name for name in children(table.parent)[0] if split_in(name)[0] == own]
-    return table.parent / folders[0] if len(folders) == 1 and not lies_in(table.parent, rows[0].path) else None
+    folders = [name for name in children(home)[0] if split_in(name)[0] == own]
+    return home / folders[0] if len(folders) == 1 and not lies_in(home, rows[0].path) else None
 
 
 def _by_name(root: Path, rows: Sequence[Wanted]) -> list[list[str]]:
     """Return at most two files for each row."""
-    index = _index(root)
+    index = names_index(root)
     tails = [_longest_tail(row.path, index) for row in rows]
     # A missing file must not be taken for its namesake in another folder, so what tells some apart holds for all.
     depths = Counter(tail.count("/") for tail in tails if tail)
@@ -67,7 +105,15 @@ def _by_name(root: Path, rows: Sequence[Wanted]) -> list[list[str]]:
     found = _narrowed(found, [row.split for row in rows], _splits)
     found = _narrowed(found, ["train"] * len(rows), _splits)
     found = _narrowed(found, [row.label for row in rows], _folders)
-    return [files[:2] for files in found]
+    return [files[:2] for files in _without_masks(root, found)]
+
+
+def _without_masks(root: Path, found: list[list[str]]) -> list[list[str]]:
+    """A photo's namesake is often its mask."""
+    shared = {id(files): files for files in found if files[1:]}
+    masks = masks_among(root, [file for files in shared.values() for file in files]) if shared else set()
+    photos = {key: [file for file in files if file not in masks] for key, files in shared.items()}
+    return [photos.get(id(files)) or files for files in found]
 
 
 def _narrowed(found: list[list[str]], wanted: list[str], marks: Callable[[str], set[str]]) -> list[list[str]]:
@@ -84,7 +130,7 @@ def _narrowed(found: list[list[str]], wanted: list[str], marks: Callable[[str], 
     return kept if sum(map(bool, kept)) >= 0.9 * sum(map(bool, found)) else found
 
 
-def _index(root: Path) -> dict[str, list[str]]:
+def names_index(root: Path) -> dict[str, list[str]]:
     """Return the images' paths from the root by each tail of those paths, with and without the ending."""
     index = defaultdict[str, list[str]](list)
     for folder, folders, files in os.walk(root, followlinks=True):
@@ -92,16 +138,26 @@ def _index(root: Path) -> dict[str, list[str]]:
         folders[:] = sorted(name for name in folders if not is_clutter(name) and len(steps) < _DEEPEST)
         for name in sorted(name for name in files if is_image(name) and not is_clutter(name)):
             file = "/".join((*steps, name))
-            for tail in _tails(file):
+            for tail in {*_tails(file), *_tails(unquote(file))} if "%" in file else _tails(file):
                 index[tail].append(file)
                 index[tail.rpartition(".")[0]].append(file)
     return index
 
 
+def tail_depth(path: str, index: dict[str, list[str]]) -> int:
+    """Return how many of a path's folders lie above some image of its name."""
+    return _longest_tail(path, index).count("/")
+
+
 def _longest_tail(path: str, index: dict[str, list[str]]) -> str:
-    """An annotation tool may write the path as a URL does."""
-    unquoted = unquote(path.replace("?d=", "/").partition("?")[0])
-    return next((tail for tail in (*_tails(path), *_tails(unquoted)) if tail in index), "")
+    """An annotation tool may write the path as a URL does, and put a mark of its own before an upload's name."""
+    unquoted = written_path(unquote(path.replace("?d=", "/").partition("?")[0]))
+    found = max((_known_tail(each, index) for each in dict.fromkeys((path, unquoted))), key=len)
+    return found or _known_tail(_UPLOAD_MARK.sub("", unquoted), index)
+
+
+def _known_tail(path: str, index: dict[str, list[str]]) -> str:
+    return next((tail for tail in _tails(path) if tail in index), "")
 
 
 def _tails(path: str) -> list[str]:

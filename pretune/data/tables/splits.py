@@ -1,6 +1,7 @@
 """Each row's split, from a column of splits or from flags such as `is_valid`. Ignoring either would mix them."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import compress
 
@@ -8,50 +9,120 @@ from pretune.data.reading import NO_COLUMN
 from pretune.data.split_names import SPLIT_NAMES
 from pretune.data.tables.columns import YES, Columns
 from pretune.data.tables.headings import flagged_split, hints_at_splits, key_of, ranked
-from pretune.errors import InputError
+from pretune.data.unlabelled import is_no_value
+from pretune.data.whole_numbers import whole
+from pretune.errors import InputError, some
 
 SPLIT_CELLS = SPLIT_NAMES | {"dev": "val"}
+_UNASSIGNED = re.compile(r"(?i)un(assigned|specified|set|split)|not.?(assigned|set)|automatic|default")
 _IGNORE = f"--set columns.split={NO_COLUMN}"
 _MOST_VALUES = 10
+# Folds are about equal in size. A training split is at least this much larger than any other.
+_TRAINING_LEAD = 1.4
 
 
-def take_splits(columns: Columns, typed: str | None, label: int | None) -> list[str] | None:
-    """Return the cells as they are written. The column of the `label` is no candidate: `train` may be a vehicle."""
+def take_splits(columns: Columns, label: int | None) -> list[str]:
+    """Return no cells if the table has no splits. The `label` is no candidate, since `train` may be a vehicle."""
+    typed, free = columns.reading.split, [at for at in columns.free if at != label]
+    numbered = [at for at in free if _may_number_splits(columns, at)]
     if typed and typed.lower() == NO_COLUMN:
-        for at in _of_splits(columns, [at for at in columns.free if at != label]):
+        for at in _of_splits(columns, free) + (numbered if label is not None or free[1:] else []):
             columns.take(at)
-        return None
+        return []
     if typed:
         at = columns.given("split", typed)
-        is_flag = columns.is_binary(at) and flagged_split(columns.grid.name(at))
-        return _from_flags(columns, [at]) if is_flag else columns.take(at)
-    free = [at for at in columns.free if at != label]
+        if columns.is_binary(at) and flagged_split(columns.grid.name(at)):
+            return _from_flags(columns, [at])
+        return _from_numbers(columns, at) or _from_words(columns, at)
     if label is None and len(free) == 1:
-        return None
-    if rivals := columns.by_heading("split", free) or _of_splits(columns, free):
+        return []
+    with_words = [at for at in free if at not in numbered]
+    if rivals := columns.by_heading("split", with_words) or _of_splits(columns, with_words):
         different = {tuple(columns.grid.column(at)): at for at in rivals}
-        return columns.take(columns.only("split", [*different.values()]))
+        return _from_words(columns, columns.only("split", [*different.values()]))
     if flags := [at for at in free if _is_flag(columns, at)]:
         _refuse_a_mark_of_soundness(columns, flags)
         return _from_flags(columns, flags)
+    is_no_fold = len(numbered) == 1 and "fold" not in key_of(columns.grid.name(numbered[0]))
+    if is_no_fold and (splits := _from_numbers(columns, numbered[0])):
+        return splits
     for at in free:
-        if hints_at_splits(name := columns.grid.name(at)) and len(columns.values[at]) <= _MOST_VALUES:
+        name = columns.grid.name(at)
+        if at in numbered or (hints_at_splits(name) and len(columns.values(at)) <= _MOST_VALUES):
             columns.take(at)
             columns.warnings.append(
                 f"The column '{name}' of {columns.grid.file.name} is ignored, so pretune cuts splits of its own. "
                 "To keep yours, add a column that says train, val or test."
             )
-    return None
+    return []
+
+
+def _as_word(cell: str) -> str:
+    """Return `train` for `train_2`, and nothing for a cell that leaves the split to pretune."""
+    word = re.sub(r"[\W_]*\d+$", "", cell).lower()
+    if word in SPLIT_CELLS:
+        return word
+    return "" if is_no_value(cell) or _UNASSIGNED.fullmatch(cell) else cell
+
+
+def _from_words(columns: Columns, index: int) -> list[str]:
+    cells = columns.take(index)
+    words = {cell: _as_word(cell) for cell in set(cells)}
+    return _with_unassigned(columns, [words[cell] for cell in cells])
+
+
+def _with_unassigned(columns: Columns, splits: list[str]) -> list[str]:
+    if not any(splits):
+        return []
+    if unassigned := splits.count(""):
+        name = columns.grid.file.name
+        columns.notes.append(f"The rows of {name} that have no split ({unassigned:,}) join the training images.")
+    return [split or "train" for split in splits]
+
+
+def _may_number_splits(columns: Columns, index: int) -> bool:
+    name = columns.grid.name(index)
+    is_headed = ranked("split", [name]) or (hints_at_splits(name) and len(columns.values(index)) <= _MOST_VALUES)
+    return bool(is_headed) and columns.is_numeric(index) and any(columns.values(index))
+
+
+def _from_numbers(columns: Columns, index: int) -> list[str]:
+    """Of two numbers, the commoner is for training. Three must count up from training to testing."""
+    cells = [whole(_as_word(cell)) for cell in columns.grid.column(index)]
+    counts = Counter(filter(None, cells))
+    if len(counts) not in (2, 3) or not all(map(str.isdecimal, counts)):
+        return []
+    (commonest, most), (second, fewer) = counts.most_common(2)
+    order = sorted(counts, key=int) if len(counts) == 3 else [commonest, second]
+    if order[0] != commonest or most < _TRAINING_LEAD * fewer:
+        return []
+    meanings = dict(zip(order, ("train", "val", "test") if order[2:] else ("train", "test"), strict=True))
+    columns.take(index)
+    told = some([f"{number} as {split}" for number, split in meanings.items()])
+    text = f"The splits under '{columns.grid.name(index)}' are numbers, and pretune reads {told}."
+    if columns.reading.split:
+        columns.notes.append(text)
+    else:
+        columns.warnings.append(
+            f"{text} If that is right, {columns.advice('split', index)} confirms it. If not, write train, val and "
+            f"test there, or use {_IGNORE}."
+        )
+    return _with_unassigned(columns, [meanings.get(cell, "") for cell in cells])
 
 
 def _of_splits(columns: Columns, among: list[int]) -> list[int]:
     """Under any heading, a column that speaks of nothing but splits, or of two of them and little else."""
 
     def speaks_of_splits(values: set[str]) -> bool:
-        named = {SPLIT_CELLS.get(value, value) for value in values if value in SPLIT_CELLS or value == "eval"}
-        return bool(named) and (values - {""} <= SPLIT_NAMES.keys() or (len(named) > 1 and len(values) <= _MOST_VALUES))
+        if len(values) > _MOST_VALUES**2:
+            return False
+        words = {*map(_as_word, values)} - {""}
+        named = {SPLIT_CELLS.get(word, word) for word in words if word in SPLIT_CELLS or word == "eval"}
+        if len(named) > 1:
+            return len(words) <= _MOST_VALUES
+        return bool(named) and all(value in SPLIT_NAMES or not _as_word(value) for value in values)
 
-    return [at for at in among if speaks_of_splits(columns.values[at])]
+    return [at for at in among if speaks_of_splits(columns.values(at))]
 
 
 def _is_flag(columns: Columns, index: int) -> bool:
@@ -97,8 +168,6 @@ def by_folders(classes: Mapping[str, list[str]]) -> dict[str, dict[str, list[str
 
 
 def split_problem(cell: str) -> str | None:
-    if not cell:
-        return "the split is empty. Fill it in on every row, or on none."
     if cell.lower() not in SPLIT_CELLS:
         return f"the split '{cell}' is not known. Use train, val or test, or ignore the column with {_IGNORE}."
     return None

@@ -1,0 +1,77 @@
+"""The ways in which people and tools write "no label"."""
+
+import json
+import re
+from collections.abc import Collection
+
+from pretune.data.reading import Reading, advice
+from pretune.errors import some
+
+_OF_SPREADSHEETS = "#n/a #nv #value! #ref! #name? #div/0! #num! #null! (blank)"
+NO_VALUES = frozenset(
+    ["", *rf"na n/a n.a. <na> nan null undefined \n - -- ? ?? ??? . {_OF_SPREADSHEETS}".split(), "\u2013", "\u2014"]
+)
+"""What stands in any column for a missing value, in lower case."""
+
+# Without case, spaces and punctuation.
+_DONE = "labell?ed|annotated|tagged|sorted|classified|categori[sz]ed|assigned"
+_NO_LABEL = re.compile(
+    rf"(?:(?:un|non|not|notyet|tobe)(?:{_DONE})|(?:no|without|missing)(?:label|class|annotation|category)s?"
+    r"|to(?:label|sort|annotate)|tbd|todo)(?:images?|imgs|photos|data|set)?\d*"
+)
+# Each of these is a class like any other beside its kin: None beside Mild, Na beside Fe, or - beside +.
+_KIN = {r"None": r"[A-Z][a-z].*", r"[Nn]a": r"[A-Za-z][a-z]", r"[^\w\s]": r"[^\w\s]"}
+_DOUBTFUL = ("none", "unknown", "missing", "na", "-1", "-1.0")
+
+
+def is_no_value(cell: str) -> bool:
+    return cell.lower() in NO_VALUES or cell.lower() == "none"
+
+
+def no_labels(names: Collection[str], reading: Reading) -> set[str]:
+    """Return those of some data's labels that stand for no class."""
+    suspects = {name for name in names if _sounds_missing(name)}
+    others = [name for name in names if name not in suspects]
+    missing = {name for name in suspects if not _has_kin(name, others)}
+    numbers = {name.removesuffix(".0") for name in names}
+    if {"0", "1", "2"} <= numbers and "-2" not in numbers:  # without a 2, -1 may be one end of a scale
+        missing |= {"-1", "-1.0"} & {*names}
+    return {name for name in missing if not reading.keeps(name)}
+
+
+def left_out_warning(where: str, names: Collection[str]) -> str:
+    """`where` says what was left out, and `names` is what stood there in place of a class."""
+    text = f"{where} are left out as unlabelled."
+    if not names:
+        return text
+    return f"{text} If {_quoted(names)} is a class, name it, as in {naming(min(names))}."
+
+
+def doubt_warnings(classes: Collection[str], reading: Reading) -> list[str]:
+    """One of only two classes must be meant as one."""
+    doubtful = [name for name in classes if name.lower() in _DOUBTFUL and not reading.keeps(name)]
+    if not doubtful or len(classes) < 3:
+        return []
+    return [
+        f"{_quoted(doubtful)} is taken for a class. If it means that an image has no label, call it 'unlabelled' "
+        f"instead. To confirm the class, name it, as in {naming(min(doubtful))}."
+    ]
+
+
+def naming(name: str) -> str:
+    """Return the setting that makes a name a class."""
+    return advice("class_names", json.dumps({name: name}, ensure_ascii=False))
+
+
+def _sounds_missing(name: str) -> bool:
+    letters = re.sub(r"[\W_]", "", name.lower())
+    return name.lower() in NO_VALUES or name == "None" or bool(_NO_LABEL.fullmatch(letters))
+
+
+def _has_kin(name: str, others: list[str]) -> bool:
+    kinds = [kin for spelling, kin in _KIN.items() if re.fullmatch(spelling, name)]
+    return any(re.fullmatch(kin, other) for kin in kinds for other in others)
+
+
+def _quoted(names: Collection[str]) -> str:
+    return some([f"'{name}'" for name in sorted(names)]).replace("', '", "' or '")
