@@ -50,6 +50,7 @@ DOCUMENTS = {
     "by_class.json": json.dumps({name: [id_ for id_ in LABELS if LABELS[id_] == name] for name in CLASSES}),
     "pairs.json": json.dumps({"labels": [[f"images/{id_}.jpg", label] for id_, label in LABELS.items()]}),
     "numbered.json": json.dumps({"classes": CLASSES, "labels": {each["id"]: each["code"] for each in PHOTOS}}),
+    "as_text.json": json.dumps({"classes": CLASSES, "labels": {each["id"]: f"{each['code']}.0" for each in PHOTOS}}),
     "scored.json": json.dumps(
         {"classes": CLASSES, "labels": {each["id"]: {"label": each["code"], "confidence": 1} for each in PHOTOS}}
     ),
@@ -90,8 +91,8 @@ DOCUMENTS = {
         }
     ),
     "import.jsonl": lines(
-        lambda each: {"uri": f"gs://b/{each['id']}.jpg", "annotation": {"displayName": each["label"], "set": each["n"]}}
-    ).replace('"set"', '"run"'),
+        lambda each: {"uri": f"gs://b/{each['id']}.jpg", "annotation": {"displayName": each["label"], "run": each["n"]}}
+    ),
     "tags.xml": f"<annotations><version>1</version><meta><id>7</id></meta>{''.join(map(tagged, PHOTOS))}</annotations>",
     "records.csv": quoted(
         ["filename", "file_attributes", "region_count", "region_id", "region_attributes"],
@@ -267,7 +268,10 @@ def test_of_two_numbers_the_rarer_is_for_testing(tmp_path, cells):
     assert ids_in(read(numbered(tmp_path, "split", cells)), "test") == ["p05", "p15", "p25"]
 
 
-@pytest.mark.parametrize(("heading", "cells"), [("split", "001122"), ("split", "012345"), ("fold", "000012")])
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [("split", "001122"), ("split", "012345"), ("fold", "000012"), ("split", ["fold0", "fold1"] * 3)],
+)
 def test_numbers_that_may_be_folds_are_ignored_with_a_warning(tmp_path, heading, cells):
     dataset = read(numbered(tmp_path, heading, cells))
     assert dataset.cut == ["val", "test"]
@@ -320,3 +324,16 @@ def test_flags_that_are_seldom_set_are_no_classes(tmp_path):
 
     table = put_table(lay_out(tmp_path, "{id}.jpg") / "t.csv", "file,dark,deleted,animal", row)
     assert labels_of(read(table)) == LABELS
+
+
+def test_a_slip_that_costs_the_numbers_their_names_is_pointed_out(tmp_path):
+    table = put_table(lay_out(tmp_path, "{id}.jpg") / "t.csv", "file,label,name", "{id}.jpg,{code},{label}")
+    table.write_text(table.read_text().replace("ant", "ant.", 1))
+    assert advised(read(table).warnings[0]) == ["columns.label=name"]
+
+
+@pytest.mark.parametrize("delimiter", [" ", "\t"])
+def test_rs_row_numbers_have_no_heading(tmp_path, delimiter):
+    header, row = '"file" "species"', '"{code}{n}" "{id}.jpg" "{label}"'
+    header, row = (text.replace('" "', f'"{delimiter}"') for text in (header, row))
+    assert labels_of(read(put_table(lay_out(tmp_path, "{id}.jpg") / "t.txt", header, row))) == LABELS

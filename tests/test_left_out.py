@@ -233,9 +233,9 @@ def test_letters_that_may_be_classes_get_a_warning_only_if_they_hold_folders(tmp
     assert labels_of(read(bins, advised(dataset.warnings[0])[0])) == LABELS
 
 
-@pytest.mark.parametrize("copy", ["insects", "more/insects"])
+@pytest.mark.parametrize("copy", ["insects/{label}", "more/insects/{label}", "all"])
 def test_a_folder_that_holds_the_other_classes_again_is_no_class(tmp_path, copy):
-    dataset = read(lay_out(lay_out(tmp_path, "{label}/{id}.jpg"), copy + "/{label}/{id}.jpg"))
+    dataset = read(lay_out(lay_out(tmp_path, "{label}/{id}.jpg"), copy + "/{id}.jpg"))
     assert labels_of(dataset) == LABELS
     assert "holds the classes ant, bee, sea gull again" in dataset.warnings[0]
     assert len(read(tmp_path, *advised(dataset.warnings[0])).classes) == 4

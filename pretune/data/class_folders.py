@@ -1,10 +1,12 @@
 """The class folders in one folder, less those that are no classes."""
 
+import filecmp
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pretune.data.classes import tidy
 from pretune.data.files import Walker, children, is_image
@@ -16,6 +18,7 @@ from pretune.data.unlabelled import left_out_warning, naming, no_labels
 from pretune.errors import InputError, some
 
 ByClass = dict[str, list[str]]
+_SAMPLE = 5
 _OF_PHOTOS = re.compile(r"(?i)(jpeg)?(image|img|photo|picture)s?|data|labell?ed|annotated|sorted")
 _INITIALS = re.compile(r"(?i)([^\W\d_])(?:-([^\W\d_]))?")
 
@@ -94,6 +97,7 @@ class ClassFolders:
         """An archive often holds the whole set once more, beside the class folders."""
         nesting = [folder for folder, images in found.items() if _lie_deeper(prefix + folder, images[-1:])]
         held = {folder: repeated_classes(self.root, prefix + folder, found) for folder in nesting}
+        held |= self._copies(found)
         repeating = {folder for folder in held if held[folder] and not any(map(held.get, held[folder]))}
         left_out = sorted(folder for folder in repeating if not self.reading.keeps(folder))
         for folder in left_out:
@@ -103,6 +107,23 @@ class ClassFolders:
                 f"class, name it, as in {naming(folder)}."
             )
         return {folder: images for folder, images in found.items() if folder not in left_out}
+
+    def _copies(self, found: ByClass) -> dict[str, list[str]]:
+        """Return the folder, such as `all`, that has the files of all the others, with those others."""
+        largest = max(found, key=lambda folder: len(found[folder]), default="")
+        others = [folder for folder in found if folder != largest]
+        if not others[1:] or len(found[largest]) < sum(len(found[folder]) for folder in others):
+            return {}
+        by_name = {PurePosixPath(image).name: image for image in found[largest]}
+        images = [image for folder in others for image in found[folder]]
+        twins = {by_name.get(PurePosixPath(image).name, ""): image for image in images}
+        if "" in twins or len(twins) < len(images):
+            return {}
+        sample = [*twins.items()][:: len(twins) // _SAMPLE + 1]
+        with suppress(OSError):
+            if all(filecmp.cmp(self.root / one, self.root / other) for one, other in sample):
+                return {largest: others}
+        return {}
 
     def _are_initials(self, prefix: str, found: ByClass) -> bool:
         """Tell `a/abbey` and `b/beach`, or `a-m/abbey`, from classes that are letters."""

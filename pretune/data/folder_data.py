@@ -86,13 +86,12 @@ def _decided(given: Path, root: Path, tables: Tables) -> _Outcome:
 
 def _with_files(cause: str, given: Path, tables: Tables) -> InputError:
     """The labels that the user means are probably in one of the files that could not be read."""
-    reasons = {file: str(error) for file, error in tables.errors.items()}
-    return InputError("\n".join([cause, *Survey(given).file_warnings(reasons)]))
+    return InputError("\n".join([cause, *Survey(given).file_warnings(tables.reasons())]))
 
 
 def _reasons(tables: Tables, inventory: Inventory) -> dict[Path, str]:
     """Say why each table that was opened is not used, in case it is not."""
-    reasons = {file: str(error) for file, error in tables.errors.items()}
+    reasons = tables.reasons()
     if unchosen := tables.read.keys() - tables.chosen():
         listed = {image for image, _, _ in inventory.seen_from(tables.root).rows()}
         for file in unchosen:

@@ -67,10 +67,7 @@ class Survey:
 
     def with_unlisted(self, inventory: Inventory) -> Inventory:
         """Count the images that no table has a row for as unlabelled."""
-        inventory_place, own_place = _placing(inventory.root), _placing(self.root)
-        listed = {inventory_place(image) for image, _, _ in inventory.rows()}
-        listed.update(map(inventory_place, inventory.unlabelled))
-        unlisted = {image for image in self.images if own_place(image) not in listed}
+        unlisted = self._unlisted(inventory)
         masks = masks_among(self.root, self.images) & unlisted if unlisted else set()
         if masks and masks_note(masks) not in inventory.notes:
             inventory = inventory.noted(masks_note(masks))
@@ -82,6 +79,16 @@ class Survey:
         return replace(inventory, unlabelled=inventory.unlabelled | found.unlabelled).warned(
             f"Images that no table labels, such as {min(unlisted)}, are left out as unlabelled. They are in {places}."
         )
+
+    def _unlisted(self, inventory: Inventory) -> set[str]:
+        seen = inventory.seen_from(self.root)
+        listed = {image for image, _, _ in seen.rows()} | seen.unlabelled
+        unlisted = {*self.images} - listed
+        if not unlisted:
+            return unlisted
+        place = _placing(self.root)
+        places = {*map(place, listed)}
+        return {image for image in unlisted if place(image) not in places}
 
 
 def _placing(root: Path) -> Callable[[str], str]:

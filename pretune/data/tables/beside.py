@@ -16,6 +16,7 @@ from pretune.errors import InputError, some
 # By the conventions of Hugging Face and Roboflow, these label the folder that they lie in.
 _OWN_STEMS = ("metadata", "_classes")
 _PLAIN = (*TABLES, ".txt")
+_LINES_OF_A_REASON = 3
 _PEEK_BYTES = 20_000
 _MOST_IN_A_FOLDER = 20  # more are notes on single images
 
@@ -63,6 +64,10 @@ class Tables:
     @property
     def speak_of_images(self) -> bool:
         return bool(self.read) or self.are_its_own or any(map(_mentions_images, self.refused))
+
+    def reasons(self) -> dict[Path, str]:
+        """Say in short why each table cannot be used. Giving it as the data shows all its faulty rows."""
+        return {file: "\n".join(str(error).splitlines()[:_LINES_OF_A_REASON]) for file, error in self.errors.items()}
 
     def listed(self, files: list[Path]) -> str:
         return some([file.relative_to(self.root).as_posix() for file in files])

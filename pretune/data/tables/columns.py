@@ -64,7 +64,9 @@ class Columns:
             )
         index = self.only(role, found)
         held = [at for at, heading in enumerate(header) if heading.startswith(f"{header[index]}.")]
-        return self.only(role, self.by_heading(role, held) or held) if index in self.grid.opened and held else index
+        if index not in self.grid.opened or not held:
+            return index
+        return self.only(role, self.by_heading(role, held) or held)
 
     def advice(self, role: str, index: int) -> str:
         """Return the setting that gives a column a role."""

@@ -11,6 +11,7 @@ from pretune.data.files import is_image
 from pretune.data.label_files import JSON_LINES
 from pretune.data.split_names import SPLIT_NAMES
 from pretune.data.tables.headings import names_path_and_label
+from pretune.data.whole_numbers import whole
 from pretune.errors import InputError, cause_of
 
 _CLASS_LISTS = ("classes", "class_names", "categories", "names")
@@ -140,7 +141,7 @@ def _of_map(document: Record) -> list[Record]:
 
 def _class_names(document: Record) -> dict[str, str]:
     """Return what the numbers stand for, if a list beside the records says so."""
-    listed = next((document[key] for key in _CLASS_LISTS if isinstance(document.get(key), list)), [])
+    listed: list[Any] = next((document[key] for key in _CLASS_LISTS if isinstance(document.get(key), list)), [])
     if _are_records(listed):
         return {str(each.get("id", at)): str(each["name"]) for at, each in enumerate(listed) if "name" in each}
     return {str(at): str(name) for at, name in enumerate(listed)}
@@ -149,7 +150,9 @@ def _class_names(document: Record) -> dict[str, str]:
 def _with_name(value: Any, names: dict[str, str], key: str = "") -> Any:
     if isinstance(value, dict):
         return {inner: _with_name(each, names, inner) for inner, each in value.items()}
-    return names.get(str(value), value) if key in ("label", "class", "category") and isinstance(value, int) else value
+    if key not in ("label", "class", "category") or (isinstance(value, str) and value in names.values()):
+        return value
+    return names.get(whole(str(value)), value)
 
 
 def _holds_rows(value: Any) -> bool:

@@ -67,7 +67,9 @@ def read_grid(file: Path) -> Grid:
         return _of_records(file, xml_records(file, text), "record")
     if file.suffix.lower() in (".json", *JSON_LINES) or _JSON_START.match(text):
         return _of_records(file, json_records(file, text), "line" if has_lines(file, text) else "record")
-    readers = [*(partial(_delimited, text, delimiter) for delimiter in _DELIMITERS), partial(_spaced, text)]
+    # R's write.table puts spaces between quoted cells.
+    delimiters = _DELIMITERS + " " if '" "' in text.partition("\n")[0] else _DELIMITERS
+    readers = [*(partial(_delimited, text, delimiter) for delimiter in delimiters), partial(_spaced, text)]
     tops = [_top(reader) for reader in readers]
     # The delimiter and the header are found together: a title above the header would mislead a guess at either.
     for find_start in (_known_header, _first_image, _first_pair):
@@ -172,7 +174,18 @@ def _of_rows(file: Path, reader: Callable[[], Iterator[Row]], first: Row, *, is_
         rows = [row for row in reader() if row[0] >= first[0] and row[1] != header]
     except csv.Error as error:
         raise InputError(f"{file} cannot be read: {error}. Close each quote, and double those in a cell.") from error
+    header = _with_row_numbers(header, rows)
     return Grid(file, header, rows, len(header) or _usual_width(rows))
+
+
+def _with_row_numbers(header: list[str], rows: list[Row]) -> list[str]:
+    """R numbers the rows in a column that has no heading."""
+    if not (header and rows) or any(len(cells) != len(header) + 1 for _, cells in rows):
+        return header
+    for at, widened in ((0, ["", *header]), (-1, [*header, ""])):
+        if len({cells[at] for _, cells in rows if cells[at].isdecimal()}) == len(rows):
+            return widened
+    return header
 
 
 def _of_records(file: Path, records: list[tuple[int, Record]], unit: str) -> Grid:

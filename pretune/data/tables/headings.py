@@ -48,12 +48,10 @@ def ranked(role: str, header: Sequence[str]) -> list[list[int]]:
     nested = {at: heading.split(".") for at, heading in enumerate(header) if not _has_word(heading, _OF_MODELS)}
     last = {at: key_of(keys[-1]) for at, keys in nested.items() if keys[1:]}
     outer = {at: key_of(nested[at][-2]) for at, key in last.items() if key in ("name", "value", "text")}
-    telling = [*_RANKED[role][:3], _NESTED_ONLY.get(role, "")]
-    tiers = [
-        ({at: key_of(heading) for at, heading in enumerate(header)}, _RANKED[role]),
-        (last, telling),
-        (outer, telling),
-    ]
+    known = _RANKED.get(role, ())
+    telling = [*known[:3], _NESTED_ONLY.get(role, "")]
+    whole = {at: key_of(heading) for at, heading in enumerate(header)}
+    tiers = [(whole, known), (last, telling), (outer, telling)]
     groups = ([at for at, key in keys.items() if key in line.split()] for keys, lines in tiers for line in lines)
     return [group for group in groups if group]
 

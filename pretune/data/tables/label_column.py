@@ -7,6 +7,7 @@ from pretune.data.split_names import SPLIT_NAMES
 from pretune.data.tables.columns import Columns
 from pretune.data.tables.grid import NoLabelsError
 from pretune.data.tables.headings import hints_at_labels, key_of, names_a_fact, names_a_group, names_an_origin, ranked
+from pretune.data.tables.nested import is_record
 from pretune.data.unlabelled import is_no_value
 from pretune.data.whole_numbers import whole
 from pretune.errors import some
@@ -47,6 +48,7 @@ def guessed_column(columns: Columns) -> int:
     if others and not _stands_out(merits[best], [merits[at] for at in others]):
         raise _undecided(columns, [best, *others])
     name = columns.grid.name(best)
+    others = [at for at in others if merits[at].is_no_origin or merits[at].is_worded]
     if others := [at for at in others if not names_a_group(columns.grid.name(at))]:
         columns.warnings.append(_rivals_warning(columns, best, others))
     else:
@@ -98,9 +100,10 @@ def _holds_splits(columns: Columns, index: int) -> bool:
 
 
 def _candidates(columns: Columns) -> list[int]:
-    """Sizes and dates are labels only for want of anything else. A number beside its name is no rival of it."""
+    """Sizes, dates and records are labels only for want of anything else. A number is no rival of its own name."""
     every = repeating(columns)
-    rivals = [at for at in every if not names_a_fact(columns.grid.name(at))] or every
+    facts = [at for at in every if names_a_fact(columns.grid.name(at)) or is_record(max(columns.values(at)))]
+    rivals = [at for at in every if at not in facts] or every
     words = worded(columns, rivals)
     return [at for at in rivals if at in words or not any(pairs_up(columns, at, other) for other in words)]
 

@@ -18,6 +18,7 @@ from pretune.errors import InputError, some
 ONE_LABEL = "pretune gives each image one class."
 # "hot dog" beside "hot" and "dog" may be chance, but not in one class of five.
 _COMBINED_SHARE = 0.2
+_AGREEING_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,6 @@ def take_labels(columns: Columns, named: int | None) -> Labels:
     return labels
 
 
-def is_record(label: str) -> bool:
-    """Tell a tool's nested annotation from a class's name."""
-    return label.startswith(("{'", '{"', "[{"))
-
-
 def _cleaned(columns: Columns, rows: list[tuple[str, ...]], words: dict[str, str]) -> Labels:
     """Leave out what means "no label", and spell each number in one way."""
     reading, distinct = columns.reading, set(rows)
@@ -66,7 +62,9 @@ def _cleaned(columns: Columns, rows: list[tuple[str, ...]], words: dict[str, str
         raise columns.lack("label")
     spelt = one_spelling(names - missing, reading)
     kept = {row: tuple(dict.fromkeys(spelt[label] for label in row if label in spelt)) for row in distinct}
-    return Labels([kept[row] for row in rows], {spelt[name]: said[name] for name in said.keys() & spelt}, missing)
+    return Labels(
+        [kept[row] for row in rows], {spelt[name]: said[name] for name in sorted(said.keys() & spelt)}, missing
+    )
 
 
 def _one_hot_columns(columns: Columns, named: int | None) -> list[int]:
@@ -126,7 +124,8 @@ def _words_beside(columns: Columns, index: int) -> dict[str, str]:
     with_words = [at for at in worded(columns, columns.free) if not columns.is_binary(at)]
     paired = [at for at in with_words if pairs_up(columns, index, at)]
     if not paired:
-        for at in columns.by_heading("label", with_words)[:1]:
+        slipped = [at for at in with_words if _nearly_pairs_up(columns, index, at)]
+        for at in (columns.by_heading("label", with_words) or slipped)[:1]:
             columns.free.remove(at)
             columns.warnings.append(
                 f"The classes are the numbers under '{grid.name(index)}', which do not pair up with the names under "
@@ -139,3 +138,11 @@ def _words_beside(columns: Columns, index: int) -> dict[str, str]:
     )
     pairs = Counter(zip(grid.column(index), columns.take(at), strict=True))
     return {whole(code): tidy(name) for (code, name), _ in reversed(pairs.most_common())}  # the commonest spelling
+
+
+def _nearly_pairs_up(columns: Columns, codes: int, names: int) -> bool:
+    """Tell whether each number has a name of its own, but for a few slips."""
+    pairs = Counter(zip(columns.grid.column(codes), columns.grid.column(names), strict=True))
+    usual = {code: name for (code, name), _ in reversed(pairs.most_common())}
+    agreeing = sum(pairs[pair] for pair in usual.items())
+    return len({*usual.values()}) == len(usual) and agreeing >= _AGREEING_SHARE * pairs.total()

@@ -43,6 +43,11 @@ def leaves_of(cell: str) -> _Leaves | None:
     return None
 
 
+def is_record(label: str) -> bool:
+    """Tell a tool's nested annotation from a class's name."""
+    return label.startswith(("{'", '{"', "[{"))
+
+
 def _opened(grid: Grid, index: int) -> list[_Leaves] | None:
     """Return each row's values if the column holds records and nothing else."""
     rows = []

@@ -16,6 +16,7 @@ from pretune.data.spelling import Speller
 from pretune.data.split_names import split_in
 
 _DEEPEST = 5
+_SAMPLE = 20
 _UPLOAD_MARK = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
 
 Located = tuple[Path, list[list[str]]]
@@ -33,18 +34,18 @@ class Wanted(NamedTuple):
 
 def locate(table: Path, rows: Sequence[Wanted]) -> Located:
     """Look from the table's folder, and failing that from the folder above."""
-    located = _locate_in(table.parent, table, rows)
-    sample = slice(None, None, len(rows) // 20 + 1)
-    found = sum(len(files) == 1 and lies_in(located[0], files[0]) for files in located[1][sample])
+    root, places = _locate_in(table.parent, table, rows)
+    sample = slice(None, None, len(rows) // _SAMPLE + 1)
+    found = [files for files in places[sample] if lies_in(root, files[0])]
     above = _above(table)
-    if home_of(table) == above and not any(lies_in(located[0], files[0]) for files in located[1][sample]):
+    if not found and home_of(table) == above:
         return _locate_in(above, table, rows)
-    if found == len(rows[sample]):
-        return located
-    speller = Speller(above)
-    if sum(lies_in(above, speller.on_disk(row.path)) for row in rows[sample]) > found:
-        return above, [[speller.on_disk(row.path)] for row in rows]
-    return located
+    certain = sum(len(files) == 1 for files in found)
+    if certain < len(rows[sample]):
+        speller = Speller(above)
+        if sum(lies_in(above, speller.on_disk(row.path)) for row in rows[sample]) > certain:
+            return above, [[speller.on_disk(row.path)] for row in rows]
+    return root, places
 
 
 def home_of(table: Path) -> Path:
@@ -59,31 +60,42 @@ def _above(table: Path) -> Path:
 def _locate_in(home: Path, table: Path, rows: Sequence[Wanted]) -> Located:
     paths = [row.path for row in rows]
     is_bare = not any("/" in path for path in paths)
-    as_written = [[path] for path in paths]
     # One name stands for several images, so no one folder has them.
     if is_bare and len(set(paths)) < len({(row.path, row.label, row.split) for row in rows}):
-        return home, _or_else(_by_name(home, rows), as_written)
+        return home, _or_else(_by_name(home, rows), paths)
     root = image_root(table, paths, _own_folder(home, rows), home)
-    speller = Speller(root)
-    spelt = [speller.on_disk(path) for path in paths]
-    if not is_bare and any(lies_in(root, path) for path in spelt[:: max(1, len(paths) // 20)]):
-        lost = [row for row in rows if not is_image(row.path) and not lies_in(root, row.path)]
-        places = dict(zip(lost, _by_name(root, lost), strict=True)) if lost else {}
-        return root, [places.get(row) or [path] for row, path in zip(rows, spelt, strict=True)]
-    held = sum(lies_in(root, path) for path in paths) if is_bare else 0
+    if is_bare:
+        return _of_bare_names(home, root, rows)
+    spelt = _spelt(root, paths)
+    if not any(lies_in(root, path) for path in spelt[:: max(1, len(paths) // _SAMPLE)]):
+        return home, _or_else(_by_name(home, rows), paths)
+    lost = [row for row in rows if not is_image(row.path) and not lies_in(root, row.path)]
+    places = dict(zip(lost, _by_name(root, lost), strict=True)) if lost else {}
+    return root, [places.get(row) or [path] for row, path in zip(rows, spelt, strict=True)]
+
+
+def _of_bare_names(home: Path, root: Path, rows: Sequence[Wanted]) -> Located:
+    """A few missing files are no reason to leave the `root`, if it has the others."""
+    paths = [row.path for row in rows]
+    held = sum(lies_in(root, path) for path in paths)
     if held == len(paths):
-        return root, as_written
+        return root, [[path] for path in paths]
     found = _by_name(home, rows)
-    respelt = sum(lies_in(root, path) for path in spelt) if is_bare else 0
-    # A few missing files are no reason to leave the folder that has the others.
     unique = sum(len(files) == 1 for files in found)
+    spelt = _spelt(root, paths)
+    respelt = held + sum(new != old for new, old in zip(spelt, paths, strict=True))
     if 2 * respelt > len(paths) and (unique <= held or unique < respelt):
         return root, [[path] for path in spelt]
-    return home, _or_else(found, as_written)
+    return home, _or_else(found, paths)
 
 
-def _or_else(found: list[list[str]], as_written: list[list[str]]) -> list[list[str]]:
-    return [files or written for files, written in zip(found, as_written, strict=True)]
+def _spelt(root: Path, paths: list[str]) -> list[str]:
+    speller = Speller(root)
+    return [speller.on_disk(path) if is_image(path) else path for path in paths]
+
+
+def _or_else(found: list[list[str]], paths: list[str]) -> list[list[str]]:
+    return [files or [path] for files, path in zip(found, paths, strict=True)]
 
 
 def _own_folder(home: Path, rows: Sequence[Wanted]) -> Path | None:
@@ -151,6 +163,8 @@ def tail_depth(path: str, index: dict[str, list[str]]) -> int:
 
 def _longest_tail(path: str, index: dict[str, list[str]]) -> str:
     """An annotation tool may write the path as a URL does, and put a mark of its own before an upload's name."""
+    if path in index:
+        return path
     unquoted = written_path(unquote(path.replace("?d=", "/").partition("?")[0]))
     found = max((_known_tail(each, index) for each in dict.fromkeys((path, unquoted))), key=len)
     return found or _known_tail(_UPLOAD_MARK.sub("", unquoted), index)

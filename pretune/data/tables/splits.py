@@ -15,6 +15,7 @@ from pretune.errors import InputError, some
 
 SPLIT_CELLS = SPLIT_NAMES | {"dev": "val"}
 _UNASSIGNED = re.compile(r"(?i)un(assigned|specified|set|split)|not.?(assigned|set)|automatic|default")
+_NUMBERED = re.compile(r"(fold|split|set|part)?[\W_]?\d+(\.0+)?")
 _IGNORE = f"--set columns.split={NO_COLUMN}"
 _MOST_VALUES = 10
 # Folds are about equal in size. A training split is at least this much larger than any other.
@@ -83,7 +84,8 @@ def _with_unassigned(columns: Columns, splits: list[str]) -> list[str]:
 def _may_number_splits(columns: Columns, index: int) -> bool:
     name = columns.grid.name(index)
     is_headed = ranked("split", [name]) or (hints_at_splits(name) and len(columns.values(index)) <= _MOST_VALUES)
-    return bool(is_headed) and columns.is_numeric(index) and any(columns.values(index))
+    values = columns.values(index) - {""} if is_headed else set()
+    return bool(values) and all(map(_NUMBERED.fullmatch, values))
 
 
 def _from_numbers(columns: Columns, index: int) -> list[str]:

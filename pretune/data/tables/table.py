@@ -16,8 +16,8 @@ from pretune.data.tables.folder_columns import locate_rows
 from pretune.data.tables.grid import SHAPE, Grid, read_grid
 from pretune.data.tables.groups import group_notes, take_groups
 from pretune.data.tables.label_column import named_column
-from pretune.data.tables.labels import ONE_LABEL, is_record, take_labels
-from pretune.data.tables.nested import with_nested_columns
+from pretune.data.tables.labels import ONE_LABEL, take_labels
+from pretune.data.tables.nested import is_record, with_nested_columns
 from pretune.data.tables.places import Wanted
 from pretune.data.tables.splits import SPLIT_CELLS, by_folders, split_problem, take_splits
 from pretune.data.unlabelled import left_out_warning
