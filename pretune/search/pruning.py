@@ -15,16 +15,24 @@ class Asha:
     def __init__(self, settings: Settings, earlier: list[Record]) -> None:
         """The curves of runs that were interrupted must end at their checkpoints."""
         self._percentile = 100 * (1 - 1 / settings.reduction)
-        self._objectives = defaultdict[int, list[float]](list)
+        self._objectives = defaultdict[int, dict[int, float]](dict)
+        """By rung, and then by trial."""
         self._decisions: dict[tuple[int, int], bool] = {}
         for record in earlier:
+            if record.state == "failed":
+                continue
             for rung, objective in rung_objectives(record, settings).items():
                 self.passes(record.number, rung, objective)
 
     def passes(self, trial: int, rung: int, objective: float) -> bool:
         """A trial that comes to a rung again, after its worker died, gets the same answer."""
         if (trial, rung) not in self._decisions:
-            earlier = self._objectives[rung]
+            earlier = [*self._objectives[rung].values()]
             self._decisions[trial, rung] = not earlier or bool(objective >= np.percentile(earlier, self._percentile))
-            earlier.append(objective)
+            self._objectives[rung][trial] = objective
         return self._decisions[trial, rung]
+
+    def forget(self, trial: int) -> None:
+        """A trial that has failed cannot win, so no other needs to beat it."""
+        for objectives in self._objectives.values():
+            objectives.pop(trial, None)

@@ -63,7 +63,10 @@ class Sampling:
 
     def hear(self, record: Record) -> None:
         self._budget.count(record)
-        study = self._studies.get(arm_of(record, self._settings))
+        arm = arm_of(record, self._settings)
+        if (record.role, record.state) == ("trial", "failed"):
+            self._rungs[arm].forget(record.number)
+        study = self._studies.get(arm)
         if study and record.role == "trial" and record.state != "running":
             study.tell(record)
         elif study and record.role == "baseline" and record.outcome and record.params["method"] != "zeroshot":
