@@ -1,10 +1,15 @@
 """What a search counts on: the bar at each rung, and the number of its trials."""
 
+from pathlib import Path
 
 import pytest
+from watching import Spy
 
 from pretune.config.spec import load_spec
+from pretune.runs.budget import Budget
 from pretune.runs.records import Record
+from pretune.runs.stored import StoredSearch
+from pretune.search import driver
 from pretune.search.sampling import Sampling
 from pretune.training.history import Point
 
@@ -23,3 +28,23 @@ def test_a_trial_that_diverges_after_a_rung_sets_no_bar_there(resumed):
         sampling = Sampling(spec.space, spec.settings, trials)
     assert sampling.passes(Record("trial", 2, params, 0), 0, 50.0)
     assert not sampling.passes(Record("trial", 3, params, 0), 0, 44.0), "the others still set it, at 45"
+
+
+@pytest.mark.parametrize(("template", "planned"), [("a sketch of {}.", 4), ("a photo of a {}.", 2)])
+def test_a_grid_plans_the_cells_that_an_unfixed_template_brings(
+    clip_name, images, tracking_uri, in_process, tmp_path, template, planned
+):
+    grid = {"data": images, "backbone": clip_name, "sampler": "grid", "method": "gda", "head_strength": [1, 2]}
+    for given in ({"template": template}, {}):
+        result = driver.search(load_spec(None, grid | given | {"views": 1}), tmp_path, tracking_uri, Spy())
+    search = StoredSearch.open(Path(result.out))
+    assert (search.planned, len(result.trials), search.unfinished) == (planned, planned, None)
+
+
+def test_a_sampler_plans_for_earlier_trials_that_differ_only_in_what_is_now_unfixed():
+    spec = load_spec(None, {"method": "gda", "head_strength": [1, 2]})
+    earlier = [
+        Record("trial", number, spec.registry.configure({"method": "gda", "head_strength": 1, "template": template}), 0)
+        for number, template in enumerate(["a sketch of {}.", "a toy {}."])
+    ]
+    assert Budget(spec.settings, spec.space, earlier).planned() == 3

@@ -72,9 +72,7 @@ class Budget:
         return max(0, math.ceil((seconds - self.spent(arm)) / usual))
 
     def planned(self) -> int:
-        """Return how many trials there will be in the end, those of earlier versions of the space included."""
-        if self._settings.sampler == "grid":
-            return self._settings.trials + self._outside(None)
+        """Return how many trials a sampler will have run in the end, with those of earlier versions of the space."""
         planned = sum(len(trials) for arm, trials in self._trials.items() if arm not in self.spaces)
         for arm, space in self.spaces.items():
             wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_budget else self.quota
@@ -82,7 +80,10 @@ class Budget:
         return planned
 
     def _outside(self, arm: Arm) -> int:
-        return sum(not self.spaces[arm].contains(trial.params) for trial in self.trials_of(arm))
+        """Count the trials that take up none of the space's configurations. Several may now stand for the same one."""
+        space, trials = self.spaces[arm], self.trials_of(arm)
+        taken = {space.identity(trial.params) for trial in trials if space.contains(trial.params)}
+        return len(trials) - len(taken)
 
     def _usual_seconds(self, arm: Arm) -> float:
         """A failed trial says nothing of it, and neither does one of format 1, which was not timed."""

@@ -15,13 +15,13 @@ from pretune.config.spec import Spec
 from pretune.errors import InputError
 from pretune.kinds import spell
 from pretune.paths import user_path
-from pretune.runs.budget import Budget
 from pretune.runs.editing import space_changes
 from pretune.runs.folder import SearchFolder
 from pretune.runs.observer import Observer
 from pretune.runs.records import Manifest
 from pretune.runs.stored import StoredSearch
 from pretune.search.mending import is_winner_damaged, reopen_damaged_winner
+from pretune.search.plan import planned_trials
 from pretune.search.preparation import announce_device
 from pretune.search.queue import SearchQueue
 from pretune.search.results import SearchResult
@@ -71,7 +71,7 @@ def search(
         variants.admit(left_behind(spec, manifest, records))
         variants.first.rename(manifest.datasets)
         _note_edit(earlier, manifest, observer)
-        manifest = replace(manifest, planned=Budget(spec.settings, spec.space, records).planned())
+        manifest = replace(manifest, planned=planned_trials(spec, variants.fill, records))
         stages = Stages(variants, observer, executor or ray, ray if address else None)
         manifest = stages.settle_precision(manifest, records)
         stages.encode(spec.settings.draws)

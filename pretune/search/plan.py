@@ -8,6 +8,7 @@ from pretune.config.spec import Spec
 from pretune.data.draw import Draw
 from pretune.features.variant import Variant
 from pretune.parts.core.parameter import Params, same_configuration
+from pretune.runs.budget import Budget
 from pretune.runs.decision.confirmation import confirmation_runs
 from pretune.runs.decision.leaders import leaders_of
 from pretune.runs.records import PROBE, Record, Role, fitted, ranked
@@ -17,8 +18,7 @@ def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], store
     """Return the baselines, and then a grid's cells or the trials that were interrupted."""
     settings, runs = spec.settings, baseline_runs(spec, baselines, stored)
     if settings.sampler == "grid":
-        wanted = [_run("trial", params, draw) for draw in settings.draws for params in cells]
-        runs += _outstanding(wanted, stored, lambda record: spec.space.run_identity(record.params))
+        runs += _cell_runs(spec, cells, stored)
     is_wanted = settings.equal_budget or settings.sampler == "grid"
     queued = {(run.role, run.number) for run in runs}
     # Whatever an earlier version of the space began is finished too.
@@ -29,6 +29,14 @@ def opening_runs(spec: Spec, baselines: list[Params], cells: list[Params], store
         if run.role == "baseline"
         or (run.role == "trial" and (is_wanted or run.number < settings.trials or run.is_retrained))
     ]
+
+
+def planned_trials(spec: Spec, fill: Callable[[Params], Params], stored: list[Record]) -> int:
+    """Return how many trials there will be in the end, those of earlier versions of the space included."""
+    if spec.settings.sampler != "grid":
+        return Budget(spec.settings, spec.space, stored).planned()
+    owed = _cell_runs(spec, [*map(fill, spec.space.cells())], stored)
+    return len({run.number for run in (*stored, *owed) if run.role == "trial"})
 
 
 def baseline_runs(spec: Spec, baselines: list[Params], stored: list[Record]) -> list[Record]:
@@ -78,6 +86,11 @@ def closing_runs(spec: Spec, defaults: list[Params], stored: list[Record]) -> li
 
 def probe_runs(draws: list[Draw], stored: list[Record]) -> list[Record]:
     return _outstanding([_run("probe", PROBE, draw) for draw in draws], stored, lambda _: None)
+
+
+def _cell_runs(spec: Spec, cells: list[Params], stored: list[Record]) -> list[Record]:
+    wanted = [_run("trial", params, draw) for draw in spec.settings.draws for params in cells]
+    return _outstanding(wanted, stored, lambda record: spec.space.run_identity(record.params))
 
 
 def _run(role: Role, params: Params, draw: Draw, source: int | None = None) -> Record:
