@@ -10,6 +10,7 @@ from typer import Argument, Option
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
 from pretune.cluster.joined_ray import host_and_port
 from pretune.config.descriptions import Descriptions
+from pretune.config.keys import as_setting
 from pretune.config.settings import DATA, DEFAULTS, SETTINGS
 from pretune.errors import InputError
 from pretune.inference.predictions import USUAL_FALSE_ALARMS
@@ -149,7 +150,7 @@ def overrides(assignments: list[str] | None, **flags: object) -> dict[str, objec
         if not equals:
             raise InputError(f"--set needs KEY=VALUE, as in --set lr=0.02, but got '{assignment}'.")
         merged[key.strip()] = value
-    return merged | {key: value for key, value in flags.items() if value is not None}
+    return merged | {as_setting(key): value for key, value in flags.items() if value is not None}
 
 
 def check_places(out: Path, address: str | None, tracking_uri: str | None) -> None:

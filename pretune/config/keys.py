@@ -1,8 +1,22 @@
-"""Help with a key that pretune does not know."""
+"""What a key stands for, where a setting and a plugin's parameter share a name, and help with an unknown key."""
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pretune.config.settings import SETTINGS
+from pretune.features.variant import VARIED
+
+PARAMETER_PREFIX, SETTING_PREFIX = "parameters.", "settings."
+
+_OF_THE_FIRST_RELEASE = (
+    "asha augment backbone base_classes class_names concurrency confirm cuda_graphs data extends frames parameters "
+    "plugins precision protocol resize resources sampler seed seeds select_on shots skip_broken storage test_shots "
+    "time_limit trials val_shots views"
+)
+RESERVED = frozenset(_OF_THE_FIRST_RELEASE.split())
+"""No parameter may have one of these names. They never grow in number, so that no release breaks a plugin."""
 
 # What the papers' code, Optuna, Ray and torch call things, in lower case and without punctuation.
 _FIELDS_WORDS = {
@@ -43,6 +57,25 @@ _LACKING = {
     "out": "That is a flag of the command: --out DIR.",
     "outputdir": "That is a flag of the command: --out DIR.",
 }
+
+
+def key_of(parameter: str) -> str:
+    """Return a parameter's key in a map that has the settings too."""
+    return PARAMETER_PREFIX + parameter if parameter in SETTINGS and parameter not in VARIED else parameter
+
+
+def keyed(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {key_of(name): value for name, value in parameters.items()}
+
+
+def as_setting(key: str) -> str:
+    """Return what `--set` takes for a setting, whatever parameters there are."""
+    return SETTING_PREFIX + key if key in SETTINGS and key not in RESERVED else key
+
+
+def apart_from(parameters: Collection[str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings as users see them beside these parameters, each of which keeps its plain name."""
+    return {as_setting(key) if key in parameters else key: value for key, value in settings.items()}
 
 
 def advice_for(typed: str, known: Collection[str]) -> str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretune.config.editions import EARLIER, definition_in
-from pretune.config.keys import advice_for
+from pretune.config.keys import PARAMETER_PREFIX, SETTING_PREFIX, advice_for, key_of
 from pretune.config.settings import SETTINGS
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
 from pretune.features.variant import VARIED
 from pretune.kinds import Text
+from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.registry import Registry
 from pretune.paths import PACKAGE, user_path, with_slashes
 
@@ -29,7 +30,7 @@ class Entry:
     """One value as it was typed, and where."""
 
     key: str
-    """A setting's key or a parameter's name."""
+    """A setting's key, or what `key_of` gives for a parameter."""
     node: Node
     where: str
     folder: Path | None
@@ -88,14 +89,16 @@ def override_layers(overrides: Mapping[str, object], registry: Registry, problem
     """Read the values of `--set` and its kin. `method` ranks last, so that one set of flags suits every method."""
     entries: Layer = []
     for typed, value in overrides.items():
-        key, node = typed.removeprefix("parameters."), to_node(value)
-        if isinstance(value, str) and _is_yaml(key, value.strip(), registry):
+        key, node = typed.removeprefix(PARAMETER_PREFIX).removeprefix(SETTING_PREFIX), to_node(value)
+        # A plain name meant the parameter before there was a setting of that name, and still does.
+        parameter = None if typed.startswith(SETTING_PREFIX) else registry.parameters.get(key)
+        if isinstance(value, str) and _is_yaml(value.strip(), parameter):
             try:
                 node = parse_yaml(value, f"{_COMMAND_LINE}: {key}", problems)
             except InputError as error:
                 problems.append(str(error))
                 continue
-        outer, _, inner = f"parameters.{key}".partition(".") if key in registry.parameters else key.partition(".")
+        outer, _, inner = (PARAMETER_PREFIX + key if parameter else key).partition(".")
         root = {outer: Node({inner: node})} if outer in ("parameters", *_GROUPS) and inner else {key: node}
         entries += _entries(root, _COMMAND_LINE, None, registry, problems)
     return [
@@ -104,9 +107,9 @@ def override_layers(overrides: Mapping[str, object], registry: Registry, problem
     ]
 
 
-def _is_yaml(key: str, text: str, registry: Registry) -> bool:
+def _is_yaml(text: str, parameter: Parameter | None) -> bool:
     """Lists, maps, quotes and `null` are YAML. Anything else is taken as typed, a template's leading `{}` too."""
-    is_text = key in registry.parameters and isinstance(registry.parameters[key].kind, Text)
+    is_text = parameter is not None and isinstance(parameter.kind, Text)
     return text == "null" or text.startswith(("[", '"', "'")) or (text.startswith("{") and not is_text)
 
 
@@ -130,7 +133,7 @@ def _entries(
         if key == "parameters" and (inner is not None or not node.value):
             for name, item in (inner or {}).items():
                 if name in registry.parameters or name in VARIED:
-                    yield Entry(name, item, where(item), folder)
+                    yield Entry(key_of(name), item, where(item), folder)
                 elif name in SETTINGS or name in _GROUPS:
                     problems.append(f"{where(item)}: {name}: a setting cannot be searched. Move it out of parameters.")
                 else:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from pretune.config.keys import key_of
 from pretune.config.layers import Entry
 from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
 from pretune.errors import suggest
+from pretune.features.variant import VARIED
 from pretune.kinds import spell
 
 MOST_CELLS = 100_000
@@ -105,7 +107,8 @@ class Reconciler:
             given = {name: value for name, value in typed.items() if not self._is_setting(name, value)}
             outside = [name for name, value in given.items() if not self._space.holds(name, value)]
             for name in outside:
-                is_overruled = name in self._origins and (self._origins[name][0] > layer or name not in self._values)
+                key = key_of(name)
+                is_overruled = key in self._origins and (self._origins[key][0] > layer or key not in self._values)
                 if not is_overruled:
                     problem = f"{name}: {spell(given[name])} is outside the space. Add it to {name} under parameters."
                     self._refuse("enqueue", problem)
@@ -117,7 +120,7 @@ class Reconciler:
 
     def _is_setting(self, name: str, value: Any) -> bool:
         """A backbone or an augmentation that is not searched is no part of the space, and may still be named."""
-        return name in DEFAULTS and self._values.get(name, DEFAULTS[name]) == value
+        return name in VARIED and self._values.get(name, DEFAULTS[name]) == value
 
     def _objective(self) -> None:
         values = self._values
@@ -134,8 +137,8 @@ class Reconciler:
             if "equal_time" in values:
                 self._refuse("equal_time", "it needs a parameter to share the time among, as in equal_budget: method.")
             return
-        choice = space.searched.get(name)
-        is_overruled = name in self._origins and self._origins[name][0] > self._origins["equal_budget"][0]
+        choice, key = space.searched.get(name), key_of(name)
+        is_overruled = key in self._origins and self._origins[key][0] > self._origins["equal_budget"][0]
         if values.get("sampler") == "grid" or (is_overruled and not isinstance(choice, Choice)):
             cause = "a grid runs all its cells" if values.get("sampler") == "grid" else f"{name} is no longer a list"
             self.notes.append(f"equal_budget is ignored: {cause}.")
@@ -173,7 +176,8 @@ class Reconciler:
     def _grid(self) -> None:
         values, endless = self._values, self._space.endless
         for name in endless:
-            self._refuse(name, "a grid cannot cover a range of real numbers. List the values, as in [0.002, 0.02].")
+            problem = "a grid cannot cover a range of real numbers. List the values, as in [0.002, 0.02]."
+            self._refuse(key_of(name), problem)
         shots, seeds = values.get("shots"), values.get("seeds", [0])
         draws = len(seeds) * (len(shots) if isinstance(shots, list) else 1)
         cells = 0 if endless else draws * self._space.count(MOST_CELLS + 1)

@@ -13,6 +13,7 @@ from typing import Any
 from pretune.backbone.names import LOCAL
 from pretune.config.descriptions import Descriptions
 from pretune.config.editions import EDITION
+from pretune.config.keys import PARAMETER_PREFIX, RESERVED, apart_from, as_setting, key_of, keyed
 from pretune.config.layers import Entry, Layer, file_layers, find_search_file, override_layers
 from pretune.config.reconciling import Reconciler
 from pretune.config.settings import S3, SETTINGS, Settings, defaults_in
@@ -68,16 +69,20 @@ class Spec:
 
     def identity(self) -> dict[str, Any]:
         """Return, by key, all that shapes the results."""
+        return self.shaping_settings() | keyed(self.space.as_document())
+
+    def shaping_settings(self) -> dict[str, Any]:
         shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
         shaping["plugins"] = self.registry.digests() or None
         shaping["descriptions"] = self.descriptions and self.descriptions.digest
-        return {**shaping, **self.space.as_document()}
+        return shaping
 
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
         # Without the defaults, so that a release that adds a setting still finds the folder.
         defaults = defaults_in(self.edition)
-        chosen = {key: value for key, value in self.identity().items() if value != defaults.get(key)}
+        changed = {key: value for key, value in self.shaping_settings().items() if value != defaults.get(key)}
+        chosen = apart_from(self.registry.parameters, changed) | self.space.as_document()
         if "plugins" in chosen:  # by name alone, so that a changed file meets its folder and is refused
             chosen["plugins"] = list(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
@@ -123,6 +128,9 @@ def load_spec(
     # Plugins declare parameters, so the files are read once to find them and again to be understood.
     registry = _registry_for(_layers(path, overrides, edition, BUILT_IN, []), parts)
     layers = _layers(path, overrides, edition, registry, problems)
+    for name in overrides:
+        if name in registry.parameters and name in SETTINGS:
+            notes.append(f"{name} is taken as your own parameter. For the setting, write {as_setting(name)}.")
 
     # `stages[n]` holds the values in force once layer n is applied.
     stages: list[_Values] = []
@@ -139,12 +147,12 @@ def load_spec(
     warms_up_only = {params.get("epochs") for params in _space_of(values, registry).corners()} - {None} == {1}
     warnings = [_ONLY_WARM_UP] if warms_up_only else []
     for name in _space_of(values, registry).idle():
-        number, entry = origins[name]
+        number, entry = origins[key_of(name)]
         needs = registry.parameters[name].when
         if warms_up_only and "epochs" in needs.reads:
             notes.append(f"{name} is dropped: it needs {needs.text}.")
             if edition > 1:  # before, it was part of the search's identity
-                del values[name]
+                del values[entry.key]
             continue
         if searching and name == "template" and isinstance(values[name], str):
             if any(params.get("ensemble") for params in _space_of(values, registry).corners()):
@@ -152,11 +160,11 @@ def load_spec(
             continue  # the zero-shot baseline uses it
         if name not in _space_of(stages[number], registry).idle():
             notes.append(f"{name} is dropped: it needs {needs.text}.")
-        elif not misread & {"method", *needs.reads}:
+        elif not misread & {"method", *map(key_of, needs.reads)}:
             problems.append(
                 f"{entry.where}: {name}: it can never apply, since it needs {needs.text}. Set that, or remove it."
             )
-        del values[name]
+        del values[entry.key]
     for key, value in values.items():
         if (here or key not in ("data", "backbone")) and (problem := _value_problem(key, value, searching)):
             problems.append(f"{origins[key][1].where}: {key}: {problem}")
@@ -200,11 +208,10 @@ def _layers(
 def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
     entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
     paths = dict.fromkeys(_apply(entries, {}, BUILT_IN, [], set(), here=True).get("plugins", []))
-    reserved = {key.partition(".")[0] for key in SETTINGS} | {"extends", "parameters"}
     try:
         registry = Registry([Plugin.read(Path(path)) for path in paths], parts)
         for name in registry.parameters:
-            if name in reserved:
+            if name in RESERVED:
                 raise name_taken(name, "a setting")
     except InputError as error:
         sources = [f"{entries[0].where}: plugins"] if paths else []
@@ -215,10 +222,10 @@ def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
 
 def _first_enqueued(values: _Values, origins: Mapping[str, tuple[int, Entry]], registry: Registry) -> _Values:
     """For `train`, fix what is searched as in the first enqueued configuration that idles no value given later."""
-    later = {name for name in values if origins[name][0] > origins["enqueue"][0]}
+    later = {key for key in values if origins[key][0] > origins["enqueue"][0]}
     for given in values["enqueue"]:
-        fixed = {name: value for name, value in given.items() if isinstance(values.get(name), Choice | Range)}
-        if not later & {*_space_of(values | fixed, registry).idle()}:
+        fixed = {key: value for key, value in keyed(given).items() if isinstance(values.get(key), Choice | Range)}
+        if later.isdisjoint(map(key_of, _space_of(values | fixed, registry).idle())):
             return fixed
     return {}
 
@@ -255,8 +262,9 @@ def _apply(
         if entry.node.value is None:
             continue
         try:
-            if entry.key in registry.parameters:
-                values[entry.key] = read_parameter(entry.node, registry.parameters[entry.key].kind)
+            if entry.key not in SETTINGS:
+                parameter = registry.parameters[entry.key.removeprefix(PARAMETER_PREFIX)]
+                values[entry.key] = read_parameter(entry.node, parameter.kind)
             elif entry.key == "enqueue":
                 values[entry.key] = _read_enqueued(entry, registry, here)
             elif entry.key in VARIED and isinstance(entry.node.value, list):
@@ -341,7 +349,7 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
 
 def _space_of(values: _Values, registry: Registry) -> Space:
     given = {name: values[name] for name in VARIED if isinstance(values.get(name), Choice)}
-    given |= {name: values[name] for name in registry.parameters if name in values}
+    given |= {name: values[key_of(name)] for name in registry.parameters if key_of(name) in values}
     return Space(
         {name: value for name, value in given.items() if not isinstance(value, Choice | Range)},
         {name: value for name, value in given.items() if isinstance(value, Choice | Range)},

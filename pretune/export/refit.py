@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from pretune.config.keys import as_setting
 from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
@@ -39,8 +40,7 @@ def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None
 def refit(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
     """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
     with tempfile.TemporaryDirectory() as folder:
-        trial = single.train(
-            load_spec(config, {"device": device} if device else {}, searching=False), Path(folder), None, observer
-        )
+        spec = load_spec(config, {as_setting("device"): device} if device else {}, searching=False)
+        trial = single.train(spec, Path(folder), None, observer)
         assert trial.prompt
         return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pretune.config.keys import keyed
 from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, SETTINGS
 from pretune.data.sources import DIGITS
 from pretune.features.variant import VARIED
@@ -61,7 +62,7 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
     provenance = replace(stored.provenance, published_backbone=is_published, departures=departures)
     return replace(
         stored,
-        identity=kept | {"plugins": new.identity["plugins"]} | new.parameters,
+        identity=kept | {"plugins": new.identity["plugins"]} | keyed(new.parameters),
         provenance=provenance if is_edited else stored.provenance,
         draws=stored.draws | new.draws,
         latest=new.latest,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pretune.config.keys import PARAMETER_PREFIX, key_of
 from pretune.config.settings import SETTINGS
 from pretune.data.draw import Shots
 from pretune.data.pixel_range import EACH, PixelScale
@@ -104,7 +105,9 @@ class Manifest:
     search_id: str
     """The id by which the search is known in MLflow."""
     identity: dict[str, Any]
-    """Every setting that shapes the results, and the latest version's parameters, by key."""
+    """Every setting that shapes the results, and the latest version's parameters, by key. A parameter that has a
+    setting's name is under `parameters.NAME`.
+    """
     data_fingerprint: str
     """A hash of the data."""
     backbone_fingerprint: str
@@ -140,11 +143,23 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     """The version of this format."""
 
+    def __post_init__(self) -> None:
+        """`latest` has every setting that its release knew. Any other key is a parameter, whatever it names today."""
+        if self.identity.get("plugins"):
+            identity = {key if key in self.latest else key_of(key): value for key, value in self.identity.items()}
+            object.__setattr__(self, "identity", identity)
+
+    @property
+    def shaping_settings(self) -> dict[str, Any]:
+        """All of `identity` that is not among `parameters`."""
+        of_parameters = {*map(key_of, self.parameters)}
+        return {key: value for key, value in self.identity.items() if key not in of_parameters}
+
     @property
     def parameters(self) -> dict[str, Any]:
         """The latest version's. A backbone or an augmentation is among them if it is a choice."""
         return {
-            key: value
+            key.removeprefix(PARAMETER_PREFIX): value
             for key, value in self.identity.items()
             if key not in SETTINGS or (key in VARIED and isinstance(value, list))
         }

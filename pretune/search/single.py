@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.cache import cache_in_use
+from pretune.config.keys import apart_from
 from pretune.config.settings import SETTINGS, Settings
 from pretune.config.spec import Spec
 from pretune.errors import InputError, cause_of
@@ -90,7 +91,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
         }
         try:
             run_id = create_run(store, record, subject(record), {})
-            describe(store, run_id, spec.as_document(), inputs.manifest(), settings)
+            describe(store, run_id, spec.as_document(), inputs.manifest(), apart_from(params, settings))
             log_record(store, run_id, record, folder.prompt_path(record))
         except Exception as error:  # whatever MLflow raises, the result must still reach the user
             observer.note(f"MLflow failed ({without_password(cause_of(error))}). The result is safe in {folder.path}.")

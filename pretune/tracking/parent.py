@@ -15,6 +15,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from pretune.config.keys import apart_from
 from pretune.config.spec import document_of
 from pretune.runs.records import Manifest, fitted
 from pretune.runs.stored import StoredSearch
@@ -130,7 +131,7 @@ class Parent:
 def _params(manifest: Manifest) -> dict[str, Any]:
     """Return the search as it began, and what each later version changed. MLflow lets no parameter change."""
     versions = [version.parameters for version in manifest.space_versions]
-    settings = {key: value for key, value in manifest.identity.items() if key not in manifest.parameters}
+    settings = apart_from(manifest.once_given, manifest.shaping_settings)
     params = settings | manifest.unvaried | versions[0]
     for number, (old, new) in enumerate(pairwise(versions), 2):
         changed = (name for name in old | new if old.get(name) != new.get(name))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from pretune.config.keys import PARAMETER_PREFIX, keyed
 from pretune.config.settings import SETTINGS
 from pretune.kinds import Flag, Kind, OneOf, Value, spell
 from pretune.parts.core.registry import Registry
@@ -62,10 +63,11 @@ _BESIDE = {
 
 def example_of(key: str, registry: Registry) -> dict[str, str]:
     """Return some keys' values as they are typed, with this key's last."""
-    declared = SETTINGS.get(key) or registry.parameters[key]
+    name = key.removeprefix(PARAMETER_PREFIX)
+    declared = SETTINGS.get(key) or registry.parameters[name]
     others = (each for each in _choices(declared.kind) if each != declared.default)
     value = _VALUES.get(key) or spell(next(others, declared.default))
-    beside = _BESIDE.get(key) or ({} if key in SETTINGS else _switches_for(key, registry))
+    beside = _BESIDE.get(key) or ({} if key in SETTINGS else keyed(_switches_for(name, registry)))
     return beside | {key: value}
 
 

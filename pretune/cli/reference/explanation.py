@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 from pretune.cli.reference.examples import example_of
-from pretune.config.keys import advice_for
+from pretune.config.keys import PARAMETER_PREFIX, SETTING_PREFIX, advice_for, as_setting, key_of, keyed
 from pretune.config.settings import SETTINGS
 from pretune.config.spec import Spec
 from pretune.errors import InputError
@@ -70,8 +70,10 @@ class Explanation:
 def explain_key(typed: str, spec: Spec | None) -> list[Explanation]:
     """Explain a key and, if it is a map such as `asha`, those inside it. A search adds its plugins' parameters."""
     registry = spec.registry if spec else BUILT_IN
-    key, known = typed.removeprefix("parameters."), [*SETTINGS, *registry.parameters]
-    if found := [each for each in known if key in (each, each.partition(".")[0])]:
+    key, known = typed.removeprefix(PARAMETER_PREFIX).removeprefix(SETTING_PREFIX), [*SETTINGS, *registry.parameters]
+    found = [each for each in SETTINGS if key in (each, each.partition(".")[0])]
+    found += [key_of(key)] if key in registry.parameters else []
+    if found:
         return [_explained(each, registry, spec) for each in found]
     if key in _OF_THE_FILE:
         raise InputError(f"{key} is neither a setting nor a parameter, but part of a search file. {_OF_THE_FILE[key]}")
@@ -80,21 +82,23 @@ def explain_key(typed: str, spec: Spec | None) -> list[Explanation]:
 
 
 def _explained(key: str, registry: Registry, spec: Spec | None) -> Explanation:
-    declared, example = SETTINGS.get(key) or registry.parameters[key], example_of(key, registry)
+    name = key.removeprefix(PARAMETER_PREFIX)
+    declared, example = SETTINGS.get(key) or registry.parameters[name], example_of(key, registry)
+    typed = {as_setting(each) if each in registry.parameters else each: value for each, value in example.items()}
     if callable(declared.default):
         default = "it depends on other parameters"
     else:
         default = "not set" if declared.default is None else spell(declared.default)
     presets = (registry.configure({"method": method}) for method, preset in PRESETS.items() if key in preset)
     return Explanation(
-        key,
+        name,
         "setting" if key in SETTINGS else "parameter",
         declared.help,
         str(declared.kind),
         default,
         _applies(key, registry),
         {each["method"]: spell(each[key]) for each in presets if each.get(key, declared.default) != declared.default},
-        " ".join(f"--set {shlex.quote(f'{name}={value}')}" for name, value in example.items()),
+        " ".join(f"--set {shlex.quote(f'{each}={value}')}" for each, value in typed.items()),
         _as_file(example),
         _value_in(spec, key) if spec else None,
     )
@@ -102,7 +106,7 @@ def _explained(key: str, registry: Registry, spec: Spec | None) -> Explanation:
 
 def _applies(key: str, registry: Registry) -> str:
     if key not in SETTINGS:
-        needs = registry.parameters[key].when.text
+        needs = registry.parameters[key.removeprefix(PARAMETER_PREFIX)].when.text
         return f"it needs {needs}" if needs else "always"
     if key in VARIED:
         return "to the whole search, unless it is a list"
@@ -116,18 +120,20 @@ def _as_file(example: dict[str, str]) -> str:
         for key, value in example.items()
         if key in SETTINGS
     ]
-    parameters = [f"  {key}: {value}" for key, value in example.items() if key not in SETTINGS]
+    parameters = [
+        f"  {key.removeprefix(PARAMETER_PREFIX)}: {value}" for key, value in example.items() if key not in SETTINGS
+    ]
     return "\n".join([*lines, "parameters:", *parameters] if parameters else lines)
 
 
 def _value_in(spec: Spec, key: str) -> str:
-    given = spec.space.as_document()
+    given, name = keyed(spec.space.as_document()), key.removeprefix(PARAMETER_PREFIX)
     if key in given:
-        return f"{'searched over' if key in spec.space.searched else 'fixed at'} {spell(given[key])}"
+        return f"{'searched over' if name in spec.space.searched else 'fixed at'} {spell(given[key])}"
     if key in SETTINGS:
         value = getattr(spec.settings, SETTINGS[key].attribute)
         return "not set" if value is None else spell(value)
-    values = dict.fromkeys(params[key] for params in spec.space.corners() if key in params)
+    values = dict.fromkeys(params[name] for params in spec.space.corners() if name in params)
     if not values:
         return "it applies to no trial"
     defaults = " or ".join(spell(value) for value in values if value is not None)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from pretune.backbone.names import LOCAL
+from pretune.config.keys import apart_from
 from pretune.config.space import Choice, Range
 from pretune.errors import some
 from pretune.kinds import spell
@@ -82,7 +83,8 @@ def _utc(seconds: float) -> str | None:
 def settings_section(search: StoredSearch) -> Section:
     space, manifest = search.space, search.manifest
     rows: list[list[Cell]] = []
-    for key, value in (manifest.identity | manifest.latest).items():
+    settings = apart_from(manifest.parameters, manifest.shaping_settings | manifest.latest)
+    for key, value in (settings | manifest.parameters).items():
         if isinstance(dimension := space.searched.get(key), Range):
             scale = ", log scale" if dimension.log else ""
             rows.append([key, f"{dimension.low:g} to {dimension.high:g}{scale}", "searched"])
