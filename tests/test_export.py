@@ -113,10 +113,10 @@ def test_a_confirmed_winner_is_exported_and_its_configuration_repeats_it(small, 
     assert_same(trained_again(result, tmp_path / "again"), Prompt.load(Path(result.prompt)))
 
 
-def test_a_sampled_trial_says_that_it_trains_again_on_another_seed(sampled, tmp_path):
+def test_a_sampled_trial_trains_again_on_its_own_seed(sampled, tmp_path):
     result = export(sampled, out=tmp_path / "out")
-    assert not result.repeats
-    assert "the search trained it with the seed 77" in Path(result.config).read_text()
+    assert result.repeats
+    assert_same(trained_again(result, tmp_path / "again"), Prompt.load(Path(result.prompt)))
     assert [note.split(".")[0] for note in result.notes] == [
         "The winner is unconfirmed: it led on one seed, which is partly luck"
     ], "its one configuration has run, so the search is finished"
@@ -174,7 +174,7 @@ def test_a_refit_finds_what_has_moved_and_is_what_train_gives_on_all_classes(sma
             export(folder, refit=True, **options)
 
     printed = run("export", folder, "--refit", "--data", data, "--backbone", backbone)
-    settings = SMALL | {"data": data, "backbone": backbone, "base_classes": "all"}
+    settings = SMALL | {"data": data, "backbone": backbone, "base_classes": "all", "training_seed": 77}
     alone, prompt = pretune.run_training(overrides=settings, out=tmp_path / "a"), folder / "export/prompt.safetensors"
     assert f"Test:       accuracy {alone.test.base:.1f}, balanced accuracy {alone.balanced.test:.1f}" in printed
     assert_same(Prompt.load(prompt), Prompt.load(Path(alone.prompt)))

@@ -80,6 +80,14 @@ class Contender:
             for name in self.datasets
         )
 
+    def precisions(self) -> set[str]:
+        """Return those that its runs were trained and scored in, as far as they are known."""
+        if self.search:
+            return {run.precision for run in self.runs if run.precision}
+        from pretune.inference.locating import load_saved  # which imports torch, as only scoring needs to
+
+        return {precision for path in self.prompt_paths() if (precision := load_saved(path).precision)}
+
     def prompt_paths(self) -> list[Path]:
         """Return a file for each of its runs."""
         if not self.search:

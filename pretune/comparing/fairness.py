@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pretune.comparing.contender import Contender
 from pretune.comparing.sittings import Sitting
+from pretune.runs.precisions import precision_remarks
 from pretune.runs.records import ended_trials
 
 
@@ -12,6 +13,12 @@ def unequal_terms(a: Contender, b: Contender, ours: Sitting, theirs: Sitting) ->
         yield "The two have different backbones."
     if ours.select_on != theirs.select_on and "none" not in (ours.select_on, theirs.select_on):
         yield f"They were chosen on different images: select_on is {ours.select_on} and {theirs.select_on}."
+    precisions = [" and ".join(sorted(side.precisions())) for side in (a, b)]
+    if all(precisions) and precisions[0] != precisions[1]:
+        yield (
+            f"They were computed in different precisions, which can itself move a score: {a.name} in {precisions[0]}, "
+            f"and {b.name} in {precisions[1]}."
+        )
     if not (a.search and b.search):
         return
     shots = [side.runs[0].shots or search.settings.shots for side, search in ((a, a.search), (b, b.search))]
@@ -25,6 +32,8 @@ def unequal_terms(a: Contender, b: Contender, ours: Sitting, theirs: Sitting) ->
 def reservations(side: Contender) -> Iterator[str]:
     if not side.search:
         return
+    if side.is_winner:
+        yield from (f"{side.name}: {remark}" for remark in precision_remarks(side.search.current))
     if side.runs[0].state == "pruned":
         yield f"{side.name} was pruned at epoch {side.runs[0].epochs}."
     if side.runs[0].folds_only:

@@ -14,7 +14,7 @@ from pretune.config.spec import Spec
 from pretune.data.selection import Selection
 from pretune.inference.assessment import select_test_images
 from pretune.inference.classifier import Classifier
-from pretune.model.saved import Prompt
+from pretune.inference.locating import load_saved
 from pretune.parts.core.registry import Registry
 from pretune.runs.observer import Observer
 from pretune.runs.records import Listing
@@ -41,7 +41,7 @@ class ScoredSitting(Sitting):
 
     def __init__(self, side: Contender, examiner: Examiner, backbone: str | None) -> None:
         self._examiner, self._moved_backbone = examiner, backbone
-        self._prompts = [*map(Prompt.load, side.prompt_paths())]
+        self._prompts = [*map(load_saved, side.prompt_paths())]
         first = self._prompts[0]
         first.parts_from(examiner.registry)  # a missing plugin should not wait for the images
         self._selection = select_test_images(first, examiner.spec, examiner.observer, all_images=examiner.all_images)

@@ -31,6 +31,8 @@ class Reconciler:
         self._enqueue()
         self._objective()
         self._equal_budget()
+        if values.pop("training_seed", None) is not None:
+            self.notes.append("training_seed is ignored: a search gives each of its runs a seed.")
         if values.get("sampler") == "grid":
             self._grid()
         else:

@@ -132,6 +132,12 @@ class Settings:
         Several(_SEED, or_one=False),
         "A grid runs each configuration once for each of these seeds, on that seed's own draw of images.",
     )
+    training_seed: int | None = _setting(
+        None,
+        _SEED,
+        "The random seed with which pretune train trains, while seed still gives the draw of images. By default it "
+        "is seed. An exported configuration has it, so as to repeat a trial.",
+    )
     augment: str | None = _setting(
         None,
         OneOf(("reference", "mild", "light", "none")),
@@ -160,7 +166,7 @@ class Settings:
     )
     precision: str | None = _setting(
         None,
-        OneOf(("float32", "bfloat16")),
+        OneOf(("float32", "bfloat16", "float16")),
         "The precision of the frozen model's matrix products. By default it is float32 on a CPU and mixed on a GPU.",
     )
     device: str = _setting(
@@ -301,6 +307,10 @@ class Settings:
         return (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None
 
     @property
+    def seed_to_train_with(self) -> int:
+        return self.seed if self.training_seed is None else self.training_seed
+
+    @property
     def chooses(self) -> bool:
         """Among several numbers of shots, the most would win, which says nothing."""
         return self.select_on != "none" and not isinstance(self.shots, list)
@@ -317,6 +327,10 @@ class Settings:
     @property
     def may_use_gpu(self) -> bool:
         return self.device != "cpu" and self.gpu != 0
+
+    def lets_share(self, *, is_sampled: bool) -> bool:
+        """Tell whether a run may train in one pass with others."""
+        return {"auto": is_sampled, "all": True, "none": False}[self.share_passes]
 
     def trials_at_once(self, cards: int = 0) -> int:
         """TPE learns only from trials that have ended, and so holds most back. But no GPU stays idle for that."""

@@ -1,5 +1,6 @@
 """The winner's configuration, as a file for `pretune train --config`."""
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,9 @@ from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.export.plugins import without_idle_switches
 from pretune.model.saved import Prompt
+from pretune.parts.core.registry import BUILT_IN
 from pretune.runs.naming import label
+from pretune.runs.records import Record
 from pretune.runs.stored import StoredSearch
 
 CONFIG_FILE = "config.yaml"
@@ -52,11 +55,13 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     settings["columns"] = _given(columns) or None
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
     settings["augment"] = choice.record.params.get("augment", search.settings.augment)
+    settings["training_seed"] = None if choice.record.seed == choice.draw.seed else choice.record.seed
+    settings["precision"] = choice.record.precision or search.settings.precision
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     if isinstance(prompt.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixel_range)
-    if not search.settings.may_use_gpu:  # a GPU would change the precision
+    if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
     return _given(settings | choice.draw._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
@@ -73,6 +78,23 @@ def carry_descriptions(search: StoredSearch, folder: Path, lacking: Callable[[st
     lacking(f"The file {place} is gone or has changed since the search. Restore it, and export again.")
 
 
+def may_have_shared_passes(search: StoredSearch, record: Record) -> bool:
+    """Tell whether another run trained at the same time and could join this one, which changes the rounding."""
+    settings = search.settings
+    if settings.cross_validates and record.outcome and record.outcome.provenance.device == "cpu":
+        return False  # its own folds fill the pass
+
+    def can_share(run: Record) -> bool:
+        params = without_idle_switches(run.params)
+        return (
+            settings.lets_share(is_sampled=bool(run.proposer)) and BUILT_IN.knows(params) and BUILT_IN.can_share(params)
+        )
+
+    others = (run for run in search.records if run is not record and run.role != "probe")
+    beside = (run for run in others if run.started < record.ended and record.started < (run.ended or math.inf))
+    return can_share(record) and any(map(can_share, beside))
+
+
 def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:
     remarks = [
         f"The configuration of {label(choice.record)}{', on all the classes' * refitted}.",
@@ -82,8 +104,8 @@ def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitt
         remarks.append("That repeats the exported prompt.")
     else:
         remarks += [
-            "That gives the same configuration and the same draw of shots, but not the exported prompt itself:",
-            f"the search trained it with the seed {choice.record.seed}, and train uses `seed` for training too.",
+            "That repeats the exported prompt up to rounding, which training can magnify:",
+            "the search may have trained it in one pass with other runs. With share_passes: none, no search does.",
         ]
     body = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
     file.write_text("".join(f"# {remark}\n" for remark in remarks) + body, encoding="utf-8")

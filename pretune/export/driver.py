@@ -4,14 +4,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pretune.backbone.compute import compute_on
+from pretune.backbone.compute import CPU, compute_on
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL, BackboneIdentity
 from pretune.errors import InputError
 from pretune.export import refit as refitting
 from pretune.export.bundle import bundle_backbone
 from pretune.export.choice import choose, doubts
-from pretune.export.configuration import CONFIG_FILE, carry_descriptions, document_of, write_config
+from pretune.export.configuration import (
+    CONFIG_FILE,
+    carry_descriptions,
+    document_of,
+    may_have_shared_passes,
+    write_config,
+)
 from pretune.export.destination import replacing
 from pretune.export.merging import MERGED_FOLDER, can_merge, write_merged
 from pretune.export.model import MODEL_FOLDER, write_model
@@ -19,6 +25,7 @@ from pretune.export.onnx_model import ONNX_FOLDER, check_exportable, write_onnx
 from pretune.export.plugins import carry_plugins, runs_added_parts
 from pretune.inference.backbone import matching_backbone
 from pretune.inference.classifier import candidate_names
+from pretune.inference.locating import load_saved
 from pretune.inference.predictions import false_alarm_rate
 from pretune.model.saved import Prompt
 from pretune.parts.core.parameter import Params
@@ -59,7 +66,7 @@ class Export:
     bundled: bool
     """Whether the MLflow model holds its backbone."""
     repeats: bool
-    """Whether training `config` gives exactly the exported prompt."""
+    """Whether training `config` gives exactly the exported prompt, and not only up to the rounding of shared passes."""
     notes: list[str]
     """Sentences on anything to be aware of, such as an unfinished search."""
     merged: str | None
@@ -89,7 +96,7 @@ def export(
 
     search = StoredSearch.open(user_path(folder)).with_a_winner(note)
     choice = choose(search, data)
-    record, stored = choice.record, Prompt.load(choice.prompt)
+    record, stored = choice.record, load_saved(choice.prompt)
     out = user_path(out or search.folder.path / "export" / (choice.dataset if record.datasets else ""))
 
     def lacking(text: str, *, to_serve: bool = False) -> None:
@@ -107,7 +114,7 @@ def export(
     if refit and not stored.classes["new"]:
         note("--refit has nothing to do: the winner was trained on all the classes.")
         refit = False
-    repeats = refit or record.seed == choice.draw.seed
+    repeats = refit or not may_have_shared_passes(search, record)
     if search.manifest.edition == 1:
         note(
             f"An earlier release began this search, and its prompts keep that release's preparation. A refit, or "
@@ -148,6 +155,8 @@ def export(
             write_merged(prompt, loaded, new / MERGED_FOLDER)
         if loaded and onnx:
             observer.stage("Writing the ONNX model")
+            for remark in prompt.reservations(CPU.precision):
+                note(remark)
             write_onnx(prompt, loaded, registry, rate, new / ONNX_FOLDER)
         observer.stage("Writing the MLflow model")
         write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)

@@ -1,19 +1,35 @@
 """From what the user typed as a prompt to the prompt."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pretune.errors import InputError, bullets
 from pretune.model.saved import Prompt
 from pretune.paths import user_path
-from pretune.runs.folder import SearchFolder
+from pretune.runs.folder import RECORD_FILE, SearchFolder, parse_record
 from pretune.runs.stored import StoredSearch
 from pretune.training.history import PROMPT_FILE
 
 
 def load_saved(typed: str | Path, note: Callable[[str], None] = lambda text: None) -> Prompt:
     """A run's folder stands for its prompt, and a search's for its best one."""
-    return Prompt.load(_find(user_path(typed), note))
+    file = _find(user_path(typed), note)
+    prompt = Prompt.load(file)
+    return replace(prompt, precision=prompt.precision or _recorded_precision(file))
+
+
+def _recorded_precision(prompt: Path) -> str | None:
+    """An older prompt does not name it, but its run's record may. A run on several data sets has a folder for each."""
+    for folder in prompt.parents[:2]:
+        with suppress(OSError, InputError):  # a prompt is of use without any record
+            record = parse_record((folder / RECORD_FILE).read_bytes(), RECORD_FILE)
+            is_its_own = prompt.name == PROMPT_FILE and (
+                folder == prompt.parent or prompt.parent.name in record.datasets
+            )
+            return record.precision if is_its_own else None
+    return None
 
 
 def _find(path: Path, note: Callable[[str], None]) -> Path:

@@ -25,12 +25,13 @@ The metadata has these keys, and each value is JSON.
   `each`.
 - `select_on` says what the prompt was chosen on, or is `none`.
 - `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
+- `precision` is that of the frozen towers when it was trained and scored. An imported or an older prompt lacks it.
 - `checksum` is a SHA-256 over the other values and the tensors.
 """
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -85,6 +86,8 @@ class Prompt:
     described: Described = field(default_factory=dict)
     calibration: Calibration | None = None
     """Only a cross-validated classifier has one."""
+    precision: str | None = None
+    """That in which it was trained and scored, if that is known."""
 
     @property
     def names(self) -> list[str]:
@@ -104,6 +107,14 @@ class Prompt:
                 "Give its file with --plugin, or in Python its class in parts."
             )
         return parts
+
+    def reservations(self, precision: str) -> Iterator[str]:
+        """Say why its answers in this precision may not be those that it was scored on."""
+        if self.precision not in (None, precision):
+            yield (
+                f"This prompt was trained and scored in {self.precision}, and runs here in {precision}. Close calls "
+                "may go the other way, so its results do not compare exactly with those scores."
+            )
 
     def scorer(self, classes: Sequence[str], towers: Towers, registry: Registry = BUILT_IN) -> Scorer:
         """Return the prompt on any class names."""
@@ -146,6 +157,8 @@ class Prompt:
             "select_on": self.select_on,
             "parts": self.parts,
         }
+        if self.precision:
+            metadata["precision"] = self.precision
         if self.described:
             metadata[_DESCRIBED] = [*self.described]
             tensors[_DESCRIBED] = torch.from_numpy(np.stack([*self.described.values()]))
@@ -208,6 +221,7 @@ class Prompt:
             metadata.get("parts") or BUILT_IN.parts_of(params).for_inference().names(),
             described,
             calibration,
+            metadata.get("precision"),
         )
 
 

@@ -8,6 +8,7 @@ from pretune.report.cells import SCORE_NAMES, percent
 from pretune.report.sheets import cell_text, signed
 from pretune.runs.decision.quality import Estimate, Quality
 from pretune.runs.decision.verdict import Comparison, Verdict
+from pretune.runs.precisions import precision_remarks
 from pretune.runs.stored import StoredSearch
 
 _SELECTION = {
@@ -29,7 +30,7 @@ def stamp(search: StoredSearch) -> list[str]:
     """Return what must go wherever these results go."""
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
-    return [selection(settings), *objective, *search.manifest.provenance.remarks()]
+    return [selection(settings), *objective, *precision_remarks(search.current), *search.manifest.provenance.remarks()]
 
 
 def seeds_text(verdict: Verdict) -> str:

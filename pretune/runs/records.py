@@ -63,6 +63,11 @@ class Record:
         return self.curve[-1].epoch if self.curve else 0
 
     @property
+    def precision(self) -> str | None:
+        """That of its scores, if it has any and they name it."""
+        return self.outcome.provenance.precision if self.outcome else None
+
+    @property
     def is_ruled_out(self) -> bool:
         """Whether it failed only in that it was above `max_gflops`."""
         return TOO_COSTLY in (self.error or "")

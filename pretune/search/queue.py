@@ -178,7 +178,7 @@ class SearchQueue:
 
     def _shares(self, record: Record) -> bool:
         """What must repeat exactly runs alone, unless the user says otherwise. So does a run that has broken off."""
-        wanted = {"auto": record.proposer is not None, "all": True, "none": False}[self._settings.share_passes]
+        wanted = self._settings.lets_share(is_sampled=record.proposer is not None)
         return wanted and _key(record) not in self._broken_off and self._registry.can_share(record.params)
 
     @property

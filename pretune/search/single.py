@@ -77,7 +77,7 @@ def train(spec: Spec, out: Path | None, tracking_uri: str | None, observer: Obse
     inputs = load_inputs(spec, observer)
     params, [draw] = inputs.fill(params), spec.settings.draws
 
-    record = Record("train", 0, params, draw.seed, shots=draw.shots, draw=draw.seed)
+    record = Record("train", 0, params, spec.settings.seed_to_train_with, shots=draw.shots, draw=draw.seed)
     with folder.locked(), cache_in_use():
         workload = inputs.workload(inputs.tasks([draw]))
         observer.plan([], 1, [])

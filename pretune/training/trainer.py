@@ -171,7 +171,7 @@ class Trainer:
             test.score,
             point.objective,
             trainable_parameters=self._trainable + sum(weight.numel() for weight in fitted),
-            views=max(min(self._views_seen, len(self.task.train.views)), self.evaluator.fitted_views),
+            views=max(min(self._views_seen, len(self._views)), self.evaluator.fitted_views),
             balanced=None if self.task.classes.new else balanced,
             provenance=self.tower.compute.stamp(self.task.provenance),
             cost=self.evaluator.cost,
@@ -195,6 +195,7 @@ class Trainer:
             task.pixel_range,
             self.parts.for_inference().names(),
             task.described if self.parts.having(Part.frozen_features) else {},
+            precision=self.tower.compute.precision,
         )
 
     def save(self) -> dict[str, Any]:
@@ -241,7 +242,7 @@ class Trainer:
 
     def _steps(self, *, shares: bool) -> Work[list[Tensor]]:
         """Take an epoch's steps, and return their losses."""
-        views, losses = self.task.train.views, list[Tensor]()
+        views, losses = self._views, list[Tensor]()
         for view, rows in self._pace.passes(self.epoch):
             self._views_seen = view + 1
             images = views[view % len(views)].take(rows.flatten().tolist())
@@ -253,6 +254,11 @@ class Trainer:
                 else:
                     losses.append((self._captured_step or self.step)(batch, labels))
         return losses
+
+    @cached_property
+    def _views(self) -> list[Images]:
+        """Those that it would have on its own. A search's task has as many as its longest configuration needs."""
+        return self.task.train.views[: max(self.epochs, Needs.of_all(self.parts.needs()).views)]
 
     @cached_property
     def _pace(self) -> Pace:

@@ -21,6 +21,7 @@ _VALUES = {
     "descriptions": "about.yaml",
     "test_shots": "50",
     "seeds": "[1, 2, 3]",
+    "training_seed": "7",
     "pixel_range": "[0, 4095]",
     "plugins": "[my_encoder.py]",
     "enqueue": "[{lr: 0.002}]",
