@@ -14,7 +14,6 @@ from pretune.config.keys import as_setting
 from pretune.config.settings import DATA, DEFAULTS, SETTINGS
 from pretune.errors import InputError
 from pretune.inference.predictions import USUAL_FALSE_ALARMS
-from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
 from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
@@ -161,7 +160,7 @@ def check_places(out: Path, address: str | None, tracking_uri: str | None) -> No
 
 
 def registry_with(plugins: list[str] | None) -> Registry:
-    return Registry([Plugin.read(user_path(path)) for path in dict.fromkeys(plugins or [])])
+    return Registry.of_files([*map(user_path, dict.fromkeys(plugins or []))])
 
 
 def descriptions_in(path: str | None) -> Descriptions | None:

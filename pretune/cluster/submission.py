@@ -79,7 +79,7 @@ class JobSubmission:
     def runtime_env(self, folder: Path) -> dict[str, Any]:
         """Fill the folder with the files to send."""
         for plugin in self.spec.registry.plugins:
-            write_atomically(folder / "plugins" / plugin.name, plugin.source)
+            plugin.write(folder / "plugins" / plugin.name)
         if self.spec.descriptions:
             write_atomically(folder / DESCRIPTIONS_FILE, self.spec.descriptions.to_json())
         write_atomically(folder / self._file, _search_file(self.spec))

@@ -24,8 +24,8 @@ from pretune.errors import InputError, bullets
 from pretune.features.variant import VARIED
 from pretune.kinds import SettingValue
 from pretune.parts.core.admission import name_taken
+from pretune.parts.core.identities import owners
 from pretune.parts.core.part import Part
-from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.descriptions import USUAL_WEIGHT
 from pretune.parts.schedule import WARM_UP_RATE
@@ -84,7 +84,7 @@ class Spec:
         changed = {key: value for key, value in self.shaping_settings().items() if value != defaults.get(key)}
         chosen = apart_from(self.registry.parameters, changed) | self.space.as_document()
         if "plugins" in chosen:  # by name alone, so that a changed file meets its folder and is refused
-            chosen["plugins"] = list(chosen["plugins"])
+            chosen["plugins"] = owners(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
         parts = (
             self.name,
@@ -209,7 +209,7 @@ def _registry_for(layers: list[Layer], parts: Sequence[type[Part]]) -> Registry:
     entries = [entry for layer in layers for entry in layer if entry.key == "plugins"][-1:]
     paths = dict.fromkeys(_apply(entries, {}, BUILT_IN, [], set(), here=True).get("plugins", []))
     try:
-        registry = Registry([Plugin.read(Path(path)) for path in paths], parts)
+        registry = Registry.of_files([*map(Path, paths)], parts)
         for name in registry.parameters:
             if name in RESERVED:
                 raise name_taken(name, "a setting")

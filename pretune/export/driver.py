@@ -124,8 +124,8 @@ def export(
     entries = [PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
     with replacing(out, [*entries, ONNX_FOLDER] if onnx else entries) as new:
         plugins = carry_plugins(search, stored, new, partial(lacking, to_serve=runs_added_parts(stored)))
-        served = [new / path for path in plugins] if runs_added_parts(stored) else []
-        registry = Registry([*map(Plugin.read, served)]) if onnx else BUILT_IN
+        served = [Plugin.read(new / path) for path in plugins] if runs_added_parts(stored) else []
+        registry = Registry(served) if onnx else BUILT_IN
         if onnx:
             check_exportable(stored, registry)
         if stored.described:
@@ -155,7 +155,7 @@ def export(
             write_merged(prompt, loaded, new / MERGED_FOLDER)
         if loaded and onnx:
             observer.stage("Writing the ONNX model")
-            for remark in prompt.reservations(CPU.precision):
+            for remark in prompt.reservations(CPU.precision, registry):
                 note(remark)
             write_onnx(prompt, loaded, registry, rate, new / ONNX_FOLDER)
         observer.stage("Writing the MLflow model")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from pretune.atomic import write_atomically
 from pretune.data import heic
+from pretune.parts.core.plugins import Plugin
 from pretune.paths import PACKAGE
 from pretune.tracking.store import quieten_mlflow
 
@@ -40,7 +40,7 @@ _REQUIREMENTS = (
 
 
 def write_model(
-    folder: Path, prompt: Path, classes: list[str], backbone: str | Path, plugins: Sequence[Path] = ()
+    folder: Path, prompt: Path, classes: list[str], backbone: str | Path, plugins: Sequence[Plugin] = ()
 ) -> None:
     """The backbone is a name, or a folder that is moved into the model. The plugins are run when it is loaded."""
     quieten_mlflow()
@@ -78,7 +78,7 @@ def write_model(
         )
     data = (folder / model.flavors[pyfunc.FLAVOR_NAME][pyfunc.DATA]).parent
     for place, plugin in enumerate(plugins):  # numbered, since one may build on another's parameters
-        write_atomically(data / serving.PLUGINS / f"{place:03}-{plugin.name}", plugin.read_bytes())
+        plugin.write(data / serving.PLUGINS / f"{place:03}-{plugin.name}")
     if isinstance(backbone, Path):  # only now, since MLflow would copy its gigabytes
         gc.collect()  # the copy that was checked may still map its weights, and Windows would not move them
         backbone.rename(data / serving.BUNDLED)

@@ -3,25 +3,26 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pretune.atomic import write_atomically
-from pretune.errors import InputError
+from pretune.errors import InputError, some
 from pretune.model.saved import Prompt
+from pretune.parts.core.identities import PASSED, changed_pieces, digests_of_plugin, owners
 from pretune.parts.core.merging import NONE
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
-from pretune.parts.core.registry import BUILT_IN, PASSED
+from pretune.parts.core.registry import BUILT_IN
+from pretune.runs.records import Manifest
 from pretune.runs.stored import StoredSearch
 
 PLUGINS_FOLDER = "plugins"
 
 
 def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
-    """Copy the search's plugins if the winner's parameters need them, and return their paths from the folder."""
+    """Copy the search's plugins and their modules if the winner needs them, and return their paths from the folder."""
     if BUILT_IN.knows(without_idle_switches(prompt.params)):
         return []
     places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
     paths = []
-    for name, digest in search.manifest.identity["plugins"].items():
+    for name in owners(search.manifest.identity["plugins"]):
         if name.startswith(PASSED):
             lacking(
                 f"The part '{name.removeprefix(PASSED)}' was passed by a program, and only a plugin can be carried."
@@ -29,10 +30,10 @@ def carry_plugins(search: StoredSearch, prompt: Prompt, folder: Path, lacking: C
             continue
         place, path = places.get(name, Path(name)), f"{PLUGINS_FOLDER}/{name}"
         paths.append(path)
-        if plugin := _unchanged(place, digest):
-            write_atomically(folder / path, plugin.source)
-        else:
-            lacking(f"The plugin {place} is gone or has changed since the search. Restore it, and export again.")
+        try:
+            _unchanged(place, search.manifest).write(folder / path)
+        except InputError as error:
+            lacking(str(error))
     return paths
 
 
@@ -46,9 +47,17 @@ def runs_added_parts(prompt: Prompt) -> bool:
     return prompt.parts != BUILT_IN.parts_of(prompt.params).for_inference().names()
 
 
-def _unchanged(place: Path, digest: str) -> Plugin | None:
-    try:
-        plugin = Plugin.read(place)
-    except InputError:
-        return None
-    return plugin if plugin.digest == digest else None
+def _unchanged(place: Path, manifest: Manifest) -> Plugin:
+    def refusal(what: str) -> InputError:
+        return InputError(f"{what} is gone or has changed since the search. Restore it, and export again.")
+
+    if not place.is_file():
+        raise refusal(f"The plugin {place}")
+    plugin = Plugin.read(place, [*map(Path, manifest.module_folders or [])])
+    stored, now = manifest.identity["plugins"], digests_of_plugin(plugin)
+    pieces = changed_pieces(plugin.name, stored, now, is_whole=manifest.knows_used_code)
+    if plugin.name in pieces:
+        raise refusal(f"The plugin {place}")
+    if pieces:
+        raise refusal(f"Code that the plugin {place} imports, in {some(pieces)},")
+    return plugin

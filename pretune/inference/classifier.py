@@ -60,7 +60,7 @@ class Classifier:
         self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
         self._registry = registry
         prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
-        for remark in prompt.reservations(self.compute.precision):
+        for remark in prompt.reservations(self.compute.precision, registry):
             observer.note(remark)
         self.backbone = (
             quick_backbone(prompt, backbone, registry, observer)

@@ -24,8 +24,10 @@ The metadata has these keys, and each value is JSON.
   makers do. Its `pixel_range` is two numbers, `null` or `each`. Format 1 lacks these last two, and means `false` and
   `each`.
 - `select_on` says what the prompt was chosen on, or is `none`.
-- `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
 - `precision` is that of the frozen towers when it was trained and scored. An imported or an older prompt lacks it.
+- `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
+- `code` identifies each of those parts that is the user's own. It has the name and the `digest` of its `plugin`, the
+  digests of the user's `modules` that this imports, and those of the class as `compiled` by that version of `python`.
 - `checksum` is a SHA-256 over the other values and the tensors.
 """
 
@@ -53,6 +55,7 @@ from pretune.model.scorer import Scorer
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Parts
+from pretune.parts.core.part_code import PartCode
 from pretune.parts.core.registry import BUILT_IN, Registry
 
 FORMAT_VERSION = 2
@@ -88,6 +91,8 @@ class Prompt:
     """Only a cross-validated classifier has one."""
     precision: str | None = None
     """That in which it was trained and scored, if that is known."""
+    code: dict[str, PartCode] = field(default_factory=dict)
+    """That of the user's own among its `parts`, by their keys."""
 
     @property
     def names(self) -> list[str]:
@@ -98,23 +103,46 @@ class Prompt:
         return [] if self.params["method"] == "zeroshot" else self.classes["base"]
 
     def parts_from(self, registry: Registry) -> Parts:
-        """Return its parts, or refuse if the registry lacks one that inference must run."""
+        """Return its parts, or refuse unless those that inference must run are there, with the code that they had."""
         parts = registry.parts_of(self.params)
-        found = parts.for_inference().names()
-        if missing := [f"'{name}'" for key, name in self.parts.items() if found.get(key) != name]:
-            raise InputError(
-                f"This prompt runs {some(missing)} on each image, which is not among pretune's own parts. "
-                "Give its file with --plugin, or in Python its class in parts."
-            )
+        found, given = parts.for_inference().names(), registry.code_of(parts)
+        for key, name in self.parts.items():
+            if found.get(key) != name or (key in self.code and key not in given):
+                origin = (
+                    f"came from {self.code[key].origin}" if key in self.code else "is not among pretune's own parts"
+                )
+                raise InputError(
+                    f"This prompt runs '{name}' on each image, which {origin}. "
+                    "Give its file with --plugin, or in Python its class in parts."
+                )
+        for key, code in given.items():
+            if change := self._change_in(key, code):
+                origin = code.origin if code.plugin else self.code.get(key, code).origin
+                raise InputError(
+                    f"The code of '{found[key]}', from {origin}, is not what this prompt was trained with, and might "
+                    f"change its labels. What has changed: {change}. Give the earlier version, or train the prompt "
+                    "again. An export keeps a copy of each plugin."
+                )
         return parts
 
-    def reservations(self, precision: str) -> Iterator[str]:
-        """Say why its answers in this precision may not be those that it was scored on."""
+    def _change_in(self, key: str, code: PartCode) -> str | None:
+        if key not in self.parts:
+            return "that part acted only in training, and would now act on each image"
+        return code.change_since(self.code[key]) if key in self.code else None
+
+    def reservations(self, precision: str, registry: Registry) -> Iterator[str]:
+        """Say why its answers here may not be those that it was scored on."""
         if self.precision not in (None, precision):
             yield (
                 f"This prompt was trained and scored in {self.precision}, and runs here in {precision}. Close calls "
                 "may go the other way, so its results do not compare exactly with those scores."
             )
+        for key, code in registry.code_of(self.parts_from(registry)).items():
+            unchecked = f"so nothing shows whether the code of '{self.parts[key]}' has changed since training."
+            if key not in self.code:
+                yield f"An earlier release wrote this prompt, {unchecked}"
+            elif not code.compares_with(self.code[key]):
+                yield f"This prompt comes from another Python, {self.code[key].python}, {unchecked}"
 
     def scorer(self, classes: Sequence[str], towers: Towers, registry: Registry = BUILT_IN) -> Scorer:
         """Return the prompt on any class names."""
@@ -159,6 +187,8 @@ class Prompt:
         }
         if self.precision:
             metadata["precision"] = self.precision
+        if self.code:
+            metadata["code"] = {key: asdict(code) for key, code in self.code.items()}
         if self.described:
             metadata[_DESCRIBED] = [*self.described]
             tensors[_DESCRIBED] = torch.from_numpy(np.stack([*self.described.values()]))
@@ -222,6 +252,7 @@ class Prompt:
             described,
             calibration,
             metadata.get("precision"),
+            {key: PartCode(**code) for key, code in metadata.get("code", {}).items()},
         )
 
 

@@ -8,7 +8,11 @@ from typing import Any
 from pretune.config.keys import keyed
 from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, SETTINGS
 from pretune.data.sources import DIGITS
+from pretune.errors import some
 from pretune.features.variant import VARIED
+from pretune.parts.core.digests import Digests
+from pretune.parts.core.identities import changed_pieces, in_words, owners, used_by
+from pretune.parts.core.part_code import named_pieces
 from pretune.runs.records import FORMAT_VERSION, Manifest, SpaceVersion
 
 _BY_CONTENT = ("data", "backbone", "layout", "columns.path", "columns.label", "columns.split", "columns.group")
@@ -21,15 +25,37 @@ def changed_settings(identity: dict[str, Any], manifest: Manifest) -> Iterator[s
     stored: dict[str, Any] = DEFAULTS | manifest.identity
     # The words for the classes are part of the data's content, and grow with it.
     by_content = [*_BY_CONTENT, *(["class_names"] if stored["select_on"] == CROSS_VALIDATION else [])]
-    for key in identity.keys() & SETTINGS.keys() - {*by_content}:
+    yield from _changed_code(identity["plugins"] or {}, manifest)
+    for key in identity.keys() & SETTINGS.keys() - {*by_content, "plugins"}:
         old, new = stored[key], identity[key]
-        if old == new or (key == "plugins" and (old or {}).items() <= (new or {}).items()):
+        if old == new:
             continue
         is_searched = key == "augment" and _is_choice(old, new)
         if is_searched and all(each or own_augment(stored["data"]) for each in (old, new)):
             continue
         remedy = f". {_LIST_BOTH}" if key == "augment" and not is_searched else ""
         yield f"{key}: was {json.dumps(old)}, is now {json.dumps(new)}{remedy}"
+
+
+def _changed_code(digests: Digests, manifest: Manifest) -> Iterator[str]:
+    """Plugins and classes may be added, since the earlier runs had their parts off."""
+    stored = manifest.identity.get("plugins") or {}
+    for owner in owners(stored):
+        if owner not in digests:
+            yield f"plugins: was run with {in_words(owner)}, which is no longer given"
+        elif pieces := changed_pieces(owner, stored, digests, is_whole=manifest.knows_used_code):
+            yield f"plugins: was run with other code for {in_words(owner)}. What has changed: {named_pieces(pieces)}"
+
+
+def unrecorded_code(digests: Digests, manifest: Manifest) -> Iterator[str]:
+    """Yield a warning for code that the stored runs may have used in another version, for all that anybody can tell."""
+    for owner in [] if manifest.knows_used_code else owners(manifest.identity.get("plugins") or {}):
+        if used := used_by(owner, digests):
+            yield (
+                f"An earlier release began this search, and did not record the code that {in_words(owner)} uses: "
+                f"{some(used)}. From now on a change to it is refused. If it has changed already, the earlier results "
+                "are stale, so start again with a new --out."
+            )
 
 
 def changed_content(new: Manifest, stored: Manifest, of_images: Sequence[str]) -> Iterator[str]:
@@ -72,6 +98,7 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
         backbones=stored.known_backbones | new.backbones,
         unvaried=_formerly_fixed(stored, new) | stored.unvaried,
         defaults=new.defaults,
+        module_folders=new.module_folders,
         format_version=FORMAT_VERSION,
     )
 

@@ -145,6 +145,10 @@ class Manifest:
     """The backbone or the augmentation of the runs from before an edit made it a choice."""
     defaults: list[Params] = field(default_factory=list)
     """Each method's preset, under the latest version's fixed values."""
+    module_folders: list[str] | None = None
+    """Where the latest start found the user's own modules that the plugins import. It is `null` if the search comes
+    from a release that recorded only the plugins and the passed classes themselves, and not the code that they use.
+    """
     format_version: int = FORMAT_VERSION
     """The version of this format."""
 
@@ -168,6 +172,10 @@ class Manifest:
             for key, value in self.identity.items()
             if key not in SETTINGS or (key in VARIED and isinstance(value, list))
         }
+
+    @property
+    def knows_used_code(self) -> bool:
+        return self.module_folders is not None
 
     @property
     def space_versions(self) -> list[SpaceVersion]:

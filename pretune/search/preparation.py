@@ -139,6 +139,7 @@ class Inputs:
             edition=self.spec.edition,
             redrawn=self._redrawn,
             spaces=[SpaceVersion(self.spec.space.as_document(), time.time())],
+            module_folders=self.spec.registry.module_folders,
         )
 
     def listings(self) -> dict[str, Listing]:

@@ -13,7 +13,7 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Part
 from pretune.paths import user_path
 from pretune.runs.decision.confirmation import seeds_begun
-from pretune.runs.editing import own_augment
+from pretune.runs.editing import own_augment, unrecorded_code
 from pretune.runs.folder import SearchFolder
 from pretune.runs.records import Manifest, Record
 from pretune.runs.storage import Storage
@@ -77,8 +77,14 @@ def _begun(specs: list[Spec], outs: Sequence[Path], in_storage: bool) -> tuple[S
             folder = SearchFolder(user_path(path))
             manifest = stored_manifest(folder, storage_of(spec, folder) if in_storage else None)
             if manifest and manifest.edition == spec.edition:
+                spec = _with_doubts(spec, SearchFolder.latest(folder.path).manifest() or manifest)
                 return (spec if spec.edition == EDITION else _announced(spec, path)), path
     return None
+
+
+def _with_doubts(spec: Spec, manifest: Manifest) -> Spec:
+    doubts = [*unrecorded_code(spec.registry.digests(), manifest)]
+    return replace(spec, notes=[*doubts, *spec.notes], warnings=[*doubts, *spec.warnings])
 
 
 def _announced(spec: Spec, path: Path) -> Spec:

@@ -54,6 +54,7 @@ class Trainer:
         assert registry.knows(params), "a part that is left out would go unnoticed"
         self.parts = registry.parts_of(params)
         self._has_added_parts = any(type(part) in registry.added for part in self.parts)
+        self._code = registry.code_of(self.parts)
         self._towers = Towers(tower, task.image_tower, task.frames)
         device = tower.compute.device
         with seeded(derive_seed(seed, 0), device):
@@ -196,6 +197,7 @@ class Trainer:
             self.parts.for_inference().names(),
             task.described if self.parts.having(Part.frozen_features) else {},
             precision=self.tower.compute.precision,
+            code=self._code,
         )
 
     def save(self) -> dict[str, Any]:

@@ -1,56 +1,69 @@
 """A researcher's own parts, from Python files that the search file names."""
 
-import hashlib
 import sys
 import traceback
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Self
 
+from pretune.atomic import write_atomically
 from pretune.errors import InputError, cause_of
-from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.digests import Digests, source_digest
+from pretune.parts.core.imports import OwnModule, own_modules
+from pretune.parts.core.namespace import Namespace, namespace_of
 from pretune.parts.core.part import Part
-
-_PLAIN = str | bytes | int | float
-
-REGISTERED: ContextVar[list[type[Part]]] = ContextVar("registered")
-"""While a plugin runs: the parts that `register_encoder` has made for it."""
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """A file of parts. It holds the file's content, so it can travel to a worker that has no such file."""
+    """A file of parts. It holds all the user's code that it runs, so it can travel to a worker that has no file."""
 
     name: str
     source: bytes
+    modules: tuple[OwnModule, ...] = ()
+    """Those of the user's that it imports, directly or not."""
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, folders: Sequence[Path] = ()) -> Self:
+        """Its modules are sought where `write` put them, in the `folders`, where Python looks, and last beside it."""
         try:
-            return cls(path.name, path.read_bytes())
+            source = path.read_bytes()
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}. Give a Python file's path.") from error
+        usual = cls(path.name, source, own_modules(source, folders, [path.parent]))
+        if not _folder_of_modules(path).is_dir():
+            return usual
+        copied = cls(path.name, source, own_modules(source, [_folder_of_modules(path), *folders], [path.parent]))
+        # Unchanged originals are better than their copies, which lack any data files that lie beside them.
+        return usual if usual.module_digests == copied.module_digests else copied
+
+    def write(self, path: Path) -> None:
+        """Copy it, with its modules."""
+        write_atomically(path, self.source)
+        for module in self.modules:
+            write_atomically(_folder_of_modules(path) / module.path, module.source)
 
     @property
     def digest(self) -> str:
-        return _digest(self.source.replace(b"\r\n", b"\n"))
+        """That of its own file."""
+        return source_digest(self.source)
 
-    def parts(self) -> list[type[Part]]:
+    @property
+    def module_digests(self) -> Digests:
+        return {module.path: source_digest(module.source) for module in self.modules}
+
+    def parts(self, namespace: Namespace) -> list[type[Part]]:
         """Run the file, and return its parts."""
         module = ModuleType(f"pretune_plugin_{self.digest}")
         sys.modules[module.__name__] = module  # dataclasses and pickle look there
-        registered: list[type[Part]] = []
-        token = REGISTERED.set(registered)
         try:
-            exec(compile(self.source, self.name, "exec"), vars(module))
+            registered = namespace.run(self.source, self.name, module)
         except Exception as error:
             raise InputError(self._located(error)) from error
-        finally:
-            REGISTERED.reset(token)
-        parts = [*registered, *parts_in(module)]
+        of_modules = (part for each in self.modules for part in namespace.registered.get(each.name, []))
+        parts = [*of_modules, *registered, *parts_in(module)]
         if not parts:
             raise InputError(
                 f"{self.name} has no part. Give a subclass of pretune.Part a name in it, or call register_encoder."
@@ -71,37 +84,15 @@ def parts_in(module: ModuleType) -> list[type[Part]]:
     return [each for each in own if issubclass(each, Part) and "name" in vars(each)]
 
 
-def digest_of(part: type[Part]) -> str:
-    """Digest a class's compiled code and its defaults, since one from a notebook has no source to read."""
-    bases = [base for base in part.__mro__[1:-1] if not base.__module__.startswith("pretune.")]
-    return _digest(repr(_essence([part, *bases])).encode())
+def shared_namespace(plugins: Sequence[Plugin]) -> Namespace:
+    """Plugins that import the same module get the same one, so that their parts can build on it together."""
+    modules: dict[str, OwnModule] = {}
+    for module in (module for plugin in plugins for module in plugin.modules):
+        first = modules.setdefault(module.name, module)
+        if source_digest(first.source) != source_digest(module.source):
+            raise InputError(f"{first.file} and {module.file} differ, and both are imported by one name. Rename one.")
+    return namespace_of(tuple(modules.values()))
 
 
-def _essence(thing: object) -> object:
-    """Return what has the same `repr` in every process."""
-    match thing:
-        case type():
-            return _essence({name: each for name, each in vars(thing).items() if callable(each) or name[:2] != "__"})
-        case staticmethod() | classmethod():
-            return _essence(thing.__func__)
-        case FunctionType():
-            # Only plain values, since anything else that it closes over may lead back here.
-            closed = [cell.cell_contents for cell in thing.__closure__ or () if isinstance(cell.cell_contents, _PLAIN)]
-            return _essence([thing.__code__, thing.__defaults__, closed])
-        case partial():
-            return _essence([thing.func, thing.args, thing.keywords])
-        case CodeType():
-            return _essence([thing.co_code, thing.co_names, thing.co_consts])
-        case Parameter():
-            return _essence(thing.default)
-        case dict():
-            return _essence(frozenset(thing)), [_essence(thing[name]) for name in sorted(thing, key=repr)]
-        case list() | tuple():
-            return [*map(_essence, thing)]
-        case frozenset():
-            return sorted(map(repr, thing))
-    return thing if isinstance(thing, _PLAIN) else None
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def _folder_of_modules(plugin: Path) -> Path:
+    return plugin.with_name(f"{plugin.stem}-modules")

@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
@@ -11,14 +12,15 @@ from pretune.errors import InputError
 from pretune.features.variant import Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import admitted
+from pretune.parts.core.class_code import class_digests
+from pretune.parts.core.digests import Digests, differing
+from pretune.parts.core.identities import digests_of_class, digests_of_plugin
 from pretune.parts.core.merging import merged_parameters
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part, Parts
-from pretune.parts.core.plugins import Plugin, digest_of, parts_in
+from pretune.parts.core.part_code import PartCode, named_pieces
+from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
 from pretune.parts.presets import METHOD, PRESETS
-
-PASSED = "part:"
-"""Among a search's digests, this marks the name of a part that a program passed, and that no file holds."""
 
 
 def _shipped_parts() -> Iterator[type[Part]]:
@@ -39,21 +41,66 @@ class Registry:
             raise InputError("two of these files have the same name, by which a search knows them. Rename one.")
         self.plugins, self.passed = tuple(plugins), tuple(passed)
         self.added: list[type[Part]] = []
-        for part in dict.fromkeys([*(part for plugin in plugins for part in plugin.parts()), *passed]):
-            self.added.append(admitted(part, [*_SHIPPED, *self.added]))
+        self._code: dict[type[Part], PartCode] = {}
+        """Of each added part that a prompt may have to run."""
+        self._of_passed: dict[type[Part], Digests] = {}
+        namespace = shared_namespace(plugins)
+        origins = {part: plugin for plugin in plugins for part in plugin.parts(namespace)}
+        for part in dict.fromkeys([*origins, *passed]):
+            self._add(part, origins.get(part))
         # By name, so that a prompt means the same in whatever order its plugins are given.
         by_name = sorted(self.added, key=lambda part: part.key())
         self.parts = sorted([*_SHIPPED, *by_name], key=lambda part: part.order)
         self.parameters: dict[str, Parameter] = {"method": METHOD} | merged_parameters([*_SHIPPED, *self.added])
 
+    @classmethod
+    def of_files(cls, paths: Sequence[Path], passed: Sequence[type[Part]] = ()) -> Self:
+        """A plugin may add to `sys.path` as it runs, so its modules are sought again once it has."""
+        registry = cls([*map(Plugin.read, paths)], passed)
+        plugins = tuple(map(Plugin.read, paths))
+        return registry if plugins == registry.plugins else cls(plugins, passed)
+
+    def _add(self, part: type[Part], plugin: Plugin | None) -> None:
+        switched = admitted(part, [*_SHIPPED, *self.added])
+        self.added.append(switched)
+        if plugin is None:
+            self._of_passed[part] = class_digests(part)
+        if Parts([part({})]).for_inference():
+            self._code[switched] = PartCode.of(plugin, class_digests(part) if plugin else self._of_passed[part])
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker runs the plugins for itself."""
-        return Registry, (self.plugins, self.passed)
+        by_now = [*map(class_digests, self._of_passed)]
+        return Registry, (self.plugins, self.passed), ([*self._of_passed.values()], by_now, [*self._code.values()])
 
-    def digests(self) -> dict[str, str]:
-        """Return what shows whether an added part has changed."""
-        of_files = {plugin.name: plugin.digest for plugin in self.plugins}
-        return of_files | {PASSED + part.name: digest_of(part) for part in self.passed}
+    def __setstate__(self, state: tuple[list[Digests], list[Digests], list[PartCode]]) -> None:
+        """A worker imports a passed class's modules anew, and must find in them what the driver has had."""
+        at_first, by_now, code = state
+        for (part, here), first, latest in zip(self._of_passed.items(), at_first, by_now, strict=True):
+            if changed := sorted({*differing(here, first)} & {*differing(here, latest)}):
+                raise InputError(
+                    f"the part '{part.name}' has another version of {named_pieces(changed)} here than in the program, "
+                    "whose modules have changed since it imported them. Start the program again."
+                )
+        self._code = dict(zip(self._code, code, strict=True))
+
+    def digests(self) -> Digests:
+        """Return what shows whether an added part has changed, or any of the user's code that it runs."""
+        digests: Digests = {}
+        for plugin in self.plugins:
+            digests |= digests_of_plugin(plugin)
+        for part, compiled in self._of_passed.items():
+            digests |= digests_of_class(part, compiled)
+        return digests
+
+    @property
+    def module_folders(self) -> list[str]:
+        """Those from which the plugins' own modules were imported."""
+        return [*dict.fromkeys(str(module.folder) for plugin in self.plugins for module in plugin.modules)]
+
+    def code_of(self, parts: Parts) -> dict[str, PartCode]:
+        """Return that of the user's own parts among these that inference must run, by their keys."""
+        return {part.key(): self._code[type(part)] for part in parts if type(part) in self._code}
 
     def default_for(self, name: str, earlier: Params) -> Any:
         """Return the value of a parameter that the user left alone, given those declared before it."""

@@ -8,9 +8,9 @@ from pretune.kinds import Value
 from pretune.parts.core.admission import name_taken
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.lazy import Module, torch
+from pretune.parts.core.namespace import REGISTERED
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
-from pretune.parts.core.plugins import REGISTERED
 from pretune.parts.encoders import Encoder
 
 
