@@ -6,10 +6,12 @@ import json
 import pickle
 import runpy
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import cloudpickle
 import pandas
 import pytest
 from mlflow import pyfunc
@@ -262,8 +264,18 @@ def test_a_passed_class_is_known_by_the_modules_that_run_and_a_worker_refuses_ot
     assert (changes(before, Registry(passed=before.passed)), tilt_of(before)) == ([], 2)
     forget_modules()
     assert changes(before, Registry(passed=[importlib.import_module("my_head").Tilt])) == ["SIZE"]
-    with pytest.raises(InputError, match="'my_tilt' has another version of SIZE here than in the program"):
+    with pytest.raises(InputError, match="'my_tilt' finds another version of SIZE in its files"):
         pickle.loads(sent)
+
+
+def test_a_worker_accepts_the_classes_that_it_is_sent_and_gives_prompts_the_drivers_code(project):
+    """Only another process makes them anew, and not in every detail as they were."""
+    exec("import abc\n" + HEAD.replace("(pretune.Part)", "(pretune.Part, abc.ABC)"), names := {})
+    registry = Registry(passed=[names["Tilt"], pretune.register_encoder("mine", lambda width: None, {"by": 1.5})])
+    code = "registry.code_of(registry.parts_of({'method': 'coop', 'my_tilt': True}))"
+    worker = f"import pickle, sys; sys.path = {sys.path}; registry = pickle.load(sys.stdin.buffer); print({code})"
+    done = subprocess.run([sys.executable, "-c", worker], input=cloudpickle.dumps(registry), capture_output=True)
+    assert done.stdout.decode().strip() == str(eval(code)), done.stderr.decode()
 
 
 @pytest.fixture

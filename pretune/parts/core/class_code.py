@@ -10,11 +10,11 @@ from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial, partialmethod
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from pretune.parts.core import bytecode
 from pretune.parts.core.bytecode import Import, Member, Writes
@@ -30,13 +30,25 @@ ITSELF = "class"
 
 _ABSENT = object()
 
+_Variables = Mapping[str, Any]
 
-def class_digests(part: type[Part]) -> Digests:
-    """Return the digest of the class, and of each thing that it uses, by the name that the code has for it."""
-    # What the code changes as it runs, such as a cache or a counter, is known only once all of it has been read.
-    writes = _Reading(part, Writes()).writes
-    pieces = _Reading(part, writes).pieces
-    return {name: digest(repr(sorted(digests)).encode()) for name, digests in sorted(pieces.items())}
+
+@dataclass(frozen=True)
+class ClassCode:
+    """A class's code at one moment."""
+
+    digests: Digests
+    """That of the class, and of each thing that it uses, by the name that the code has for it."""
+    imported: set[tuple[str, str]]
+    """The names and digests of those things that another process would not be sent, but would import for itself."""
+
+    @classmethod
+    def of(cls, part: type[Part]) -> Self:
+        # What the code changes as it runs, such as a cache or a counter, is known only once all of it has been read.
+        writes = _Reading(part, Writes()).writes
+        reading = _Reading(part, writes)
+        digests = {name: digest(repr(sorted(each)).encode()) for name, each in sorted(reading.pieces.items())}
+        return cls(digests, reading.imported)
 
 
 class _Reading:
@@ -44,13 +56,16 @@ class _Reading:
 
     def __init__(self, part: type[Part], changing: Writes) -> None:
         self._package, self._changing = part.__module__.partition(".")[0], changing
-        self._waiting = deque[tuple[str, object]]([(ITSELF, part)])
+        self._waiting = deque[tuple[str, object, bool]]([(ITSELF, part, False)])
         self._known: dict[int, tuple[object, str]] = {}
         self.writes = Writes()
         self.pieces = defaultdict[str, set[str]](set)
+        self.imported: set[tuple[str, str]] = set()
         while self._waiting:
-            name, thing = self._waiting.popleft()
+            name, thing, is_imported = self._waiting.popleft()
             self.pieces[name].add(self._digest(thing))
+            if is_imported:
+                self.imported.add((name, self._digest(thing)))
 
     def _digest(self, thing: object) -> str:
         if (plain := plain_value(thing)) is not None:
@@ -58,6 +73,8 @@ class _Reading:
         if id(thing) not in self._known:
             self._known[id(thing)] = thing, "on the way here"  # and kept, so that no other gets its id
             self._known[id(thing)] = thing, digest(ascii(self._essence(thing)).encode())
+            if isinstance(thing, type | FunctionType) and self._is_imported(_home_of(thing)):
+                self.imported.add((thing.__qualname__, self._known[id(thing)][1]))
         return self._known[id(thing)][1]
 
     def _digests(self, *things: object) -> list[str]:
@@ -96,23 +113,20 @@ class _Reading:
 
     def _of_class(self, thing: type) -> object:
         members = {name: each for name, each in vars(thing).items() if _is_written_out(name, each)}
-        if issubclass(thing, Part):  # less those that it has from pretune, which a release may change
-            inherited = [vars(base).get("parameters", {}) for base in thing.__mro__[1:]]
-            declared = thing.parameters.items()
-            members["parameters"] = {
-                name: each for name, each in declared if all(other.get(name) is not each for other in inherited)
-            }
+        if issubclass(thing, Part):  # without its bases' parameters, since a release may change pretune's
+            inherited = {name for base in thing.__bases__ for name in getattr(base, "parameters", ())}
+            members["parameters"] = {name: each for name, each in thing.parameters.items() if name not in inherited}
         return self._digests(*thing.__bases__), self._of_members(members)
 
     def _of_instance(self, thing: Any) -> object:
         kind = type(thing)
         if self._is_own_class(kind) or isinstance(thing, Namespace | SimpleNamespace) or is_network(thing):
             return self._digest(kind), self._of_members(attributes_of(thing))
-        if is_dataclass(kind):
-            given = {each.name: getattr(thing, each.name) for each in fields(kind)}
-            return self._of_members(
-                {name: each for name, each in given.items() if each is not getattr(kind, name, None)}
+        if is_dataclass(kind):  # without its defaults, since a new version may add some
+            values = (
+                (each.name, self._digests(getattr(thing, each.name, None), each.default)) for each in fields(kind)
             )
+            return [(name, given) for name, (given, default) in values if given != default]
         # A library's other objects, such as a logger or a file, are known only by what they are and what they wrap.
         wrapped = inspect.getattr_static(thing, "__wrapped__", None)
         return _library_name(kind), callable(thing) and _library_name(thing), self._digest(wrapped)
@@ -138,31 +152,31 @@ class _Reading:
             bytecode.note_writes(code, steps, self.writes)
             for name, members in bytecode.references(steps):
                 if name in variables:
-                    self._use(name, [name], variables[name], members)
+                    self._use(name, [name], variables[name], members, function.__globals__)
             for wanted in bytecode.imports(steps):
                 if module := _own_import(function, wanted):
                     self._use_import(wanted, module, function.__code__)
         return bodies, self._digests(function.__defaults__, function.__kwdefaults__), wrapped
 
-    def _use(self, label: str, spellings: list[str], thing: object, members: list[Member]) -> None:
+    def _use(self, label: str, spellings: list[str], thing: object, members: list[Member], home: _Variables) -> None:
         """Take only the member that is read, so that `config.scale` does not bring in `config.trials`."""
         if self._changes(spellings, thing):
             return
         if members and (found := self._member(thing, members[0])) is not _ABSENT:
             first, *rest = members
             spellings = [str(first), first.name] if isinstance(thing, ModuleType) else [str(first)]
-            self._use(f"{label}{first}", spellings, found, rest)
+            self._use(f"{label}{first}", spellings, found, rest, vars(thing) if isinstance(thing, ModuleType) else home)
         elif isinstance(thing, ModuleType) and not self._is_own(vars(thing)):
             self.pieces[ITSELF].add(f"{label} is {thing.__name__}")
         else:
-            self._waiting.append((label, thing))
+            self._waiting.append((label, thing, self._is_imported(home)))
 
     def _use_import(self, wanted: Import, module: ModuleType, code: CodeType) -> None:
         """A module that a function imports is in a local variable. Take the members that the function names."""
         names = sorted({name for each in bytecode.nested(code) for name in each.co_names})
         label = wanted.module if wanted.names else wanted.module.partition(".")[0]
         for members in [*self._named_within(module, names)] or [[]]:
-            self._use(label, [], module, members)
+            self._use(label, [], module, members, vars(module))
 
     def _named_within(self, module: ModuleType, names: list[str]) -> Iterator[list[Member]]:
         for name in (name for name in names if name in vars(module) and not name.startswith("__")):
@@ -190,18 +204,28 @@ class _Reading:
     def _is_own_class(self, kind: type) -> bool:
         """One that was made by `exec` or by a factory names a module that does not hold it."""
         module = sys.modules.get(kind.__module__)
-        is_held = module is not None and vars(module).get(kind.__name__) is kind
-        if issubclass(kind, Part) and not is_held:
+        if issubclass(kind, Part) and not _home_of(kind):
             return True
         if kind.__module__ == "builtins":
             return any(isinstance(each, FunctionType) for each in vars(kind).values())
         return self._is_own(vars(module) if module else {"__name__": kind.__module__})
 
-    def _is_own(self, module: Mapping[str, Any]) -> bool:
+    def _is_imported(self, module: _Variables) -> bool:
+        return bool(module.get("__spec__")) and module["__name__"] != "__main__" and self._is_own(module)
+
+    def _is_own(self, module: _Variables) -> bool:
         """The class's own package counts even if it is installed."""
         name = module.get("__name__") or "__main__"
         is_its_package = name.partition(".")[0] == self._package and self._package not in ("pretune", "builtins")
         return is_its_package or is_users(name, module.get("__file__"))
+
+
+def _home_of(thing: type | FunctionType) -> _Variables:
+    """Return the variables of the module that defines it, or none for a class that no module holds."""
+    if isinstance(thing, FunctionType):
+        return thing.__globals__
+    variables = getattr(sys.modules.get(thing.__module__), "__dict__", {})
+    return variables if variables.get(thing.__name__) is thing else {}
 
 
 def _is_written_out(name: str, member: object) -> bool:

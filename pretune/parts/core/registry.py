@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
-from pretune.errors import InputError
+from pretune.errors import InputError, some
 from pretune.features.variant import Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import admitted
-from pretune.parts.core.class_code import class_digests
-from pretune.parts.core.digests import Digests, differing
+from pretune.parts.core.class_code import ClassCode
+from pretune.parts.core.digests import Digests
 from pretune.parts.core.identities import digests_of_class, digests_of_plugin
 from pretune.parts.core.merging import merged_parameters
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part, Parts
-from pretune.parts.core.part_code import PartCode, named_pieces
+from pretune.parts.core.part_code import PartCode
 from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
 from pretune.parts.presets import METHOD, PRESETS
 
@@ -43,7 +43,7 @@ class Registry:
         self.added: list[type[Part]] = []
         self._code: dict[type[Part], PartCode] = {}
         """Of each added part that a prompt may have to run."""
-        self._of_passed: dict[type[Part], Digests] = {}
+        self._of_passed: dict[type[Part], ClassCode] = {}
         namespace = shared_namespace(plugins)
         origins = {part: plugin for plugin in plugins for part in plugin.parts(namespace)}
         for part in dict.fromkeys([*origins, *passed]):
@@ -64,23 +64,26 @@ class Registry:
         switched = admitted(part, [*_SHIPPED, *self.added])
         self.added.append(switched)
         if plugin is None:
-            self._of_passed[part] = class_digests(part)
+            self._of_passed[part] = ClassCode.of(part)
         if Parts([part({})]).for_inference():
-            self._code[switched] = PartCode.of(plugin, class_digests(part) if plugin else self._of_passed[part])
+            compiled = self._of_passed.get(part) or ClassCode.of(part)
+            self._code[switched] = PartCode.of(plugin, compiled.digests)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker runs the plugins for itself."""
-        by_now = [*map(class_digests, self._of_passed)]
-        return Registry, (self.plugins, self.passed), ([*self._of_passed.values()], by_now, [*self._code.values()])
+        imported = {
+            each for part, code in self._of_passed.items() for each in code.imported | ClassCode.of(part).imported
+        }
+        return Registry, (self.plugins, self.passed), (imported, [*self._code.values()])
 
-    def __setstate__(self, state: tuple[list[Digests], list[Digests], list[PartCode]]) -> None:
+    def __setstate__(self, state: tuple[set[tuple[str, str]], list[PartCode]]) -> None:
         """A worker imports a passed class's modules anew, and must find in them what the driver has had."""
-        at_first, by_now, code = state
-        for (part, here), first, latest in zip(self._of_passed.items(), at_first, by_now, strict=True):
-            if changed := sorted({*differing(here, first)} & {*differing(here, latest)}):
+        imported, code = state
+        for part, here in self._of_passed.items():
+            if changed := sorted({name for name, _ in here.imported - imported}):
                 raise InputError(
-                    f"the part '{part.name}' has another version of {named_pieces(changed)} here than in the program, "
-                    "whose modules have changed since it imported them. Start the program again."
+                    f"the part '{part.name}' finds another version of {some(changed)} in its files than the program "
+                    "has in memory. Put any change into the files, and start the program again."
                 )
         self._code = dict(zip(self._code, code, strict=True))
 
@@ -89,8 +92,8 @@ class Registry:
         digests: Digests = {}
         for plugin in self.plugins:
             digests |= digests_of_plugin(plugin)
-        for part, compiled in self._of_passed.items():
-            digests |= digests_of_class(part, compiled)
+        for part, code in self._of_passed.items():
+            digests |= digests_of_class(part, code.digests)
         return digests
 
     @property
