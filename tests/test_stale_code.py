@@ -152,6 +152,15 @@ def test_a_plugin_runs_the_code_that_was_recorded_here_and_on_a_worker(project, 
     assert on_a_worker.digests() == before.digests()
 
 
+def test_a_copy_prefers_its_unchanged_originals_and_outlives_them(project):
+    original, copy = Plugin.read(project / "head.py"), project / "copy/head.py"
+    original.write(copy)
+    assert Plugin.read(copy) == original
+    importlib.import_module("my_tools")
+    shutil.rmtree(project / "lib")
+    assert tilt_of(Registry.of_files([copy])) == 2
+
+
 def test_a_plugin_may_extend_the_path_and_leave_the_registering_to_its_module(tmp_path):
     files = {
         "plugin.py": f"import sys\nsys.path.insert(0, {str(tmp_path / 'far')!r})\nimport my_encoders",

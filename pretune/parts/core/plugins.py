@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -32,12 +33,16 @@ class Plugin:
             source = path.read_bytes()
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}. Give a Python file's path.") from error
-        usual = cls(path.name, source, own_modules(source, folders, [path.parent]))
-        if not _folder_of_modules(path).is_dir():
-            return usual
-        copied = cls(path.name, source, own_modules(source, [_folder_of_modules(path), *folders], [path.parent]))
+        copies, beside = _folder_of_modules(path), [path.parent]
+        if not copies.is_dir():
+            return cls(path.name, source, own_modules(source, folders, beside))
+        copied = cls(path.name, source, own_modules(source, [copies, *folders], beside))
         # Unchanged originals are better than their copies, which lack any data files that lie beside them.
-        return usual if usual.module_digests == copied.module_digests else copied
+        with suppress(InputError):
+            usual = cls(path.name, source, own_modules(source, folders, beside))
+            if usual.module_digests == copied.module_digests:
+                return usual
+        return copied
 
     def write(self, path: Path) -> None:
         """Copy it, with its modules."""
