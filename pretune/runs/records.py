@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pretune.config.keys import PARAMETER_PREFIX, key_of
 from pretune.config.settings import SETTINGS
 from pretune.data.dataset import Placement
 from pretune.data.draw import Shots
@@ -66,6 +67,11 @@ class Record:
         return self.curve[-1].epoch if self.curve else 0
 
     @property
+    def precision(self) -> str | None:
+        """That of its scores, if it has any and they name it."""
+        return self.outcome.provenance.precision if self.outcome else None
+
+    @property
     def is_ruled_out(self) -> bool:
         """Whether it failed only in that it was above `max_gflops`."""
         return TOO_COSTLY in (self.error or "")
@@ -108,7 +114,9 @@ class Manifest:
     search_id: str
     """The id by which the search is known in MLflow."""
     identity: dict[str, Any]
-    """Every setting that shapes the results, and the latest version's parameters, by key."""
+    """Every setting that shapes the results, and the latest version's parameters, by key. A parameter that has a
+    setting's name is under `parameters.NAME`.
+    """
     data_fingerprint: str
     """A hash of the data."""
     backbone_fingerprint: str
@@ -141,21 +149,39 @@ class Manifest:
     """The backbone or the augmentation of the runs from before an edit made it a choice."""
     defaults: list[Params] = field(default_factory=list)
     """Each method's preset, under the latest version's fixed values."""
+    module_folders: list[str] | None = None
+    """Where the latest start found the user's own modules that the plugins import. It is `null` if the search comes
+    from a release that recorded only the plugins and the passed classes themselves, and not the code that they use.
+    """
     format_version: int = FORMAT_VERSION
     """The version of this format."""
 
     def __post_init__(self) -> None:
+        """`latest` has every setting that its release knew. Any other key is a parameter, whatever it names today."""
+        if self.identity.get("plugins"):
+            identity = {key if key in self.latest else key_of(key): value for key, value in self.identity.items()}
+            object.__setattr__(self, "identity", identity)
         for name in ("identity", "latest"):
             object.__setattr__(self, name, UNSTATED_SETTINGS | getattr(self, name))
+
+    @property
+    def shaping_settings(self) -> dict[str, Any]:
+        """All of `identity` that is not among `parameters`."""
+        of_parameters = {*map(key_of, self.parameters)}
+        return {key: value for key, value in self.identity.items() if key not in of_parameters}
 
     @property
     def parameters(self) -> dict[str, Any]:
         """The latest version's. A backbone or an augmentation is among them if it is a choice."""
         return {
-            key: value
+            key.removeprefix(PARAMETER_PREFIX): value
             for key, value in self.identity.items()
             if key not in SETTINGS or (key in VARIED and isinstance(value, list))
         }
+
+    @property
+    def knows_used_code(self) -> bool:
+        return self.module_folders is not None
 
     @property
     def space_versions(self) -> list[SpaceVersion]:

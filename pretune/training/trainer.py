@@ -54,6 +54,7 @@ class Trainer:
         assert registry.knows(params), "a part that is left out would go unnoticed"
         self.parts = registry.parts_of(params)
         self._has_added_parts = any(type(part) in registry.added for part in self.parts)
+        self._code = registry.code_of(self.parts)
         self._towers = Towers(tower, task.image_tower, task.frames)
         device = tower.compute.device
         with seeded(derive_seed(seed, 0), device):
@@ -171,7 +172,7 @@ class Trainer:
             test.score,
             point.objective,
             trainable_parameters=self._trainable + sum(weight.numel() for weight in fitted),
-            views=max(min(self._views_seen, len(self.task.train.views)), self.evaluator.fitted_views),
+            views=max(min(self._views_seen, len(self._views)), self.evaluator.fitted_views),
             balanced=None if self.task.classes.new else balanced,
             provenance=self.tower.compute.stamp(self.task.provenance),
             cost=self.evaluator.cost,
@@ -196,6 +197,8 @@ class Trainer:
             self.parts.for_inference().names(),
             task.described if self.parts.having(Part.frozen_features) else {},
             grouping=task.grouping,
+            precision=self.tower.compute.precision,
+            code=self._code,
         )
 
     def save(self) -> dict[str, Any]:
@@ -242,7 +245,7 @@ class Trainer:
 
     def _steps(self, *, shares: bool) -> Work[list[Tensor]]:
         """Take an epoch's steps, and return their losses."""
-        views, losses = self.task.train.views, list[Tensor]()
+        views, losses = self._views, list[Tensor]()
         for view, rows in self._pace.passes(self.epoch):
             self._views_seen = view + 1
             images = views[view % len(views)].take(rows.flatten().tolist())
@@ -254,6 +257,11 @@ class Trainer:
                 else:
                     losses.append((self._captured_step or self.step)(batch, labels))
         return losses
+
+    @cached_property
+    def _views(self) -> list[Images]:
+        """Those that it would have on its own. A search's task has as many as its longest configuration needs."""
+        return self.task.train.views[: max(self.epochs, Needs.of_all(self.parts.needs()).views)]
 
     @cached_property
     def _pace(self) -> Pace:

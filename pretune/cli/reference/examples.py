@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from pretune.config.keys import PARAMETER_PREFIX, keyed
 from pretune.config.settings import SETTINGS
 from pretune.kinds import Flag, Kind, OneOf, Value, spell
 from pretune.parts.core.registry import Registry
@@ -21,6 +22,7 @@ _VALUES = {
     "descriptions": "about.yaml",
     "test_shots": "50",
     "seeds": "[1, 2, 3]",
+    "training_seed": "7",
     "pixel_range": "[0, 4095]",
     "plugins": "[my_encoder.py]",
     "enqueue": "[{lr: 0.002}]",
@@ -63,10 +65,11 @@ _BESIDE = {
 
 def example_of(key: str, registry: Registry) -> dict[str, str]:
     """Return some keys' values as they are typed, with this key's last."""
-    declared = SETTINGS.get(key) or registry.parameters[key]
+    name = key.removeprefix(PARAMETER_PREFIX)
+    declared = SETTINGS.get(key) or registry.parameters[name]
     others = (each for each in _choices(declared.kind) if each != declared.default)
     value = _VALUES.get(key) or spell(next(others, declared.default))
-    beside = _BESIDE.get(key) or ({} if key in SETTINGS else _switches_for(key, registry))
+    beside = _BESIDE.get(key) or ({} if key in SETTINGS else keyed(_switches_for(name, registry)))
     return beside | {key: value}
 
 
