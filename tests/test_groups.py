@@ -25,6 +25,7 @@ from pretune.data.groups.neighbours import Index
 from pretune.data.groups.sketch import Sketch, unit
 from pretune.data.groups.splitting import split_by_groups
 from pretune.errors import InputError
+from pretune.model.saved import Prompt
 from pretune.runs.decision.quality import Estimate
 from pretune.runs.stored import StoredSearch
 from pretune.training.calibrating import calibration_of
@@ -280,6 +281,16 @@ def test_a_later_round_tests_no_copy_of_a_trained_image_and_resumes_without_the_
     monkeypatch.setattr("pretune.data.groups.near_copies._COPY", -1)  # as another release might judge
     search(data, out, Spy(), trials=2)
     assert (StoredSearch.open(out).manifest.round, [*StoredSearch.open(out).listings.values()]) == (2, [second])
+
+
+def test_the_exported_configuration_of_a_later_round_repeats_it(search, tmp_path, cli):  # noqa: F811
+    for size in (10, 25):
+        data = tiny.write_folders(tmp_path / "data", dict.fromkeys("abc", size))
+        search(data, tmp_path / "out")
+    cli("export", "out")
+    again = pretune.run_training(tmp_path / "out/export/config.yaml", out=tmp_path / "again")
+    ours, theirs = (Prompt.load(Path(path)) for path in (again.prompt, tmp_path / "out/export/prompt.safetensors"))
+    torch.testing.assert_close(ours.tensors | ours.calibration.tensors(), theirs.tensors | theirs.calibration.tensors())
 
 
 def test_an_interval_is_as_wide_for_ten_copies_of_each_image_as_for_one():

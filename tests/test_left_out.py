@@ -25,7 +25,7 @@ def test_a_folder_for_no_label_is_no_class_unless_it_is_named(tmp_path, look, na
     dataset = read(lay_out(tmp_path, place, with_strays(name)))
     assert (labels_of(dataset), dataset.unlabelled) == (LABELS, 4)
     [naming] = advised(dataset.warnings[0])
-    for setting in (naming, f"base_classes=[ant, '{name}']", "layout=literal"):
+    for setting in (naming, f"base_classes=[ant, '{name}']", "literal=true"):
         kept = read(tmp_path, setting)
         assert (kept.classes, kept.unlabelled, kept.warnings) == (sorted([*CLASSES, name]), 0, [])
     assert name in look(tmp_path, class_names=naming.partition("=")[2]).selection.classes.names
@@ -119,7 +119,7 @@ def test_0_and_0_point_0_are_one_class_within_a_table_and_across_tables(tmp_path
     )
     assert (read(mixed).classes, labels_of(read(mixed))) == (["0", "1", "2"], LABELS)
     assert read(mixed, "class_names={0.0: ant}").classes == ["0.0", "1", "2"]
-    assert len(read(mixed, "layout=literal").classes) == 6
+    assert len(read(mixed, "literal=true").classes) == 6
     mixed.unlink()
     floats = put_table(tmp_path / "train.csv", "id,label", "{id},{code}.0", [each for each in PHOTOS if each["n"]])
     put_table(tmp_path / "test.csv", "id,label", "{id},{code}", [each for each in PHOTOS if not each["n"]])

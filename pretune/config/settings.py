@@ -82,6 +82,12 @@ class Settings:
         "What a data folder holds: a folder for each class, for each split or for each batch, or a table. With "
         "auto, pretune works it out.",
     )
+    literal: bool = _setting(
+        False,
+        Flag(),
+        "Take every name for a class as it is spelt, and every image for a photo. Otherwise names such as no_label "
+        "and masks are left out.",
+    )
     path_column: str | None = _setting(
         None,
         _COLUMN,
@@ -122,6 +128,12 @@ class Settings:
     )
     stratify: bool = _setting(
         True, Flag(), "Give each class its share of a classifier's test fifth. Otherwise each file's hash decides."
+    )
+    test_images: list[str] | None = _setting(
+        None,
+        Several(Text("an image's path from the data's folder"), or_one=False),
+        "The images that a classifier is tested on in place of the fifth that pretune picks, if the data has any of "
+        "them. The exported configuration of a later round has this, since that round's fifth depended on the earlier.",
     )
     base_classes: BaseClasses = _setting(
         "half", NameList(("half", "all")), "The classes that are trained on. The others are the new ones."
@@ -325,11 +337,12 @@ class Settings:
     def reading(self) -> Reading:
         listed = self.base_classes if isinstance(self.base_classes, list) else []
         named = frozenset([*(self.class_names or ()), *listed])
-        return Reading(self.layout, self.path_column, self.label_column, self.split_column, self.group_column, named)
+        columns = self.path_column, self.label_column, self.split_column, self.group_column
+        return Reading(self.layout, *columns, named, self.literal)
 
     @property
     def grouping(self) -> Grouping:
-        return Grouping(self.near_copies, self.stratify, self.group_level, self.group_column)
+        return Grouping(self.near_copies, self.stratify, self.group_level, self.group_column, self.literal)
 
     @property
     def pixels(self) -> PixelRules:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from pretune.data.classes import tidy
 from pretune.data.files import Walker, children, is_image
 from pretune.data.masks import are_masks_of, masks_note, names_masks
-from pretune.data.reading import LITERAL, Reading
+from pretune.data.reading import Reading
 from pretune.data.split_folders import inside, repeated_classes
 from pretune.data.split_names import SPLIT_NAMES, name_words
 from pretune.data.unlabelled import left_out_warning, naming, no_labels
@@ -46,7 +46,7 @@ class ClassFolders:
             if self._are_initials(prefix, found):
                 self.notes.append(
                     "The folders that are named by initials only hold the class folders. If the letters are the "
-                    f"classes, use --set layout={LITERAL}."
+                    "classes, use --set literal=true."
                 )
                 return self.within_each([prefix + folder for folder in found])
         if len(found) == 1 < len(every) and self._holds_the_classes(prefix + min(found)):

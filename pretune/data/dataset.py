@@ -38,13 +38,15 @@ class Grouping:
     stratify: bool = True
     level: int | None = None
     column: str | None = None
+    literal: bool = False
+    """Masks and images without a label then take part in the cut."""
 
     @property
     def names_groups(self) -> bool:
         return bool(self.level or self.column)
 
 
-UNGROUPED = Grouping(near_copies=False, stratify=False)
+UNGROUPED = Grouping(near_copies=False, stratify=False, literal=True)
 
 
 @dataclass(frozen=True)

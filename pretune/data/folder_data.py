@@ -28,7 +28,7 @@ class _Outcome:
 
 def list_folder(given: Path, reading: Reading) -> Inventory:
     root = unwrapped(given)
-    if not (reading.finds_layout or reading.wants_table):
+    if not (reading.layout == "auto" or reading.wants_table):
         return _as_told(given, root, reading)
     tables = _tables_in(given, root, reading)
     outcome = _decided(given, root, tables)

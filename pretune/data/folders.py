@@ -27,14 +27,14 @@ def read_folders(root: Path, reading: Reading) -> Inventory:
         images = _without_unsorted(found, _of_splits(found, parts), parts)
     else:
         images = {"train": found.within("")}
-        if reading.finds_layout:
+        if reading.layout == "auto":
             images = _split_within_classes(images["train"]) or images
     warnings = [*found.warnings, *found.walker.warnings()]
     inventory = Inventory(root, images, warnings, [*dict.fromkeys(found.notes)], unlabelled=frozenset(found.unlabelled))
     inventory = without_masks(inventory.renamed(one_spelling(inventory.classes, reading)), reading)
     if len(inventory.classes) < 2:
         raise _too_few_classes(inventory)
-    if not reading.finds_layout:
+    if reading.layout != "auto":
         return inventory
     if "train" in parts or len(images) == 1:
         inventory = inventory.warned(*_nesting_warnings(inventory, parts.get("train", [""])[0]))

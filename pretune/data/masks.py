@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pretune.data.inventory import Inventory
-from pretune.data.reading import LITERAL, Reading
+from pretune.data.reading import Reading
 from pretune.data.split_names import name_words
 
 _HINTS = ("mask", "seg", "gt", "truth", "label", "annot", "trimap", "matte")
@@ -78,13 +78,13 @@ def without_masks(inventory: Inventory, reading: Reading) -> Inventory:
     if doubtful and not any(map(names_masks, inventory.classes)):
         inventory = inventory.warned(
             f"Images that are named like masks but do not look like them are read as photos ({len(doubtful):,}), "
-            f"such as {doubtful[0]}. If they are masks, move them away. --set layout={LITERAL} confirms the photos."
+            f"such as {doubtful[0]}. If they are masks, move them away. --set literal=true confirms the photos."
         )
     return inventory.without(masks).noted(masks_note(masks)) if masks else inventory
 
 
 def masks_note(masks: set[str]) -> str:
-    return f"Masks are left out ({len(masks):,}), such as {min(masks)}. If they are photos, use --set layout={LITERAL}."
+    return f"Masks are left out ({len(masks):,}), such as {min(masks)}. If they are photos, use --set literal=true."
 
 
 def _suspects(classes: Iterable[Sequence[str]]) -> _Suspects:

@@ -6,14 +6,13 @@ from functools import cached_property
 
 from pretune.data.classes import plain
 
-LITERAL = "literal"
-LAYOUTS = ("auto", "classes", "splits", "batches", "table", LITERAL)
+LAYOUTS = ("auto", "classes", "splits", "batches", "table")
 NO_COLUMN = "none"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The settings `layout` and `columns`. A column is given by its heading, or by its number from 1."""
+    """The settings `layout`, `literal` and `columns`. A column is given by its heading, or by its number from 1."""
 
     layout: str = "auto"
     path: str | None = None
@@ -22,20 +21,13 @@ class Reading:
     group: str | None = None
     named: frozenset[str] = frozenset()
     """The classes that `class_names` or `base_classes` name. Such a one is a class, even if it reads as "no label"."""
-
-    @property
-    def is_literal(self) -> bool:
-        """Whether every name is a class as it is spelt, and every image a photo."""
-        return self.layout == LITERAL
-
-    @property
-    def finds_layout(self) -> bool:
-        return self.layout in ("auto", LITERAL)
+    is_literal: bool = False
+    """Whether every name is a class as it is spelt, and every image a photo."""
 
     @property
     def wants_table(self) -> bool:
         """A column of groups does not decide, since a table may give the groups of class folders."""
-        return self.layout == "table" or (self.finds_layout and any((self.path, self.label, self.split)))
+        return self.layout == "table" or (self.layout == "auto" and any((self.path, self.label, self.split)))
 
     def keeps(self, name: str) -> bool:
         """Tell whether the user has vouched for a class."""

@@ -61,6 +61,8 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     if isinstance(prompt.pixels.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixels.pixel_range)
+    if (listing := search.listings[choice.dataset]).placement.tested and search.manifest.round > 1:
+        settings["test_images"] = settings["test_images"] or listing.images
     if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.

@@ -27,7 +27,7 @@ from pretune.training.evaluation import evaluate
 from pretune.training.scores import Score
 from pretune.training.task import provenance
 
-_SETTING_OF = {"near_copies": "near_copies", "stratify": "stratify", "level": "group_level", "column": "group_column"}
+_SETTING_OF = {"level": "group_level", "column": "group_column"}
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,14 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
 def _split_as_in_training(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Dataset:
     """Grouped in another way, the prompt's own data would have some of its training images among the test images."""
     settings, [source] = spec.settings, spec.settings.sources
-    given = {name: value for name, value in asdict(settings.grouping).items() if _SETTING_OF[name] in spec.given}
+    given = {
+        name: value for name, value in asdict(settings.grouping).items() if _SETTING_OF.get(name, name) in spec.given
+    }
 
     def split(grouping: Grouping) -> Dataset:
-        dataset = load_dataset(source, replace(settings.reading, group=grouping.column))
+        named = settings.reading.named | {*prompt.labels}
+        reading = replace(settings.reading, group=grouping.column, named=named, is_literal=grouping.literal)
+        dataset = load_dataset(source, reading)
         if all_images and (dataset.train or dataset.val):
             every = [*dataset.train, *dataset.val, *dataset.test]
             dataset = replace(dataset, train=[], val=[], test=every, cut=[], published=False)

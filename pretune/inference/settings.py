@@ -12,6 +12,7 @@ KEYS = (
     "columns",
     "group_level",
     "layout",
+    "literal",
     "near_copies",
     "pixel_range",
     "skip_broken",

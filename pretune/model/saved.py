@@ -23,7 +23,8 @@ The metadata has these keys, and each value is JSON.
 - `preprocess` has the settings `resize`, `frames`, `deep_colour` and `fourth_band`. Its `clean_text` says whether text
   is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`. In a file that lacks the
   last four, they are `false`, `alpha`, `false` and `each`.
-- `grouping` has the settings that split its data: `near_copies`, `stratify`, and the `level` and `column` of groups.
+- `grouping` has the settings that split its data: `near_copies`, `stratify`, `literal`, and the
+  `level` and `column` of groups.
 - `select_on` says what the prompt was chosen on, or is `none`.
 - `precision` is that of the frozen towers when it was trained and scored. An imported or an older prompt lacks it.
 - `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.

@@ -15,7 +15,16 @@ from pretune.parts.core.identities import changed_pieces, in_words, owners, used
 from pretune.parts.core.part_code import named_pieces
 from pretune.runs.records import FORMAT_VERSION, Manifest, SpaceVersion
 
-_BY_CONTENT = ("data", "backbone", "layout", "columns.path", "columns.label", "columns.split", "columns.group")
+_BY_CONTENT = (
+    "data",
+    "backbone",
+    "layout",
+    "literal",
+    "columns.path",
+    "columns.label",
+    "columns.split",
+    "columns.group",
+)
 _LIST_BOTH = "To search over both, list them in brackets"
 
 

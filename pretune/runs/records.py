@@ -22,7 +22,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 """Each format added fields, whose defaults are what the earlier ones meant."""
 
-UNSTATED_SETTINGS = {"near_copies": False, "stratify": False, "deep_colour": False, "fourth_band": "alpha"}
+UNSTATED_SETTINGS = {
+    "literal": True,
+    "near_copies": False,
+    "stratify": False,
+    "deep_colour": False,
+    "fourth_band": "alpha",
+}
 """The values that a search ran with if it does not name these settings. They are not today's defaults."""
 
 PROBE: Params = {"method": "linear_probe"}

@@ -78,15 +78,15 @@ def _begun(specs: list[Spec], outs: Sequence[Path], in_storage: bool) -> tuple[S
             folder = SearchFolder(user_path(path))
             manifest = stored_manifest(folder, storage_of(spec, folder) if in_storage else None)
             if manifest and manifest.edition == spec.edition:
-                spec = _with_stored_values(spec, manifest, path)
-                spec = _with_doubts(spec, SearchFolder.latest(folder.path).manifest() or manifest)
+                latest = SearchFolder.latest(folder.path).manifest() or manifest
+                spec = _with_doubts(_with_stored_values(spec, latest, path), latest)
                 return (spec if spec.edition == EDITION else _announced(spec, path)), path
     return None
 
 
 def _with_stored_values(spec: Spec, manifest: Manifest, path: Path) -> Spec:
     """A search goes on splitting and reading its images as it began to, whatever the defaults are today."""
-    stored = {key: manifest.identity[key] for key in UNSTATED_SETTINGS if key not in spec.given}
+    stored = {key: manifest.latest[key] for key in UNSTATED_SETTINGS if key not in spec.given}
     if not (kept := {key: value for key, value in stored.items() if value != getattr(spec.settings, key)}):
         return spec
     note = f"{path} keeps the settings that it began with: {spell(kept)[1:-1]}. For today's, give a new --out."

@@ -64,6 +64,7 @@ def _checked_draws(
         pooled=settings.cross_validates,
         earlier=earlier.placement if earlier else Placement(),
         steps=observer.images,
+        tested=settings.test_images or (),
     )
 
     notes = [*dataset.notes]

@@ -17,6 +17,7 @@ _VALUES = {
     "columns.split": "subset",
     "columns.group": "patient",
     "group_level": "2",
+    "test_images": "[cat/1.jpg, dog/7.jpg]",
     "base_classes": "[cat, dog]",
     "class_names": "{n01440764: tench}",
     "descriptions": "about.yaml",

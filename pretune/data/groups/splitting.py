@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -21,12 +21,19 @@ _Digests = dict[str, str]
 
 
 def split_by_groups(
-    dataset: Dataset, data: str, grouping: Grouping, *, pooled: bool, earlier: Placement, steps: Steps
+    dataset: Dataset,
+    data: str,
+    grouping: Grouping,
+    *,
+    pooled: bool,
+    earlier: Placement,
+    steps: Steps,
+    tested: Collection[str] = (),
 ) -> Dataset:
     """Return the data with its groups, and with any split that it lacked cut anew.
 
     If it is `pooled` for cross-validation, all but the test images are training images. `earlier` is where the same
-    search has put the images before.
+    search has put the images before, and `tested` is the setting `test_images`.
     """
     seeks = grouping.near_copies and not (dataset.benchmark or dataset.keeps_splits)
     dataset = _uncut(replace(dataset, grouping=grouping), pooled=pooled)
@@ -46,7 +53,7 @@ def split_by_groups(
     dataset = replace(dataset, warnings=[*dataset.warnings, *_group_warnings(dataset, found)])
     if not pooled:
         return with_cut(dataset, dataset.cut)
-    return _with_test_fifth(dataset, digests, earlier) if dataset.cut else dataset
+    return _with_test_fifth(dataset, digests, earlier, {*tested}) if dataset.cut else dataset
 
 
 def _uncut(dataset: Dataset, *, pooled: bool) -> Dataset:
@@ -172,7 +179,7 @@ def _without_shared(dataset: Dataset, digests: _Digests) -> Dataset:
     return replace(dataset, train=kept["train"], val=kept["val"], warnings=[*dataset.warnings, warning])
 
 
-def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement) -> Dataset:
+def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement, given: set[str]) -> Dataset:
     """Neither a new name, nor a new label, nor a copy of an image moves it from training to testing."""
     members = defaultdict[str, list[Example]](list)
     for example in dataset.train:
@@ -182,7 +189,9 @@ def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement) ->
     def digest(group: list[Example]) -> str:
         return min(digests[example.name] for example in group)
 
-    if dataset.grouping.stratify:
+    if any(example.name in given for example in dataset.train):
+        tested = [group for group in groups if any(example.name in given for example in group)]
+    elif dataset.grouping.stratify:
         groups.sort(key=lambda group: _mark(digest(group)))
         tested = _stratified_fifth(groups, _earlier_side(digests, earlier))
     else:
