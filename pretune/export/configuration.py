@@ -61,7 +61,7 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     if isinstance(prompt.pixels.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixels.pixel_range)
-    if (listing := search.listings[choice.dataset]).placement.tested and search.manifest.round > 1:
+    if search.manifest.round > 1 and (listing := search.listings[choice.dataset]).placement.tested:
         settings["test_images"] = settings["test_images"] or listing.images
     if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
