@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -151,7 +152,7 @@ def watched(search, page, tmp_path_factory):
             return
         ui = stack.enter_context(Program([*PRETUNE, "ui", home / "out"], home / "ui.log"))
         ui.awaits(lambda: ui.stdout.endswith("\n"))
-        seen.link = re.fullmatch(r"Open (\S+)\n", ui.stdout)[1]
+        seen.ui, seen.link = ui, re.fullmatch(r"Open (\S+)\n", ui.stdout)[1]
         seen.rows = page.open(seen.link)
         page.click(CHART_BUTTON)
         seen.curves = page.read(CURVES)
@@ -301,11 +302,49 @@ def test_a_prompt_downloads_with_the_bytes_of_the_folders(page, link, ours):
 def test_ui_answers_only_under_its_own_name_and_has_no_assistant(link):
     def status(path, **headers):
         with closing(http.client.HTTPConnection(urlsplit(link).netloc, timeout=60)) as connection:
-            connection.request("GET", path, headers=headers)
+            connection.request("GET", f"{path}?{urlsplit(link).query}", headers=headers)
             return connection.getresponse().status
 
     assert [status("/"), status("/", Host="other.invalid")] == [200, 403]
     assert status("/ajax-api/3.0/mlflow/assistant/config") == 404
+
+
+def test_without_the_secret_no_path_of_mlflow_answers_and_nothing_else_gives_it_away(link, watched, ours, monkeypatch):
+    from mlflow.server import app
+
+    address, secret = urlsplit(link), urlsplit(link).query.removeprefix("token=")
+
+    def status(method, path, **headers):
+        with closing(http.client.HTTPConnection(address.netloc, timeout=60)) as connection:
+            connection.request(method, path, headers=headers)
+            return connection.getresponse().status
+
+    routes = {(method, re.sub("<.*?>", "x", rule.rule)) for rule in app.url_map.iter_rules() for method in rule.methods}
+    assert routes >= {("GET", "/health"), ("POST", "/graphql"), ("GET", "/static-files/x"), ("GET", "/get-artifact")}
+    assert {status(*route) for route in [*routes, ("GET", "/no/such/path"), ("OPTIONS", "*")]} == {403}
+    assert status("GET", "/", Connection="Upgrade", Upgrade="websocket") == 403
+
+    family = watched.ui.family()
+    sockets = [each for process in family for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert {each.laddr for each in sockets} == {("127.0.0.1", address.port)}
+    assert secret not in str([(each.cmdline(), each.environ()) for each in family]) + watched.ui.stderr
+    assert not any(secret.encode() in file.read_bytes() for file in Path(ours.out).rglob("*") if file.is_file())
+
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", secret)
+    assert MlflowClient(f"http://{address.netloc}").get_run(ours.run_id).info.status == "FINISHED"
+
+
+def test_the_link_leaves_a_cookie_that_no_script_reads_and_without_which_the_page_is_refused(page, link, ours):
+    address, secret = urlsplit(link), urlsplit(link).query.removeprefix("token=")
+    assert len(page.open(link)) == len(runs_of(ours))
+    assert secret not in page.driver.current_url + page.driver.execute_script("return document.cookie")
+    [cookie] = [each for each in page.driver.get_cookies() if each["value"] == secret]
+    assert cookie["name"].endswith(f"-{address.port}")
+    assert (cookie["httpOnly"], cookie["sameSite"]) == (True, "Lax")
+
+    page.driver.delete_all_cookies()
+    page.driver.refresh()
+    assert "Open the whole link that pretune ui printed" in page.driver.find_element(By.TAG_NAME, "body").text
 
 
 def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accuracy(page, server, theirs):

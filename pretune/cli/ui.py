@@ -23,7 +23,8 @@ def ui(
 ) -> None:
     """Browse a search's runs in MLflow's web interface.
 
-    The search may still be running. The page is served to this machine only, until you press Ctrl-C.
+    The search may still be running. The page is served to this machine only, until you press Ctrl-C. Its link holds a
+    fresh secret, without which every request is refused.
 
     \b
     Examples:

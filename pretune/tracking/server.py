@@ -1,4 +1,4 @@
-"""MLflow's own server, run in this process on loopback, with a front page that brings a view along.
+"""MLflow's own server, run in this process on loopback and behind a login, with a front page that brings a view along.
 
 A link to a saved view works once: the page adds the filter to its address, and from then on takes its columns and
 charts from the browser's storage. So the front page puts the view there, where it outlasts Reload and Back.
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
-# The user's own changes stay, until the view changes or another server starts. The assistant's panel, which
-# would take a quarter of the page, stays shut.
+# The secret leaves the address bar, since the cookie now has it. The user's own changes stay, until the view changes
+# or another server starts. The assistant's panel, which would take a quarter of the page, stays shut.
 _SCRIPT = """<script>
+history.replaceState(null, "", location.pathname + location.hash);
 ((key, stamp, state) => {
     if (localStorage.getItem("pretune-view") !== stamp) {
         localStorage.setItem(key, state);
@@ -40,15 +41,18 @@ _SCRIPT = """<script>
 def run_server(
     uri: str, experiment_id: str, view: Callable[[], View], port: int | None, ready: Callable[[str], None]
 ) -> None:
-    """Call `ready` with its address, and serve until interrupted. Each load of the page asks for the `view` anew."""
+    """Call `ready` with its secret link, and serve until interrupted. Each page load asks for the `view` anew."""
     from werkzeug.serving import make_server
+
+    from pretune.tracking.login import QUERY_KEY, Login
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
     with _listen(port) as listener:
         app = _mlflow_app(uri)
         _replace_front_page(app, experiment_id, view)
-        server = make_server(_HOST, 0, app, threaded=True, fd=listener.fileno())
-        ready(f"http://{_HOST}:{server.port}")
+        login = Login(app)
+        server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
+        ready(f"http://{_HOST}:{server.port}/?{QUERY_KEY}={login.secret}")
         server.serve_forever()
     raise KeyboardInterrupt  # which alone ends the server, and which it swallows
 

@@ -37,7 +37,7 @@ def serve(
     store = connect(tracking_uri)
     view = _view(store, folder)
     if tracking_uri.startswith(("http://", "https://")):
-        ready(store.uri.rstrip("/") + _page(store, _saved(store, view, note)))
+        ready(store.uri.rstrip("/") + "/" + _page(store, _saved(store, view, note)))
         return
 
     def latest_view() -> View:
@@ -85,4 +85,4 @@ def _saved(store: Store, view: View, note: Callable[[str], None]) -> dict[str, s
 
 
 def _page(store: Store, query: dict[str, str]) -> str:
-    return f"/#/experiments/{store.experiment_id}/runs?{urlencode({'workflowType': 'machine_learning'} | query)}"
+    return f"#/experiments/{store.experiment_id}/runs?{urlencode({'workflowType': 'machine_learning'} | query)}"
