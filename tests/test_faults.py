@@ -193,8 +193,8 @@ def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(m
     assert JobSubmission.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
     spec = load_spec("encoders", {"storage": "s3://bucket"})
     submission = JobSubmission.of(spec, None, "http://me:secret@host", [])
-    assert submission.variables.keys() >= {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
-    assert "OTHER" not in submission.variables
+    assert submission.variables.keys() >= {"AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
+    assert not submission.variables.keys() & {"HF_TOKEN", "OTHER"}
     assert "secret" not in submission.command
 
 

@@ -43,8 +43,8 @@ def submit(
             "--env",
             metavar="NAME[=VALUE]",
             help="An environment variable to send to the cluster, with its value here or the one that you give. "
-            "Repeat it for more. By default only the credentials that the search needs for Hugging Face, "
-            "MLflow and S3 are sent.",
+            "Repeat it for more. By default only the credentials that the search needs for MLflow, S3 and a gated or "
+            "private model are sent. A Ray that would log those gets none of them.",
         ),
     ] = None,
     detach: Annotated[
@@ -67,10 +67,11 @@ def submit(
     overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
     spec = load_spec(space, overrides, here=False)
     for note in spec.notes:
-        print(f"Note: {note}", file=sys.stderr)
-    submission = JobSubmission.of(spec, out, tracking_uri, variables or [], earlier_specs(space, overrides, here=False))
+        _note(note)
+    earlier = earlier_specs(space, overrides, here=False)
+    submission = JobSubmission.of(spec, out, tracking_uri, variables or [], earlier, _note)
     jobs = Jobs(address)
-    job = jobs.submit(submission)
+    job = jobs.submit(submission, _note)
     print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
     for folder in dict.fromkeys(path for path in submission.earlier_outs if path != submission.out):
         print(f"If an earlier release began this search, it goes on in {folder} instead.", file=sys.stderr)
@@ -117,6 +118,10 @@ def _follow(jobs: Jobs, job: Job, as_json: bool) -> None:
         print(f"Error: {job.message}", file=sys.stderr)
     print(json.dumps(asdict(job), indent=2) if as_json else _line(job))
     raise typer.Exit({"succeeded": 0, "stopped": 130}.get(job.state, 2 if job.exit_status == 2 else 1))
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
 
 
 def _line(job: Job) -> str:

@@ -7,10 +7,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pretune.cluster.credentials import safe_variables
 from pretune.cluster.joined_ray import TOKEN_REMEDY
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT, environment, replaced
 from pretune.cluster.submission import JobSubmission
@@ -54,7 +55,9 @@ class Jobs:
             with self._asking():
                 self._client = JobSubmissionClient(address)
 
-    def submit(self, submission: JobSubmission) -> Job:
+    def submit(self, submission: JobSubmission, note: Callable[[str], None]) -> Job:
+        ray_version = str(self._client._server_ray_version)  # the client has asked for it, and has no call to tell it
+        submission = replace(submission, variables=safe_variables(submission.variables, ray_version, note))
         job_id = f"pretune-{uuid.uuid4().hex[:8]}"
         with tempfile.TemporaryDirectory() as folder, self._asking():
             self._client.submit_job(

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,26 +11,14 @@ from typing import Any, Self
 import yaml
 
 from pretune.atomic import write_atomically
-from pretune.backbone.names import LOCAL
+from pretune.cluster.credentials import needed_variables
 from pretune.config.descriptions import DESCRIPTIONS_FILE
 from pretune.config.editions import earlier_file
-from pretune.config.settings import S3
 from pretune.config.spec import Spec
 from pretune.errors import InputError
 from pretune.paths import PACKAGE
 from pretune.tracking.store import TRACKING_VARIABLE, shown_uri
 
-_FOR_THE_HUB = ("HF_TOKEN",)
-_FOR_MLFLOW = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
-_FOR_S3 = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_REGION",
-    "AWS_DEFAULT_REGION",
-    "AWS_ENDPOINT_URL",
-    "AWS_ENDPOINT_URL_S3",
-)
 # Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
 _SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
 
@@ -49,22 +37,21 @@ class JobSubmission:
 
     @classmethod
     def of(
-        cls, spec: Spec, out: Path | None, tracking_uri: str | None, more: Sequence[str], earlier: Sequence[Spec] = ()
+        cls,
+        spec: Spec,
+        out: Path | None,
+        tracking_uri: str | None,
+        more: Sequence[str],
+        earlier: Sequence[Spec] = (),
+        note: Callable[[str], None] = lambda _: None,
     ) -> Self:
         """`more` has variables as NAME=VALUE, or as NAME for its value here."""
-        settings = spec.settings
-        needed: list[str] = []
-        if not all(name.startswith(LOCAL) for name in spec.backbones):
-            needed += _FOR_THE_HUB
-        if tracking_uri:
-            needed += _FOR_MLFLOW
-        if settings.storage and settings.storage.startswith(S3):
-            needed += _FOR_S3
-        variables = {name: os.environ[name] for name in needed if name in os.environ}
+        given = dict(map(_variable, more))
+        variables = needed_variables(spec, tracking_uri, given, note)
         if tracking_uri:
             shown_uri(tracking_uri)
             variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
-        variables |= dict(map(_variable, more))
+        variables |= given
         earlier_outs = [] if out else [each.default_folder() for each in earlier]
         return cls(spec, out or spec.default_folder(), variables, earlier, earlier_outs)
 
