@@ -1,6 +1,7 @@
 """Writing a file so that a reader, or a crash, finds it either whole or as it was."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
+_PARTIAL = re.compile(r"\.(.+)\.\d+\.partial")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -27,6 +29,13 @@ def replacing_atomically(path: Path) -> Iterator[Path]:
         _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partials_in(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Yield what writes that were killed have left, each with the name of the file that it was to become."""
+    for path in folder.glob(".*.partial"):
+        if (found := _PARTIAL.fullmatch(path.name)) and path.is_file():
+            yield path, found[1]
 
 
 def _replace(partial: Path, path: Path) -> None:

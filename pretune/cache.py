@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sqlite3
 import uuid
 from collections.abc import Iterable, Iterator
@@ -13,13 +12,16 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from pretune.atomic import write_atomically
+from pretune.atomic import partials_in, write_atomically
 from pretune.errors import InputError, cause_of
+from pretune.ownership import foreign, refuse
 from pretune.paths import user_path
 
 # `PRETUNE_CACHE` may name a folder that holds other things, which `clear` must spare.
 _OWN_FILE = re.compile(r"(features|pictures|tokens)-v\d+[\w-]*\.sqlite")
 _OWN_FOLDER = re.compile(r"(pixels|hidden|towers)-v\d+[\w-]*")
+_OWN_ENTRY = re.compile(r"[0-9a-f]{64}|[0-9a-f]{16}\.safetensors")
+_OWN_COLUMNS = {("entries", "key"), ("entries", "value"), ("about", "holds")}
 _MARK = ".pretune-in-use-"
 _LABEL = "pretune-holds.txt"
 
@@ -126,10 +128,17 @@ def _refuse_while_in_use() -> None:
 def _connect(place: Path | str, holds: str) -> sqlite3.Connection:
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(closing(sqlite3.connect(place, timeout=60)))
+        if not _has_only_own_tables(connection):
+            refuse("the cache", str(cache_folder()), [Path(place).name], "set PRETUNE_CACHE to another folder")
         connection.execute("CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, value BLOB NOT NULL)")
         connection.execute("CREATE TABLE IF NOT EXISTS about AS SELECT ? AS holds", (holds,))
         on_failure.pop_all()
     return connection
+
+
+def _has_only_own_tables(connection: sqlite3.Connection) -> bool:
+    columns = connection.execute("SELECT t.name, c.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c")
+    return set(columns) <= _OWN_COLUMNS
 
 
 def label_folder(name: str, holds: str) -> None:
@@ -145,17 +154,45 @@ def cache_files() -> list[CacheFile]:
     return [*map(_describe, files), *(_describe_folder(path) for path in labelled if _OWN_FOLDER.fullmatch(path.name))]
 
 
-def clear(files: Iterable[CacheFile]) -> None:
+def clear(files: Iterable[CacheFile]) -> list[Path]:
+    """Return what was spared among them, because pretune cannot tell that it wrote it."""
     _refuse_while_in_use()
-    for file in files:
-        if Path(file.path).is_dir():
-            shutil.rmtree(file.path)
-        for path in (file.path, f"{file.path}-journal"):
-            Path(path).unlink(missing_ok=True)
+    spared = []
+    for path in (Path(file.path) for file in files):
+        spared += _clear_folder(path) if (path / _LABEL).exists() else _clear_file(path)
+    return spared
+
+
+def _clear_file(path: Path) -> list[Path]:
+    spared = foreign([path], _is_own_database)
+    if not spared:
+        path.unlink(missing_ok=True)
+        Path(f"{path}-journal").unlink(missing_ok=True)
+    return spared
+
+
+def _is_own_database(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as connection:
+            return _has_only_own_tables(connection)
+    except sqlite3.Error:
+        return False
+
+
+def _clear_folder(folder: Path) -> list[Path]:
+    partials = {path for path, _ in partials_in(folder)}
+    entries = {*folder.iterdir()} - {folder / _LABEL}
+    spared = foreign(entries, lambda file: file in partials or bool(_OWN_ENTRY.fullmatch(file.name)))
+    for entry in entries.difference(spared):
+        entry.unlink()
+    (folder / _LABEL).unlink()  # last, so that a clearing that was killed can be finished
+    if not spared and not folder.is_symlink():
+        folder.rmdir()
+    return spared
 
 
 def _describe_folder(path: Path) -> CacheFile:
-    sizes = [entry.stat().st_size for entry in os.scandir(path) if entry.name != _LABEL and entry.name[0] != "."]
+    sizes = [entry.stat().st_size for entry in os.scandir(path) if _OWN_ENTRY.fullmatch(entry.name)]
     return CacheFile(str(path), (path / _LABEL).read_text("utf-8"), len(sizes), sum(sizes))
 
 

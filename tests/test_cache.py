@@ -62,5 +62,7 @@ def test_users_see_it_and_clear_it_and_lose_no_other_file(cli, clip, make_task, 
         "nothing usable: file is not a database": None,
     }
     assert "checks of image files" in cli("cache").stdout
-    assert cli("cache", "--clear").stdout.startswith("Cleared")
-    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["mine.sqlite"]
+    done = cli("cache", "--clear")
+    assert done.stdout.startswith("Cleared")
+    assert "features-v1-damaged.sqlite stays" in done.stderr
+    assert sorted(path.name for path in (tmp_path / "cache").iterdir()) == ["features-v1-damaged.sqlite", "mine.sqlite"]

@@ -77,7 +77,7 @@ def _write(file: Path, backbone: Backbone) -> None:
     with replacing_atomically(file) as partial:
         safetensors.torch.save_file(weights, partial, {"about": json.dumps(about)})
         partial.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read
-    for other in file.parent.glob("*.safetensors"):  # the same weights, as they were named before
+    for other in file.parent.glob(f"{'[0-9a-f]' * 16}.safetensors"):  # the same weights, as they were named before
         if other != file:
             other.unlink(missing_ok=True)
 

@@ -37,8 +37,10 @@ def cache(
     from pretune.report.tables import table
 
     files = cache.cache_files()
-    if clear:
-        cache.clear(files)
+    spared = cache.clear(files) if clear else []
+    for path in spared:
+        print(f"Note: {path} stays, since pretune cannot tell that it wrote it.", file=sys.stderr)
+    files = [file for file in files if Path(file.path) not in spared]
     if as_json:
         print(json.dumps([asdict(file) for file in files], indent=2))
         return

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
+from pretune.runs.folder import LOG_HEADING
+
 RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
@@ -26,6 +28,7 @@ def diverted_to(log_file: Path) -> Iterator[None]:
     from ray import tune
 
     with log_file.open("a", buffering=1, encoding="utf-8") as file, redirect_stdout(file), ExitStack() as stack:
+        file.write(LOG_HEADING)
         for name in ("ray", tune.__name__):
             stack.enter_context(replaced(logging.getLogger(name), "handlers", [logging.StreamHandler(file)]))
             stack.enter_context(replaced(logging.getLogger(name), "propagate", False))

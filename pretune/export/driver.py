@@ -115,7 +115,9 @@ def export(
         )
 
     entries = [PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
-    with replacing(out, [*entries, ONNX_FOLDER] if onnx else entries) as new:
+    # The latest start knows of a move that the prompt does not.
+    name = backbone or str(record.params.get("backbone", search.settings.backbone))
+    with replacing(out, [*entries, ONNX_FOLDER] if onnx else entries, name) as new:
         plugins = carry_plugins(search, stored, new, partial(lacking, to_serve=runs_added_parts(stored)))
         served = [new / path for path in plugins] if runs_added_parts(stored) else []
         registry = Registry([*map(Plugin.read, served)]) if onnx else BUILT_IN
@@ -125,8 +127,6 @@ def export(
             carry_descriptions(search, new, lacking)
         if refit or choice.moved:
             refitting.check_data(search, choice, observer)
-        # The latest start knows of a move that the prompt does not.
-        name = backbone or str(record.params.get("backbone", search.settings.backbone))
         copy = new / "backbone" if bundle else None
         loaded = None
         if backbone or refit or bundle or onnx or can_merge(stored):

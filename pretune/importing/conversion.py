@@ -21,9 +21,11 @@ from pretune.importing.request import ImportRequest
 from pretune.importing.weights import check_keys, prompt_tensors
 from pretune.model.feasibility import check_parts
 from pretune.model.saved import Prompt
+from pretune.ownership import check_replaceable, nothing_is_own
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
 from pretune.paths import user_path
+from pretune.runs.folder import check_outside_runs
 from pretune.runs.observer import Observer
 
 # The other parameters bear only on training, and a preset's values need not be the ones that were used.
@@ -112,8 +114,9 @@ def _recorded(params: Params) -> Params:
 
 
 def _check_free(target: Path) -> None:
-    if target.exists():
-        raise InputError(f"{target} exists, and import overwrites nothing. Name a new file with --out.")
+    check_outside_runs(target)
+    remedy = "name a new file with --out, since an import overwrites nothing"
+    check_replaceable("pretune import", target.parent, [target], nothing_is_own, remedy)
 
 
 def _check_given(given: Params, params: Params) -> None:

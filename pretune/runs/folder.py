@@ -21,12 +21,15 @@
 | `checkpoint-EPOCH.pt` | Its latest state, while it is running. |
 
 With several data sets, a run has a folder for each. Records are written atomically. `pretune train` writes one record
-and one prompt straight into its folder, and replaces earlier ones. The JSON files have `format_version` 2. Those of
-format 1 are read as they are.
+and one prompt straight into its folder. The JSON files have `format_version` 2. Those of format 1 are read as they are.
+
+`train`, `report` and `export` each list what they wrote in a hidden file, such as `.pretune-report.json`. It has the
+path and the SHA-256 of each file, and only those files are replaced the next time.
 """
 
 import io
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +43,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from pretune.atomic import write_atomically
+from pretune.atomic import partials_in, write_atomically
 from pretune.errors import InputError, bullets, cause_of
 from pretune.runs.editing import changed_content, changed_settings, continuation
 from pretune.runs.records import FORMAT_VERSION, Listing, Manifest, Record
@@ -48,14 +51,19 @@ from pretune.training.history import PROMPT_FILE, HeldOut, Product
 
 MANIFEST_FILE = "search.json"
 RECORD_FILE = "record.json"
+LOG_FILE = "ray.log"
+LOG_HEADING = "pretune starts or joins Ray.\n"
+"""Each start writes it, so that the log is known as a search's even before there is a manifest."""
 _PREDICTIONS_FILE = "predictions.npy"
 _AMONG_ALL_FILE = "predictions-all.npy"
 _HELD_OUT_FILE = "held-out.npz"
-KEPT_FILES = (RECORD_FILE, PROMPT_FILE, _PREDICTIONS_FILE, _AMONG_ALL_FILE, _HELD_OUT_FILE)
+PREDICTIONS_FILES = (_PREDICTIONS_FILE, _AMONG_ALL_FILE)
+KEPT_FILES = (RECORD_FILE, PROMPT_FILE, *PREDICTIONS_FILES, _HELD_OUT_FILE)
 """Those of a run that has ended."""
 _ROUNDS = "rounds"
 _CHECKPOINT = "checkpoint-{}.pt"
 _RUN_FOLDERS = ("baselines", "trials", "confirmations", "refits", "probes")
+_RUN_NUMBER = re.compile(r"[0-9]{4,}")
 _RECORD, _MANIFEST, _LISTING = TypeAdapter(Record), TypeAdapter(Manifest), TypeAdapter(Listing)
 
 _Stored = TypeVar("_Stored", Record, Manifest, Listing)
@@ -89,12 +97,19 @@ class SearchFolder:
         return self.records_under(self.manifest())
 
     def records_under(self, manifest: Manifest | None) -> list[Record]:
-        files = [file for kind in _RUN_FOLDERS for file in self.round_path.glob(f"{kind}/*/{RECORD_FILE}")]
+        files = [run / RECORD_FILE for run in self.run_folders() if (run / RECORD_FILE).exists()]
         records = sorted((_read(file, _RECORD) for file in files), key=lambda record: (record.role, record.number))
         return [*map(manifest.in_todays_terms, records)] if manifest else records
 
+    def role_folders(self) -> list[Path]:
+        return [self.round_path / kind for kind in _RUN_FOLDERS]
+
+    def run_folders(self) -> list[Path]:
+        found = (path for folder in self.role_folders() for path in folder.glob("*"))
+        return [path for path in found if _RUN_NUMBER.fullmatch(path.name)]
+
     def listing(self, dataset: str) -> Listing | None:
-        file = self._listing_path(dataset)
+        file = self.listing_path(dataset)
         return _read(file, _LISTING) if file.exists() else None
 
     def prompt_path(self, record: Record, dataset: str | None = None) -> Path | None:
@@ -126,13 +141,13 @@ class SearchFolder:
             if product.prompt:
                 write_atomically(self.folder_of(record, dataset) / PROMPT_FILE, product.prompt)
             for name, predicted in ((_PREDICTIONS_FILE, product.predicted), (_AMONG_ALL_FILE, product.among_all)):
-                if predicted and record.role != "train":
+                if predicted:
                     np.save(file := io.BytesIO(), np.array(predicted, np.min_scalar_type(max(predicted))))
                     write_atomically(self.folder_of(record, dataset) / name, file.getvalue())
-            if product.held_out and record.role != "train":
+            if product.held_out:
                 np.savez(file := io.BytesIO(), **vars(product.held_out))
                 write_atomically(self.folder_of(record, dataset) / _HELD_OUT_FILE, file.getvalue())
-        write_atomically(self.folder_of(record) / RECORD_FILE, _RECORD.dump_json(record, indent=1))
+        write_atomically(self.folder_of(record) / RECORD_FILE, record_json(record))
         if record.state != "running":
             self._drop_checkpoints(record)
 
@@ -156,10 +171,14 @@ class SearchFolder:
 
     def tidy(self) -> None:
         """Remove what a killed driver left half done. Only whoever holds the lock may."""
-        patterns = (".search.*", "data/.*", *(f"{kind}/**/.*" for kind in _RUN_FOLDERS))
-        of_runs = (path for pattern in patterns for path in self.round_path.glob(f"{pattern}.partial"))
-        for path in (*self.path.glob(".mlflow.*.partial"), *of_runs):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        of_runs = (folder for run in self.run_folders() for folder in run.glob("**/"))
+        partials = [path for path, name in partials_in(self.round_path) if name == MANIFEST_FILE]
+        partials += [path for path, name in partials_in(self.round_path / "data") if name.endswith(".json")]
+        partials += [path for folder in of_runs for path, name in partials_in(folder) if is_run_file(name)]
+        for path in partials:
+            path.unlink()
+        for scratch in self.path.glob(".mlflow.????????.partial/"):  # in which MLflow's database was being made
+            shutil.rmtree(scratch)
         for record in self.records():
             if record.state != "running":
                 self._drop_checkpoints(record)
@@ -176,7 +195,7 @@ class SearchFolder:
     def save_manifest(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
         for dataset, listing in listings.items():
             # Not through pydantic, which refuses the file names that are not UTF-8.
-            write_atomically(self._listing_path(dataset), json.dumps(asdict(listing)).encode())
+            write_atomically(self.listing_path(dataset), json.dumps(asdict(listing)).encode())
         write_atomically(self.round_path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
 
     def continued(self, new: Manifest, stored: Manifest | None, of_images: Sequence[str] = ()) -> Manifest:
@@ -207,13 +226,13 @@ class SearchFolder:
         folder = self.path if record.role == "train" else self.round_path / f"{record.role}s" / f"{record.number:04}"
         return folder / dataset if dataset and record.datasets else folder
 
+    def listing_path(self, dataset: str) -> Path:
+        return self.round_path / "data" / f"{dataset}.json"
+
     def _drop_checkpoints(self, record: Record, but: int | None = None) -> None:
         for epoch, file in self.checkpoints(record).items():
             if epoch != but:
                 file.unlink()
-
-    def _listing_path(self, dataset: str) -> Path:
-        return self.round_path / "data" / f"{dataset}.json"
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -221,6 +240,33 @@ class SearchFolder:
                 f"{self.path} holds a different search, whose results would not compare with this one's. "
                 f"Use another --out, or undo these changes:{bullets(differences)}"
             )
+
+
+def check_outside_runs(out: Path) -> None:
+    """Keep another command out of a search's runs, also of those that it has yet to start."""
+    for path in (out, *out.parents):
+        is_a_run = _RUN_NUMBER.fullmatch(path.name) and path.parent.name in _RUN_FOLDERS
+        if is_a_run and (path.parent.parent / MANIFEST_FILE).exists():
+            raise InputError(
+                f"{path} belongs to a search, which keeps a run's {RECORD_FILE} and {PROMPT_FILE} there. "
+                "Use another --out."
+            )
+
+
+def is_run_file(name: str) -> bool:
+    return name in KEPT_FILES or bool(re.fullmatch(_CHECKPOINT.format("[0-9]+"), name))
+
+
+def is_listing(content: bytes) -> bool:
+    try:
+        parse_listing(content, "")
+    except InputError:
+        return False
+    return True
+
+
+def record_json(record: Record) -> bytes:
+    return _RECORD.dump_json(record, indent=1)
 
 
 def parse_manifest(content: bytes, where: str) -> Manifest:
@@ -253,7 +299,7 @@ def _parse(content: bytes, file: str, adapter: TypeAdapter[_Stored]) -> _Stored:
 
 
 def _damaged(file: str, error: Exception) -> InputError:
-    remedy = "use another --out" if file.endswith(MANIFEST_FILE) else "run the search again, which rewrites it"
-    if file.endswith((RECORD_FILE, _PREDICTIONS_FILE, _AMONG_ALL_FILE, _HELD_OUT_FILE)):
+    remedy = "use another --out" if file.endswith(MANIFEST_FILE) else "move it away and run the search again"
+    if file.endswith((RECORD_FILE, *PREDICTIONS_FILES, _HELD_OUT_FILE)):
         remedy = "delete its run's folder to run it again"
     return InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")

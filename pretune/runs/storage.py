@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -12,11 +12,13 @@ from typing import Any
 from pretune.atomic import write_atomically
 from pretune.config.settings import S3
 from pretune.errors import InputError, cause_of
+from pretune.ownership import refuse
 from pretune.runs.folder import (
     KEPT_FILES,
     MANIFEST_FILE,
     RECORD_FILE,
     SearchFolder,
+    is_listing,
     parse_listing,
     parse_manifest,
     parse_record,
@@ -47,10 +49,29 @@ class Storage:
         return None if content is None else parse_manifest(content, f"{self.place}/{MANIFEST_FILE}")
 
     def listing(self, dataset: str) -> Listing | None:
-        name = f"data/{dataset}.json"
+        name = self._name(self._folder.listing_path(dataset))
         with self._reaching(InputError):
             content = self._read(name)
         return None if content is None else parse_listing(content, f"{self.place}/{name}")
+
+    def holds(self, file: Path) -> bool:
+        """Tell whether it has this very file of the folder."""
+        with self._reaching(InputError):
+            return self._read(self._name(file)) == file.read_bytes()
+
+    def check_replaceable(self, datasets: Iterable[str]) -> None:
+        """Refuse a place with other files under a search's names. No run is ever stored before the manifest."""
+        with self._reaching(InputError):
+            foreign = [] if self.manifest() else self._names()
+            driver = self._read(_DRIVER_FILE)
+            if driver is not None and not re.fullmatch(rb"[0-9a-f]{32}", driver):
+                foreign.append(_DRIVER_FILE)
+            for dataset in datasets:
+                name = self._name(self._folder.listing_path(dataset))
+                content = self._read(name)
+                if content is not None and not is_listing(content):
+                    foreign.append(name)
+        refuse("pretune search", self.place, foreign, "give --out a folder of another name")
 
     def take_over(self) -> int:
         """Become the only driver, and give each side the runs that it lacks. Return how many the folder got.
@@ -81,7 +102,10 @@ class Storage:
         return len(lacking)
 
     def send_manifest(self) -> None:
-        self._send([*self._folder.round_path.glob("data/*.json"), self._folder.round_path / MANIFEST_FILE])
+        manifest = self._folder.manifest()
+        assert manifest
+        listings = filter(Path.exists, map(self._folder.listing_path, manifest.datasets))
+        self._send([*listings, self._folder.round_path / MANIFEST_FILE])
 
     def send(self, record: Record) -> None:
         files = self._folder.folder_of(record).rglob("*")
@@ -94,14 +118,17 @@ class Storage:
                     f"Another pretune has taken over {self.place}, so this one stops. Let that one finish."
                 )
             for file in files:
-                self._write(file.relative_to(self._folder.round_path).as_posix(), file.read_bytes())
+                self._write(self._name(file), file.read_bytes())
 
     def _fetch(self, names: list[str]) -> None:
         for name in sorted(names, key=lambda name: name.endswith(RECORD_FILE)):
             write_atomically(self._folder.round_path / name, self._read(name) or b"")
 
     def _run(self, record: Record) -> str:
-        return self._folder.folder_of(record).relative_to(self._folder.round_path).as_posix()
+        return self._name(self._folder.folder_of(record))
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._folder.round_path).as_posix()
 
     def _record(self, name: str) -> Record:
         return parse_record(self._read(name) or b"", f"{self.place}/{name}")

@@ -12,12 +12,14 @@ from pretune.cache import cache_in_use
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.joined_ray import check_address
 from pretune.config.spec import Spec
+from pretune.data.sources import dataset_names
 from pretune.errors import InputError
 from pretune.kinds import spell
 from pretune.paths import user_path
 from pretune.runs.budget import Budget
 from pretune.runs.editing import space_changes
-from pretune.runs.folder import SearchFolder
+from pretune.runs.folder import LOG_FILE, SearchFolder
+from pretune.runs.foreign import check_folder
 from pretune.runs.observer import Observer
 from pretune.runs.records import Manifest
 from pretune.runs.stored import StoredSearch
@@ -30,7 +32,7 @@ from pretune.search.rounds import Round
 from pretune.search.stages import Stages
 from pretune.search.variants import Variants
 from pretune.tracking.buffered import BufferedTracker
-from pretune.tracking.store import folder_uri
+from pretune.tracking.store import check_own_store, folder_uri
 from pretune.training.execution import Executor
 
 
@@ -53,6 +55,9 @@ def search(
     if earlier := latest.manifest():
         folder.check_settings(spec.identity(), earlier)
         spec = continuing(spec, earlier, folder.records())
+    _check_rounds(spec, latest, earlier)
+    if not tracking_uri:
+        check_own_store("pretune search", folder.path)
     if address:
         check_address(address)
     else:
@@ -62,7 +67,7 @@ def search(
         tracker.connect()
     variants = Variants(spec, observer)
     spec = variants.spec
-    ray = RayExecutor(spec, address, folder.path / "ray.log", observer)
+    ray = RayExecutor(spec, address, folder.path / LOG_FILE, observer)
 
     with _naming_a_full_disk(folder), folder.locked(), cache_in_use(), ray:
         current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
@@ -108,6 +113,18 @@ def search(
                 f"The winner's prompt in {folder.path} is damaged. The same command trains that run again."
             )
     return SearchResult.of(stored, tracker, exhausted=queue.sampling.exhausted, finished=not queue.remaining)
+
+
+def _check_rounds(spec: Spec, latest: Round, manifest: Manifest | None) -> None:
+    """Refuse to overwrite others' files, in this round and in the one that changed data would begin."""
+    names = dataset_names(spec.settings.sources)
+    rounds = [(latest, manifest.datasets if manifest else names)]
+    if manifest and spec.settings.cross_validates:
+        rounds.append((Round.of(spec, latest.folder.next_round()), names))
+    for each, datasets in rounds:
+        check_folder(each.folder, datasets, each.storage)
+        if each.storage:
+            each.storage.check_replaceable(datasets)
 
 
 def _note_edit(earlier: Manifest | None, manifest: Manifest, observer: Observer) -> None:

@@ -13,6 +13,17 @@ def artifact_root(database: Path) -> str:
     return database.with_name(_ARTIFACTS).as_uri()
 
 
+def is_own(database: Path, experiment: str) -> bool:
+    """Tell whether it is a store with pretune's experiment, or one that a kill left without anything in it."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        try:
+            names = {name for (name,) in connection.execute("SELECT name FROM experiments")}
+            has_runs = connection.execute("SELECT 1 FROM runs LIMIT 1").fetchone() is not None
+        except sqlite3.DatabaseError:
+            return False
+    return experiment in names or (names <= {"Default"} and not has_runs)
+
+
 def create(database: Path) -> None:
     """Building the tables takes seconds and is no transaction, so it is done under another name."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore

@@ -10,7 +10,7 @@ from pretune.errors import InputError
 from pretune.runs.folder import SearchFolder
 from pretune.runs.stored import StoredSearch
 from pretune.tracking.parent import find_parent
-from pretune.tracking.store import DATABASE_FILE, connect, folder_uri, load_mlflow, usable
+from pretune.tracking.store import DATABASE_FILE, check_own_store, connect, folder_uri, load_mlflow, usable
 from pretune.tracking.tracker import SearchTracker
 
 OPENING_SECONDS = 60.0
@@ -25,6 +25,7 @@ def prepare(path: Path, note: Callable[[str], None]) -> str:
         StoredSearch.open(path)  # which refuses any other folder, before a lock is left in it
     if not os.access(path, os.W_OK):
         return uri
+    check_own_store("pretune ui", path)
     load_mlflow()  # now, so that the lock is held only briefly
     deadline, has_waited = time.monotonic() + OPENING_SECONDS, False
     while not (_brought_up_to_date(folder) or _holds_search(path)):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
+from pretune.ownership import check_replaceable
 from pretune.tracking import database
 
 if TYPE_CHECKING:
@@ -54,6 +55,12 @@ def folder_uri(folder: Path) -> str:
             f"MLflow would misread the '{found[0]}' in {folder}, and put its database elsewhere. Use a path without it."
         )
     return f"{_SQLITE}{folder / DATABASE_FILE}"
+
+
+def check_own_store(writer: str, folder: Path) -> None:
+    """MLflow's own default has the same name, so a user's store may well lie in the folder."""
+    remedy = "name a store with --tracking-uri"
+    check_replaceable(writer, folder, [folder / DATABASE_FILE], lambda file: database.is_own(file, EXPERIMENT), remedy)
 
 
 def database_file(uri: str) -> Path | None:

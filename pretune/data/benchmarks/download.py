@@ -16,13 +16,14 @@ import tarfile
 import tempfile
 import urllib.request
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pretune.data.benchmarks import Benchmark, Download
 from pretune.data.benchmarks.layouts import absence, missing_parts
 from pretune.data.split_file import read_split_file
 from pretune.errors import InputError, cause_of
+from pretune.ownership import check_replaceable, nothing_is_own
 
 DownloadProgress = Callable[[str, int, int | None], None]
 """Takes what is being done, the bytes so far, and the bytes in all if they are known."""
@@ -51,6 +52,7 @@ def _install(download: Download, folder: Path, progress: DownloadProgress) -> No
     wanted = {member: folder / target for member, target in targets.items() if not _is_filled(folder / target)}
     if not wanted:
         return
+    _check_free(folder, wanted.values())
     by_hand = folder / download.file_name
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,6 +65,7 @@ def _install(download: Download, folder: Path, progress: DownloadProgress) -> No
             if download.members:
                 progress(f"Unpacking {download.file_name}", 0, None)
                 scratch = _unpack(file, scratch / "unpacked")
+            _check_free(folder, wanted.values())  # again, since a download may take hours
             for source, target in [(_member(scratch, member), target) for member, target in wanted.items()]:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source.replace(target)
@@ -71,6 +74,12 @@ def _install(download: Download, folder: Path, progress: DownloadProgress) -> No
             f"{download.file_name} could not be put into {folder}: {cause_of(error)}. "
             "Set PRETUNE_DATA to a folder that is writable and has room, or unpack the file there by hand."
         ) from error
+
+
+def _check_free(folder: Path, targets: Iterable[Path]) -> None:
+    """Only an empty folder gives way. A link that leads nowhere may be to a disk that is not mounted."""
+    taken = [path for path in targets if path.is_symlink() or not path.is_dir() or _is_filled(path)]
+    check_replaceable("the download", folder, taken, nothing_is_own, "set PRETUNE_DATA to another folder")
 
 
 def _is_filled(path: Path) -> bool:

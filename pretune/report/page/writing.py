@@ -3,12 +3,10 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
 import jinja2
 from markupsafe import Markup
 
-from pretune.atomic import write_atomically
 from pretune.errors import InputError
 from pretune.report import wording
 from pretune.report.arms import arms_text
@@ -18,6 +16,7 @@ from pretune.report.page.blocks import Section, TableName
 from pretune.report.page.classifier import classes_section, confusion_section, learning_section, reliability_section
 from pretune.report.page.cost import cost_section
 from pretune.report.page.course import curves_section, progress_section
+from pretune.report.page.destination import PAGE_FILE, report_receipt, table_files
 from pretune.report.page.gains import gains_section, paired_answers
 from pretune.report.page.mistakes import mistake_sections
 from pretune.report.page.parameters import parameters_section
@@ -33,8 +32,6 @@ from pretune.runs.observer import Observer
 from pretune.runs.stored import StoredSearch
 from pretune.version import __version__
 
-PAGE_FILE = "report.html"
-
 
 def write_report(
     search: StoredSearch, out: Path | None, observer: Observer, data: Sequence[str] = (), backbone: str | None = None
@@ -47,6 +44,8 @@ def write_report(
             f"Give it once for each, in this order: {', '.join(sources)}."
         )
     places = dict(zip(search.manifest.datasets, data or sources, strict=False))
+    receipt = report_receipt(out, [*sources, *data])
+    receipt.check_files([PAGE_FILE, *(name for table in _usual_tables(search) for name in table_files(table))])
     if search.settings.cross_validates:
         middle = _classifier_sections(search, places, observer)
     else:
@@ -55,16 +54,19 @@ def write_report(
     sections = [verdict_section(search), *paper_sections(search), *middle, *last]
     texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)
     try:
-        if (out / PAGE_FILE).exists():
-            # An earlier report's tables that this one lacks would pass for current.
-            for name in {f"{table}.{ending}" for table in get_args(TableName) for ending in ("csv", "md", "tex")}:
-                if name not in texts:
-                    (out / name).unlink(missing_ok=True)
-        for name, text in texts.items():
-            write_atomically(out / name, text.encode())
+        receipt.replace_files({name: text.encode() for name, text in texts.items()})
     except OSError as error:
         raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Use another --out.") from error
     return [out / name for name in texts]
+
+
+def _usual_tables(search: StoredSearch) -> list[TableName]:
+    """Return those that are checked before the work. Which others there are shows only before the first is written."""
+    if not search.winner:
+        return []
+    if search.settings.cross_validates:
+        return ["standings", "leaderboard", "confusions", "classes", "reliability", "suspected-labels"]
+    return ["standings", "leaderboard", "nearest-words", "class-gains"]
 
 
 def _search_sections(
