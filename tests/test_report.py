@@ -136,7 +136,8 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
     assert [*copy.folder.path.glob("mlflow-artifacts/**/report.html")]
     assert [re.search("There is no|has no run", note)[0] for note in spy.notes] == ["There is no", "has no run"]
 
-    assert log_report(search, files, None, spy) == log_report(copy, files[:1], store.uri, spy) == parent
+    assert log_report(search, files, None, spy) == parent
+    assert log_report(copy, files[:1], store.uri, spy, upload_images=True) == parent
     logged = Path(store.client.download_artifacts(parent, "report", tmp_path))
     assert {each.name: each.read_bytes() for each in logged.iterdir()} == {f.name: f.read_bytes() for f in files}
 
@@ -202,7 +203,7 @@ def test_a_search_without_a_run_and_a_stored_one_have_reports(tmp_path):
     assert "Best on one seed, unconfirmed: trial 3, with test H 21.8." in page.text["verdict"]
     assert "unfinished" not in page.text["verdict"]
     assert len(page.table("class-gains", "Class")) == 10
-    with pytest.raises(InputError, match="Use another --out"):
+    with pytest.raises(InputError, match="use another --out"):
         Page(tmp_path / "empty", out=page.files[0])
 
 

@@ -24,6 +24,14 @@ def report(
         ),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
+    upload_images: Annotated[
+        bool,
+        Option(
+            "--upload-images",
+            help="Send the page to --tracking-uri with your images in it. By default only the page in the folder, "
+            "and the search's own store, have them.",
+        ),
+    ] = False,
 ) -> None:
     """Write a search's results as one HTML page.
 
@@ -42,7 +50,7 @@ def report(
 
     with display([]) as observer:
         files = write_report(search, user_path(out) if out else None, observer, data or (), backbone)
-        run_id = log_report(search, files, tracking_uri, observer)
+        run_id = log_report(search, files, tracking_uri, observer, upload_images=upload_images)
     print(f"Report: {files[0]}")
     if files[1:]:
         print("Its tables are beside it, as CSV, Markdown and LaTeX.")
