@@ -75,9 +75,12 @@ def submit(cli, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        secrets = dict.fromkeys(("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"), "secret")
+        secrets = dict.fromkeys(("HF_TOKEN", "AWS_SECRET_ACCESS_KEY"), "secret")
         for name, value in (RAY_ENVIRONMENT | secrets | {"no_proxy": "127.0.0.1", "AWS_REGION": "north"}).items():
             monkeypatch.setenv(name, value)
+
+        # Ray would keep this test's token, or the lack of one, for every later Ray in this process.
+        monkeypatch.setattr("ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled", lambda _: {})
 
         def submit(*arguments, ray="2.61.0"):
             server.asked, server.ray_version = [], ray

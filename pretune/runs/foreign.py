@@ -56,7 +56,7 @@ def _awaits_its_record(folder: SearchFolder, file: Path, storage: Storage | None
 
 
 def _is_own_log(log: Path) -> bool:
-    if log.with_name(MANIFEST_FILE).exists():
+    if SearchFolder.latest(log.parent).manifest():
         return True
     heading = LOG_HEADING.encode()
     with log.open("rb") as file:

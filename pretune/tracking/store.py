@@ -90,7 +90,7 @@ def usable(uri: str) -> Iterator[None]:
         remedy = "Check the address and that the server is running, or leave --tracking-uri out"
         if uri.startswith(_SQLITE):
             remedy = (
-                "Check that its folder is writable. If the file is damaged, delete it: a search logs its runs again"
+                "Check that its folder is writable. If the file is damaged, move it away: a search logs its runs again"
             )
         refused = getattr(error, "get_http_status_code", lambda: None)() in (401, 403)
         if refused:
