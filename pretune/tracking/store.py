@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
+from pretune.ownership import check_replaceable
 from pretune.tracking import database
 
 if TYPE_CHECKING:
@@ -56,6 +57,12 @@ def folder_uri(folder: Path) -> str:
     return f"{_SQLITE}{folder / DATABASE_FILE}"
 
 
+def check_own_store(writer: str, folder: Path) -> None:
+    """MLflow's own default has the same name, so a user's store may well lie in the folder."""
+    remedy = "name a store with --tracking-uri"
+    check_replaceable(writer, folder, [folder / DATABASE_FILE], lambda file: database.is_own(file, EXPERIMENT), remedy)
+
+
 def database_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
 
@@ -83,7 +90,7 @@ def usable(uri: str) -> Iterator[None]:
         remedy = "Check the address and that the server is running, or leave --tracking-uri out"
         if uri.startswith(_SQLITE):
             remedy = (
-                "Check that its folder is writable. If the file is damaged, delete it: a search logs its runs again"
+                "Check that its folder is writable. If the file is damaged, move it away: a search logs its runs again"
             )
         refused = getattr(error, "get_http_status_code", lambda: None)() in (401, 403)
         if refused:
