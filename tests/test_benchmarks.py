@@ -19,7 +19,7 @@ from pretune.backbone.names import BackboneIdentity
 from pretune.data import benchmarks
 from pretune.data.benchmarks import BENCHMARKS, Download
 from pretune.data.benchmarks.download import download_benchmark
-from pretune.data.dataset import SPLITS
+from pretune.data.dataset import SPLITS, UNGROUPED
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
 from pretune.training.task import provenance
@@ -66,7 +66,7 @@ def test_a_coop_folder_is_read_by_name_and_by_path(images, home, look, name):
     found = look(name, shots=8)
     assert (found.errors, found.warnings, found.notes) == ([], [], [])
     assert (found.selection.dataset.template, found.selection.published) == (WITH_SPLIT_FILE[name][2], False)
-    assert load_dataset(str(BENCHMARKS[name].home())) == found.selection.dataset
+    assert load_dataset(str(BENCHMARKS[name].home())) == replace(found.selection.dataset, grouping=UNGROUPED)
 
 
 def test_aircraft_takes_its_order_from_the_variants(home):

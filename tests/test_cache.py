@@ -59,6 +59,7 @@ def test_users_see_it_and_clear_it_and_lose_no_other_file(cli, clip, make_task, 
     assert listed == {
         f"float32 features from {clip.identity.name}": 120,
         "checks of image files": 120,
+        "sketches of images, for finding near-copies": 121,
         "nothing usable: file is not a database": None,
     }
     assert "checks of image files" in cli("cache").stdout

@@ -200,7 +200,7 @@ def test_overrides_that_suited_the_first_recipe_still_mean_what_they_did():
 
 
 def test_the_headline_says_when_its_test_images_lack_classes():
-    tested, validated = Estimate(100, 80, 100, 12, 3), Estimate(60, 40, 75, 50, 5)
+    tested, validated = Estimate(100, 80, 100, 12, 3, 12), Estimate(60, 40, 75, 50, 5, 50)
     headline = classifier_headline("trial 0", Quality(tested, validated, 0, 5, 62, 0))
     assert "12 test images of only 3 of the 5 classes" in headline
 

@@ -68,7 +68,7 @@ def test_confirmed_searches_are_paired_by_seed(cli, compare, tmp_path):
     result = compare(CONFIRMED, other)
     assert result["a"]["seeds"] == result["b"]["seeds"] == [1001, 2001]
     assert result["covers"] == ["images", "seeds"]
-    assert interval(result["scores"]["h"]) == pytest.approx((-0.88, -71.62, 69.87), abs=0.1)
+    assert interval(result["scores"]["h"]) == pytest.approx((-0.88, -71.68, 69.99), abs=0.1)
     assert re.search(
         r"(?s)B: other \(trial 1\).*within noise.*2 seeds of each", cli("compare", CONFIRMED, "other").stdout
     )
@@ -89,7 +89,7 @@ def test_against_one_seed_a_confirmed_search_gives_its_best_prompt(compare):
 def test_several_data_sets_are_compared_each_alone_and_in_the_mean(compare):
     search = StoredSearch.open(GRID)
     result = compare(search.folder.folder_of(search.winner), GRID / "probes/0000")
-    assert interval(result["scores"]["balanced"]) == pytest.approx((-45.83, -55.86, -35.8), abs=0.011)
+    assert interval(result["scores"]["balanced"]) == pytest.approx((-45.83, -55.19, -34.48), abs=0.011)
     alone = compare(search.folder.folder_of(search.winner, "ten"), GRID / "probes/0000")
     assert alone["scores"]["balanced"] == result["datasets"]["ten"]
     assert said(alone, "left out: colours")
@@ -136,7 +136,7 @@ def test_only_images_with_one_name_and_one_class_are_paired(compare, changed):
         listing["labels"][5] = 1
 
     result = compare(SINGLE, changed(change))
-    assert (result["images"], interval(result["scores"]["h"])) == (94, (0, 0, 0))
+    assert (result["images"], interval(result["scores"]["h"])) == (94, (0, -2.9, 2.9))
     assert said(result, "trained or validated on 3 of them")
     assert said(result, "1 have another class")
 
@@ -151,7 +151,7 @@ def test_images_are_paired_whatever_their_order_and_their_classes_words(compare,
     file = other / "trials/0003/predictions.npy"
     np.save(file, np.load(file)[::-1])
     result = compare(SINGLE, other)
-    assert (result["images"], interval(result["scores"]["h"])) == (100, (0, 0, 0))
+    assert (result["images"], interval(result["scores"]["h"])) == (100, (0, -2.72, 2.72))
     assert said(result, "different words")
 
 
@@ -207,8 +207,8 @@ def test_a_prompt_that_is_scored_anew_gives_the_answers_that_its_search_stored(c
     prompt = shutil.copy(pretune.load_search(own).winner.prompt, tmp_path / "copy.safetensors")
     result = compare(own, prompt, "--data", images)
     assert (result["a"]["stored"], result["b"]["stored"], result["metric"]) == (True, False, "all")
-    assert {name: (each["b"], *interval(each)) for name, each in result["scores"].items()} == {
-        name: (value, 0, 0, 0) for name, value in vars(pretune.load_search(own).winner.test).items()
+    assert {name: (each["b"], each["difference"]) for name, each in result["scores"].items()} == {
+        name: (value, 0) for name, value in vars(pretune.load_search(own).winner.test).items()
     }
     assert said(result, "are not known")
 

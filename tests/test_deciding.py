@@ -193,7 +193,7 @@ def test_on_all_classes_a_linear_probe_meets_the_winner_on_each_seed(rough_probe
     probe = fmean(each.balanced.test for each in result.probes[1:])
     assert against.difference == pytest.approx(result.verdict.best.test.balanced.mean - probe, abs=0.02)
     # Colours are easy for a probe, and a random text tower knows nothing of their names.
-    assert (against.high < 0, against.within_noise) == (True, False)
+    assert against.low < against.difference < -30
 
 
 def test_zero_shot_alone_meets_the_probe_and_draws_of_every_image_are_not_called_fresh(rough_probe, search):

@@ -88,7 +88,8 @@ def test_the_same_command_finds_its_earlier_default_folder_and_says_so(space, na
 
     assert find_search(space, {}, [Path("elsewhere")]) == (today, Path("elsewhere"))
     begin(new, EDITION)
-    assert find_search(space, {}, []) == (today, new)
+    spec, folder = find_search(space, {}, [])
+    assert (spec.space, spec.edition, folder) == (today.space, EDITION, new)
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.rglob(f"{EARLIER}/*.yaml")), ids=lambda file: file.stem)

@@ -141,16 +141,17 @@ def test_numbers_sort_as_numbers_and_accents_are_composed(tmp_path):
     assert load_dataset(str(accented)).classes == ["caf\u00e9", "tea"]
 
 
-def test_no_picture_sits_in_two_splits_under_another_name_or_format(folders, look):
+@pytest.mark.parametrize("near_copies", [True, False])
+def test_no_picture_sits_in_two_splits_under_another_name_or_format(folders, look, near_copies):
     for file in sorted(folders.glob("*/*.png")):
         shutil.copy(file, file.with_name(f"copy of {file.name}"))
         Image.open(file).save(file.with_suffix(".bmp"))
     test_sets = []
     for settings in ({"shots": "all"}, {"shots": 2, "val_shots": 2, "seed": 5}):
-        found = look(folders, **settings)
+        found = look(folders, near_copies=near_copies, **settings)
         seen = [{Image.open(folders / name).tobytes() for name in names(found, split)} for split in SPLITS]
         assert len(set.union(*seen)) == sum(map(len, seen))
-        assert any("in two splits, and kept only in the later one" in warning for warning in found.warnings)
+        assert any("in two splits, and kept only in the later one" in each for each in found.warnings) != near_copies
         test_sets.append(names(found, "test"))
     assert test_sets[0] == test_sets[1]
 
@@ -160,10 +161,10 @@ def test_a_picture_in_two_classes_gets_a_warning(folders, look):
     assert any("in two classes: 1" in warning for warning in look(folders).warnings)
 
 
-def test_only_the_images_used_are_read(folders, look, monkeypatch):
+def test_without_the_search_for_near_copies_only_the_images_used_are_read(folders, look, monkeypatch):
     read, original = [], Example.read
     monkeypatch.setattr(Example, "read", lambda example: read.append(example.name) or original(example))
-    found = look(folders, shots=2, val_shots=1, test_shots=1)
+    found = look(folders, shots=2, val_shots=1, test_shots=1, near_copies=False)
     assert sorted(read) == sorted(name for split in SPLITS for name in names(found, split))
     assert len(read) == 4 * 4
 

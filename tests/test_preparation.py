@@ -120,7 +120,7 @@ def test_one_range_holds_every_image(extents, expected):
 def test_the_same_pattern_at_another_brightness_is_no_copy_except_in_a_search_of_the_first_edition(scans, look):
     write_deep(scans / "train/cat/same.tif", 100, kind="float32")
     write_deep(scans / "test/cat/same.tif", 900, kind="float32")
-    earlier = check_data(load_spec(None, {"data": scans}, edition=1), Observer()).selection
+    earlier = check_data(load_spec(None, {"data": scans, "near_copies": False}, edition=1), Observer()).selection
     assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixels.pixel_range) == (0, 1, EACH)
 
 

@@ -41,7 +41,7 @@ def folder(tmp_path):
 
 
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip):
-    spec, records = load_spec("encoders", {"epochs": 6, "test_shots": 10}, edition=1), folder.records()
+    (spec, _), records = find_search("encoders", {"epochs": 6, "test_shots": 10}, [folder.path]), folder.records()
     folder.check_settings(spec.identity(), folder.manifest())
     assert [(label(record), record.state, record.epochs) for record in records] == [
         ("zero-shot", "complete", 0),
@@ -84,7 +84,7 @@ def test_a_version_1_confirmed_search_keeps_its_refit_its_verdict_and_its_deep_p
     assert (search.unfinished, search.settings.select_on, len(search.records)) == (None, "base_folds", 9)
     assert label(fitted(search.best, search.records)) == "refit of trial 1"
     assert (label(search.winner), search.winner.outcome.test.h) == ("qnet defaults, seed 2001", 30.4)
-    assert intervals(search)[0] == ("trial 1", -0.88, -71.62, 69.87)
+    assert intervals(search)[0] == ("trial 1", -0.88, -100, 100)
     tensors = Prompt.load(search.folder.prompt_path(search.winner)).tensors
     sums = [tensors[name].sum().item() for name in ("context", "deep", "vision", "fusion.layer.1.weight")]
     assert sums == pytest.approx([-0.8485, -0.267, -1.363, 5.8262], abs=1e-3)
@@ -104,7 +104,7 @@ def test_a_parameter_that_some_runs_never_knew_orphans_no_refit_and_no_confirmat
 def test_a_version_1_grid_keeps_each_data_sets_results_and_its_probe():
     search = StoredSearch.open(STORED / "grid-v1")
     assert (search.unfinished, search.on_all_classes, [*search.winner.datasets]) == (None, True, ["colours", "ten"])
-    assert intervals(search)[1] == ("linear probe", -45.83, -55.86, -35.8)
+    assert intervals(search)[1] == ("linear probe", -45.83, -56.68, -32.99)
     prompt = Prompt.load(search.folder.prompt_path(search.winner, "colours"))
     assert prompt.tensors["context"].sum().item() == pytest.approx(-0.5126, abs=1e-3)
 

@@ -143,8 +143,18 @@ def test_a_published_split_is_marked_so_unless_new_was_trained_on(prompt, images
 
 @pytest.mark.parametrize("count", [4, 8, 9, 16])
 def test_no_figure_or_name_is_cut_on_a_narrow_terminal(count):
-    classes = [ClassResult(f"cougar_body_{index}", True, 120, 100.0) for index in range(count)]
-    result = Assessment(Score(), 100, 100, classes, (120 * torch.eye(count)).int().tolist(), Provenance())
+    classes = [ClassResult(f"cougar_body_{index}", True, 120, 100.0, (96.9, 100)) for index in range(count)]
+    result = Assessment(
+        Score(),
+        100,
+        100,
+        (99, 100),
+        (99, 100),
+        120 * count,
+        classes,
+        (120 * torch.eye(count)).int().tolist(),
+        Provenance(),
+    )
     console = Console(file=io.StringIO(), width=80)
     console.print(*assessment_summary(result, 80))
     rows = [line.split() for line in console.file.getvalue().splitlines()[2 : 2 + count]]

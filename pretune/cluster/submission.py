@@ -17,6 +17,7 @@ from pretune.config.editions import earlier_file
 from pretune.config.spec import Spec
 from pretune.errors import InputError
 from pretune.paths import PACKAGE
+from pretune.runs.records import UNSTATED_SETTINGS
 from pretune.tracking.store import TRACKING_VARIABLE, shown_uri
 
 # Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
@@ -80,7 +81,9 @@ class JobSubmission:
 
 
 def _search_file(spec: Spec) -> bytes:
-    document = spec.as_document()
+    # A search that the head holds keeps its own values of these, unless the user has given others.
+    left_open = UNSTATED_SETTINGS.keys() - spec.given
+    document = {key: value for key, value in spec.as_document().items() if key not in left_open}
     if spec.registry.plugins:
         document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.registry.plugins]
     if spec.descriptions:

@@ -14,7 +14,7 @@ from pretune.runs.records import Listing
 
 @dataclass(frozen=True)
 class Difference:
-    """One score of both sides, in percent. All of a comparison's intervals together hold 95% of the time."""
+    """One score of both sides, in percent."""
 
     a: float
     """The first side's score."""
@@ -30,7 +30,7 @@ class Difference:
     """Whether the difference could be chance, because its interval includes 0."""
 
     @classmethod
-    def of(cls, datasets: "list[PairedAnswers]", metric: str, comparisons: int) -> Self:
+    def of(cls, datasets: "list[PairedAnswers]", metric: str) -> Self:
         """With several data sets, each seed's score is its mean over them."""
         scores, noises = [], []
         for each in datasets:
@@ -39,7 +39,7 @@ class Difference:
             noises.append(ImageNoise.of((ours - theirs).mean(axis=0), each.listing, metric))
         a, b = np.mean(scores, axis=0)
         by_seed = (a - b).tolist()
-        low, high = map(_rounded, difference_interval(by_seed, ImageNoise.of_mean(noises), comparisons))
+        low, high = map(_rounded, difference_interval(by_seed, ImageNoise.of_mean(noises)))
         return cls(_rounded(a.mean()), _rounded(b.mean()), _rounded(fmean(by_seed)), low, high, low <= 0 <= high)
 
 

@@ -95,16 +95,14 @@ def compare(
     metric = _deciding_metric(a, b, metrics, remarks.note)
     for remark in (*unequal_terms(a, b, sample.a, sample.b), *reservations(a), *reservations(b)):
         remarks.note(remark)
-    apart = answers if paired[1:] else {}
-    comparisons = len(metrics) + len(apart)
     return HeadToHead(
         _side(a, sample.a),
         _side(b, sample.b),
         sum(len(each.places) for each in matches.values()),
         ["images", "seeds"] if len(a.runs) > 1 else ["images"],
         metric,
-        {name: Difference.of(paired, name, comparisons) for name in metrics},
-        {name: Difference.of([each], metric, comparisons) for name, each in apart.items()},
+        {name: Difference.of(paired, name) for name in metrics},
+        {name: Difference.of([each], metric) for name, each in answers.items() if paired[1:]},
         remarks.notes,
     )
 

@@ -16,11 +16,9 @@ _FEWEST_IMAGES = 8
 
 def usual_range(bands: Sequence[NDArray[Any]]) -> PixelRange:
     """Return the lowest and highest value of an image, less its stuck pixels, lines and small patches."""
-    import cv2  # which only deep images should wait for
-
     ends: list[float] = []
     for band in bands:
-        smooth = cv2.medianBlur(band.astype(np.float32), 3).ravel()
+        smooth = _median_of_three_rows(_median_of_three_rows(band).T).ravel()
         odd = min(_ODD_PIXELS, int(_ODD_SHARE * smooth.size))
         ends += _within_reach(band, *np.partition(smooth, [odd, -1 - odd])[[odd, -1 - odd]].tolist())
     return min(ends), max(ends)
@@ -33,6 +31,12 @@ def range_of(usual: Sequence[PixelRange], *, is_real: bool) -> PixelRange:
     low, high = _within_reach(np.array(usual), lows[odd], highs[-1 - odd])
     black, white = Extent(low, high, is_real).rounded_up(() if is_real else _WHITES)
     return black, white if white > black else black + 1
+
+
+def _median_of_three_rows(values: NDArray[Any]) -> NDArray[Any]:
+    padded = np.pad(values, ((1, 1), (0, 0)), mode="reflect")
+    above, below = padded[:-2], padded[2:]
+    return np.asarray(values.clip(np.minimum(above, below), np.maximum(above, below)))
 
 
 def _within_reach(values: NDArray[Any], low: float, high: float) -> PixelRange:

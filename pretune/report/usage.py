@@ -20,21 +20,19 @@ def assessment_summary(result: Assessment, width: int) -> Iterator[RenderableTyp
     """The confusion matrix stands beside the recalls if it fits the width. If not, its worst cells are listed."""
     classes = result.classes
     columns = (max(number, *column) for number, column in enumerate(zip(*result.confusion, strict=True), 1))
-    left = (
-        len("999  ")
-        + max(len("Class"), *(cell_len(printable(each.name)) for each in classes))
-        + len(" *  Images  Recall  100.0 to 100.0")
-    )
-    small = left + sum(len(str(widest)) + 2 for widest in columns) <= width
+    left = len("999  ") + max(len("Class"), *(cell_len(printable(each.name)) for each in classes))
+    room = width - left - len(" *  Images  Recall") - sum(len(str(widest)) + 2 for widest in columns)
+    small = room >= 0
+    intervals = not small or room >= len("  100.0 to 100.0")
     numbers = [str(number) for number in range(1, len(classes) + 1)]
     rows = [
-        [number, marked(each.name, each.trained), str(each.images), percent(each.recall), _interval(each.interval)]
+        [number, marked(each.name, each.trained), str(each.images), percent(each.recall)]
+        + [_interval(each.interval)] * intervals
         + [str(count or ".") for count in row if small]
         for number, each, row in zip(numbers, classes, result.confusion, strict=True)
     ]
-    yield table(
-        [">", "Class", ">Images", ">Recall", ">95% interval", *(f">{number}" for number in numbers if small)], rows
-    )
+    headings = [">", "Class", ">Images", ">Recall", *[">95% interval"] * intervals]
+    yield table([*headings, *(f">{number}" for number in numbers if small)], rows)
     lines = ["Numbered columns count the images that were taken for each class."] if small else []
     lines += [UNTRAINED] if any(each.trained is False for each in classes) else []
     if not small:

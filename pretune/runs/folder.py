@@ -3,7 +3,7 @@
 | Path | What it holds |
 | --- | --- |
 | `search.json` | What was searched, fingerprints of the data and the weights, and the libraries' versions. |
-| `data/NAME.json` | A data set's classes, its test images, and any images that were cross-validated. |
+| `data/NAME.json` | A data set's classes, its test and any cross-validated images, and their groups. |
 | `trials/0000/` | The files of one trial, which the next table lists. |
 | `baselines/`, `confirmations/`, `refits/`, `probes/` | The other runs, each in a folder like a trial's. |
 | `rounds/0002/` | All of the above, for each later round of a classifier. |
@@ -21,7 +21,9 @@
 | `checkpoint-EPOCH.pt` | Its latest state, while it is running. |
 
 With several data sets, a run has a folder for each. Records are written atomically. `pretune train` writes one record
-and one prompt straight into its folder. The JSON files have `format_version` 2. Those of format 1 are read as they are.
+and one prompt straight into its folder. The JSON files have `format_version` 3. Those of formats 1 and 2 are read as
+they are, and ran with `literal: true`, `near_copies: false`, `stratify: false`, `deep_colour: false` and
+`fourth_band: alpha`.
 
 `train`, `report` and `export` each list what they wrote in a hidden file, such as `.pretune-report.json`. It has the
 path and the SHA-256 of each file, and only those files are replaced the next time.

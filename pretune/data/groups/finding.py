@@ -53,7 +53,7 @@ def near_copies_among(
     examples: Sequence[Example], digests: Sequence[str], known: NearCopies | None, steps: Steps
 ) -> NearCopies:
     """What a search has found stays `known` while its images do, whatever another machine or release would find."""
-    labelled = [[digest, example.label] for digest, example in zip(digests, examples, strict=True)]
+    labelled = [(digest, example.label) for digest, example in zip(digests, examples, strict=True)]
     among = hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
     if known and known.among == among:
         return known
@@ -62,24 +62,26 @@ def near_copies_among(
         with suppress(ValueError):  # the cache lacks it, or its entry is damaged
             return _NEAR_COPIES.validate_json(cache.get(key) or b"")
         sketches = _sketches(examples, digests, cache, steps)
-        found = NearCopies(among, *_linked(sketches, [example.label for example in examples], steps))
+        found = NearCopies(among, *_linked(sketches, labelled, steps))
         if all(sketches):  # else installing a decoder could change it
             cache.add([(key, _NEAR_COPIES.dump_json(found))])
         return found
 
 
-def _linked(sketches: "list[Sketch | None]", labels: list[int], steps: Steps) -> tuple[list[list[int]], list[int]]:
-    """Of a class's equal images only the first is compared, so that they crowd out no others."""
+def _linked(
+    sketches: "list[Sketch | None]", files: list[tuple[str, int]], steps: Steps
+) -> tuple[list[list[int]], list[int]]:
+    """Of a class's equal files only the first is compared, so that they crowd out no others."""
     from pretune.data.groups.near_copies import find_near_copies
 
-    equal = defaultdict[tuple[int, bytes], list[int]](list)
+    equal = defaultdict[tuple[str, int], list[int]](list)
     for at, sketch in enumerate(sketches):
         if sketch:
-            equal[labels[at], hashlib.sha256(sketch.to_bytes()).digest()].append(at)
+            equal[files[at]].append(at)
     if not equal:
         return [], []
     distinct = [sketch for places in equal.values() if (sketch := sketches[places[0]])]
-    numbers, alike = find_near_copies(distinct, [label for label, _ in equal], partial(steps, "Comparing pairs"))
+    numbers, alike = find_near_copies(distinct, [label for _, label in equal], partial(steps, "Comparing pairs"))
     sets = defaultdict[int, list[int]](list)
     for number, places in zip(numbers.tolist(), equal.values(), strict=True):
         sets[number] += places

@@ -33,6 +33,7 @@ _FIRST_CANDIDATES, _CANDIDATES, _SCENE_CANDIDATES = 3, 10, 12
 _COPY, _NEAR, _FRAME = 0.2, 0.3, 0.5
 # A copy has at most this share of the mismatch of the sixth best match.
 _CROWD, _STANDS_OUT = 6, 0.3
+_ROUNDING = 1e-3
 _SAME_COLOURS = 0.95
 # A class is made of videos if half its files have at most this share of a distant file's mismatch with the next.
 _FEWEST_FRAMES, _FRAME_SHARE, _DISTANT_PAIRS = 8, 0.7, 40
@@ -104,7 +105,7 @@ class _Search:
     def copies(self) -> Iterator[Pair]:
         """A shape in another colour is no copy, if it also has another label."""
         for one, other in self.pairs_below(_COPY):
-            stands_out = self._mismatches[one, other] <= _STANDS_OUT * self._crowd[[one, other]].min()
+            stands_out = max(self._mismatches[one, other], _ROUNDING) <= _STANDS_OUT * self._crowd[[one, other]].min()
             same_colours = self._colours[one] @ self._colours[other] >= _SAME_COLOURS
             if stands_out and (same_colours or self.labels[one] == self.labels[other]):
                 yield one, other

@@ -44,7 +44,9 @@ class ImageNoise(NamedTuple):
         )
 
 
-def difference_interval(by_seed: Sequence[float], images: ImageNoise | None, comparisons: int) -> tuple[float, float]:
+def difference_interval(
+    by_seed: Sequence[float], images: ImageNoise | None, comparisons: int = 1
+) -> tuple[float, float]:
     """Return an interval around the mean difference, such that so many of them all hold 95% of the time (Bonferroni).
 
     Student's interval over the seeds and a normal one over the images add in quadrature. More seeds shrink only the
