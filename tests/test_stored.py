@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas
 import pytest
 import tiny
+import torch
 from mlflow import pyfunc
 from PIL import Image
 
@@ -184,6 +185,42 @@ def test_a_version_1_search_with_a_plugin_extends_and_exports(images, tracking_u
     assert replace(evaluated, all=None) == result.trials[1].test
     export(out, Observer())
     assert (out / "export/plugins/my_encoder.py").read_bytes() == (out / "my_encoder.py").read_bytes()
+
+
+ODD = STORED / "odd-images"
+"""A mirrored copy, 12-bit colours, a stuck pixel and a fourth band in each folder, of which one is `no_label`."""
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "classes", "white", "chances"),
+    [
+        ("odd-v2", 3, 65535, pytest.approx([0.3335253, 0.3335097, 0.3333372, 0.3333293, 0.3333462], abs=1e-6)),
+        ("odd-v3", 2, 4095, pytest.approx([0.89512, 0.89382, 0.91482, 0.89347, 0.84282], abs=1e-4)),
+    ],
+)
+def test_a_search_keeps_its_classes_its_splits_and_its_pixels(
+    name, classes, white, chances, tracking_uri, tmp_path, cli
+):
+    out = shutil.copytree(STORED / name, tmp_path / "out")
+    before, prompt = StoredSearch.open(out), pretune.load_prompt(out, backbone=BUNDLED)
+    [listing] = before.listings.values()
+    assert (len(listing.classes), listing.pixel_range) == (classes, (0, white))
+    assert [each.probabilities["cat"] for each in prompt.predict(sorted((ODD / "cat").iterdir()))] == chances
+    assert sum(each.images for each in prompt.evaluate(ODD).classes) == len(listing.images)
+
+    spec, _ = find_search("classifier", {"data": ODD, "backbone": BUNDLED, "trials": 2}, [out])
+    assert any("near_copies: false" in note for note in spec.notes) == (name == "odd-v2")
+    result = driver.search(spec, out, tracking_uri, Observer(), executor=InProcessExecutor(gpu=False))
+    after = StoredSearch.open(out)
+    assert (after.manifest.round, [*after.listings.values()], len(result.trials)) == (1, [listing], 2)
+    old, new = (Prompt.load(Path(trial.prompt)) for trial in result.trials)
+    assert (new.pixels, new.grouping) == (old.pixels, old.grouping)
+    torch.testing.assert_close(new.calibration.examples, old.calibration.examples)
+
+    cli("export", out)
+    exported = load_spec(out / "export/config.yaml", {}, searching=False).settings
+    assert (exported.pixels, exported.grouping) == (old.pixels, old.grouping)
 
 
 def test_a_newer_or_damaged_record_is_refused(folder):

@@ -67,7 +67,7 @@ def overview(check: DataCheck) -> Iterator[RenderableType]:
     if dataset.cut and dataset.train:
         lines.append(f"The data has no {' or '.join(dataset.cut)} split, so pretune cut that from the training images.")
     if any(used[split].total() < listed[split].total() for split in SPLITS) and not dataset.val_from_train:
-        lines.append("Only the drawn images were opened. --set shots=all --set val_shots=all opens the others too.")
+        lines.append("Only the drawn images were checked. --set shots=all --set val_shots=all checks the others too.")
     problems = [*(f"Error: {text}" for text in check.errors), *(f"Warning: {text}" for text in check.warnings)]
     yield Text("\n" + "\n".join([*lines, *(f"Note: {text}" for text in check.notes), *(problems or ["No problems."])]))
 

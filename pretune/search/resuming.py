@@ -89,7 +89,8 @@ def _with_stored_values(spec: Spec, manifest: Manifest, path: Path) -> Spec:
     stored = {key: manifest.latest[key] for key in UNSTATED_SETTINGS if key not in spec.given}
     if not (kept := {key: value for key, value in stored.items() if value != getattr(spec.settings, key)}):
         return spec
-    note = f"{path} keeps the settings that it began with: {spell(kept)[1:-1]}. For today's, give a new --out."
+    values = ", ".join(f"{key}: {spell(value)}" for key, value in kept.items())
+    note = f"{path} keeps the settings that it began with ({values}). For today's defaults, give a new --out."
     if "near_copies" in kept:
         note += " If its data has near-copies, they flatter its scores."
     return replace(spec, settings=replace(spec.settings, **kept), notes=[note, *spec.notes])

@@ -253,7 +253,7 @@ def _own_import(function: FunctionType, wanted: Import) -> ModuleType | None:
     if spec and not is_users_spec(spec):
         return None
     with suppress(Exception):  # the function may expect that, and will otherwise report it when it runs
-        imported: ModuleType = function.__builtins__["__import__"](
+        imported: ModuleType = function.__builtins__["__import__"](  # type: ignore[attr-defined]
             wanted.module, function.__globals__, None, wanted.names, wanted.level
         )
         return imported
