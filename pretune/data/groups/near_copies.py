@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import compress, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,15 +22,25 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from pretune.data.groups.neighbours import Index, Places, highest
-from pretune.data.groups.sketch import TURNS, ZOOMS, Pose, Sketch, mismatch, show_one_scene, turned_layouts, unit
+from pretune.data.groups.sketch import (
+    TURNS,
+    WINDOWS,
+    Floats,
+    Pose,
+    Sketch,
+    mismatch,
+    show_one_scene,
+    turned_layouts,
+    unit,
+)
 from pretune.data.inspection import Progress
 
 Pair = tuple[int, int]
 _Answer = TypeVar("_Answer")
 
-_FIRST_CANDIDATES, _CANDIDATES, _SCENE_CANDIDATES = 3, 10, 12
-# The highest mismatch of a copy, of what is nearly one, and of the next frame.
-_COPY, _NEAR, _FRAME = 0.2, 0.3, 0.5
+_FIRST_CANDIDATES, _CANDIDATES, _SCENE_CANDIDATES = 4, 10, 20
+# The highest mismatch of a still video's frames, of a copy, of what is nearly one, and of the next frame.
+_STILL, _COPY, _NEAR, _FRAME = 0.05, 0.2, 0.3, 0.5
 # A copy has at most this share of the mismatch of the sixth best match.
 _CROWD, _STANDS_OUT = 6, 0.3
 _ROUNDING = 1e-3
@@ -38,6 +48,8 @@ _SAME_COLOURS = 0.95
 # A class is made of videos if half its files have at most this share of a distant file's mismatch with the next.
 _FEWEST_FRAMES, _FRAME_SHARE, _DISTANT_PAIRS = 8, 0.7, 40
 _STRETCHES = 5
+# Where a set is not distinct, a part of it may be, if its strangers are so many times as far.
+_STRICTER, _GAP = (0.1, 0.05), 2.5
 _MOST_OF_A_CLASS, _MOST_WITH_STRANGERS = 0.8, 0.25
 _AT_ONCE = 256
 
@@ -50,25 +62,33 @@ def find_near_copies(
     Each class's images must be in the order of their names.
     """
     search, count = _Search(sketches, np.array(labels), progress), len(labels)
-    sure, likely = [*search.copies(), *search.frames()], search.likely_pairs()
-    within = [pair for pair in likely if labels[pair[0]] == labels[pair[1]]]
-    widest = linked_sets(count, [*sure, *within])
+    sure, scenes = [*search.copies(), *search.frames()], search.scenes()
+    kept, is_alike = [*sure], np.isin(search.labels, search.still_classes())
+    for likely, near in (
+        ([*search.close_pairs(_COPY), *scenes], [*search.pairs_below(_NEAR), *scenes]),
+        *((search.close_pairs(most), search.pairs_below(_GAP * most)) for most in _STRICTER),
+    ):
+        within = [pair for pair in likely if labels[pair[0]] == labels[pair[1]]]
+        sets = linked_sets(count, [*sure, *within])
+        fills_class = _fills_its_class(sets, search.labels)
+        is_kept = _is_distinct(sets, near) & ~fills_class
+        kept += (pair for pair in within if is_kept[pair[0]])
+        is_alike |= fills_class
 
-    sizes = np.bincount(widest)
-    leading_out = (pair for pair in (*likely, *search.pairs_below(_NEAR)) if widest[pair[0]] != widest[pair[1]])
-    with_strangers = np.bincount(widest[[*{image for pair in leading_out for image in pair}]], minlength=len(sizes))
-    is_distinct = (with_strangers <= _MOST_WITH_STRANGERS * sizes)[widest]
-    fills_class = _fills_its_class(widest, search.labels)
-
-    sets = linked_sets(count, [*sure, *(pair for pair in within if is_distinct[pair[0]] and not fills_class[pair[0]])])
+    sets = linked_sets(count, kept)
     # One video that fills its class is cut into stretches, since nothing could be scored otherwise.
     is_whole = _fills_its_class(sets, search.labels)
     for label in np.unique(search.labels[is_whole]):
         frames = np.flatnonzero(is_whole & (search.labels == label))
         if len(frames) >= _FEWEST_FRAMES:
             sets[frames] = sets.max() + 1 + np.arange(len(frames)) * _STRETCHES // len(frames)
-    is_divided = np.bincount(sets)[sets] < sizes[widest]
-    return sets, np.unique(search.labels[fills_class & is_divided]).tolist()
+    return sets, np.unique(search.labels[is_alike & ~_fills_its_class(sets, search.labels)]).tolist()
+
+
+def _is_distinct(sets: Places, near: Sequence[Pair]) -> NDArray[np.bool_]:
+    """Tell of each image whether few of its set are near to an image outside it."""
+    sizes, at_the_edge = np.bincount(sets), {image for pair in near if sets[pair[0]] != sets[pair[1]] for image in pair}
+    return np.asarray(np.bincount(sets[[*at_the_edge]], minlength=len(sizes)) <= _MOST_WITH_STRANGERS * sizes)[sets]
 
 
 def _fills_its_class(sets: Places, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -92,7 +112,8 @@ class _Search:
         self._colours = unit(np.array([each.colours for each in sketches]))
         self._classes = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
         self._mismatches: dict[Pair, float] = {}
-        self._look_alikes, self._poses = _look_alikes(sketches)
+        self._distant: dict[int, list[float]] = {}
+        self._look_alikes, self._poses, self._similarities = _look_alikes(sketches)
 
         successive = [(pair, Pose()) for members in self._classes for pair in pairwise(members.tolist())]
         self._measure([*self._posed(range(len(sketches)), _FIRST_CANDIDATES), *successive])
@@ -112,21 +133,33 @@ class _Search:
 
     def frames(self) -> Iterator[Pair]:
         """Yield the successive files of the classes that are made of videos."""
-        for members in self._classes:
+        for label, members in enumerate(self._classes):
             pairs = [*pairwise(members.tolist())]
             values = np.array([self._mismatches[pair] for pair in pairs])
             if len(members) < _FEWEST_FRAMES or np.median(values) > _FRAME:
                 continue
-            is_linked = values <= min(_FRAME, _FRAME_SHARE * self._distant_mismatch(members))
+            is_linked = values <= min(_FRAME, _FRAME_SHARE * self._distant_mismatches(label)[0])
             if is_linked.mean() >= 0.5:
                 yield from (pairs[at] for at in np.flatnonzero(is_linked))
 
-    def likely_pairs(self) -> list[Pair]:
-        close = self.pairs_below(_COPY)
-        others = {*self._mismatches, *self._of_like_colours()}.difference(close)
+    def close_pairs(self, most: float) -> list[Pair]:
+        """Return those that also match far better than their class's images usually do."""
+        return [
+            pair
+            for pair in self.pairs_below(most)
+            if self._mismatches[pair] <= _STANDS_OUT * self._distant_mismatches(self.labels[pair[0]])[1]
+        ]
+
+    def still_classes(self) -> list[int]:
+        """Return the labels of those in which any two images match as copies do."""
+        labels = {int(self.labels[one]) for one, _ in self.pairs_below(_STILL)}
+        return [label for label in labels if self._distant_mismatches(label)[1] <= _STILL]
+
+    def scenes(self) -> list[Pair]:
+        others = {*self._mismatches, *self._of_like_colours()}.difference(self.close_pairs(_COPY))
         untested = sorted(pair for pair in others if all(len(self._sketches[end].keypoints) for end in pair))
         agree = self._tested(lambda pair: show_one_scene(self._sketches[pair[0]], self._sketches[pair[1]]), untested)
-        return [*close, *(pair for pair, is_one_scene in zip(untested, agree, strict=True) if is_one_scene)]
+        return [*compress(untested, agree)]
 
     @cached_property
     def _crowd(self) -> NDArray[np.float64]:
@@ -139,19 +172,26 @@ class _Search:
                     crowd[image] = self._mismatches[pair]
         return crowd
 
-    def _distant_mismatch(self, members: Places) -> float:
-        """Return the lower quartile, over some files that are far apart in their class's order."""
-        count, generator = len(members), np.random.default_rng(0)
-        firsts = generator.integers(count, size=_DISTANT_PAIRS)
-        seconds = (firsts + generator.integers(count // 3, count // 2 + 1, size=_DISTANT_PAIRS)) % count
-        pairs = zip(members[firsts], members[seconds], strict=True)
-        values = [mismatch(self._sketches[one], self._sketches[other], Pose()) for one, other in pairs]
-        return float(np.quantile(values, 0.25))
+    def _distant_mismatches(self, label: int) -> list[float]:
+        """Return the lower quartile and the median, over some files that are far apart in their class's order."""
+        members = self._classes[label]
+        if label not in self._distant and len(members) >= _FEWEST_FRAMES:
+            count, generator = len(members), np.random.default_rng(0)
+            firsts = generator.integers(count, size=_DISTANT_PAIRS)
+            seconds = (firsts + generator.integers(count // 3, count // 2 + 1, size=_DISTANT_PAIRS)) % count
+            pairs = zip(members[firsts], members[seconds], strict=True)
+            values = [mismatch(self._sketches[one], self._sketches[other], Pose()) for one, other in pairs]
+            self._distant[label] = np.quantile(values, [0.25, 0.5]).tolist()
+        return self._distant.get(label, [1.0, 1.0])
 
-    def _posed(self, images: Iterable[int], count: int) -> Iterator[tuple[Pair, Pose]]:
-        for image in images:
-            found = zip(self._look_alikes[image].tolist(), self._poses[image].tolist(), strict=True)
-            yield from (((image, other), _POSES[pose]) for other, pose in islice(found, count) if other != image)
+    def _posed(self, images: Sequence[int], count: int) -> Iterator[tuple[Pair, Pose]]:
+        """Yield the most similar first, so that a pair is tested in the better of its two poses."""
+        rows, ranks = np.divmod((-self._similarities[images, :count]).argsort(axis=None, kind="stable"), count)
+        ours = np.array(images, np.intp)[rows]
+        found = zip(
+            *(each.tolist() for each in (ours, self._look_alikes[ours, ranks], self._poses[ours, ranks])), strict=True
+        )
+        return (((image, other), _POSES[pose]) for image, other, pose in found if other != image)
 
     def _measure(self, posed: Iterable[tuple[Pair, Pose]]) -> None:
         def measured(pair: Pair) -> float:
@@ -184,23 +224,26 @@ class _Search:
         return answers
 
 
-_POSES = [Pose(turn, zoom) for turn in range(TURNS) for zoom in ZOOMS]
+_POSES = [Pose(turn, window) for turn in range(TURNS) for window in range(len(WINDOWS))]
 
 
-def _look_alikes(sketches: Sequence[Sketch]) -> tuple[Places, Places]:
-    """Return the images whose layout is most like each one's, and their places in `_POSES`. Itself fills any gaps."""
+def _look_alikes(sketches: Sequence[Sketch]) -> tuple[Places, Places, Floats]:
+    """Return the images whose layout is most like each one's, their places in `_POSES`, and how alike they are.
+
+    The image itself fills any gaps.
+    """
     layouts = np.array([each.layouts() for each in sketches])
     index, own = Index(layouts.reshape(-1, layouts.shape[-1])), np.arange(len(sketches))[:, None]
     images: NDArray[Any] = own
     poses: NDArray[Any] = np.zeros_like(own)
     similarities: NDArray[Any] = np.zeros(own.shape, np.float32)
     for turn in range(TURNS):
-        found, places = index.nearest(turned_layouts(layouts[:, 0], turn), _CANDIDATES + len(ZOOMS))
-        others, zooms = np.divmod(places, len(ZOOMS))
+        found, places = index.nearest(turned_layouts(layouts[:, 0], turn), 2 * _CANDIDATES)
+        others, windows = np.divmod(places, len(WINDOWS))
         offered = (
             np.hstack([similarities, found]),
             np.hstack([images, others]),
-            np.hstack([poses, turn * len(ZOOMS) + zooms]),
+            np.hstack([poses, turn * len(WINDOWS) + windows]),
         )
         # An image counts once, in its best pose.
         order = np.lexsort((-offered[0], offered[1]))
@@ -208,4 +251,4 @@ def _look_alikes(sketches: Sequence[Sketch]) -> tuple[Places, Places]:
         similarities[(np.diff(images, prepend=-1) == 0) | (images == own)] = 0
         best = highest(similarities, _CANDIDATES)
         similarities, images, poses = (np.take_along_axis(each, best, axis=1) for each in (similarities, images, poses))
-    return np.where(similarities > 0, images, own), poses
+    return np.where(similarities > 0, images, own), poses, similarities

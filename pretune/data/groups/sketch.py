@@ -16,14 +16,19 @@ SIDE = 160
 """Keypoints are sought in an image of this many pixels squared. Larger ones cost more, and found no more bursts."""
 TURNS = 8
 """The ways in which an image can be mirrored and turned by right angles."""
-ZOOMS = (1.0, 0.85)
-"""The shares of its width and height at which an image's layout is taken, so that a crop resembles one of them."""
+WINDOWS = [(1.0, 0.0, 0.0), (0.87, 0.5, 0.5), *((0.87, left, top) for left in (0.0, 1.0) for top in (0.0, 1.0))]
+"""The parts of an image whose layout is taken, so that a slight crop resembles one of them.
+
+Each has a share of the width and height, and how much of the rest lies to its left and above it.
+"""
 
 _THUMBNAIL, _ROUGH, _LAYOUT = 48, 24, 8
 _COLOUR_LEVELS = 4
 _MOST_KEYPOINTS, _LEAST_AREA = 250, 80**2
 _KEYPOINT_BYTES = 2 + 16
 _LEAST_OVERLAP = 0.5
+# Only a rough match between these mismatches is worth refining in full size.
+_CLOSE, _PROMISING = 0.03, 0.7
 # The very lowest frequencies would drown the others, and the mean counts for nothing.
 _WEIGHTS = np.hypot(*np.mgrid[:_LAYOUT, :_LAYOUT]).ravel() ** 0.5
 _FAINT = 0.01
@@ -67,12 +72,13 @@ class Sketch:
         return cls(thumbnail.reshape(side, side), colours, keypoints.reshape(-1, _KEYPOINT_BYTES))
 
     def layouts(self) -> Floats:
-        """Return the lowest frequencies of its light and dark, as unit vectors: [zooms, 64]."""
+        """Return the lowest frequencies of its light and dark, as unit vectors: [windows, 64]."""
         side, found = len(self.thumbnail), []
-        for zoom in ZOOMS:
-            margin = round(side * (1 - zoom) / 2)
-            middle = self.thumbnail[margin : side - margin, margin : side - margin].astype(np.float32)
-            frequencies = cv2.dct(_resized(middle, 2 * _LAYOUT))[:_LAYOUT, :_LAYOUT]
+        for share, *margins in WINDOWS:
+            inner = round(share * side)
+            left, top = (round(margin * (side - inner)) for margin in margins)
+            window = self.thumbnail[top : top + inner, left : left + inner].astype(np.float32)
+            frequencies = cv2.dct(_resized(window, 2 * _LAYOUT))[:_LAYOUT, :_LAYOUT]
             found.append(frequencies.ravel() * _WEIGHTS)
         return unit(np.array(found))
 
@@ -81,8 +87,8 @@ class Pose(NamedTuple):
     """Roughly how one image lies on another."""
 
     turn: int = 0
-    zoom: float = 1.0
-    """The share of the other's width and height that it shows."""
+    window: int = 0
+    """The place in `WINDOWS` of the part of the other that it shows."""
 
 
 def unit(rows: NDArray[Any]) -> Floats:
@@ -105,16 +111,18 @@ def mismatch(one: Sketch, other: Sketch, pose: Pose) -> float:
     side = min(len(one.thumbnail), len(other.thumbnail))
     ours = _resized(_turned(one.thumbnail, pose.turn).astype(np.float32), side)
     theirs = _resized(other.thumbnail.astype(np.float32), side)
-    if (warp := _warp_between(ours, theirs, pose.zoom)) is None:
-        return 1.0
-    backwards = cv2.WARP_INVERSE_MAP
-    laid = cv2.warpAffine(theirs, warp, (side, side), None, backwards | cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
-    overlap = cv2.warpAffine(np.ones_like(theirs), warp, (side, side), None, backwards | cv2.INTER_NEAREST) > 0
-    if overlap.mean() * min(1.0, np.linalg.det(warp[:, :2])) < _LEAST_OVERLAP:
-        return 1.0
-    difference = 1 - np.dot(_detail(ours, overlap), _detail(laid, overlap))
+    share, left, top = WINDOWS[pose.window]
+    spare = (1 - share) * (side - 1)
+    warp = np.array([[share, 0, left * spare], [0, share, top * spare]], np.float32)
+    lowest = _mismatch_under(warp, ours, theirs)
+    for size in sorted({min(_ROUGH, side), side}):
+        if (refined := _refined(warp, ours, theirs, size)) is None:
+            break
+        warp, lowest = refined, min(lowest, _mismatch_under(refined, ours, theirs))
+        if not _CLOSE < lowest < _PROMISING:
+            break
     # Very few pixels often agree by chance.
-    return float(np.clip(difference * max(1, _ROUGH / side) ** 4, 0, 1))
+    return min(1.0, lowest * max(1, _ROUGH / side) ** 4)
 
 
 def show_one_scene(one: Sketch, other: Sketch) -> bool:
@@ -156,22 +164,32 @@ def _matched_places(ours: Bytes, theirs: Bytes) -> tuple[Floats, Floats]:
     return first, second
 
 
-def _warp_between(ours: Floats, theirs: Floats, zoom: float) -> Floats | None:
-    """Refine a zoom into an affine map by the enhanced correlation coefficient (Evangelidis and Psarakis, 2008)."""
-    rough = min(_ROUGH, len(ours))
-    margin = (1 - zoom) * (rough - 1) / 2
-    warp = np.array([[zoom, 0, margin], [0, zoom, margin]], np.float32)
-    until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-3)
-    everywhere, smoothing = np.ones((rough, rough), np.uint8), 3
+def _refined(warp: Floats, ours: Floats, theirs: Floats, size: int) -> Floats | None:
+    """Improve an affine map by the enhanced correlation coefficient (Evangelidis and Psarakis, 2008), at this size."""
+
+    def scaled(warp: Floats, scale: float) -> Floats:
+        shift = scale * warp[:, 2] + (scale - 1) / 2 * (1 - warp[:, :2].sum(axis=1))
+        return np.column_stack([warp[:, :2], shift]).astype(np.float32)
+
+    # Without the slow changes of light, on which it would settle too soon.
+    first, second = (
+        each - cv2.GaussianBlur(each, (0, 0), 4) for each in (_resized(ours, size), _resized(theirs, size))
+    )
+    found, until = scaled(warp, size / len(ours)), (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-3)
     try:
-        cv2.findTransformECC(
-            _resized(ours, rough), _resized(theirs, rough), warp, cv2.MOTION_AFFINE, until, everywhere, smoothing
-        )
+        cv2.findTransformECC(first, second, found, cv2.MOTION_AFFINE, until, np.ones((size, size), np.uint8), 3)
     except cv2.error:  # which is how it says that the images are unrelated
         return None
-    scale = len(ours) / rough
-    warp[:, 2] = scale * warp[:, 2] + (scale - 1) / 2 * (1 - warp[:, :2].sum(axis=1))
-    return warp
+    return scaled(found, len(ours) / size)
+
+
+def _mismatch_under(warp: Floats, ours: Floats, theirs: Floats) -> float:
+    size, backwards = ours.shape, cv2.WARP_INVERSE_MAP
+    laid = cv2.warpAffine(theirs, warp, size, None, backwards | cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
+    overlap = cv2.warpAffine(np.ones_like(theirs), warp, size, None, backwards | cv2.INTER_NEAREST) > 0
+    if overlap.mean() * min(1.0, np.linalg.det(warp[:, :2])) < _LEAST_OVERLAP:
+        return 1.0
+    return max(0.0, 1 - float(np.dot(_detail(ours, overlap), _detail(laid, overlap))))
 
 
 def _detail(grey: NDArray[Any], within: NDArray[np.bool_]) -> Floats:
