@@ -3,11 +3,12 @@
 import io
 import json
 import struct
+import zlib
 
 import cv2
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from pretune.data.decoding import Decoded, decode, open_image
 from pretune.data.outliers import range_of, usual_range
@@ -87,16 +88,47 @@ def test_twelve_bit_colour_in_a_sixteen_bit_file_is_not_black(how):
     assert measured(file).pixel_range == (0, 4095)
     assert distance(decode(file, measured(file)), COLOUR) == 0
     assert distance(Decoded.of(Image.open(io.BytesIO(file)), may_change=False).seen(measured(file)), COLOUR) == 0
-    assert np.array_equal(decode(file, PixelRules((0, 4095), deep_colour=False)), TWELVE_BITS >> 8)
+    assert np.array_equal(decode(file, PixelRules((0, 4095), deep_colour=False)), Image.open(io.BytesIO(file)))
 
 
 @pytest.mark.parametrize("kind", ["uint16", "int32", "float32"])
-@pytest.mark.parametrize("stuck", [np.s_[3, 4], np.s_[1::5, 1::7], np.s_[:, 9], np.s_[5:8, 5:8]], ids=str)
+@pytest.mark.parametrize(
+    "stuck", [np.s_[3, 4], np.s_[1::5, 1::7], np.s_[:, 9], np.s_[:, 9:11], np.s_[5:8, 5:8]], ids=str
+)
 def test_stuck_pixels_in_every_image_do_not_move_the_range(kind, stuck):
     values = (RAMP / 255 * 4000).astype(kind)
     clean = measured(saved(Image.fromarray(values), "TIFF"))
     values[stuck] = 65535
     assert measured(*[saved(Image.fromarray(values), "TIFF")] * 9) == clean
+
+
+def test_a_pixel_just_above_twelve_bits_and_missing_data_do_not_move_the_range():
+    values = TWELVE_BITS[..., 0].copy()
+    values[3, 4] = 4096
+    assert measured(saved(Image.fromarray(values), "TIFF")).pixel_range == (0, 4095)
+    for missing in (np.nan, -9999, -3.4e38):
+        kelvins = np.pad(290 + RAMP.astype("float32") / 25.5, 6, constant_values=missing)
+        assert measured(saved(Image.fromarray(kelvins), "TIFF")).pixel_range == (290, 300)
+
+
+@pytest.mark.parametrize("compression", [1, 8], ids=["raw", "deflated"])
+def test_colours_that_are_stored_band_by_band_keep_both_bytes(compression):
+    strips = [TWELVE_BITS[..., band].astype("<u2").tobytes() for band in range(3)]
+    strips = strips if compression == 1 else [*map(zlib.compress, strips)]
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 40, 257: 24, 258: (16, 16, 16), 259: compression, 262: 2, 277: 3, 278: 24, 284: 2})
+    tags.update({273: (0, len(strips[0]), len(strips[0] + strips[1])), 279: tuple(map(len, strips))})
+    tags.save(file := io.BytesIO())
+    assert distance(decode(file.getvalue() + b"".join(strips), PixelRules((0, 4095))), COLOUR) == 0
+
+
+def test_infrared_that_is_saturated_in_one_image_is_still_no_transparency(tmp_path, look):
+    for at in range(12):
+        (tmp_path / "ab"[at % 2]).mkdir(exist_ok=True)
+        bands = np.random.default_rng(at).integers(0, 99, (16, 16, 4), "uint8")
+        bands[0, 0, 3] = 255 * (at == 11)
+        Image.fromarray(bands).save(file := tmp_path / "ab"[at % 2] / f"{at}.png")
+    assert np.array_equal(decode(file.read_bytes(), look(tmp_path).selection.pixels), bands[..., :3])
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])

@@ -36,6 +36,9 @@ COPIES = {
     "resized": lambda image: image.resize((image.width // 2, image.height // 2)),
     "mirrored": ImageOps.mirror,
     "cropped": lambda image: image.crop((8, 3, image.width - 5, image.height - 7)),
+    "cropped in a corner": lambda image: image.crop((12, 9, *image.size)),
+    "padded": lambda image: ImageOps.pad(image, (128, 128)),
+    "mirrored and rotated": lambda image: ImageOps.mirror(image).rotate(15, Image.BICUBIC),
     "turned": lambda image: image.transpose(Image.Transpose.ROTATE_90),
     "brightened": lambda image: ImageEnhance.Brightness(image.rotate(4)).enhance(1.2),
 }
@@ -84,6 +87,13 @@ def pan(seed, frames, side, step):
 def test_the_frames_of_each_video_are_one_set_although_its_ends_share_little(side, step):
     frames = [frame for seed in range(3) for frame in pan(seed, 15, side, step)]
     assert sets_among(frames) == [[*range(first, first + 15)] for first in (0, 15, 30)]
+
+
+@pytest.mark.parametrize(("photos", "sizes"), [(0, [6] * 5), (3, [1, 1, 1, 30])])
+def test_a_still_video_is_one_set_unless_its_class_has_nothing_else(photos, sizes):
+    noise = np.random.default_rng(0).normal(0, 2, (30, 96, 128, 3))
+    frames = [*map(Image.fromarray, (np.asarray(tiny.scene(9)) + noise).clip(0, 255).astype("uint8"))]
+    assert sorted(map(len, sets_among([*frames, *map(tiny.scene, range(photos))]))) == sizes
 
 
 def test_a_burst_from_several_sides_is_one_set_in_any_order():
@@ -183,9 +193,11 @@ def test_a_benchmark_keeps_its_published_split(tmp_path, look):
         rows[split] = [[f"{split}{number}.jpg", number % 2, "ab"[number % 2]] for number in range(4)]
         for number in range(4):
             save(copy(tiny.scene(number)), tmp_path / f"2750/{split}{number}.jpg")
-    for name, trained in (("split_zhou_EuroSAT.json", 4), ("split_mine.json", 0)):
+    for name in ("split_zhou_EuroSAT.json", "split_mine.json"):
         (tmp_path / name).write_text(json.dumps(rows))
-        assert len(look(tmp_path / name).selection.train) == trained
+    assert len(look(tmp_path / "split_zhou_EuroSAT.json").selection.train) == 4
+    with pytest.raises(InputError, match="all of the training images, so let pretune make the splits"):
+        look(tmp_path / "split_mine.json")
 
 
 @pytest.fixture
@@ -213,6 +225,12 @@ def test_a_named_group_stays_whole_across_classes(patients, look, clip_name, dat
     assert prompt.evaluate(patients / data).groups == 3
     other = tiny.write_folders(patients / "other", {"a": 4, "b": 4})
     assert prompt.evaluate(other, all_images=True).groups == 8
+
+
+def test_a_black_frame_in_every_named_group_does_not_make_them_one(patients, look):
+    for folder in (patients / "data").glob("*/*"):
+        Image.new("RGB", (16, 16)).save(folder / "black.png")
+    assert len({each.example.group for each in look(patients / "data", group_level=2).selection.test}) == 3
 
 
 @pytest.mark.parametrize(("level", "cause"), [(1, "each class lies in one group"), (3, "no image lies that deep")])
@@ -262,8 +280,9 @@ def test_each_class_gets_its_fifth_and_test_images_stay_when_others_come(files, 
 
 
 def test_a_class_of_few_large_groups_still_has_one_in_each_split():
-    examples = [Example(f"{at}.png", 0, Path(), f"video {at // 20}") for at in range(60)]
-    assert [len(part) for part in cut_off(examples, ["val", "test"]).values()] == [20, 20, 20]
+    for sizes, expected in (([20, 20, 20], [20, 20, 20]), ([60, 4, 4, 4, 4], [12, 4, 60])):
+        examples = [Example(f"{n} {at}.png", 0, Path(), str(n)) for n, size in enumerate(sizes) for at in range(size)]
+        assert [len(part) for part in cut_off(examples, ["val", "test"]).values()] == expected
 
 
 def test_a_later_round_tests_no_copy_of_a_trained_image_and_resumes_without_the_cache(search, tmp_path, monkeypatch):  # noqa: F811

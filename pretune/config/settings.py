@@ -194,9 +194,9 @@ class Settings:
     )
     fourth_band: str = _setting(
         "auto",
-        OneOf(("auto", "alpha")),
-        "What the fourth band of a colour image is. With auto it is ignored if it is nowhere opaque, as infrared is. "
-        "With alpha it is always transparency.",
+        OneOf(("auto", "alpha", "ignore")),
+        "Whether the fourth band of a colour image is transparency (alpha) or is left out. With auto it is left out of "
+        "any image in which it is nowhere opaque, as infrared is, and out of all if most training images are so.",
     )
     frames: int = _setting(
         DEFAULT_FRAMES, Integer(1, 1024), "The number of frames to take from each video, evenly spaced."

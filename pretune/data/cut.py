@@ -26,9 +26,11 @@ def cut_off(examples: list[Example], splits: Sequence[str]) -> dict[str, list[Ex
     # Without the folders, so that the same images are cut alike as folders and as a table, moved or renamed.
     groups = sorted(members.values(), key=lambda group: derive_seed(normalize("NFC", group[0].name.rpartition("/")[2])))
     sizes, split_of = Counter(example.label for example in examples), dict[str, str]()
-    for split in splits:
+    for done, split in enumerate(splits):
         wanted = {label: max(1, round(_SHARES[split] * size)) for label, size in sizes.items()}
-        taken = take_share(groups, wanted, keeping=1)
+        counts = Counter(label for group in groups for label in {example.label for example in group})
+        keeping = {label: max(1, min(len(splits) - done, count - 1)) for label, count in counts.items()}
+        taken = take_share(groups, wanted, keeping=keeping)
         split_of |= {example.name: split for at in taken for example in groups[at]}
         groups = [group for at, group in enumerate(groups) if at not in taken]
     parts: dict[str, list[Example]] = {split: [] for split in (*splits, "train")}
@@ -41,7 +43,7 @@ def take_share(
     groups: Sequence[Sequence[Example]],
     wanted: Mapping[int, int],
     *,
-    keeping: int,
+    keeping: Mapping[int, int],
     first: Sequence[int] = (),
     barred: Collection[int] = (),
 ) -> set[int]:
@@ -54,7 +56,7 @@ def take_share(
     left, got, taken = Counter(label for each in labels for label in {*each}), Counter[int](), set[int]()
 
     def take(at: int) -> None:
-        if at not in taken and at not in barred and all(left[label] > keeping for label in labels[at]):
+        if at not in taken and at not in barred and all(left[label] > keeping[label] for label in labels[at]):
             taken.add(at)
             left.subtract({*labels[at]})
             got.update(labels[at])

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffTags
 
 from pretune.data.heic import is_heic, open_heic
 from pretune.data.pixel_range import USUAL_RULES, Extent, PixelRules
@@ -39,6 +39,17 @@ _UPRIGHTING = {
 }
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _OPAQUE = 255
+_TAG = ExifTags.Base
+_PLANE_TAGS = (
+    _TAG.ImageWidth,
+    _TAG.ImageLength,
+    _TAG.Compression,
+    _TAG.Predictor,
+    _TAG.Orientation,
+    _TAG.RowsPerStrip,
+    _TAG.TileWidth,
+    _TAG.TileLength,
+)
 
 
 def open_image(file: bytes) -> Image.Image:
@@ -53,7 +64,7 @@ def decode(file: bytes, rules: PixelRules = USUAL_RULES, *, as_published: bool =
     """The published code only converts to RGB, and so ignores rotation and transparency."""
     if as_published:
         return manageable(open_image(file), may_change=True).convert("RGB")
-    return Decoded.of(open_image(file)).seen(rules)
+    return Decoded.of(open_image(file), rules).seen(rules)
 
 
 @dataclass(frozen=True)
@@ -65,9 +76,11 @@ class Decoded:
     """Of colours with 16 bits, Pillow keeps only the high byte. This has the other."""
 
     @classmethod
-    def of(cls, opened: Image.Image, *, may_change: bool = True, memory: float = math.inf) -> Self:
+    def of(
+        cls, opened: Image.Image, rules: PixelRules = USUAL_RULES, *, may_change: bool = True, memory: float = math.inf
+    ) -> Self:
         """Unless it `may_change`, the image is the user's own."""
-        layers = _both_bytes(opened) or [opened]
+        layers = (rules.deep_colour and _both_bytes(opened)) or [opened]
         image, *low = (_upright(manageable(each, may_change=may_change, memory=memory)) for each in layers)
         return cls(image, low[0] if low else None)
 
@@ -78,27 +91,27 @@ class Decoded:
             values = np.asarray(self.image, np.uint16) << 8 | np.asarray(self.low_bytes)
             return [values[..., band] for band in range(3)]
         if self.image.mode.startswith(("I", "F")):
-            return [np.nan_to_num(np.asarray(self.image), posinf=0, neginf=0)]
+            return [np.asarray(self.image)]
         return []
 
     @cached_property
     def extent(self) -> Extent | None:
-        if not (bands := self.deep_bands):
+        if not (bands := [*map(_finite, self.deep_bands)]):
             return None
         low, high = min(band.min() for band in bands), max(band.max() for band in bands)
         return Extent(float(low), float(high), is_real=self.image.mode == "F", is_colour=len(bands) > 1)
 
     @cached_property
-    def has_other_band(self) -> bool:
-        """Whether its fourth band is not transparency, but infrared or the like, since it is nowhere opaque.
+    def fourth_band(self) -> str | None:
+        """What it seems to be, if there is one: `alpha`, or else `other`, such as infrared, if it is nowhere opaque.
 
         A drawing in one ink on a clear ground is all in that band, however faint its strokes.
         """
         if self.image.mode != "RGBA":
-            return False
+            return None
         *colours, (least, most) = (band.getextrema() for band in self.image.split())
         is_drawing = least == 0 and all(low == high for low, high in colours)
-        return bool(most != _OPAQUE and not is_drawing)
+        return "alpha" if most == _OPAQUE or is_drawing else "other"
 
     def seen(self, rules: PixelRules) -> Image.Image:
         """Return a copy that has 8 bits a channel, and lies on white where it was transparent."""
@@ -106,7 +119,7 @@ class Decoded:
         for extent in rules.scaled([self.extent]):
             bands = [_eight_bits(band, *extent.range_under(rules.pixel_range)) for band in self.deep_bands]
             image = Image.merge(image.mode, [*bands, *image.split()[3:]]) if extent.is_colour else bands[0]
-        if image.has_transparency_data and not (rules.fourth_band == "auto" and self.has_other_band):
+        if image.has_transparency_data and not rules.ignores(self.fourth_band):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
 
@@ -115,13 +128,17 @@ def _upright(image: Image.Image) -> Image.Image:
     image.load()
     # Pillow's `exif_transpose` also rewrites the other tags, and so fails on a sound photo with one odd tag.
     with suppress(KeyError, SyntaxError, ValueError, TypeError, OSError, struct.error):
-        return image.transpose(_UPRIGHTING[image.getexif()[ExifTags.Base.Orientation]])
+        return image.transpose(_UPRIGHTING[image.getexif()[_TAG.Orientation]])
     return image
+
+
+def _finite(band: NDArray[Any]) -> NDArray[Any]:
+    return np.nan_to_num(band, posinf=0, neginf=0)
 
 
 def _eight_bits(band: NDArray[Any], black: float, white: float) -> Image.Image:
     """Pillow's own conversion would clip all above 255 to white."""
-    greys = (band.astype(np.float64) - black) * 255 / (white - black or 1)
+    greys = (_finite(band).astype(np.float64) - black) * 255 / (white - black or 1)
     return Image.fromarray(greys.round().clip(0, 255).astype(np.uint8))
 
 
@@ -129,10 +146,14 @@ def _both_bytes(opened: Image.Image) -> list[Image.Image]:
     """Open a file of 16-bit colours twice more, to be unpacked into its high and its low bytes."""
     if not (isinstance(opened, ImageFile.ImageFile) and opened.tile and opened.fp):
         return []
-    if not (layouts := [_wide_layout(opened, tile) for tile in opened.tile])[0]:
+    layouts = [*map(_wide_layout, opened.tile)]
+    if not (layouts[0] or _has_wide_planes(opened)):
         return []
     opened.fp.seek(0)
     file, layers = opened.fp.read(), list[Image.Image]()
+    if _has_wide_planes(opened):
+        values = np.dstack([_plane(file, opened, band) for band in range(len(opened.mode))])
+        return [Image.fromarray(each.astype(np.uint8)) for each in np.divmod(values, 256)]
     for is_low in (False, True):
         layer = Image.open(io.BytesIO(file), formats=_FORMATS)
         layer.seek(opened.tell())
@@ -141,14 +162,11 @@ def _both_bytes(opened: Image.Image) -> list[Image.Image]:
     return _grey_and_alpha(layers[1]) if layouts[0] == "LA;16B" else layers
 
 
-def _wide_layout(image: Image.Image, tile: Any) -> str:
+def _wide_layout(tile: Any) -> str:
     """Return Pillow's name for the bands and byte order of a part of a file, if they are 16-bit colours."""
     layout, *others = tile.args if isinstance(tile.args, tuple) else (tile.args,)
     if tile.codec_name == "ppm" and (layout, *others) == ("RGB", 65535):
         return "RGB;16B"
-    tags = getattr(image, "tag_v2", None)
-    if tags and layout in ("R", "G", "B", "A") and 16 in tags[ExifTags.Base.BitsPerSample]:  # stored band by band
-        return f"{layout};16{'B' if tags.prefix == b'MM' else 'L'}"
     return layout if re.fullmatch(r"(RGB[AX]?|LA);16[BLN]", str(layout)) else ""
 
 
@@ -165,3 +183,27 @@ def _grey_and_alpha(raw: Image.Image) -> list[Image.Image]:
     """Take apart the four bytes of such a pixel."""
     high, low, alpha, _ = manageable(raw, may_change=False).split()
     return [Image.merge("RGBA", [grey, grey, grey, alpha]) for grey in (high, low)]
+
+
+def _has_wide_planes(image: Image.Image) -> bool:
+    """Tell a TIFF that stores its 16-bit colours band by band, as many aerial images do."""
+    tags = getattr(image, "tag_v2", {})
+    return image.mode in ("RGB", "RGBA") and tags.get(_TAG.PlanarConfiguration) == 2 and 16 in tags[_TAG.BitsPerSample]
+
+
+def _plane(file: bytes, tiff: Any, band: int) -> NDArray[np.uint16]:
+    """Give the file a new directory, which says that one band's strips or tiles are a grey image."""
+    tags, order = tiff.tag_v2, "<" if file[:2] == b"II" else ">"
+    entries = {tag: [tags[tag]] for tag in _PLANE_TAGS if tag in tags}
+    entries |= {_TAG.BitsPerSample: [16], _TAG.PhotometricInterpretation: [1]}
+    for tag in (_TAG.StripOffsets, _TAG.StripByteCounts, _TAG.TileOffsets, _TAG.TileByteCounts):
+        if tag in tags:
+            entries[tag] = np.array_split(tags[tag], tags[_TAG.SamplesPerPixel])[band].tolist()
+    lists, directory = b"", struct.pack(f"{order}H", len(entries))
+    for tag, values in sorted(entries.items()):
+        place = len(file) + len(lists)
+        directory += struct.pack(f"{order}HHII", tag, TiffTags.LONG, len(values), place if values[1:] else values[0])
+        lists += struct.pack(f"{order}{len(values)}I", *values)
+    header = file[:2] + struct.pack(f"{order}HI", 42, len(file) + len(lists))
+    grey = open_image(header + file[len(header) :] + lists + directory + bytes(4))
+    return np.asarray(manageable(grey, may_change=False), np.uint16)

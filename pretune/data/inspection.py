@@ -30,7 +30,7 @@ _FRAMES_COMPARED = 4
 _HASH_BYTES = hashlib.sha256().digest_size
 _MARK_BYTES = 7  # which fit a signed 64-bit number
 _EXTENT = TypeAdapter[Extent | None](Extent | None)
-_Facts = tuple[Extent | None, PixelRange | None, bool]
+_Facts = tuple[Extent | None, PixelRange | None, str | None]
 _FACTS = TypeAdapter[_Facts](_Facts)
 
 
@@ -47,8 +47,8 @@ class Picture:
     """Only an image of more than 8 bits has one. Its `pixels` are then those under a range of its own."""
     usual_range: PixelRange | None = None
     """Its extent without any outliers."""
-    has_other_band: bool = False
-    """Whether it has a fourth band that is not transparency."""
+    fourth_band: str | None = None
+    """What that seems to be, if it has one."""
     fault: str | None = None
     has_remedy: bool = False
     """Whether the fault says what to do, since restoring the file would not help."""
@@ -103,7 +103,7 @@ def _read(example: Example) -> tuple[Picture, bytes]:
 
 
 def _entry_of(picture: Picture) -> bytes:
-    return picture.pixels + _FACTS.dump_json((picture.extent, picture.usual_range, picture.has_other_band))
+    return picture.pixels + _FACTS.dump_json((picture.extent, picture.usual_range, picture.fourth_band))
 
 
 def _look(read: tuple[Picture, bytes], entry: bytes, memory: int) -> Picture:
@@ -119,7 +119,7 @@ def _look(read: tuple[Picture, bytes], entry: bytes, memory: int) -> Picture:
             decoded = Decoded.of(open_image(file), memory=memory)
             images = [decoded.seen(PixelRules(EACH))]
             usual = usual_range(decoded.deep_bands) if decoded.extent else None
-            picture = replace(picture, extent=decoded.extent, usual_range=usual, has_other_band=decoded.has_other_band)
+            picture = replace(picture, extent=decoded.extent, usual_range=usual, fourth_band=decoded.fourth_band)
         pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()
     except UnidentifiedImageError:
         return Picture(picture.example, fault="not an image" if file else "an empty file")

@@ -12,16 +12,30 @@ from pretune.data.pixel_range import Extent, PixelRange
 _WHITES = (255, 1023, 4095, 16383, 65535)
 _ODD_PIXELS, _ODD_SHARE = 64, 0.02
 _FEWEST_IMAGES = 8
+# What sensors and maps write for a pixel that is saturated or missing.
+_MARKERS, _NO_NUMBER = (65535, -9999, -32768), 1e30
 
 
 def usual_range(bands: Sequence[NDArray[Any]]) -> PixelRange:
-    """Return the lowest and highest value of an image, less its stuck pixels, lines and small patches."""
-    ends: list[float] = []
-    for band in bands:
-        smooth = _median_of_three_rows(_median_of_three_rows(band).T).ravel()
-        odd = min(_ODD_PIXELS, int(_ODD_SHARE * smooth.size))
-        ends += _within_reach(band, *np.partition(smooth, [odd, -1 - odd])[[odd, -1 - odd]].tolist())
+    """Return the lowest and highest value of an image, less stuck pixels, lines, small patches and missing data."""
+    ends = [end for band in bands for end in _usual_ends(band)]
     return min(ends), max(ends)
+
+
+def _usual_ends(band: NDArray[Any]) -> PixelRange:
+    is_measured = (np.abs(band) < _NO_NUMBER) & ~np.isin(band, _MARKERS)
+    if not is_measured.any():
+        return (float(np.nan_to_num(band.flat[0], posinf=0, neginf=0)),) * 2
+    if not is_measured.all():
+        band = np.where(is_measured, band, np.quantile(band[is_measured], 0.5, method="lower"))
+    smooth = _median_of_three_rows(_median_of_three_rows(band).T).ravel()
+    odd = min(_ODD_PIXELS, int(_ODD_SHARE * smooth.size))
+    low, high = np.partition(smooth, [odd, -1 - odd])[[odd, -1 - odd]].tolist()
+    darkest, brightest = _within_reach(band, low, high)
+    if band.dtype.kind == "f" or darkest < 0:
+        return darkest, brightest
+    # White is rounded up from this, so a few pixels just above 4,095 would darken all the others fourfold.
+    return darkest, max(high, float(np.quantile(band[band <= brightest], 1 - _ODD_SHARE, method="lower")))
 
 
 def range_of(usual: Sequence[PixelRange], *, is_real: bool) -> PixelRange:

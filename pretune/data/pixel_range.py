@@ -49,6 +49,12 @@ class PixelRules:
     deep_colour: bool = True
     fourth_band: str = "auto"
 
+    def ignores(self, seeming: str | None) -> bool:
+        """Tell whether a fourth band is left out, given what it seems to be."""
+        return seeming is not None and (
+            self.fourth_band == "ignore" or (self.fourth_band, seeming) == ("auto", "other")
+        )
+
     def scaled(self, extents: Iterable[Extent | None]) -> list[Extent]:
         """Return those of the images that the range applies to."""
         return [each for each in extents if each and (self.deep_colour or not each.is_colour)]

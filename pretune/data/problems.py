@@ -61,10 +61,10 @@ def scale_notes(selection: Selection) -> Iterator[str]:
         yield "The pixel range applies to none of these images: it is for those of more than 8 bits."
     elif any_deep and scale == EACH:
         yield _EACH_ITS_OWN
-    if rules.fourth_band == "auto" and (count := sum(picture.has_other_band for picture in pictures)):
+    if count := sum(rules.ignores(picture.fourth_band) for picture in pictures):
         yield (
-            f"Images whose fourth band is nowhere opaque: {count:,}. Their first three bands are read as they are. "
-            "If that band is transparency after all, use --set fourth_band=alpha."
+            f"Images whose fourth band is not taken for transparency: {count:,}. Their first three bands are read as "
+            "they are. If that band is transparency after all, use --set fourth_band=alpha."
         )
 
 

@@ -137,7 +137,12 @@ def select(
     skipped = len(broken) if skip_broken else 0
     selection = Selection(dataset, classes, kept["train"], kept["val"], kept["test"], broken, skipped, copies, pixels)
     scale = pixels.pixel_range or _measured_range(selection, progress)
-    return replace(selection, pixels=replace(pixels, pixel_range=scale))
+    # Infrared may reach its highest value in a few images, which would then pass for transparent.
+    bands = Counter(picture.fourth_band for picture in selection.train)
+    is_infrared = pixels.fourth_band == "auto" and bands["other"] > bands["alpha"]
+    return replace(
+        selection, pixels=PixelRules(scale, pixels.deep_colour, "ignore" if is_infrared else pixels.fourth_band)
+    )
 
 
 def _measured_range(selection: Selection, progress: Progress) -> PixelRange | None:

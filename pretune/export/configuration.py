@@ -59,6 +59,7 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     settings["precision"] = choice.record.precision or search.settings.precision
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
+    settings["fourth_band"] = prompt.pixels.fourth_band
     if isinstance(prompt.pixels.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixels.pixel_range)
     if search.manifest.round > 1 and (listing := search.listings[choice.dataset]).placement.tested:

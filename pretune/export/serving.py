@@ -14,6 +14,7 @@ from PIL import UnidentifiedImageError
 
 from pretune.backbone.names import LOCAL
 from pretune.data.decoding import Decoded, open_image
+from pretune.data.pixel_range import PixelRules
 from pretune.errors import InputError, UnusableImageError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.predictions import Question
@@ -48,7 +49,7 @@ class _Model:
         self._turn = threading.Lock()
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-        images = (_image(row, text) for row, text in enumerate(model_input["image"]))
+        images = (_image(row, text, self._classifier.prompt.pixels) for row, text in enumerate(model_input["image"]))
         try:
             names = candidate_names(self._classifier.prompt, (params or {}).get("classes"))
             with self._turn:
@@ -65,7 +66,7 @@ def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) 
     return _Model(Classifier(Prompt.load(prompt), backbone, _Logger(), registry=registry))
 
 
-def _image(row: int, text: object) -> Decoded:
+def _image(row: int, text: object, rules: PixelRules) -> Decoded:
     def refusal(fault: str) -> InputError:
         return InputError(
             f"Row {row} (counting from 0) {fault}. Send an image file's bytes as base64, or as a data: URL."
@@ -78,7 +79,7 @@ def _image(row: int, text: object) -> Decoded:
     except ValueError:
         raise refusal("is not base64") from None
     try:
-        return Decoded.of(open_image(file), memory=memory_limit())
+        return Decoded.of(open_image(file), rules, memory=memory_limit())
     except UnidentifiedImageError:
         raise refusal("is not an image") from None
     except UnusableImageError as error:

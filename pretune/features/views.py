@@ -63,7 +63,7 @@ class Framing:
             parts.append(self.frames)
         for extent in self.pixels.scaled([picture.extent]) if self.pixels.pixel_range != EACH else ():
             parts += map(float, extent.range_under(self.pixels.pixel_range))
-        if picture.has_other_band and self.pixels.fourth_band == "auto":
+        if self.pixels.ignores(picture.fourth_band):
             parts.append("three bands")
         return hashlib.sha256(repr(tuple(parts)).encode()).digest()
 

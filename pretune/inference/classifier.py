@@ -118,7 +118,7 @@ class Classifier:
         def clip_of(image: Image.Image | Decoded) -> Clip:
             try:
                 if isinstance(image, Image.Image):
-                    image = Decoded.of(image, may_change=False, memory=memory_limit())
+                    image = Decoded.of(image, self.prompt.pixels, may_change=False, memory=memory_limit())
             except UnusableImageError as error:
                 raise InputError(f"Image {len(extents)} (counting from 0) cannot be used: {error}.") from None
             extents.append(image.extent)

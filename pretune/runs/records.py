@@ -278,7 +278,9 @@ class Listing:
         return self.groups or [*range(len(self.labels))]
 
     def has_images_of(self, selection: "Selection") -> bool:
-        return not self.contents or _contents(selection).items() <= self.contents.items()
+        others = Listing.of(selection)
+        same_files = not self.contents or others.contents.items() <= self.contents.items()
+        return same_files and (others.images, others.pool) == (self.images, self.pool)
 
 
 def _contents(selection: "Selection") -> dict[str, str]:

@@ -98,7 +98,7 @@ def _checked_draws(
             opened=opened,
         )
         if earlier and not pixels.pixel_range and earlier.has_images_of(selection):
-            selection = replace(selection, pixels=replace(pixels, pixel_range=earlier.pixel_range))
+            selection = replace(selection, pixels=replace(selection.pixels, pixel_range=earlier.pixel_range))
         pixels = selection.pixels  # measured once, for all the draws
         yield DataCheck(
             selection,

@@ -3,7 +3,7 @@
 Each image is tested against the few that resemble it most, and against the next file of its class. A pair is linked
 for one of three reasons.
 
-- It is a *copy*: the two match far better than either matches its other look-alikes.
+- It is a *copy*: the two match far better than either matches its other look-alikes, or they match as they lie.
 - It is two *frames*: the class's files match their neighbours far better than they match distant files.
 - It is *likely* to be part of a burst, or of many copies. Among digits or solar cells, strangers pass that test too.
   So such links are dropped where they would join most of a class, or where the set that they make is not distinct.
@@ -30,6 +30,7 @@ from pretune.data.groups.sketch import (
     Sketch,
     mismatch,
     show_one_scene,
+    still_mismatch,
     turned_layouts,
     unit,
 )
@@ -40,14 +41,14 @@ _Answer = TypeVar("_Answer")
 
 _FIRST_CANDIDATES, _CANDIDATES, _SCENE_CANDIDATES = 4, 10, 20
 # The highest mismatch of a still video's frames, of a copy, of what is nearly one, and of the next frame.
-_STILL, _COPY, _NEAR, _FRAME = 0.05, 0.2, 0.3, 0.5
+_STILL, _COPY, _NEAR, _FRAME = 0.03, 0.2, 0.3, 0.5
 # A copy has at most this share of the mismatch of the sixth best match.
 _CROWD, _STANDS_OUT = 6, 0.3
 _ROUNDING = 1e-3
 _SAME_COLOURS = 0.95
 # A class is made of videos if half its files have at most this share of a distant file's mismatch with the next.
 _FEWEST_FRAMES, _FRAME_SHARE, _DISTANT_PAIRS = 8, 0.7, 40
-_STRETCHES = 5
+_FEWEST_SETS, _STRETCHES = 3, 5
 # Where a set is not distinct, a part of it may be, if its strangers are so many times as far.
 _STRICTER, _GAP = (0.1, 0.05), 2.5
 _MOST_OF_A_CLASS, _MOST_WITH_STRANGERS = 0.8, 0.25
@@ -62,8 +63,8 @@ def find_near_copies(
     Each class's images must be in the order of their names.
     """
     search, count = _Search(sketches, np.array(labels), progress), len(labels)
-    sure, scenes = [*search.copies(), *search.frames()], search.scenes()
-    kept, is_alike = [*sure], np.isin(search.labels, search.still_classes())
+    sure, scenes = [*search.copies(), *search.stills(), *search.frames()], search.scenes()
+    kept, is_alike = [*sure], np.zeros(count, bool)
     for likely, near in (
         ([*search.close_pairs(_COPY), *scenes], [*search.pairs_below(_NEAR), *scenes]),
         *((search.close_pairs(most), search.pairs_below(_GAP * most)) for most in _STRICTER),
@@ -76,11 +77,11 @@ def find_near_copies(
         is_alike |= fills_class
 
     sets = linked_sets(count, kept)
-    # One video that fills its class is cut into stretches, since nothing could be scored otherwise.
+    # One video that is all or nearly all of its class is cut into stretches, since nothing could be scored otherwise.
     is_whole = _fills_its_class(sets, search.labels)
     for label in np.unique(search.labels[is_whole]):
         frames = np.flatnonzero(is_whole & (search.labels == label))
-        if len(frames) >= _FEWEST_FRAMES:
+        if len(frames) >= _FEWEST_FRAMES and len(np.unique(sets[search.labels == label])) < _FEWEST_SETS:
             sets[frames] = sets.max() + 1 + np.arange(len(frames)) * _STRETCHES // len(frames)
     return sets, np.unique(search.labels[is_alike & ~_fills_its_class(sets, search.labels)]).tolist()
 
@@ -150,10 +151,14 @@ class _Search:
             if self._mismatches[pair] <= _STANDS_OUT * self._distant_mismatches(self.labels[pair[0]])[1]
         ]
 
-    def still_classes(self) -> list[int]:
-        """Return the labels of those in which any two images match as copies do."""
-        labels = {int(self.labels[one]) for one, _ in self.pairs_below(_STILL)}
-        return [label for label in labels if self._distant_mismatches(label)[1] <= _STILL]
+    def stills(self) -> Iterator[Pair]:
+        """Yield the pairs of one class that match without being moved, however many others do."""
+        for one, other in self.pairs_below(_STILL):
+            if (
+                self.labels[one] == self.labels[other]
+                and still_mismatch(self._sketches[one], self._sketches[other]) <= _STILL
+            ):
+                yield one, other
 
     def scenes(self) -> list[Pair]:
         others = {*self._mismatches, *self._of_like_colours()}.difference(self.close_pairs(_COPY))

@@ -31,7 +31,9 @@ _LEAST_OVERLAP = 0.5
 _CLOSE, _PROMISING = 0.03, 0.7
 # The very lowest frequencies would drown the others, and the mean counts for nothing.
 _WEIGHTS = np.hypot(*np.mgrid[:_LAYOUT, :_LAYOUT]).ravel() ** 0.5
-_FAINT = 0.01
+_FAINT, _BAR_NOISE = 0.01, 12
+# A mirror turns over the rows of a descriptor's 4 by 4 cells, and reverses the 8 directions in each.
+_MIRRORED_BITS = np.arange(128).reshape(4, 4, 8)[::-1, :, -np.arange(8)].ravel()
 _CLEAR_LEAD, _SLACK, _MOST_ZOOM = 0.9, 0.03, 3.3
 # Two views of a scene agree in this many of 12 by 12 cells, which span this share of an image. The print on a
 # carton, which recurs in every photo of that product, spans less.
@@ -51,6 +53,7 @@ class Sketch:
 
     @classmethod
     def of(cls, image: Image.Image) -> Self:
+        image = _without_bars(image)
         scale = min(1.0, SIDE / math.sqrt(image.width * image.height))
         small = image.resize([math.ceil(scale * side) for side in image.size], Image.Resampling.BILINEAR)
         grey = np.asarray(small.convert("L"))
@@ -70,6 +73,11 @@ class Sketch:
         if side < _LAYOUT or len(colours) < _COLOUR_LEVELS**3 or len(keypoints) % _KEYPOINT_BYTES:
             return None
         return cls(thumbnail.reshape(side, side), colours, keypoints.reshape(-1, _KEYPOINT_BYTES))
+
+    def mirrored_keypoints(self) -> Bytes:
+        across, down, descriptors = np.split(self.keypoints, [1, 2], axis=1)
+        bits = np.unpackbits(descriptors, axis=1)[:, _MIRRORED_BITS]
+        return np.hstack([255 - across, down, np.packbits(bits, axis=1)])
 
     def layouts(self) -> Floats:
         """Return the lowest frequencies of its light and dark, as unit vectors: [windows, 64]."""
@@ -125,23 +133,50 @@ def mismatch(one: Sketch, other: Sketch, pose: Pose) -> float:
     return min(1.0, lowest * max(1, _ROUGH / side) ** 4)
 
 
+def still_mismatch(one: Sketch, other: Sketch) -> float:
+    """Return the mismatch of two images as they lie."""
+    if one.thumbnail.shape != other.thumbnail.shape or len(one.thumbnail) < _ROUGH:
+        return 1.0
+    ours, theirs = (each.thumbnail.astype(np.float32) for each in (one, other))
+    return _mismatch_under(np.eye(2, 3, dtype=np.float32), ours, theirs)
+
+
 def show_one_scene(one: Sketch, other: Sketch) -> bool:
     """Tell whether the same things lie in the same order over much of an image, as they do in a burst."""
     if min(len(one.keypoints), len(other.keypoints)) < _LEAST_CELLS:
         return False
-    ours, theirs = _matched_places(one.keypoints, other.keypoints)
+    return _agree(one.keypoints, other.keypoints) or _agree(one.mirrored_keypoints(), other.keypoints)
+
+
+def _agree(our_keypoints: Bytes, their_keypoints: Bytes) -> bool:
+    ours, theirs = _matched_places(our_keypoints, their_keypoints)
     if len(ours) < _LEAST_CELLS:
         return False
     warp, agrees = cv2.estimateAffine2D(ours, theirs, ransacReprojThreshold=_SLACK, maxIters=300, refineIters=0)
     if warp is None:
         return False
     most, least = np.linalg.svd(warp[:, :2], compute_uv=False)
-    if most > 2 * least or not 1 / _MOST_ZOOM < least < _MOST_ZOOM:
+    if np.linalg.det(warp[:, :2]) < 0 or most > 2 * least or not 1 / _MOST_ZOOM < least < _MOST_ZOOM:
         return False
     sides = [places[agrees[:, 0] > 0] for places in (ours, theirs)]
     cells = min(len({*map(tuple, (places * _CELLS).astype(int).tolist())}) for places in sides)
     span = max(cv2.contourArea(cv2.convexHull(places)) for places in sides)
     return cells >= _LEAST_CELLS and span >= _LEAST_SPAN
+
+
+def _without_bars(image: Image.Image) -> Image.Image:
+    """Cut off the even bars that pad an image to a square. They would hide its layout, and match every other's."""
+    rough = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.NEAREST).convert("L"), np.int16)
+    is_picture = np.abs(rough - rough[0, 0]) > _BAR_NOISE
+    box = []
+    for axis, length in enumerate(image.size):
+        lines = np.flatnonzero(is_picture.any(axis=axis))
+        first, last = (lines[0], lines[-1]) if len(lines) else (0, SIDE - 1)
+        # Bars are equally wide, and the picture begins all along them at once.
+        are_bars = 0 < first < SIDE // 3 and abs(first + last + 1 - SIDE) <= 2
+        are_bars = are_bars and is_picture.take([first + 2, last - 2], axis=1 - axis).mean() > 0.8
+        box.append(math.ceil(first * length / SIDE) if are_bars and length >= _THUMBNAIL else 0)
+    return image.crop((box[0], box[1], image.width - box[0], image.height - box[1]))
 
 
 def _keypoints(grey: Bytes) -> Bytes:

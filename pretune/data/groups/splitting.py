@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from pretune.data.cut import take_share, with_cut
@@ -13,7 +14,7 @@ from pretune.data.groups.finding import Steps, digests_of, near_copies_among
 from pretune.errors import InputError, some
 
 _TESTED_ONE_IN = 5
-_FEWEST_GROUPS = 3
+_FEWEST_GROUPS, _MOST_BRIDGED = 3, 2
 _MARK_LETTERS = 12
 
 _Digests = dict[str, str]
@@ -110,7 +111,13 @@ def _merged(
         for is_folder, name in ((False, example.group), (True, folder)):
             if name:
                 named[is_folder, name].append(at)
-    pairs = [(places[0], at) for places in (*named.values(), *(found.sets if found else ())) for at in places[1:]]
+
+    def is_placeholder(places: list[int]) -> bool:
+        """A black frame or a title card that many named groups have does not make them one."""
+        return len({(examples[at].group, folders[at]) for at in places} - {(None, None)}) > _MOST_BRIDGED
+
+    near_copies = filterfalse(is_placeholder, found.sets if found else ())
+    pairs = [(places[0], at) for places in (*named.values(), *near_copies) for at in places[1:]]
     if not pairs:
         return dict.fromkeys(example.name for example in examples)
     from pretune.data.groups.near_copies import linked_sets
@@ -173,9 +180,11 @@ def _without_shared(dataset: Dataset, digests: _Digests) -> Dataset:
     warning = f"Images that are left out, since a later split has {shared}: {len(lost):,} ({some(lost, 3)})."
     if 2 * len(kept["train"]) < len(dataset.train):
         warning += (
-            " That is most of the training images, so let pretune make the splits: put each class in one folder, or "
-            "give a table with --set columns.split=none."
+            " That is most or all of the training images, so let pretune make the splits: put each class in one "
+            "folder, or give a table with --set columns.split=none."
         )
+    if dataset.train and not kept["train"]:
+        raise InputError(warning)
     return replace(dataset, train=kept["train"], val=kept["val"], warnings=[*dataset.warnings, warning])
 
 
@@ -200,16 +209,16 @@ def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement, gi
     pool, test = ([each for each in dataset.train if (each.name in names) == is_tested] for is_tested in (False, True))
 
     def marks(examples: list[Example]) -> set[str]:
-        return {_mark(text) for each in examples for text in (each.name, digests[each.name])}
+        return {_mark(text) for each in examples for text in (_stem(each), digests[each.name])}
 
     placement = replace(dataset.placement, trained=sorted({*earlier.trained, *marks(pool)}), tested=sorted(marks(test)))
     return replace(dataset, train=pool, test=test, placement=placement)
 
 
 def _earlier_side(digests: _Digests, earlier: Placement) -> Callable[[Example], str | None]:
-    """An image is known by its bytes, or if those are new, by its name."""
+    """An image is known by its bytes, or if those are new, by its name in any format."""
     sides = dict.fromkeys(earlier.tested, "test") | dict.fromkeys(earlier.trained, "train")
-    return lambda example: sides.get(_mark(digests[example.name])) or sides.get(_mark(example.name))
+    return lambda example: sides.get(_mark(digests[example.name])) or sides.get(_mark(_stem(example)))
 
 
 def _stratified_fifth(groups: list[list[Example]], side_of: Callable[[Example], str | None]) -> list[list[Example]]:
@@ -219,7 +228,13 @@ def _stratified_fifth(groups: list[list[Example]], side_of: Callable[[Example], 
     sides = [{*map(side_of, group)} for group in groups]
     barred = {at for at, known in enumerate(sides) if "train" in known}
     first = [at for at, known in enumerate(sides) if "test" in known]
-    return [groups[at] for at in take_share(groups, wanted, keeping=2, first=first, barred=barred)]
+    return [
+        groups[at] for at in take_share(groups, wanted, keeping=dict.fromkeys(sizes, 2), first=first, barred=barred)
+    ]
+
+
+def _stem(example: Example) -> str:
+    return example.name.rpartition(".")[0] or example.name
 
 
 def _mark(text: str) -> str:

@@ -44,9 +44,7 @@ class ImageNoise(NamedTuple):
         )
 
 
-def difference_interval(
-    by_seed: Sequence[float], images: ImageNoise | None, comparisons: int = 1
-) -> tuple[float, float]:
+def difference_interval(by_seed: Sequence[float], images: ImageNoise, comparisons: int = 1) -> tuple[float, float]:
     """Return an interval around the mean difference, such that so many of them all hold 95% of the time (Bonferroni).
 
     Student's interval over the seeds and a normal one over the images add in quadrature. More seeds shrink only the
@@ -57,10 +55,8 @@ def difference_interval(
 
     quantile, count, mean = 1 - _MISSES / comparisons / 2, len(by_seed), fmean(by_seed)
     seeds = float(stdtrit(count - 1, quantile)) * stdev(by_seed) / math.sqrt(count) if count > 1 else 0.0
-    share, error = 1.0, 0.0
-    if images:
-        share = images.worth / (images.worth + 2)
-        error = share * math.sqrt(images.variance + 2 * (100**2 + share * mean**2) / images.worth**2)
+    share = images.worth / (images.worth + 2)
+    error = share * math.sqrt(images.variance + 2 * (100**2 + share * mean**2) / images.worth**2)
     reach = math.hypot(seeds, NormalDist().inv_cdf(quantile) * error)
     return max(-100.0, min(mean, share * mean - reach)), min(100.0, max(mean, share * mean + reach))
 

@@ -97,9 +97,7 @@ def verdict_of(
             return None
         differences = [figure(run) - figure(other) for run, other in pairs]
         mean, noise = round(fmean(differences), 2), _image_noise(pairs, folder, listings, metric) if tested else None
-        # Without test images, seeds that agree exactly leave nothing to make an interval of.
-        is_known = noise is not None if tested else len({*differences}) > 1
-        if not is_known or (len(pairs) < 2 and confirmed):
+        if noise is None or (len(pairs) < 2 and confirmed):
             return Comparison(rival.name, rival.kind, mean, None, None, True)
         low, high = (round(end, 2) for end in difference_interval(differences, noise, len(rivals)))
         could_be_the_seed = not confirmed and rival.kind != "zeroshot"
