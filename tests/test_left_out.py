@@ -312,3 +312,13 @@ def test_a_plain_table_comes_before_an_export_which_is_named(tmp_path):
 def test_a_table_beside_a_split_file_is_named(images, tmp_path):
     put(shutil.copytree(images, tmp_path / "copy") / "labels.csv")
     assert "these are not read: labels.csv" in read(tmp_path / "copy").warnings[0]
+
+
+def test_what_pretune_wrote_into_the_datas_folder_gives_no_labels(tmp_path):
+    put_table(lay_out(tmp_path, "{id}.jpg") / "labels.csv", "path,label", "{id}.jpg,{label}")
+    put(tmp_path / "suspected-labels.csv", "Image,Label,Likelier,select_on\np00.jpg,bee,ant,cross_validation\n")
+    put(tmp_path / "runs/first/search.json")
+    put(tmp_path / "runs/first/baselines/0000/record.json")
+    dataset = read(tmp_path)
+    assert labels_of(dataset) == LABELS
+    assert dataset.warnings == ["suspected-labels.csv is not read. It is a table of pretune's report."]

@@ -10,7 +10,7 @@ from posixpath import join
 
 from pretune.data.files import children, is_image
 from pretune.data.inventory import Inventory
-from pretune.data.label_files import DOCUMENTS, SPREADSHEETS, TABLES, is_label_file
+from pretune.data.label_files import DOCUMENTS, SPREADSHEETS, TABLES, is_label_file, is_of_a_report
 from pretune.data.masks import masks_among, masks_note
 from pretune.data.split_names import name_words
 from pretune.errors import InputError, some
@@ -41,6 +41,8 @@ class Survey:
         with suppress(InputError):  # a folder without permission holds nothing that could have been used
             folders, files = children(self.root / prefix)
             self.images += [prefix + name for name in files if is_image(name)]
+            if prefix and "search.json" in files and "baselines" in folders:  # a search that was started in there
+                return
             self.label_files += [prefix + name for name in files if is_label_file(name)]
             for name in folders:
                 if name not in self.classes:
@@ -55,7 +57,8 @@ class Survey:
         single = [name for names in alike.values() if len(names) <= _MOST_ALIKE for name in names]
         single.sort(key=lambda name: name.count("/"))
         warnings = [
-            f"{name} is not read. {reasons.get(self.root / name) or _reason(name)}" for name in single[:_MOST_EXPLAINED]
+            f"{name} is not read. {reasons.get(self.root / name) or _reason(self.root / name)}"
+            for name in single[:_MOST_EXPLAINED]
         ]
         many = [name for names in alike.values() if len(names) > _MOST_ALIKE for name in names]
         if others := [*single[_MOST_EXPLAINED:], *many]:
@@ -102,8 +105,11 @@ def _placing(root: Path) -> Callable[[str], str]:
     return place
 
 
-def _reason(name: str) -> str:
-    """Say why a file was not even opened."""
+def _reason(file: Path) -> str:
+    """Say why a file was not even tried."""
+    name = file.name
+    if is_of_a_report(file):
+        return "It is a table of pretune's report."
     if name.lower().endswith(SPREADSHEETS):
         return "It is a spreadsheet. If it has the labels, save it as 'CSV UTF-8'."
     if not name.lower().endswith((*TABLES, ".txt", *DOCUMENTS)):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.data.files import ENDINGS, children, lies_in
 from pretune.data.inventory import Inventory
-from pretune.data.label_files import DOCUMENTS, TABLES, holds_label_files, is_label_file
+from pretune.data.label_files import DOCUMENTS, TABLES, holds_label_files, is_label_file, is_of_a_report
 from pretune.data.reading import Reading
 from pretune.data.split_names import UNLABELLED, name_words, split_in
 from pretune.data.tables.columns import NoGroupsError
@@ -110,7 +110,7 @@ def _candidates(root: Path) -> list[Path]:
         for endings in (_PLAIN, DOCUMENTS):
             alike = [file for file in files if file.suffix.lower() in endings]
             found += alike if is_for_tables and len(alike) <= _MOST_IN_A_FOLDER else [*filter(_is_own, alike)]
-    return found
+    return [file for file in found if not is_of_a_report(file)]
 
 
 def _is_own(file: Path) -> bool:
