@@ -322,3 +322,10 @@ def test_what_pretune_wrote_into_the_datas_folder_gives_no_labels(tmp_path):
     dataset = read(tmp_path)
     assert labels_of(dataset) == LABELS
     assert dataset.warnings == ["suspected-labels.csv is not read. It is a table of pretune's report."]
+
+
+def test_tables_inside_the_folders_that_pass_for_classes_are_named_as_tables(tmp_path):
+    for site in ("north", "south"):
+        put_table(lay_out(tmp_path / site, "{id}.jpg") / "labels.csv", "path,label", "{id}.jpg,{label}")
+    reason = "is not read. No table is looked for there. If it has the labels, give it as the data."
+    assert read(tmp_path).warnings == [f"north/labels.csv {reason}", f"south/labels.csv {reason}"]

@@ -9,6 +9,7 @@ from posixpath import normpath
 from unicodedata import normalize
 
 from pretune.data import heic
+from pretune.data.label_files import is_label_file
 from pretune.errors import InputError
 
 _IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
@@ -69,6 +70,7 @@ class Walker:
 
     root: Path
     passed_over: list[str] = field(default_factory=list)
+    """Label files are not among them, since nobody would take those for pictures."""
 
     def images(self, folder: str, above: tuple[Path, ...] = ()) -> list[str]:
         """Return the paths from the root of all the images in a folder, at any depth."""
@@ -76,7 +78,7 @@ class Walker:
         if any(each.is_relative_to(real) for each in above):
             return []  # a link that leads back up
         folders, files = children(self.root / folder)
-        self.passed_over += [f"{folder}/{name}" for name in files if not _is_taken(name)]
+        self.passed_over += [f"{folder}/{name}" for name in files if not (_is_taken(name) or is_label_file(name))]
         found = [f"{folder}/{name}" for name in files if _is_taken(name)]
         for name in folders:
             found += self.images(f"{folder}/{name}", (*above, real))

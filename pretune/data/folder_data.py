@@ -32,11 +32,9 @@ def list_folder(given: Path, reading: Reading) -> Inventory:
         return _as_told(given, root, reading)
     tables = _tables_in(given, root, reading)
     outcome = _decided(given, root, tables)
-    inventory, known = outcome.inventory, outcome.known
+    inventory, known, survey = outcome.inventory, outcome.known, Survey(given)
     if outcome.is_of_tables:
-        survey = Survey(given)
         return survey.with_unlisted(inventory.warned(*survey.file_warnings(_reasons(tables, inventory), known)))
-    survey = Survey(given, {*inventory.classes})
     inventory, of_groups = with_groups(inventory, tables)
     known = [*known, *(file for file in of_groups if isinstance(tables.errors.get(file), NoLabelsError))]
     return inventory.warned(*survey.file_warnings(_reasons(tables, inventory), known))
@@ -57,7 +55,7 @@ def _as_told(given: Path, root: Path, reading: Reading) -> Inventory:
     folders = read_folders(root, reading)
     if reading.group:
         folders, _ = with_groups(folders, _tables_in(given, root, reading))
-    if unread := Survey(given, {*folders.classes}).label_files:
+    if unread := Survey(given).label_files:
         return folders.noted(f"Under layout={reading.layout}, no labels are read from {some(unread)}.")
     return folders
 

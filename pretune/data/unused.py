@@ -24,8 +24,6 @@ class Survey:
     """The label files and the images under a folder, by their paths from it."""
 
     root: Path
-    classes: Collection[str] = ()
-    """Folders of these names are not entered. What they hold is named when they are listed."""
     label_files: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
 
@@ -45,8 +43,7 @@ class Survey:
                 return
             self.label_files += [prefix + name for name in files if is_label_file(name)]
             for name in folders:
-                if name not in self.classes:
-                    self._enter(f"{prefix}{name}/")
+                self._enter(f"{prefix}{name}/")
 
     def file_warnings(self, reasons: Mapping[Path, str], known: Collection[Path] = ()) -> list[str]:
         """Name each label file, unless it is `known` to the user as used or as ignored."""
