@@ -337,3 +337,12 @@ def test_rs_row_numbers_have_no_heading(tmp_path, delimiter):
     header, row = '"file" "species"', '"{code}{n}" "{id}.jpg" "{label}"'
     header, row = (text.replace('" "', f'"{delimiter}"') for text in (header, row))
     assert labels_of(read(put_table(lay_out(tmp_path, "{id}.jpg") / "t.txt", header, row))) == LABELS
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "trainval.txt"])
+def test_the_only_other_table_beside_a_test_table_is_for_training(tmp_path, name):
+    lay_out(tmp_path, "images/{id}.jpg")
+    put_table(tmp_path / name, "path,label", "{id}.jpg,{label}", [each for each in PHOTOS if each["n"]])
+    put_table(tmp_path / "test.csv", "path,label", "{id}.jpg,{label}", [each for each in PHOTOS if not each["n"]])
+    dataset = read(tmp_path)
+    assert (labels_of(dataset), ids_in(dataset, "test"), dataset.warnings) == (LABELS, ["p00", "p10", "p20"], [])

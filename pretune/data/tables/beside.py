@@ -82,6 +82,8 @@ class Tables:
         among = plain if self.read.keys() & plain else every
         of_splits = [file for file in among if self.split_of(file)]
         readable = [file for file in among if file in self.read]
+        if not self._has_training_split(of_splits):
+            of_splits = sorted({*of_splits, *readable})
         return [*filter(_is_own, every)] or (of_splits if self.read.keys() & of_splits else readable) or every
 
     def split_of(self, file: Path) -> str | None:
@@ -91,6 +93,11 @@ class Tables:
 
     def lies_apart(self, file: Path) -> bool:
         return file.parent != self.root and holds_label_files(file.parent.name)
+
+    def _has_training_split(self, of_splits: list[Path]) -> bool:
+        """Without one, a table such as `labels.csv` or `trainval.txt` has the training images."""
+        of_folders = (split_in(name)[0] for name in children(self.root)[0])
+        return "train" in (*map(self.split_of, of_splits), *of_folders)
 
     def _read(self, file: Path) -> Inventory:
         """The column of groups has no say in which tables give the labels."""
