@@ -158,6 +158,9 @@ def draw_masks(folder, place):
         ("{label}/{id}.jpg", "{label}/{id}-Segmentation.jpg"),
         ("{label}/img_{id}.jpg", "{label}/gt_{id}.bmp"),
         ("{label}/{id}.jpg", "{label}/{id}.png"),
+        ("{label}/{id}.bmp", "{label}/{id}_anno.bmp"),
+        ("{label}/{id}.jpg", "{label}/{id}_1stHO.png"),
+        ("{label}/{id}.jpg", "{label}/{id}_seg_map.png"),
         ("{label}/images/{id}.png", "{label}/masks/{id}.png"),
         ("{label}/images/{id}.png", "{label}/GroundTruth/m{n}.png"),
         ("{split}/{label}/{id}.jpg", "{split}/{label}/mask/{id}.png"),
@@ -329,3 +332,9 @@ def test_tables_inside_the_folders_that_pass_for_classes_are_named_as_tables(tmp
         put_table(lay_out(tmp_path / site, "{id}.jpg") / "labels.csv", "path,label", "{id}.jpg,{label}")
     reason = "is not read. No table is looked for there. If it has the labels, give it as the data."
     assert read(tmp_path).warnings == [f"north/labels.csv {reason}", f"south/labels.csv {reason}"]
+
+
+def test_each_suffix_is_judged_by_its_own_images(tmp_path):
+    draw_photos(draw_photos(tmp_path, "{label}/{id}.png"), "{label}/{id}_flipped.png")
+    names = [each.name for each in examples(read(draw_masks(tmp_path, "{label}/{id}_roi.png")))]
+    assert (len(names), any("roi" in name for name in names)) == (2 * len(PHOTOS), False)

@@ -1,6 +1,7 @@
 """Telling segmentation masks from photos. Their names make them suspects, and the pixels of a few then decide."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,8 @@ from pretune.data.split_names import name_words
 _HINTS = ("mask", "seg", "gt", "truth", "label", "annot", "trimap", "matte")
 _MASK_WORD = re.compile(r"(?:mask|seg|segmentation|gt|groundtruth|truth|label|annotation|trimap|matte)s?")
 _COUNTER = re.compile(r"(?<=[a-zA-Z])[\W_]*\d+(?=\.\w+$)")  # of a photo's several masks, as in 7_mask_2.png
-_PHOTO_WORDS = ("image", "img", "photo", "rgb", "sat", "raw", "original", "ground")
+_SUFFIX = re.compile(r"[ _.-]\d*[a-zA-Z][a-zA-Z\d]*$")
+_PHOTO_WORDS = ("image", "img", "photo", "rgb", "sat", "raw", "original", "ground", "map")
 _JPEG = (".jpg", ".jpeg")
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff")
 _SAMPLE = 7
@@ -31,25 +33,27 @@ class _Suspects:
     """Named as masks of another image, as `1_mask.png` or `masks/1.png` is."""
     filed: list[str] = field(default_factory=list)
     """In a folder for masks, under names of their own."""
-    twins: list[str] = field(default_factory=list)
-    """Lossless files that have a JPEG file's name."""
+    twins: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """Lossless files that have a JPEG file's name, or any image's name and a suffix, by that suffix."""
     photos: list[str] = field(default_factory=list)
     """The other images of their classes."""
 
     def add(self, paths: Sequence[str]) -> None:
         """Sort one class's images. What they all have in their paths, as in `with_mask/`, marks none of them."""
         text = "\n".join(paths).lower()
-        twins = _twins(paths) if any(ending in text for ending in _JPEG) else set()
+        twins = _twins(paths)
         paired, filed = _marked(paths) if any(hint in text for hint in _HINTS) else (set(), set())
-        if suspects := paired | filed | twins:
+        if suspects := paired | filed | twins.keys():
             self.paired += sorted(paired)
             self.filed += sorted(filed)
-            self.twins += sorted(twins - paired - filed)
+            for path in sorted(twins.keys() - paired - filed):
+                self.twins[twins[path]].append(path)
             self.photos += [path for path in paths if path not in suspects]
 
     def masks(self, root: Path) -> set[str]:
         found = self.paired if _are_flat(root, self.paired) else []
-        for unsure in (self.filed, self.twins):
+        recurring = [paths for suffix, paths in self.twins.items() if paths[1:] or not suffix]
+        for unsure in (self.filed, *recurring):
             if are_masks_of(root, unsure, self.photos):
                 found = [*found, *unsure]
         return {*found}
@@ -94,12 +98,20 @@ def _suspects(classes: Iterable[Sequence[str]]) -> _Suspects:
     return suspects
 
 
-def _twins(paths: Sequence[str]) -> set[str]:
-    lossless = [path for path in paths if path.lower().endswith(_LOSSLESS)]
-    if not lossless:
-        return set()
-    stems = {path.rpartition(".")[0] for path in paths if path.lower().endswith(_JPEG)}
-    return {path for path in lossless if path.rpartition(".")[0] in stems}
+def _twins(paths: Sequence[str]) -> dict[str, str]:
+    """Return each with its suffix, which may be empty."""
+    stems = {path: path.rpartition(".")[0] for path in paths}
+    of_jpegs = {stem for path, stem in stems.items() if path.lower().endswith(_JPEG)}
+    of_all, twins = {*stems.values()}, {}
+    for path, stem in stems.items():
+        if not path.lower().endswith(_LOSSLESS):
+            continue
+        start = _SUFFIX.sub("", stem)
+        if stem in of_jpegs:
+            twins[path] = ""
+        elif start != stem and start in of_all:
+            twins[path] = stem.removeprefix(start)
+    return twins
 
 
 def _marked(paths: Sequence[str]) -> tuple[set[str], set[str]]:
