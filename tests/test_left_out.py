@@ -82,6 +82,8 @@ def test_a_one_hot_row_may_have_no_label(tmp_path, stray):
         (["Mild", "None", "Severe"], True),
         (["Fe", "K", "Na"], True),
         (["cat", "dog", "unknown"], True),
+        (["Not set", "cat", "dog"], True),
+        (["-999", "0", "1"], True),
     ],
 )
 def test_real_classes_that_sound_like_no_label_stay(tmp_path, classes, is_doubted):
@@ -338,3 +340,10 @@ def test_each_suffix_is_judged_by_its_own_images(tmp_path):
     draw_photos(draw_photos(tmp_path, "{label}/{id}.png"), "{label}/{id}_flipped.png")
     names = [each.name for each in examples(read(draw_masks(tmp_path, "{label}/{id}_roi.png")))]
     assert (len(names), any("roi" in name for name in names)) == (2 * len(PHOTOS), False)
+
+
+@pytest.mark.parametrize("cell", ["(none)", "<NULL>", "__none__", "unlabled", "label_nan"])
+def test_no_label_may_be_bracketed_or_misspelt(tmp_path, cell):
+    photos = with_strays(cell)
+    dataset = read(put_table(lay_out(tmp_path, "{id}.jpg", photos) / "t.csv", "id,label", "{id},{label}", photos))
+    assert (labels_of(dataset), dataset.unlabelled) == (LABELS, 4)

@@ -14,14 +14,16 @@ NO_VALUES = frozenset(
 """What stands in any column for a missing value, in lower case."""
 
 # Without case, spaces and punctuation.
-_DONE = "labell?ed|annotated|tagged|sorted|classified|categori[sz]ed|assigned"
+_DONE = "labe?ll?ed|annotated|tagged|sorted|classified|categori[sz]ed|assigned"
 _NO_LABEL = re.compile(
     rf"(?:(?:un|non|not|notyet|tobe)(?:{_DONE})|(?:no|without|missing)(?:label|class|annotation|category)s?"
-    r"|to(?:label|sort|annotate)|tbd|todo)(?:images?|imgs|photos|data|set)?\d*"
+    r"|to(?:label|sort|annotate)|tbd|todo|(?:label|class)nan)(?:images?|imgs|photos|data|set)?\d*"
 )
 # Each of these is a class like any other beside its kin: None beside Mild, Na beside Fe, or - beside +.
 _KIN = {r"None": r"[A-Z][a-z].*", r"[Nn]a": r"[A-Za-z][a-z]", r"[^\w\s]": r"[^\w\s]"}
-_DOUBTFUL = ("none", "unknown", "missing", "na", "-1", "-1.0")
+_DOUBTFUL = re.compile(
+    r"(?i)none|nil|unknown|missing|n\.?a|un(set|determined)|no.?data|not.?(set|available|applicable)|-(1|99+)(\.0)?|--+"
+)
 
 
 def is_no_value(cell: str) -> bool:
@@ -49,7 +51,7 @@ def left_out_warning(where: str, names: Collection[str]) -> str:
 
 def doubt_warnings(classes: Collection[str], reading: Reading) -> list[str]:
     """One of only two classes must be meant as one."""
-    doubtful = [name for name in classes if name.lower() in _DOUBTFUL and not reading.keeps(name)]
+    doubtful = [name for name in classes if _DOUBTFUL.fullmatch(name) and not reading.keeps(name)]
     if not doubtful or len(classes) < 3:
         return []
     return [
@@ -65,7 +67,8 @@ def naming(name: str) -> str:
 
 def _sounds_missing(name: str) -> bool:
     letters = re.sub(r"[\W_]", "", name.lower())
-    return name.lower() in NO_VALUES or name == "None" or bool(_NO_LABEL.fullmatch(letters))
+    is_bracketed = letters in ("none", "null", "nan", "na") and name[0] in "(<[_"
+    return name.lower() in NO_VALUES or name == "None" or is_bracketed or bool(_NO_LABEL.fullmatch(letters))
 
 
 def _has_kin(name: str, others: list[str]) -> bool:
