@@ -294,6 +294,8 @@ def test_one_split_may_lie_in_numbered_folders_but_folds_are_refused(tmp_path):
         ("file,bug,legs", "{id},{label},{day}", "bug"),
         ("file,light,bug type", "{id},light{day},{label}", "bug type"),
         ("file,category,species", "{id},wings{day},{label}", "species"),
+        ("file,category,subcategory", "{id},wings{day},{label}", "subcategory"),
+        ("file,label,corrected_label", "{id},wings{day},{label}", "corrected_label"),
         ("file,label,name", lambda each: f"{each['id']},{each['label'][0]},{each['label']}", "name"),
     ],
 )

@@ -1,5 +1,6 @@
 """Which of a table's columns holds the labels, and which others could."""
 
+from string import digits
 from typing import NamedTuple
 
 from pretune.data.classes import is_code, plain, tidy
@@ -57,16 +58,17 @@ def guessed_column(columns: Columns) -> int:
 
 
 def warn_of_rivals(columns: Columns, index: int) -> None:
-    """A heading settles the matter only if it is `label` itself, and not even then if the labels are initials."""
+    """Only the heading `label` settles the matter, and not beside its like, nor if the labels are initials."""
     grid, others = columns.grid, worded(columns, repeating(columns))
-    rivals = []
+    alike = [at for at in repeating(columns) if _is_headed_alike(grid.name(at), grid.name(index))]
+    rivals = [at for at in alike if not pairs_up(columns, index, at)]
     if all(len(value) < 2 for value in columns.values(index)) and not holds_codes(columns, index):
         rivals += [at for at in others if pairs_up(columns, index, at) and not columns.is_binary(at)]
     if key_of(grid.name(index)) != "label":
         headed = [at for group in ranked("label", grid.header) for at in group if at in repeating(columns)]
         rivals += [at for at in headed if not pairs_up(columns, index, at)]
     if rivals:
-        columns.warnings.append(_rivals_warning(columns, index, rivals))
+        columns.warnings.append(_rivals_warning(columns, index, [*dict.fromkeys(rivals)]))
 
 
 def repeating(columns: Columns) -> list[int]:
@@ -89,6 +91,11 @@ def pairs_up(columns: Columns, one: int, other: int) -> bool:
     labelled = [pair for pair in written if not is_no_value(pair[0]) and (whole(pair[0]), pair[1]) != ("-1", "")]
     pairs = {(whole(first), plain(tidy(second))) for first, second in labelled}
     return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs if second})
+
+
+def _is_headed_alike(heading: str, chosen: str) -> bool:
+    """Tell `corrected_label` or `label_2` beside `label`, and `subcategory` beside `category`."""
+    return key_of(heading).rstrip(digits).endswith(key_of(chosen)) and not names_a_fact(heading)
 
 
 def _holds_splits(columns: Columns, index: int) -> bool:
