@@ -235,6 +235,7 @@ def test_a_folder_is_read_through_the_tables_in_its_annotations(tmp_path):
     [
         ["TRAIN", "TRAIN", "UNASSIGNED", "UNASSIGNED", "VALIDATION", "TEST"],
         ["", "", "NA", "", "val", "test"],
+        ["train", "train", "", "", "validate", "test"],
         ["train1", "train_2", "train-2", "train 3", "val1", "test2017"],
     ],
 )

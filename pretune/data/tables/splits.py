@@ -13,7 +13,7 @@ from pretune.data.unlabelled import is_no_value
 from pretune.data.whole_numbers import whole
 from pretune.errors import InputError, some
 
-SPLIT_CELLS = SPLIT_NAMES | {"dev": "val"}
+SPLIT_CELLS = SPLIT_NAMES | {"dev": "val", "validate": "val"}
 _UNASSIGNED = re.compile(r"(?i)un(assigned|specified|set|split)|not.?(assigned|set)|automatic|default")
 _NUMBERED = re.compile(r"(fold|split|set|part)?[\W_]?\d+(\.0+)?")
 _IGNORE = f"--set columns.split={NO_COLUMN}"
