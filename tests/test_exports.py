@@ -101,6 +101,9 @@ DOCUMENTS = {
     "ticked.csv": quoted(
         ["filename", "file_attributes"], lambda each: [each["id"], json.dumps({"bug": {each["label"]: True}})]
     ),
+    "by_id.csv": quoted(
+        ["label", "subject"], lambda each: [each["label"], json.dumps({each["id"][1:]: {"file": f"{each['id']}.jpg"}})]
+    ),
     "python.csv": quoted(["image", "label"], lambda each: [each["id"], {"name": each["label"], "sure": each["day"]}]),
     **{f"pandas_{way}.json": FRAME.to_json(orient=way) for way in ("columns", "index", "split", "table", "values")},
     "lists.json": json.dumps(FRAME.to_dict("list")),

@@ -72,6 +72,8 @@ def _walk(value: Any, key: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, list):
         for each in value:
             yield from _walk(each, key)
+    elif isinstance(value, dict) and all(str(name).isdecimal() and isinstance(value[name], dict) for name in value):
+        yield from _walk([*value.values()], key)  # records under their ids
     elif isinstance(value, dict) and key and all(each is True for each in value.values()):  # ticked boxes
         yield from ((key, str(name)) for name in value)
     elif isinstance(value, dict):
