@@ -155,7 +155,7 @@ def test_a_plugin_runs_the_code_that_was_recorded_here_and_on_a_worker(project, 
 def test_a_copy_prefers_its_unchanged_originals_and_outlives_them(project):
     original, copy = Plugin.read(project / "head.py"), project / "copy/head.py"
     original.write(copy)
-    assert Plugin.read(copy) == original
+    assert Plugin.read(copy).modules == original.modules
     importlib.import_module("my_tools")
     shutil.rmtree(project / "lib")
     assert tilt_of(Registry.of_files([copy])) == 2
@@ -380,3 +380,12 @@ def test_a_prompt_checks_only_the_code_that_shapes_its_predictions(make_trainer,
     mend(project)
     assert loss.parts_from(Registry.of_files([project / "loss.py"])).names()["my_tilt"] == "my_tilt"
     assert pretune.load_prompt(files["loss"]).predict([IMAGE])[0].label in loss.names
+
+
+def test_a_plugin_may_find_its_modules_from_its_own_place(tmp_path):
+    head = "import pathlib, sys\nsys.path.append(str(pathlib.Path(__file__).parent / 'lib'))\n" + HEAD
+    registry = Registry.of_files([write(tmp_path, PROJECT | {"head.py": head}) / "head.py"])
+    assert "head.py/my_tools/constants.py" in registry.digests()
+    registry.plugins[0].write(tmp_path / "copy/head.py")
+    shutil.rmtree(tmp_path / "lib")
+    assert [*map(tilt_of, (registry, Registry.of_files([tmp_path / "copy/head.py"])))] == [2, 2]

@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Self
@@ -23,6 +23,8 @@ class Plugin:
 
     name: str
     source: bytes
+    file: str
+    """Where it was read, which is no part of its identity."""
     modules: tuple[OwnModule, ...] = ()
     """Those of the user's that it imports, directly or not."""
 
@@ -34,12 +36,13 @@ class Plugin:
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}. Give a Python file's path.") from error
         copies, beside = _folder_of_modules(path), [path.parent]
+        bare = cls(path.name, source, str(path.absolute()))
         if not copies.is_dir():
-            return cls(path.name, source, own_modules(source, folders, beside))
-        copied = cls(path.name, source, own_modules(source, [copies, *folders], beside))
+            return replace(bare, modules=own_modules(source, folders, beside))
+        copied = replace(bare, modules=own_modules(source, [copies, *folders], beside))
         # Unchanged originals are better than their copies, which lack any data files that lie beside them.
         with suppress(InputError):
-            usual = cls(path.name, source, own_modules(source, folders, beside))
+            usual = replace(bare, modules=own_modules(source, folders, beside))
             if usual.module_digests == copied.module_digests:
                 return usual
         return copied
@@ -62,6 +65,7 @@ class Plugin:
     def parts(self, namespace: Namespace) -> list[type[Part]]:
         """Run the file, and return its parts."""
         module = ModuleType(f"pretune_plugin_{self.digest}")
+        module.__file__ = self.file
         sys.modules[module.__name__] = module  # dataclasses and pickle look there
         try:
             registered = namespace.run(self.source, self.name, module)
