@@ -389,3 +389,30 @@ def test_a_plugin_may_find_its_modules_from_its_own_place(tmp_path):
     registry.plugins[0].write(tmp_path / "copy/head.py")
     shutil.rmtree(tmp_path / "lib")
     assert [*map(tilt_of, (registry, Registry.of_files([tmp_path / "copy/head.py"])))] == [2, 2]
+
+
+REVERSAL = """class Reverse(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient
+
+unrelated = Reverse.apply
+"""
+REGISTRY = """class Losses:
+    def __init__(self):
+        self.by_name = {}
+    def register(self, function):
+        self.by_name[function.__name__] = function
+    def __call__(self, name):
+        return self.by_name[name]()
+
+unrelated = Losses()
+unrelated.register(lambda: -2)
+"""
+
+
+@pytest.mark.parametrize("code", [REVERSAL, REGISTRY], ids=["reversal", "registry"])
+def test_code_counts_behind_a_functions_apply_and_in_a_registry(project, code):
+    script = SCRIPT.replace("calls += 1", "calls += unrelated(output)") + code
+    assert changes(passed(script), passed(script)) == []
+    assert changes(passed(script), passed(script.replace("-2", "-3"))) == ["unrelated"]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial, partialmethod
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Self
 
 from pretune.parts.core import bytecode
@@ -93,6 +93,8 @@ class _Reading:
                 return type(thing).__name__, self._digest(thing.__func__)
             case MethodType():
                 return self._digests(thing.__func__, thing.__self__)
+            case BuiltinMethodType(__self__=type() as owner) if self._is_own_class(owner):  # a Function's `apply`
+                return thing.__name__, self._digest(owner)
             case property():
                 return self._digests(thing.fget, thing.fset)
             case cached_property():
@@ -199,7 +201,13 @@ class _Reading:
 
     def _changes(self, spellings: list[str], thing: object) -> bool:
         is_filled = isinstance(thing, list | set | dict | deque) and not self._changing.filled.isdisjoint(spellings)
-        return is_filled or not self._changing.assigned.isdisjoint(spellings)
+        return (is_filled and not self._lists_code(thing)) or not self._changing.assigned.isdisjoint(spellings)
+
+    def _lists_code(self, thing: object) -> bool:
+        """Tell a registry of the user's functions or classes, which is filled on import, from a cache."""
+        entries = thing.values() if isinstance(thing, dict) else ()
+        homes = (_home_of(each) for each in entries if isinstance(each, type | FunctionType))
+        return any(home and self._is_own(home) for home in homes)
 
     def _is_own_class(self, kind: type) -> bool:
         """One that was made by `exec` or by a factory names a module that does not hold it."""
