@@ -352,3 +352,5 @@ def test_the_only_other_table_beside_a_test_table_is_for_training(tmp_path, name
     put_table(tmp_path / "test.csv", "path,label", "{id}.jpg,{label}", [each for each in PHOTOS if not each["n"]])
     dataset = read(tmp_path)
     assert (labels_of(dataset), ids_in(dataset, "test"), dataset.warnings) == (LABELS, ["p00", "p10", "p20"], [])
+    put_table(tmp_path / "predictions.csv", "path,label", "{id}.jpg,ant")
+    assert labels_of(read(tmp_path)) == LABELS

@@ -82,8 +82,8 @@ class Tables:
         among = plain if self.read.keys() & plain else every
         of_splits = [file for file in among if self.split_of(file)]
         readable = [file for file in among if file in self.read]
-        if not self._has_training_split(of_splits):
-            of_splits = sorted({*of_splits, *readable})
+        if self.read.keys() & of_splits:
+            of_splits += self._for_training(readable, of_splits)
         return [*filter(_is_own, every)] or (of_splits if self.read.keys() & of_splits else readable) or every
 
     def split_of(self, file: Path) -> str | None:
@@ -94,10 +94,14 @@ class Tables:
     def lies_apart(self, file: Path) -> bool:
         return file.parent != self.root and holds_label_files(file.parent.name)
 
-    def _has_training_split(self, of_splits: list[Path]) -> bool:
-        """Without one, a table such as `labels.csv` or `trainval.txt` has the training images."""
+    def _for_training(self, readable: list[Path], of_splits: list[Path]) -> list[Path]:
+        """Where nothing is named for training, a table of other images is for that, as `trainval.txt` is."""
         of_folders = (split_in(name)[0] for name in children(self.root)[0])
-        return "train" in (*map(self.split_of, of_splits), *of_folders)
+        if "train" in (*map(self.split_of, of_splits), *of_folders):
+            return []
+        images = {file: {image for image, _, _ in self.read[file].rows()} for file in readable}
+        held_out = {image for file in of_splits for image in images.get(file, ())}
+        return [file for file in readable if held_out.isdisjoint(images[file])]
 
     def _read(self, file: Path) -> Inventory:
         """The column of groups has no say in which tables give the labels."""
