@@ -391,7 +391,9 @@ def test_a_plugin_may_find_its_modules_from_its_own_place(tmp_path):
     assert [*map(tilt_of, (registry, Registry.of_files([tmp_path / "copy/head.py"])))] == [2, 2]
 
 
-REVERSAL = """class Reverse(torch.autograd.Function):
+REVERSAL = """__name__ = "my_notebook"
+
+class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -2 * gradient
@@ -414,5 +416,5 @@ unrelated.register(lambda: -2)
 @pytest.mark.parametrize("code", [REVERSAL, REGISTRY], ids=["reversal", "registry"])
 def test_code_counts_behind_a_functions_apply_and_in_a_registry(project, code):
     script = SCRIPT.replace("calls += 1", "calls += unrelated(output)") + code
-    assert changes(passed(script), passed(script)) == []
+    assert changes(passed(script), passed(script + "CACHE[0] = (lambda: lambda: 1)()")) == []
     assert changes(passed(script), passed(script.replace("-2", "-3"))) == ["unrelated"]

@@ -206,7 +206,8 @@ class _Reading:
     def _lists_code(self, thing: object) -> bool:
         """Tell a registry of the user's functions or classes, which is filled on import, from a cache."""
         entries = thing.values() if isinstance(thing, dict) else ()
-        homes = (_home_of(each) for each in entries if isinstance(each, type | FunctionType))
+        code = (each for each in entries if isinstance(each, type | FunctionType))
+        homes = (_home_of(each) for each in code if "<locals>" not in each.__qualname__)
         return any(home and self._is_own(home) for home in homes)
 
     def _is_own_class(self, kind: type) -> bool:
