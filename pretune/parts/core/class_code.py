@@ -256,13 +256,13 @@ def _closed_over(function: FunctionType) -> dict[str, object]:
     return values
 
 
-def _own_import(function: FunctionType, wanted: Import) -> ModuleType | None:
+def _own_import(function: Any, wanted: Import) -> ModuleType | None:
     """Import what the function would, unless it is a library."""
     spec = None if wanted.level else top_level_spec(wanted.module.partition(".")[0])
     if spec and not is_users_spec(spec):
         return None
     with suppress(Exception):  # the function may expect that, and will otherwise report it when it runs
-        imported: ModuleType = function.__builtins__["__import__"](  # type: ignore[attr-defined]
+        imported: ModuleType = function.__builtins__["__import__"](
             wanted.module, function.__globals__, None, wanted.names, wanted.level
         )
         return imported
