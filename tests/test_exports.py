@@ -101,6 +101,9 @@ DOCUMENTS = {
     "ticked.csv": quoted(
         ["filename", "file_attributes"], lambda each: [each["id"], json.dumps({"bug": {each["label"]: True}})]
     ),
+    "by_id.csv": quoted(
+        ["label", "subject"], lambda each: [each["label"], json.dumps({each["id"][1:]: {"file": f"{each['id']}.jpg"}})]
+    ),
     "python.csv": quoted(["image", "label"], lambda each: [each["id"], {"name": each["label"], "sure": each["day"]}]),
     **{f"pandas_{way}.json": FRAME.to_json(orient=way) for way in ("columns", "index", "split", "table", "values")},
     "lists.json": json.dumps(FRAME.to_dict("list")),
@@ -235,6 +238,7 @@ def test_a_folder_is_read_through_the_tables_in_its_annotations(tmp_path):
     [
         ["TRAIN", "TRAIN", "UNASSIGNED", "UNASSIGNED", "VALIDATION", "TEST"],
         ["", "", "NA", "", "val", "test"],
+        ["train", "train", "", "", "validate", "test"],
         ["train1", "train_2", "train-2", "train 3", "val1", "test2017"],
     ],
 )
@@ -294,6 +298,8 @@ def test_one_split_may_lie_in_numbered_folders_but_folds_are_refused(tmp_path):
         ("file,bug,legs", "{id},{label},{day}", "bug"),
         ("file,light,bug type", "{id},light{day},{label}", "bug type"),
         ("file,category,species", "{id},wings{day},{label}", "species"),
+        ("file,category,subcategory", "{id},wings{day},{label}", "subcategory"),
+        ("file,label,corrected_label", "{id},wings{day},{label}", "corrected_label"),
         ("file,label,name", lambda each: f"{each['id']},{each['label'][0]},{each['label']}", "name"),
     ],
 )
@@ -337,3 +343,14 @@ def test_rs_row_numbers_have_no_heading(tmp_path, delimiter):
     header, row = '"file" "species"', '"{code}{n}" "{id}.jpg" "{label}"'
     header, row = (text.replace('" "', f'"{delimiter}"') for text in (header, row))
     assert labels_of(read(put_table(lay_out(tmp_path, "{id}.jpg") / "t.txt", header, row))) == LABELS
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "trainval.txt"])
+def test_the_only_other_table_beside_a_test_table_is_for_training(tmp_path, name):
+    lay_out(tmp_path, "images/{id}.jpg")
+    put_table(tmp_path / name, "path,label", "{id}.jpg,{label}", [each for each in PHOTOS if each["n"]])
+    put_table(tmp_path / "test.csv", "path,label", "{id}.jpg,{label}", [each for each in PHOTOS if not each["n"]])
+    dataset = read(tmp_path)
+    assert (labels_of(dataset), ids_in(dataset, "test"), dataset.warnings) == (LABELS, ["p00", "p10", "p20"], [])
+    put_table(tmp_path / "predictions.csv", "path,label", "{id}.jpg,ant")
+    assert labels_of(read(tmp_path)) == LABELS

@@ -82,6 +82,8 @@ def test_a_one_hot_row_may_have_no_label(tmp_path, stray):
         (["Mild", "None", "Severe"], True),
         (["Fe", "K", "Na"], True),
         (["cat", "dog", "unknown"], True),
+        (["Not set", "cat", "dog"], True),
+        (["-999", "0", "1"], True),
     ],
 )
 def test_real_classes_that_sound_like_no_label_stay(tmp_path, classes, is_doubted):
@@ -158,6 +160,9 @@ def draw_masks(folder, place):
         ("{label}/{id}.jpg", "{label}/{id}-Segmentation.jpg"),
         ("{label}/img_{id}.jpg", "{label}/gt_{id}.bmp"),
         ("{label}/{id}.jpg", "{label}/{id}.png"),
+        ("{label}/{id}.bmp", "{label}/{id}_anno.bmp"),
+        ("{label}/{id}.jpg", "{label}/{id}_1stHO.png"),
+        ("{label}/{id}.jpg", "{label}/{id}_seg_map.png"),
         ("{label}/images/{id}.png", "{label}/masks/{id}.png"),
         ("{label}/images/{id}.png", "{label}/GroundTruth/m{n}.png"),
         ("{split}/{label}/{id}.jpg", "{split}/{label}/mask/{id}.png"),
@@ -312,3 +317,33 @@ def test_a_plain_table_comes_before_an_export_which_is_named(tmp_path):
 def test_a_table_beside_a_split_file_is_named(images, tmp_path):
     put(shutil.copytree(images, tmp_path / "copy") / "labels.csv")
     assert "these are not read: labels.csv" in read(tmp_path / "copy").warnings[0]
+
+
+def test_what_pretune_wrote_into_the_datas_folder_gives_no_labels(tmp_path):
+    put_table(lay_out(tmp_path, "{id}.jpg") / "labels.csv", "path,label", "{id}.jpg,{label}")
+    put(tmp_path / "suspected-labels.csv", "Image,Label,Likelier,select_on\np00.jpg,bee,ant,cross_validation\n")
+    put(tmp_path / "runs/first/search.json")
+    put(tmp_path / "runs/first/baselines/0000/record.json")
+    dataset = read(tmp_path)
+    assert labels_of(dataset) == LABELS
+    assert dataset.warnings == ["suspected-labels.csv is not read. It is a table of pretune's report."]
+
+
+def test_tables_inside_the_folders_that_pass_for_classes_are_named_as_tables(tmp_path):
+    for site in ("north", "south"):
+        put_table(lay_out(tmp_path / site, "{id}.jpg") / "labels.csv", "path,label", "{id}.jpg,{label}")
+    reason = "is not read. No table is looked for there. If it has the labels, give it as the data."
+    assert read(tmp_path).warnings == [f"north/labels.csv {reason}", f"south/labels.csv {reason}"]
+
+
+def test_each_suffix_is_judged_by_its_own_images(tmp_path):
+    draw_photos(draw_photos(tmp_path, "{label}/{id}.png"), "{label}/{id}_flipped.png")
+    names = [each.name for each in examples(read(draw_masks(tmp_path, "{label}/{id}_roi.png")))]
+    assert (len(names), any("roi" in name for name in names)) == (2 * len(PHOTOS), False)
+
+
+@pytest.mark.parametrize("cell", ["(none)", "<NULL>", "__none__", "unlabled", "label_nan"])
+def test_no_label_may_be_bracketed_or_misspelt(tmp_path, cell):
+    photos = with_strays(cell)
+    dataset = read(put_table(lay_out(tmp_path, "{id}.jpg", photos) / "t.csv", "id,label", "{id},{label}", photos))
+    assert (labels_of(dataset), dataset.unlabelled) == (LABELS, 4)

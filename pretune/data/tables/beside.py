@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pretune.data.files import ENDINGS, children, lies_in
 from pretune.data.inventory import Inventory
-from pretune.data.label_files import DOCUMENTS, TABLES, holds_label_files, is_label_file
+from pretune.data.label_files import DOCUMENTS, TABLES, holds_label_files, is_label_file, is_of_a_report
 from pretune.data.reading import Reading
 from pretune.data.split_names import UNLABELLED, name_words, split_in
 from pretune.data.tables.columns import NoGroupsError
@@ -82,6 +82,8 @@ class Tables:
         among = plain if self.read.keys() & plain else every
         of_splits = [file for file in among if self.split_of(file)]
         readable = [file for file in among if file in self.read]
+        if self.read.keys() & of_splits:
+            of_splits += self._for_training(readable, of_splits)
         return [*filter(_is_own, every)] or (of_splits if self.read.keys() & of_splits else readable) or every
 
     def split_of(self, file: Path) -> str | None:
@@ -91,6 +93,15 @@ class Tables:
 
     def lies_apart(self, file: Path) -> bool:
         return file.parent != self.root and holds_label_files(file.parent.name)
+
+    def _for_training(self, readable: list[Path], of_splits: list[Path]) -> list[Path]:
+        """Where nothing is named for training, a table of other images is for that, as `trainval.txt` is."""
+        of_folders = (split_in(name)[0] for name in children(self.root)[0])
+        if "train" in (*map(self.split_of, of_splits), *of_folders):
+            return []
+        images = {file: {image for image, _, _ in self.read[file].rows()} for file in readable}
+        held_out = {image for file in of_splits for image in images.get(file, ())}
+        return [file for file in readable if held_out.isdisjoint(images[file])]
 
     def _read(self, file: Path) -> Inventory:
         """The column of groups has no say in which tables give the labels."""
@@ -110,7 +121,7 @@ def _candidates(root: Path) -> list[Path]:
         for endings in (_PLAIN, DOCUMENTS):
             alike = [file for file in files if file.suffix.lower() in endings]
             found += alike if is_for_tables and len(alike) <= _MOST_IN_A_FOLDER else [*filter(_is_own, alike)]
-    return found
+    return [file for file in found if not is_of_a_report(file)]
 
 
 def _is_own(file: Path) -> bool:
