@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -50,13 +51,17 @@ def won_by_its_trial(folder, copy):
     return copy
 
 
-def test_a_winner_against_a_baseline_is_the_verdicts_own_comparison_and_needs_nothing_heavy(fresh_cli):
+def test_a_winner_against_a_baseline_is_the_verdicts_comparison_on_its_own_and_needs_nothing_heavy(fresh_cli):
     done = fresh_cli(
         "compare", SINGLE, SINGLE / "baselines/0002/prompt.safetensors", "--json", PYTHONPROFILEIMPORTTIME="1"
     )
     result, search = json.loads(done.stdout), StoredSearch.open(SINGLE)
     [expected] = [each for each in search.verdict.comparisons if each.kind == "defaults"]
-    assert interval(result["scores"]["h"]) == pytest.approx(interval(vars(expected)), abs=0.011)
+    difference, low, high = interval(result["scores"]["h"])
+    widening = NormalDist().inv_cdf(1 - 0.025 / len(search.verdict.comparisons)) / NormalDist().inv_cdf(0.975)
+    assert (difference, widening * (high - low)) == pytest.approx(
+        (expected.difference, expected.high - expected.low), abs=0.03
+    )
     assert [result["scores"][half]["a"] for half in ("base", "new", "h")] == [20.0, 24.0, 21.82]
     assert (result["a"]["name"], result["b"]["name"], result["images"]) == ("trial 3", "pre defaults", 100)
     assert result["covers"] == ["images"]

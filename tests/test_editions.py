@@ -12,6 +12,7 @@ from pretune.config.editions import EARLIER, EDITION, heading_for
 from pretune.config.layers import SHIPPED, shipped_files
 from pretune.config.spec import earlier_specs, load_spec
 from pretune.errors import InputError
+from pretune.runs.records import UNSTATED_SETTINGS
 from pretune.search.resuming import find_search
 
 STORED = Path(__file__).parent / "stored"
@@ -121,4 +122,4 @@ def test_a_submitted_search_finds_the_earlier_default_folder_on_the_head(tmp_pat
     assert find_search("sent/anchor.yaml", {}, outs)[1] == submission.out
     old = begin(Path("runs/anchor-digits-siglip-base-patch16-224-b47d03"))
     spec, folder = find_search("sent/anchor.yaml", {}, outs)
-    assert (folder, spec.identity()) == (old, load_spec("anchor", {}, edition=1).identity())
+    assert (folder, spec.identity()) == (old, load_spec("anchor", {}, edition=1).identity() | UNSTATED_SETTINGS)

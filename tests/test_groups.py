@@ -227,6 +227,12 @@ def test_a_named_group_stays_whole_across_classes(patients, look, clip_name, dat
     assert prompt.evaluate(other, all_images=True).groups == 8
 
 
+def test_exported_copies_that_name_their_source_are_one_group_whatever_they_show(tmp_path, look):
+    for at in range(24):
+        tiny.write_picture(tmp_path / "ab"[at % 2] / f"IMG_{at // 6}_jpg.rf.{at:032x}.jpg")
+    assert sorted(Counter(each.example.group for each in look(tmp_path).selection.pictures).values()) == [3] * 8
+
+
 def test_a_black_frame_in_every_named_group_does_not_make_them_one(patients, look):
     for folder in (patients / "data").glob("*/*"):
         Image.new("RGB", (16, 16)).save(folder / "black.png")

@@ -97,7 +97,7 @@ def test_the_study_spans_every_version_of_the_space_and_suits_optunas_tools(edit
 
 
 def test_the_pages_example_runs_without_torch_ray_or_mlflow(tmp_path):
-    [example] = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[1] / "docs/results.md").read_text())
+    *_, example = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[1] / "docs/results.md").read_text())
     shutil.copytree(STORED / "search-v1", tmp_path / "runs/pre")
     check = "import sys; search.winner, search.verdict; print({'torch', 'ray', 'mlflow'} & sys.modules.keys())"
     done = subprocess.run([sys.executable, "-c", example + check], cwd=tmp_path, capture_output=True, text=True)

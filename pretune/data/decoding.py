@@ -133,7 +133,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _finite(band: NDArray[Any]) -> NDArray[Any]:
-    return np.nan_to_num(band, posinf=0, neginf=0)
+    return np.asarray(np.nan_to_num(band, posinf=0, neginf=0))
 
 
 def _eight_bits(band: NDArray[Any], black: float, white: float) -> Image.Image:

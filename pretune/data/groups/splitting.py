@@ -16,6 +16,7 @@ from pretune.errors import InputError, some
 _TESTED_ONE_IN = 5
 _FEWEST_GROUPS, _MOST_BRIDGED = 3, 2
 _MARK_LETTERS = 12
+_AUGMENTED = re.compile(r"(?:^|/)(?P<source>[^/]+)\.rf\.[0-9a-f]{32}\.\w+$")  # as Roboflow exports them
 
 _Digests = dict[str, str]
 """Of the images' files, by name."""
@@ -116,7 +117,7 @@ def _merged(
         """A black frame or a title card that many named groups have does not make them one."""
         return len({(examples[at].group, folders[at]) for at in places} - {(None, None)}) > _MOST_BRIDGED
 
-    near_copies = filterfalse(is_placeholder, found.sets if found else ())
+    near_copies = filterfalse(is_placeholder, [*found.sets, *_of_one_source(examples)] if found else ())
     pairs = [(places[0], at) for places in (*named.values(), *near_copies) for at in places[1:]]
     if not pairs:
         return dict.fromkeys(example.name for example in examples)
@@ -128,6 +129,15 @@ def _merged(
         example.name: firsts.setdefault(number, example.name) if sizes[number] > 1 else None
         for example, number in zip(examples, numbers, strict=True)
     }
+
+
+def _of_one_source(examples: Sequence[Example]) -> list[list[int]]:
+    """Return the places of the augmented copies whose names tell their source, however much they were changed."""
+    sources = defaultdict[tuple[int, str], list[int]](list)
+    for at, example in enumerate(examples):
+        if name := _AUGMENTED.search(example.name):
+            sources[example.label, name["source"]].append(at)
+    return [*sources.values()]
 
 
 def _group_notes(dataset: Dataset) -> Iterator[str]:
