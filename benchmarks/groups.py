@@ -1,7 +1,7 @@
 """How well near-copies are found, what that costs, and whether a classifier's claim then holds on later photos.
 
 python benchmarks/groups.py errors DATA...
-python benchmarks/groups.py later GROCERY [--set near_copies=false]
+python benchmarks/groups.py later GROCERY [--set near_copies=false --set stratify=false]
 python benchmarks/groups.py copies DATA...
 python benchmarks/groups.py scale FOLDER 12500 25000 50000 100000
 
@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -112,12 +113,16 @@ def claims(estimates: Iterable[Estimate | None]) -> str:
 
 
 def later(grocery: Path, draws: int, overrides: dict[str, str], scratch: Path) -> None:
-    """Train on the first training photos of some products, and score on the first of the set's own test photos."""
+    """Train on the first training photos of some products, and score on the first of the set's own test photos.
+
+    A mixed draw takes any products. An alike one takes a run of them in the set's order, such as apples or juices.
+    """
     products = sorted({path.parent.relative_to(grocery / "train") for path in (grocery / "train").rglob("*.jpg")})
     products = [each for each in products if (grocery / "test" / each).is_dir()]
     print("| Draw | Groups | Test fifth | Folds | Later photos | False alarms |")
-    for seed in range(1, draws + 1):
-        drawn = random.Random(seed).sample(products, _PRODUCTS)
+    for kind, seed in product(("Mixed", "Alike"), range(1, draws + 1)):
+        first = (seed - 1) * len(products) // draws
+        drawn = random.Random(seed).sample(products, _PRODUCTS) if kind == "Mixed" else products[first:][:_PRODUCTS]
         own, new = (
             [(path, each.name) for each in drawn for path in sorted((grocery / split / each).glob("*.jpg"))[:count]]
             for split, count in (("train", _PHOTOS), ("test", _LATER_PHOTOS))
@@ -128,7 +133,7 @@ def later(grocery: Path, draws: int, overrides: dict[str, str], scratch: Path) -
         alarms = fmean(bool(each.unknown) for each in answers)
         estimates = (quality.test, quality.cross_validated)
         groups = sum(each.groups for each in estimates if each)
-        print(f"| {seed} | {groups} | {claims(estimates)} | {accuracy:.1f} | {alarms:.1%} |", flush=True)
+        print(f"| {kind} {seed} | {groups} | {claims(estimates)} | {accuracy:.1f} | {alarms:.1%} |", flush=True)
 
 
 def copies(sources: list[str], overrides: dict[str, str], scratch: Path) -> None:
