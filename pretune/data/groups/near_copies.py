@@ -46,8 +46,10 @@ _STILL, _COPY, _NEAR, _FRAME = 0.03, 0.2, 0.3, 0.5
 _CROWD, _STANDS_OUT = 6, 0.3
 _ROUNDING = 1e-3
 _SAME_COLOURS = 0.95
-# A class is made of videos if half its files have at most this share of a distant file's mismatch with the next.
-_FEWEST_FRAMES, _FRAME_SHARE, _DISTANT_PAIRS = 8, 0.7, 40
+# A class is made of videos if two thirds of its files have at most this share of a distant file's mismatch with the
+# next. Look-alikes that were photographed batch by batch reach about half.
+_FRAME_SHARE, _LEAST_IN_VIDEOS = 0.7, 2 / 3
+_FEWEST_FRAMES, _DISTANT_PAIRS = 8, 40
 _FEWEST_SETS, _STRETCHES = 3, 5
 # Where a set is not distinct, a part of it may be, if its strangers are so many times as far.
 _STRICTER, _GAP = (0.1, 0.05), 2.5
@@ -140,7 +142,7 @@ class _Search:
             if len(members) < _FEWEST_FRAMES or np.median(values) > _FRAME:
                 continue
             is_linked = values <= min(_FRAME, _FRAME_SHARE * self._distant_mismatches(label)[0])
-            if is_linked.mean() >= 0.5:
+            if is_linked.mean() >= _LEAST_IN_VIDEOS:
                 yield from (pairs[at] for at in np.flatnonzero(is_linked))
 
     def close_pairs(self, most: float) -> list[Pair]:
