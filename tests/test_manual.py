@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from PIL import Image, ImageOps
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +30,9 @@ def run(line, cli, backbone, folder):
 @pytest.mark.usefixtures("in_process", "without_onednn", "rough_probe")
 @pytest.mark.parametrize("name", ["classifier", "research"])
 def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_name, tmp_path):
-    tiny.write_folders(tmp_path / "photos", dict.fromkeys(["glass", "metal", "paper"], 15))
+    photos = tiny.write_folders(tmp_path / "photos", dict.fromkeys(["glass", "metal", "paper"], 15))
+    for path in [*photos.glob("glass/*.png")]:  # The walkthrough's photos have near-copies too.
+        ImageOps.mirror(Image.open(path)).save(path.with_stem(f"mirrored{path.stem}"))
     tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
     page, printed = (ROOT / f"docs/walkthrough-{name}.md").read_text("utf-8"), ""
     for block in BLOCK.finditer(page):
