@@ -10,11 +10,11 @@ from functools import cache
 from statistics import fmean, stdev
 
 from pretune.allocator import keep_freed_memory
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.observer import Observer
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.search.inputs import Inputs
 from pretune.training.trainer import Trainer
 
 # The anchor makes runs steady enough for a few seeds to show a difference.
@@ -34,8 +34,8 @@ def main() -> None:
     @cache
     def test_hs(views: int, precision: str) -> list[float]:
         given = {"data": arguments.data, "backbone": arguments.backbone, "views": "all", "precision": precision}
-        inputs = load_inputs(load_spec(None, given | PARAMS), Observer())
-        [draw], tower = inputs.spec.settings.draws, inputs.backbone.text.to(inputs.compute)
+        inputs = Inputs(load_definition(None, given | PARAMS), Observer()).first
+        [draw], tower = inputs.definition.settings.draws, inputs.backbone.text.to(inputs.compute)
         [task], scores = inputs.tasks([draw])[draw].values(), []
         for seed in range(arguments.seeds):
             taken = random.Random(seed).sample(task.train.views, EXACT[0])[:views]  # so that seeds differ in these too
@@ -43,7 +43,7 @@ def main() -> None:
             trainer = Trainer(inputs.fill(BUILT_IN.configure(PARAMS)), fewer, tower, seed)
             while trainer.epoch < trainer.epochs - 1:
                 trainer.advance(validate=False)
-            scores.append(trainer.product(trainer.advance()).outcome.test.h or 0)
+            scores.append(trainer.finish(trainer.advance()).test.h or 0)
         return scores
 
     print("| Views | Precision | Test H by seed | Mean | Less the exact run's, mean ± sd |")

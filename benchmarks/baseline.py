@@ -26,8 +26,9 @@ class PlainLoop:
         sentences = [f"{padding}a photo of a {name}." for name in names]
         self._ids = open_clip.tokenize(sentences, model.context_length).to(compute.device)
         self._words = self._text.token_embedding(self._ids)
-        self._poolings, frozen_text = trainer.parts.having(Part.pool), trainer.evaluator.base_candidates.frozen_text
-        self._own = [partial(part.class_vectors, frozen_text) for part in trainer.parts.having(Part.class_vectors)]
+        replacements, frozen_text = trainer.parts.replacements, trainer.evaluator.base_candidates.frozen_text
+        self._pool = replacements.pool
+        self._own = [partial(replacements.class_vectors, frozen_text)] if replacements.class_vectors else []
         self._fixed_text = trainer.evaluator.base_candidates.fixed_text
         self.optimizer = torch.optim.SGD(self.prompt.parameters(), 0.002, momentum=0.9, weight_decay=5e-4, fused=True)
 
@@ -51,8 +52,8 @@ class PlainLoop:
 
     def _images(self, pixels: Tensor, prompts: Tensor | None) -> Tensor:
         visual = self.model.visual
-        for part in self._poolings:  # the pixels are [clips, frames, 3, height, width]
-            return functional.normalize(part.pool(visual(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])), dim=-1)
+        if self._pool:  # the pixels are [clips, frames, 3, height, width]
+            return functional.normalize(self._pool(visual(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])), dim=-1)
         if prompts is None:
             return functional.normalize(visual(pixels).float(), dim=-1)
         x = visual._embeds(pixels)

@@ -23,17 +23,17 @@ from sklearn.metrics import balanced_accuracy_score
 
 import pretune
 from pretune.backbone.compute import best_compute
-from pretune.backbone.loading import load_backbone
-from pretune.config.spec import load_spec
+from pretune.backbone.loading import load_encoder
+from pretune.config.request import load_definition
 from pretune.data.dataset import Dataset, Example
 from pretune.data.draw import by_label
 from pretune.data.inspection import inspect
 from pretune.data.sources import load_dataset
+from pretune.decision.quality import calibration_error
+from pretune.decision.search import Search
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader
 from pretune.features.views import View
-from pretune.runs.decision.quality import calibration_error
-from pretune.runs.stored import StoredSearch
 
 _FEW, _SWAPPED, _SUSPECTED = 8, 0.10, 0.15
 
@@ -60,9 +60,9 @@ class Bench:
     def __init__(self, sources: list[str], overrides: dict[str, str], scratch: Path) -> None:
         self.datasets = {Path(source).name: load_dataset(source) for source in sources}
         self._overrides, self._scratch = overrides, scratch
-        settings = load_spec("classifier", overrides).settings
-        compute = best_compute(settings.precision)
-        self._reader = Reader(load_backbone(settings.backbone), compute, settings.resize, 1, as_published=False)
+        settings = load_definition("classifier", overrides).settings
+        compute = best_compute(settings.precisions)
+        self._reader = Reader(load_encoder(settings.backbone), compute, settings.resize, 1, as_published=False)
 
     def compare(self, name: str, dataset: Dataset, examples: list[Example]) -> Result:
         search, tested = self._search(dataset, examples), self.datasets | {name: dataset}
@@ -96,11 +96,11 @@ class Bench:
         swapped = generator.sample(range(len(examples)), round(_SWAPPED * len(examples)))
         for at in swapped:
             examples[at] = replace(examples[at], label=(examples[at].label + generator.randrange(1, count)) % count)
-        [answers] = self._search(dataset, examples).answers.values()
+        [answers] = self._search(dataset, examples).reviews.values()
         suspected = {answers.images[at] for at in answers.suspects[: round(_SUSPECTED * len(examples))]}
         return fmean(examples[at].location in suspected for at in swapped)
 
-    def _search(self, dataset: Dataset, examples: list[Example]) -> StoredSearch:
+    def _search(self, dataset: Dataset, examples: list[Example]) -> Search:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         with (folder / "data.csv").open("w", newline="") as file:
             rows = ([each.location, dataset.classes[each.label]] for each in examples)
@@ -109,7 +109,7 @@ class Bench:
         pretune.run_search(
             "classifier", overrides=overrides, out=folder / "out", tracking_uri=f"sqlite:///{self._scratch}/mlflow.db"
         )
-        return StoredSearch.open(folder / "out")
+        return Search.open(folder / "out")
 
     def _features(self, examples: list[Example]) -> Any:
         views = [*map(View, inspect(examples, lambda *_: None))]

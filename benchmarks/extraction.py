@@ -19,11 +19,11 @@ from workload import median_seconds, saved_model
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.features.needs import Needs
 from pretune.features.reader import BATCH, Reader
 from pretune.features.views import View
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 from pretune.search.selecting import check_data
 
 _ROUNDS, _BATCHES = 7, 3
@@ -43,15 +43,15 @@ def onnx_session(tower: torch.nn.Module, pixels: torch.Tensor, file: Path) -> An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    spec = load_spec(None, {"data": parser.parse_args().data})
+    definition = load_definition(None, {"data": parser.parse_args().data})
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["PRETUNE_CACHE"] = folder
-        shots = check_data(spec, Observer()).accepted(Observer().note).shots
+        shots = check_data(definition, Observer()).accepted(Observer().note).shots
         backbone, size = load_backbone(saved_model(Path(folder, "model"))), BATCH["cpu"]
         tower, pixels = backbone.image.module, torch.randn(size, 3, 224, 224)
         session, numbers = onnx_session(tower, pixels, Path(folder, "tower.onnx")), count()
-        reader = Reader(backbone, CPU, "backbone", 1, as_published=False)
+        reader = Reader(backbone.encoder, CPU, "backbone", 1, as_published=False)
 
         def extract() -> None:
             views = [View(shots[at % len(shots)], "reference", next(numbers)) for at in range(size * _BATCHES)]

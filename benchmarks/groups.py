@@ -31,7 +31,7 @@ from pretune.data.draw import by_label
 from pretune.data.files import is_image
 from pretune.data.groups.splitting import split_by_groups
 from pretune.data.sources import load_dataset
-from pretune.runs.decision.quality import Estimate, Quality
+from pretune.decision.quality import Estimate, Quality
 
 Rows = list[tuple[Path, str]]
 """Images with their classes."""

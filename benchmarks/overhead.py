@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 from workload import median_seconds, saved_model
 
-from pretune.config.spec import load_spec
-from pretune.runs.observer import Observer
-from pretune.runs.records import Record
+from pretune.config.request import load_definition
+from pretune.observer import Observer
 from pretune.search import driver
+from pretune.store.run import Run
 
 _TINY = {
     "embed_dim": 8,
@@ -33,17 +33,17 @@ class Stopwatch(Observer):
 
     _since = 0.0
 
-    def update(self, record: Record) -> None:
-        if record.state == "running":
+    def update(self, run: Run) -> None:
+        if run.state == "running":
             return
-        if record.role == "trial" and (record.number + 1) % _STRETCH == 0:
+        if run.role == "trial" and (run.number + 1) % _STRETCH == 0:
             seconds, memory = (time.perf_counter() - self._since) / _STRETCH, psutil.Process().memory_info().rss
             print(
-                f"| {record.number + 2 - _STRETCH} to {record.number + 1} | {seconds:.3f} s | {memory / 1e6:.0f} MB |",
+                f"| {run.number + 2 - _STRETCH} to {run.number + 1} | {seconds:.3f} s | {memory / 1e6:.0f} MB |",
                 file=sys.__stdout__,
                 flush=True,
             )
-        elif record.role == "trial":
+        elif run.role == "trial":
             return
         self._since = time.perf_counter()
 
@@ -60,7 +60,7 @@ def main() -> None:
         os.environ["PRETUNE_CACHE"] = folder
         given = {"backbone": saved_model(Path(folder, "model"), _TINY), "trials": trials, "concurrency": 1}
         given |= {"epochs": 6, "shots": 2, "encoder": ["none", "mlp"], "shared": True, "resources.cpu": 1}
-        driver.search(load_spec("encoders", given), Path(folder, "out"), None, Stopwatch())
+        driver.search(load_definition("encoders", given), Path(folder, "out"), None, Stopwatch())
 
 
 if __name__ == "__main__":

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from run_table import RATES, SPACE, read_table
 
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
 from pretune.config.settings import Settings
-from pretune.config.spec import Spec, load_spec
 from pretune.data.provenance import Provenance
+from pretune.decision.budget import rung_epochs
 from pretune.parts.core.parameter import Params
-from pretune.runs.records import Record, State
-from pretune.runs.rungs import rung_epochs
+from pretune.results import EpochScore, Result, Score
 from pretune.search.sampling import Sampling
-from pretune.training.history import Outcome, Point
-from pretune.training.scores import Score
+from pretune.store.run import Run, State
 
 # The published values, but for the longer of the table's two schedules.
 PRESET = {"epochs": 30, "context_length": 4, "lr": 0.002}
@@ -36,8 +36,8 @@ Row = dict[str, Any]
 class Table:
     """Stands in for training. A rate is rounded to the nearest one that was run."""
 
-    def __init__(self, file: Path, spec: Spec) -> None:
-        self._names = [*spec.space.searched]
+    def __init__(self, file: Path, definition: Definition) -> None:
+        self._names = [*definition.space.searched]
         self._rows = {self._key(row["params"]): row for row in read_table(file)}
 
     def row(self, params: Params) -> Row:
@@ -62,27 +62,27 @@ class Course:
         return scores[np.searchsorted(self.times, times, side="right") - 1]
 
 
-def ended(record: Record, state: State) -> Record:
-    objective = record.curve[-1].objective if state != "failed" else None
-    outcome = None if objective is None else Outcome(Score(), Score(), objective, 0, 0, None, Provenance())
-    return replace(record, state=state, outcome=outcome)
+def ended(run: Run, state: State) -> Run:
+    objective = run.curve[-1].objective if state != "failed" else None
+    result = None if objective is None else Result(Score(), Score(), objective, 0, 0, None, Provenance())
+    return replace(run, state=state, results={"data": result} if result else {})
 
 
-def presets(spec: Spec, table: Table) -> list[Record]:
-    records = []
-    for number, params in enumerate(each | PRESET for each in spec.space.baselines()):
-        curve = [Point(epoch, None, None, each) for epoch, each in enumerate(table.row(params)["curve"], 1)]
-        records.append(ended(Record("baseline", number, params, 0, curve=curve), "complete"))
-    return records
+def presets(definition: Definition, table: Table) -> list[Run]:
+    runs = []
+    for number, params in enumerate(each | PRESET for each in definition.space.baselines()):
+        curve = [EpochScore(epoch, None, None, each) for epoch, each in enumerate(table.row(params)["curve"], 1)]
+        runs.append(ended(Run("baseline", number, params, 0, curve=curve), "complete"))
+    return runs
 
 
-def replay(spec: Spec, settings: Settings, table: Table) -> Course:
-    baselines = presets(spec, table)
-    sampling, running, started = Sampling(spec.space, settings, baselines), list[Record](), 0
+def replay(definition: Definition, settings: Settings, table: Table) -> Course:
+    baselines = presets(definition, table)
+    sampling, running, started = Sampling(definition.space, settings, baselines), list[Run](), 0
     course = Course([0.0], [max((table.row(each.params) for each in baselines), key=lambda row: row["curve"][-1])])
     while sampling.remaining or running:
         while len(running) < min(_AT_ONCE, settings.trials_at_once()) and (proposal := sampling.propose(started)):
-            running.append(Record("trial", started, proposal[0], 0, proposal[1]))
+            running.append(Run("trial", started, proposal[0], 0, proposal[1]))
             sampling.hear(running[-1])
             started += 1
         for trial in [*running]:
@@ -97,18 +97,18 @@ def replay(spec: Spec, settings: Settings, table: Table) -> Course:
     return course
 
 
-def _train_an_epoch(trial: Record, row: Row, sampling: Sampling, settings: Settings) -> State | None:
+def _train_an_epoch(trial: Run, row: Row, sampling: Sampling, settings: Settings) -> State | None:
     if trial.epochs == len(row["curve"]):
         return "failed"
     objective, rungs = row["curve"][trial.epochs], rung_epochs(trial, settings)
-    trial.curve.append(Point(trial.epochs + 1, None, None, objective))
+    trial.curve.append(EpochScore(trial.epochs + 1, None, None, objective))
     if trial.epochs in rungs and not sampling.passes(trial, rungs.index(trial.epochs), objective):
         return "pruned"
     return "complete" if trial.epochs == trial.params["epochs"] else None
 
 
-def searches(spec: Spec, table: Table, count: int, **settings: Any) -> list[Course]:
-    return [replay(spec, replace(spec.settings, seed=seed, **settings), table) for seed in range(count)]
+def searches(definition: Definition, table: Table, count: int, **settings: Any) -> list[Course]:
+    return [replay(definition, replace(definition.settings, seed=seed, **settings), table) for seed in range(count)]
 
 
 def mean_curve(courses: list[Course], times: Any) -> Any:
@@ -154,13 +154,13 @@ def main() -> None:
     parser.add_argument("tables", type=Path, nargs="+")
     parser.add_argument("--searches", type=int, default=200)
     parser.add_argument("--plot", type=Path)
-    arguments, spec, results = parser.parse_args(), load_spec(SPACE, {}), {}
+    arguments, definition, results = parser.parse_args(), load_definition(SPACE, {}), {}
     print("| Data | Trials | Reached after | Ended after | Val H: presets / ours / random | Test H, less random's |")
     for file in arguments.tables:
-        table = Table(file, spec)
+        table = Table(file, definition)
         for trials in SIZES:
-            ours = searches(spec, table, arguments.searches, trials=trials)
-            random = searches(spec, table, arguments.searches, trials=trials, sampler="random", asha=False)
+            ours = searches(definition, table, arguments.searches, trials=trials)
+            random = searches(definition, table, arguments.searches, trials=trials, sampler="random", asha=False)
             results[file.stem, trials] = ours, random
             print(f"| {file.stem} | {trials} | {summary(ours, random)} |", flush=True)
     if arguments.plot:

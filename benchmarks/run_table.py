@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from pretune.allocator import keep_freed_memory
+from pretune.config.request import load_definition
 from pretune.config.space import Choice
-from pretune.config.spec import load_spec
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.observer import Observer
+from pretune.results import DivergedError
+from pretune.search.inputs import Inputs
 from pretune.seeds import derive_seed
-from pretune.training.history import DivergedError
 from pretune.training.trainer import Trainer
 
 SPACE = Path(__file__).with_name("replay") / "space.yaml"
@@ -54,10 +54,10 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(1)
-    spec = load_spec(SPACE, {"data": arguments.data, "device": "cpu"})
-    inputs, [draw] = load_inputs(spec, Observer()), spec.settings.draws
+    definition = load_definition(SPACE, {"data": arguments.data, "device": "cpu"})
+    inputs, [draw] = Inputs(definition, Observer()).first, definition.settings.draws
     [task] = inputs.tasks([draw])[draw].values()
-    space = replace(spec.space, searched=spec.space.searched | {"lr": Choice(RATES)})
+    space = replace(definition.space, searched=definition.space.searched | {"lr": Choice(RATES)})
     for number, params in [*enumerate(space.cells())][len(read_table(arguments.table)) :]:
         trainer = Trainer(inputs.fill(params), task, inputs.backbone.text, derive_seed(draw.seed, number))
         row = {"params": {name: params[name] for name in space.searched if name in params}} | trained(trainer)

@@ -25,21 +25,19 @@ from workload import class_names, median_seconds, saved_model, trainer_for
 from pretune import cli
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import best_compute
-from pretune.config.editions import earlier_file
-from pretune.config.layers import SHIPPED
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.inspection import Picture
-from pretune.features.views import Framing, View
+from pretune.features.views import View, ViewTransform
+from pretune.observer import Observer
 from pretune.parts.schedule import scheduled_rate
-from pretune.runs.observer import Observer
+from pretune.results import EpochScore
 from pretune.search.queue import SearchQueue
 from pretune.search.selecting import check_data
 from pretune.training.execution import Assignment
-from pretune.training.history import Point
 
 TRIALS, EPOCHS, _BATCH, _TEST_BATCH = 64, 50, 32, 100
 # A fixed definition, so that a better shipped space does not change the work that is timed.
-SPACE = earlier_file(SHIPPED / "encoders.yaml", 1)
+SPACE = Path(__file__).with_name("search-space.yaml")
 
 
 WORK = json.loads(Path(__file__).with_name("search-work.json").read_text())
@@ -49,7 +47,7 @@ _CLASSES, _STEPS_AN_EPOCH, _EXPERT_STEPS = 5, 2, 2
 def replay(data: str, backbone: str, out: str) -> None:
     """Run the real command, with only the choice of trials and of where they stop taken from the file."""
 
-    def goes_on(queue: SearchQueue, run: Assignment, point: Point) -> bool:
+    def goes_on(queue: SearchQueue, run: Assignment, point: EpochScore) -> bool:
         return run.key[0] != "trial" or point.epoch < WORK[run.key[1]]["epochs"]
 
     SearchQueue.goes_on = goes_on  # type: ignore[assignment, method-assign]
@@ -99,16 +97,16 @@ def plain_run(data: str, backbone: str, epochs: int) -> float:
 
     With fewer epochs than a trial has, the others are extrapolated.
     """
-    selection = check_data(load_spec(None, {"data": data}), Observer()).accepted(Observer().note)
+    selection = check_data(load_definition(None, {"data": data}), Observer()).accepted(Observer().note)
     compute, classes = best_compute(), selection.classes
     model = open_clip.create_model(backbone, device=compute.device).eval().requires_grad_(False)
     trainer = trainer_for(model, classes.base_count, compute, method="pre")
     assert trainer.task.image_tower
-    framing = Framing(trainer.task.image_tower.preprocess, 1, as_published=False)
+    transform = ViewTransform(trainer.task.image_tower.preprocess, 1, as_published=False)
 
     def pixels(pictures: list[Picture], augment: str = "none", view: int = 0) -> Tensor:
-        clips = np.concatenate([framing.clip(View(picture, augment, view)) for picture in pictures])
-        return framing.preprocess.normalise(torch.tensor(clips, device=compute.device))
+        clips = np.concatenate([transform.clip(View(picture, augment, view)) for picture in pictures])
+        return transform.preprocess.normalise(torch.tensor(clips, device=compute.device))
 
     start, loop = time.perf_counter(), PlainLoop(model, trainer, classes.base, compute)
     for epoch in range(1, epochs + 1):

@@ -17,10 +17,10 @@ import numpy as np
 from scipy import stats
 
 from pretune.allocator import keep_freed_memory
+from pretune.config.request import load_definition
 from pretune.config.space import Choice
-from pretune.config.spec import load_spec
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.observer import Observer
+from pretune.search.inputs import Inputs
 from pretune.seeds import derive_seed
 from pretune.training.group import TrainerGroup
 
@@ -32,17 +32,17 @@ def read_log(log: Path) -> list[dict[str, Any]]:
 
 
 def train(data: str, log: Path, space: str, count: int) -> None:
-    spec = load_spec(space, {"data": data, "select_on": "base_folds", "confirm": False})
-    inputs, [draw] = load_inputs(spec, Observer()), spec.settings.draws
+    definition = load_definition(space, {"data": data, "select_on": "base_folds", "confirm": False})
+    inputs, [draw] = Inputs(definition, Observer()).first, definition.settings.draws
     tasks, tower = inputs.tasks([draw])[draw], inputs.backbone.text.to(inputs.compute)
     for number in range(len(read_log(log)), count):
         generator, seed = random.Random(number), derive_seed(draw.seed, number)
         choices = {
             name: generator.choice(each.values)
-            for name, each in spec.space.searched.items()
+            for name, each in definition.space.searched.items()
             if isinstance(each, Choice)
         }
-        every = [*spec.space.configurations(generator)]
+        every = [*definition.space.configurations(generator)]
         params = inputs.fill(
             next(each for each in every if all(each.get(name, value) == value for name, value in choices.items()))
         )
@@ -52,13 +52,13 @@ def train(data: str, log: Path, space: str, count: int) -> None:
         )
         curve = [whole.advance(CURVE_EPOCHS) for _ in range(params["epochs"])]
         *_, held_out = (folds.advance() for _ in range(params["epochs"]))
-        [product] = whole.products().values()
+        [product] = whole.results().values()
         run = {
             "params": params,
             "curve": {point.epoch: point.objective for point in curve if point.objective is not None},
-            "val": asdict(product.outcome.val),
-            "folds": asdict(held_out.val or product.outcome.val),
-            "test": asdict(product.outcome.test),
+            "val": asdict(product.val),
+            "folds": asdict(held_out.val or product.val),
+            "test": asdict(product.test),
         }
         with log.open("a") as file:
             print(json.dumps(run), file=file)

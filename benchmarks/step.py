@@ -17,6 +17,7 @@ from workload import class_names, median_seconds, random_clips, random_model, st
 from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU, best_compute
 from pretune.backbone.linear import FrozenLinear
+from pretune.backbone.names import Precisions
 from pretune.training.cost import measure
 
 CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip", "maple", 50), ("siglip", "pre", 5))
@@ -49,7 +50,9 @@ def compare(model: Any, method: str, classes: int) -> str:
     fast = median_seconds(step, 11)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         same_library = median_seconds(step, 5)
-    halved = median_seconds(step_of(trainer_for(model, classes, best_compute("bfloat16", gpu=False), method=method)), 5)
+    halved = median_seconds(
+        step_of(trainer_for(model, classes, best_compute(Precisions("bfloat16"), gpu=False), method=method)), 5
+    )
     return (
         f"{method}, {classes} classes, batch {len(labels)} | {whole:.2f} s | {text_only:.2f} s | {fast:.3f} s "
         f"| {whole / fast:.1f} | {text_only / fast:.1f} | {whole / same_library:.1f} | {halved:.3f} s | {error:.0e} |"

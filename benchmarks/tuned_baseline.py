@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import OptimizerPart
 from pretune.training.trainer import Trainer
 
 
@@ -40,12 +40,12 @@ class PlainTuning:
 
     def __init__(self, model: Any, trainer: Trainer, names: list[str]) -> None:
         self._frozen, self._model, self._trainer = model, copy.deepcopy(model), trainer
-        self._part: Any = trainer.parts.having(Part.changes)[0]
+        self._part: Any = next(part for part in trainer.parts if part.family == "tuning")
         self._ids = open_clip.tokenize([f"a photo of a {name}." for name in names])
         self._frozen_text = model.encode_text(self._ids, normalize=True)
         self._blocks = {"image": self._model.visual.transformer.resblocks, "text": self._model.transformer.resblocks}
         self._lora = nn.ModuleDict()
-        self.optimizer = trainer.parts.having(Part.optimizer_for)[0].optimizer_for(self._trained())
+        self.optimizer = trainer.parts.the(OptimizerPart).optimizer_for(self._trained())
 
     def step(self, pixels: Tensor, labels: Tensor) -> Tensor:
         self.optimizer.zero_grad()
@@ -72,8 +72,8 @@ class PlainTuning:
         model, ids, scale = self._model, self._ids, self._model.logit_scale.exp()
         tokens = self._through("image", model.visual._embeds(pixels))
         image = functional.normalize(model.visual.ln_post(tokens[:, 0]) @ model.visual.proj)
-        for part in self._trainer.parts.having(Part.step_classes):
-            kept = part.step_classes(image, labels)
+        if step_classes := self._trainer.parts.replacements.step_classes:
+            kept, _ = step_classes(image, labels)
             ids, labels = ids[kept], torch.searchsorted(kept, labels)
         words = self._through("text", model.token_embedding(ids) + model.positional_embedding)
         inserted = words.shape[1] - ids.shape[1]

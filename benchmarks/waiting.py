@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
 
 PRETUNE = [sys.executable, "-m", "pretune"]
 _REPEATS = 5
@@ -40,7 +40,7 @@ def first_classifier(data: Path, out: Path) -> tuple[float, float]:
         while not (out / "search.json").exists() and search.poll() is None:
             time.sleep(0.05)
         encoded = time.perf_counter() - start
-        while not StoredSearch.open(out).winner and search.poll() is None:
+        while not Search.open(out).winner and search.poll() is None:
             time.sleep(0.05)
         usable = time.perf_counter() - start
         search.send_signal(signal.SIGINT)

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretune.config.spec import Spec, load_spec
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
+from pretune.observer import Observer
 from pretune.parts.core.part import Part
-from pretune.runs.observer import Observer
 
 if TYPE_CHECKING:
     from pretune.analysis.loaded import LoadedSearch
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def run_search(
-    space: str | Path,
+    space: str | Path | None = None,
     *,
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
@@ -27,14 +28,17 @@ def run_search(
     address: str | None = None,
     parts: Sequence[type[Part]] = (),
 ) -> "SearchResult":
-    """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`."""
-    from pretune.search.resuming import find_search
+    """Run, resume or extend a search, as `pretune search` does. `overrides` takes the keys of `--set`.
 
-    spec, folder = find_search(space, overrides or {}, [Path(out)] if out else [], parts=parts)
-    _warn_of(spec)
+    Without a `space`, it goes on with the definition that `out` holds.
+    """
+    from pretune.search.resolving import resolve
+
+    definition, folder = resolve(space, overrides or {}, Path(out) if out else None, parts=parts)
+    _warn_of(definition)
     from pretune.search.driver import search
 
-    return search(spec, folder, tracking_uri, Observer(), address)
+    return search(definition, folder, tracking_uri, Observer(), address)
 
 
 def run_training(
@@ -46,11 +50,11 @@ def run_training(
     parts: Sequence[type[Part]] = (),
 ) -> "RunResult":
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
-    spec = load_spec(config, overrides or {}, searching=False, parts=parts)
-    _warn_of(spec)
-    from pretune.search.single import train
+    definition = load_definition(config, overrides or {}, searching=False, parts=parts)
+    _warn_of(definition)
+    from pretune.search.driver import train
 
-    return train(spec, Path(out) if out else None, tracking_uri, Observer())
+    return train(definition, Path(out) if out else None, tracking_uri, Observer())
 
 
 def load_prompt(
@@ -74,6 +78,6 @@ def load_search(folder: str | Path) -> "LoadedSearch":
     return LoadedSearch(folder)
 
 
-def _warn_of(spec: Spec) -> None:
-    for warning in spec.warnings:
+def _warn_of(definition: Definition) -> None:
+    for warning in definition.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -180,13 +180,15 @@ class NameList:
 
 
 class Span:
-    """A lower and a higher number."""
+    """A lower and a higher number, or the word `each`."""
 
     def parse(self, text: str) -> Value:
-        raise _refusal(self, text)
+        if text.lower() != "each":
+            raise _refusal(self, text)
+        return "each"
 
     def __str__(self) -> str:
-        return "two numbers in brackets, the lower first, such as [0, 4095]"
+        return "two numbers in brackets, the lower first, such as [0, 4095], or each"
 
 
 class FileList:

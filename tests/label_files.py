@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from pretune.cli.flags import overrides
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.dataset import SPLITS
 from pretune.data.sources import load_dataset
 
@@ -38,8 +38,8 @@ def put_table(file, header, row, photos=PHOTOS):
 
 def read(data, *assignments):
     """Read some data as the command line does, with the values of `--set`."""
-    spec = load_spec(None, overrides([*assignments], data=str(data)))
-    return load_dataset(str(data), spec.settings.reading)
+    definition = load_definition(None, overrides([*assignments], data=str(data)))
+    return load_dataset(str(data), definition.settings.reading)
 
 
 def advised(message):

@@ -99,7 +99,7 @@ def text_feature(stock, frame, sentence, context=None, deep=None, own=None, inse
 
 def class_vectors(stock, frame, parts, names):
     """Return TCP's layer and vectors for each class."""
-    for part in parts.having(Part.class_vectors):
+    for part in (part for part in parts if part.replacements().class_vectors):
         first, _, second, _ = part.weights
         sentences = [frame.encode(part.template.format(name.replace("_", " "))) for name in names]
         hidden = first(normalize(torch.stack([text_feature(stock, frame, each) for each in sentences])))

@@ -11,16 +11,28 @@ from PIL import Image
 from rich.console import Console
 from watching import Spy
 
+from pretune.config.settings import DEFAULTS, SETTINGS
+from pretune.data.listing import Listing
 from pretune.data.provenance import Provenance
+from pretune.decision.search import Search
+from pretune.features.variant import VARIED
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.leaderboard import summary
 from pretune.report.page.writing import write_report
-from pretune.runs.folder import SearchFolder
-from pretune.runs.records import Listing, Manifest, Record, SpaceVersion
-from pretune.runs.stored import StoredSearch
+from pretune.results import (
+    Balanced,
+    Cost,
+    EpochScore,
+    FullResult,
+    Predictions,
+    Score,
+    harmonic_mean,
+    tie_broken,
+)
+from pretune.store.folder import SearchFolder
+from pretune.store.manifest import Manifest, SpaceVersion
+from pretune.store.run import Run
 from pretune.training.cost import cost_refusal
-from pretune.training.history import Cost, HeldOut, Outcome, Point, Product
-from pretune.training.scores import Balanced, Score, harmonic_mean, tie_broken
 
 ZERO_SHOT = {"method": "zeroshot", "template": "a <i>{}</i> $^$"}
 LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(8)], [0, 0, 1, 1, 2, 2, 3, 3])
@@ -33,7 +45,7 @@ class Page(HTMLParser):
     def __init__(self, folder, **options):
         super().__init__()
         self.tags, self.text, self._section, self.spy = [], {"": ""}, "", Spy()
-        self.files = write_report(StoredSearch.open(folder), options.pop("out", None), self.spy, **options)
+        self.files = write_report(Search.open(folder), options.pop("out", None), self.spy, **options)
         self.feed(self.files[0].read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -62,13 +74,35 @@ class Page(HTMLParser):
 def terminal(folder):
     """Return the closing summary, with single spaces between its columns."""
     console = Console(file=io.StringIO(), width=200, markup=False)
-    console.print(*summary(StoredSearch.open(folder)), sep="")
+    console.print(*summary(Search.open(folder)), sep="")
     return "\n".join(" ".join(line.split()) for line in console.file.getvalue().splitlines())
 
 
 def pre(**given):
     """Return a configuration, of PRE unless another method is given."""
     return BUILT_IN.configure({"method": "pre", "epochs": 6, "lr": 0.01} | given) | given
+
+
+def manifest_of(datasets, given, *, earlier=(), **more):
+    """Return one with these settings and parameters, which expects no baseline."""
+    parameters = {
+        key: value for key, value in given.items() if key not in SETTINGS or (isinstance(value, list) and key in VARIED)
+    }
+    settings = DEFAULTS | {
+        key: value[0] if key in parameters else value for key, value in given.items() if key in SETTINGS
+    }
+    return Manifest(
+        search_id="id",
+        name="search",
+        settings=settings,
+        spaces=[SpaceVersion(each, 86_400 * day) for day, each in enumerate([*earlier, parameters])],
+        planned=given.get("trials", 2),
+        datasets=datasets,
+        fingerprints={name: {"16/1": name} for name in datasets},
+        backbones={settings["backbone"]: ""},
+        provenance=Provenance(select_on=settings["select_on"]),
+        **more,
+    )
 
 
 def by_hand(path, listings=None, *, earlier=(), manifest=None, **settings):
@@ -78,11 +112,9 @@ def by_hand(path, listings=None, *, earlier=(), manifest=None, **settings):
     """
     folder, listings = SearchFolder(path), listings or {"toy": LISTING}
     identity = {"data": [*listings], "method": "pre", "epochs": 6, "lr": [0.01, 0.1]} | settings
-    provenance = Provenance(select_on=settings.get("select_on", "val"))
-    planned, metric = settings.get("trials", 2), settings.get("objective", "h")
-    stored = Manifest("id", identity, "", "", {}, provenance, [*listings], {}, {}, planned, **manifest or {})
-    versions = [SpaceVersion(each, 86_400 * day) for day, each in enumerate([*earlier, stored.parameters])]
-    folder.save_manifest(replace(stored, spaces=versions), listings)
+    stored = manifest_of([*listings], identity, earlier=earlier, **manifest or {})
+    provenance, metric = stored.provenance, settings.get("objective", "h")
+    folder.save_manifest(stored, listings)
 
     def score(base=None, new=None):
         if not new:
@@ -90,21 +122,25 @@ def by_hand(path, listings=None, *, earlier=(), manifest=None, **settings):
         return Score(float(base), float(new), round(harmonic_mean(base, new), 2), min(base, new) - 10.0)
 
     def add(role, number, val, test=(), *, params=None, state="complete", epochs=6, given=None, gflops=None, **more):
-        record = Record(role, number, params or pre(), more.get("draw", 1), **{"shots": 16, "draw": 1} | more)
-        cost, products = gflops and Cost(round(gflops * 1e9)), {}
+        if (source := more.pop("source", None)) is not None:
+            more["sources"] = [("trial", source)]
+        run = Run(role, number, params or pre(), more.get("draw", 1), **{"shots": 16, "draw": 1} | more)
+        cost, results = gflops and Cost(round(gflops * 1e9)), {}
         if val:
             figure, tests = getattr(score(*val), metric) or float(val[0]), test if isinstance(test, list) else [test]
             objective = tie_broken(figure, 0.5)
-            record.curve = [Point(epoch, 1.0, score(*val), objective) for epoch in range(1, epochs + 1)]
+            run.curve = [EpochScore(epoch, 1.0, score(*val), objective) for epoch in range(1, epochs + 1)]
             for (name, listing), each in zip(listings.items(), tests, strict=True):
                 balanced = None if val[1:] else Balanced(figure, each[0] - 1.0)
-                outcome = Outcome(score(*val), score(*each), objective, 1, 1, balanced, provenance, cost)
-                answers = (given or listing.labels) if each else []
-                products[name] = Product(outcome, None, answers, among_all=answers if metric == "all" else [])
+                answers = np.array(given or listing.labels)
+                tested = Predictions(answers, answers if metric == "all" else None) if each and len(answers) else None
+                results[name] = FullResult(
+                    score(*val), score(*each), objective, 1, 1, balanced, provenance, cost, tested=tested
+                )
         elif cost:
-            state, record.error = "failed", cost_refusal(cost, settings["max_gflops"])
-        record.end(state, products)
-        folder.save(replace(record, started=record.ended - 1), products)
+            state, run.failure, run.error = "failed", "too_costly", cost_refusal(cost, settings["max_gflops"])
+        run.end(state, results)
+        folder.save(replace(run, started=run.ended - 1), results)
 
     return add
 
@@ -178,5 +214,6 @@ def classifier(path):
     listing = Listing(names, 12, [], [], pool=[f"{at}.png" for at in range(24)], pool_labels=labels)
     by_hand(path, {"toy": listing}, select_on="cross_validation", base_classes="all", trials=1)("trial", 0, (96,), (1,))
     folder, sure = SearchFolder(path), np.full(24, 0.8, np.float32)
-    [trial] = folder.records()
-    folder.save(trial, {"toy": Product(trial.outcome, None, [], HeldOut(np.array([1, *labels[1:]]), sure, sure))})
+    [trial] = folder.runs()
+    held_out = Predictions(np.array([1, *labels[1:]]), None, sure, sure)
+    folder.save(trial, {"toy": FullResult(**vars(trial.result), held_out=held_out)})

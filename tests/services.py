@@ -14,8 +14,8 @@ from pathlib import Path
 
 from processes import Program, free_port, listens
 
-from pretune.cluster.joined_ray import PACKAGE
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT
+from pretune.paths import PACKAGE
 
 BIN = Path(sys.executable).parent
 _STORE_BYTES = 200_000_000

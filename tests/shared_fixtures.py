@@ -27,13 +27,13 @@ from pretune.backbone.loading import load_backbone
 from pretune.cli import main
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.local_ray import local_ray
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.classes import plain
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader
 from pretune.features.texts import description_features
+from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.observer import Observer
 from pretune.search.selecting import check_data
 from pretune.tracking import database
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
@@ -200,7 +200,7 @@ def folders(tmp_path):
 @pytest.fixture(scope="session")
 def look():
     """Return what `pretune data` finds."""
-    return lambda data, **settings: check_data(load_spec(None, {"data": data, **settings}), Observer())
+    return lambda data, **settings: check_data(load_definition(None, {"data": data, **settings}), Observer())
 
 
 @pytest.fixture(scope="session")
@@ -222,10 +222,16 @@ def deep_siglip(tmp_path_factory):
 def make_task(images, look):
     def make(backbone, folder=images, needs=None, *, augment="light", views=2, resize="backbone", progress=None):
         selection = look(folder).accepted(Observer().note)
-        reader = Reader(backbone, CPU, resize, 4, selection.dataset.benchmark)
+        reader = Reader(backbone.encoder, CPU, resize, 4, selection.dataset.benchmark)
         progress = progress or (lambda done, total: None)
         return build_task(
-            selection, reader, needs or [Needs(features=True)], augment=augment, views=views, progress=progress
+            selection,
+            backbone,
+            reader,
+            needs or [Needs(features=True)],
+            augment=augment,
+            views=views,
+            progress=progress,
         )
 
     return make

@@ -21,7 +21,7 @@ import tiny
 from processes import PRETUNE, Program
 from watching import checksum
 
-from pretune.runs.folder import SearchFolder
+from pretune.store.folder import SearchFolder
 from pretune.tracking.store import connect
 
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
@@ -52,7 +52,7 @@ def audit(result, trials):
     assert sorted(run.info.run_id for run in logged) == sorted(run["run_id"] for run in runs)
     assert store.client.search_runs([store.experiment_id], "attributes.status = 'RUNNING'") == []
     metrics = {run.info.run_id: run.data.metrics for run in logged}
-    curves = {(record.role, record.number): record.curve for record in SearchFolder(Path(result["out"])).records()}
+    curves = {(record.role, record.number): record.curve for record in SearchFolder(Path(result["out"])).runs()}
     for run in runs:
         _audit_run(store.client, run, metrics[run["run_id"]], curves[run["role"], run["number"]])
     assert [*Path(result["out"]).rglob("*.partial"), *Path(result["out"]).rglob("checkpoint*")] == []
@@ -105,7 +105,7 @@ class Soak:
         assert "Traceback" not in search.stderr, search.stderr
         self._check_kept()
         self.signals[number.name] += 1
-        self.cut_short.append(sum(record.state == "running" for record in SearchFolder(self._out).records()))
+        self.cut_short.append(sum(run.state == "running" for run in SearchFolder(self._out).runs()))
         print(f"{number.name} after: {search.stderr.splitlines()[-1 - (number != signal.SIGKILL)][:80]}", flush=True)
 
     def finish(self, edit=None):

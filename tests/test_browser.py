@@ -25,9 +25,9 @@ from selenium.webdriver.support.wait import WebDriverWait
 from services import MlflowServer
 from watching import Spy
 
-from pretune.config.spec import load_spec
-from pretune.runs.naming import label
+from pretune.config.request import load_definition
 from pretune.search import driver
+from pretune.store.run import label
 from pretune.tracking import buffered
 from pretune.tracking.ui import serve
 from pretune.training.in_process import InProcessExecutor
@@ -136,8 +136,10 @@ def page(tmp_path_factory):
 @pytest.fixture(scope="module")
 def search(clip_name, images):
     def search(out, tracking_uri, observer=None, space="encoders", **overrides):
-        spec = load_spec(space, {"data": images, "backbone": clip_name, "views": 2, "concurrency": 1} | overrides)
-        return driver.search(spec, out, tracking_uri, observer or Spy(), executor=InProcessExecutor(gpu=False))
+        definition = load_definition(
+            space, {"data": images, "backbone": clip_name, "views": 2, "concurrency": 1} | overrides
+        )
+        return driver.search(definition, out, tracking_uri, observer or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
 
@@ -147,8 +149,8 @@ def watched(search, page, tmp_path_factory):
     """A search, the `pretune ui` that was started in the middle of its first trial, and what that showed then."""
     home, seen = tmp_path_factory.mktemp("watched"), SimpleNamespace()
 
-    def look(record):
-        if (label(record), record.epochs) != ("trial 0", 6):
+    def look(run):
+        if (label(run), run.epochs) != ("trial 0", 6):
             return
         ui = stack.enter_context(Program([*PRETUNE, "ui", home / "out"], home / "ui.log"))
         ui.awaits(lambda: ui.stdout.endswith("\n"))

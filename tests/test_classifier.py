@@ -20,16 +20,16 @@ from test_report import AWKWARD, Page
 from watching import Spy
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.quality import Estimate, Quality, calibration_error
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
 from pretune.report.page.classifier import outlook
 from pretune.report.wording import classifier_headline
-from pretune.runs.decision.quality import Estimate, Quality, calibration_error
-from pretune.runs.stored import StoredSearch
+from pretune.results import CurvePoint
 from pretune.search import driver
 from pretune.training.calibrating import calibration_of, fit_temperature
-from pretune.training.history import CurvePoint
 from pretune.training.in_process import InProcessExecutor
 
 SIZES = {"cat": 30, "dog": 30, "owl": 20, "red_fox": 12}
@@ -41,10 +41,12 @@ pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.use
 @pytest.fixture(scope="module")
 def search(clip_name, tracking_uri):
     def search(data, out, spy=None, **overrides):
-        spec = load_spec("classifier", {"data": data, "backbone": clip_name, "trials": 1, **QUICK, **overrides})
+        definition = load_definition(
+            "classifier", {"data": data, "backbone": clip_name, "trials": 1, **QUICK, **overrides}
+        )
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pretune.training.probe._ITERATIONS", 5)
-            return driver.search(spec, out, tracking_uri, spy or Spy(), executor=InProcessExecutor(gpu=False))
+            return driver.search(definition, out, tracking_uri, spy or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
 
@@ -128,11 +130,11 @@ def test_heads_run_first_without_the_executor_and_a_stop_leaves_a_classifier(cli
         def run(self, queue, workload):
             raise KeyboardInterrupt
 
-    spec = load_spec("classifier", {"data": photos, "backbone": clip_name, "trials": 6})
+    definition = load_definition("classifier", {"data": photos, "backbone": clip_name, "trials": 6})
     with pytest.raises(KeyboardInterrupt):
-        driver.search(spec, tmp_path, tracking_uri, spy := Spy(), executor=Stop())
+        driver.search(definition, tmp_path, tracking_uri, spy := Spy(), executor=Stop())
     assert spy.started[:2] == ["zero-shot", "trial 0"]
-    trials = [each for each in StoredSearch.open(tmp_path).records if each.role == "trial"]
+    trials = [each for each in Search.open(tmp_path).runs if each.role == "trial"]
     assert [(each.state, each.params["head"]) for each in trials[2:]] == [
         ("complete", head) for head in ("kernel", "gda", "linear")
     ]
@@ -151,20 +153,23 @@ def test_every_run_is_in_mlflow_once_and_a_prompt_takes_the_same_steps_on_any_da
 @pytest.mark.parametrize("shots", [3, 500])
 def test_total_steps_do_not_follow_the_shots(make_trainer, shots):
     [schedule] = [part for part in make_trainer(total_steps=90).parts if part.name == "schedule"]
-    assert schedule.pace(torch.arange(shots) % 3, shots).steps * schedule.epochs == 90
+    assert schedule.schedule(torch.arange(shots) % 3, shots).steps * schedule.epochs == 90
 
 
 @pytest.mark.parametrize(("mended", "winner"), [(1, 0), (12, 1)])
 def test_a_later_trial_wins_only_by_more_than_noise(done, tmp_path, mended, winner):
-    search = StoredSearch.open(shutil.copytree(done.out, tmp_path / "out"))
-    [(name, listing)], trials = search.listings.items(), [run for run in search.records if run.role == "trial"][:2]
+    search = Search.open(shutil.copytree(done.out, tmp_path / "out"))
+    [(name, listing)], trials = search.listings.items(), [run for run in search.runs if run.role == "trial"][:2]
     for run, mistakes in zip(trials, (12, 12 - mended), strict=True):
         predicted = np.array([*listing.pool_labels, *listing.labels])
         predicted[:mistakes] += 1
         held_out = replace(search.folder.held_out(run, name), predicted=predicted)
-        np.savez(search.folder.folder_of(run) / "held-out.npz", **vars(held_out))
-        run.outcome = replace(run.outcome, objective=100 - mistakes)
-    search = replace(search, records=trials)
+        np.savez(
+            search.folder.folder_of(run) / "held-out.npz",
+            **{key: each for key, each in vars(held_out).items() if each is not None},
+        )
+        run.results = {name: replace(run.result, objective=100 - mistakes)}
+    search = replace(search, runs=trials)
     assert (search.best.number, search.winner.number, search.verdict.best.trial) == (1, winner, winner)
 
 
@@ -192,11 +197,13 @@ def test_it_goes_with_views_confirmation_and_several_data_sets(search, photos, f
 
 
 def test_overrides_that_suited_the_first_recipe_still_mean_what_they_did():
-    assert load_spec("classifier", {"sampler": "grid", "lr": 0.01}).settings.trials > 1
-    assert "total_steps" not in load_spec("classifier", {"epochs": 5}).space.fixed
+    assert load_definition("classifier", {"sampler": "grid", "lr": 0.01}).settings.trials > 1
+    assert "total_steps" not in load_definition("classifier", {"epochs": 5}).space.fixed
     given = {"encoder": "mlp", "regularizer": "none", "lr": 0.1}
-    assert load_spec("classifier", given, searching=False).space.fixed.items() >= (given | {"method": "pre"}).items()
-    assert load_spec("classifier", {}, searching=False).space.fixed["method"] == "frozen"
+    assert (
+        load_definition("classifier", given, searching=False).space.fixed.items() >= (given | {"method": "pre"}).items()
+    )
+    assert load_definition("classifier", {}, searching=False).space.fixed["method"] == "frozen"
 
 
 def test_the_headline_says_when_its_test_images_lack_classes():
@@ -207,11 +214,14 @@ def test_the_headline_says_when_its_test_images_lack_classes():
 
 def test_halves_or_a_protocol_given_later_turn_cross_validation_off():
     for overrides in ({"base_classes": "half"}, {"protocol": "paper"}):
-        spec = load_spec("classifier", overrides)
-        assert (spec.settings.select_on, "cross_validation is dropped" in " ".join(spec.notes)) == ("val", True)
-    assert load_spec("encoders", {"select_on": "cross_validation"}).settings.base_classes == "all"
+        definition = load_definition("classifier", overrides)
+        assert (definition.settings.select_on, "cross_validation is dropped" in " ".join(definition.notes)) == (
+            "val",
+            True,
+        )
+    assert load_definition("encoders", {"select_on": "cross_validation"}).settings.base_classes == "all"
     with pytest.raises(InputError, match="base_classes: it does not go with"):
-        load_spec("encoders", {"select_on": "cross_validation", "base_classes": "half"})
+        load_definition("encoders", {"select_on": "cross_validation", "base_classes": "half"})
 
 
 @pytest.mark.parametrize("temperature", [0.2, 1, 30])
@@ -285,7 +295,7 @@ def test_the_outlook_follows_the_curve(scores, says):
 
 
 def test_the_report_has_the_held_out_answers_and_the_wrong_labels_first(done, photos):
-    page, [answers] = Page(Path(done.out)), StoredSearch.open(Path(done.out)).answers.values()
+    page, [answers] = Page(Path(done.out)), Search.open(Path(done.out)).reviews.values()
     assert [*page.text][1:] == [
         *("verdict", "confusion-matrix", "each-class", "reliability", "would-more-images-help?"),
         *("worst-mistakes", "suspected-labels", "leaderboard", "settings"),
@@ -322,13 +332,13 @@ def test_grown_data_begins_a_round_that_encodes_only_what_is_new(search, tmp_pat
     )
     first = search(data, out, trials=4, class_names={"p": "pig"})
     before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
-    [old] = StoredSearch.open(out).listings.values()
+    [old] = Search.open(out).listings.values()
 
     tiny.write_folders(data, dict.fromkeys(["p", "q", "r", "s"], 5), prefix="later")
     encoded, spy = [], Spy()
     spy.images = lambda doing, done, total: doing.startswith("Encoding") and encoded.append(total)
     second = search(data, out, spy, trials=2, class_names={"p": "pig", "s": "sheep"})
-    [new] = StoredSearch.open(out).listings.values()
+    [new] = Search.open(out).listings.values()
     assert (second.round, set(encoded), len(second.trials)) == (2, {20}, 2)
     assert any("round 2 begins" in note for note in spy.notes)
     assert set(old.images) <= set(new.images)

@@ -15,9 +15,9 @@ from processes import PRETUNE, Program, until
 from services import Cluster, MlflowServer, require_loopback_only, start_postgres, start_s3
 from soak import ROLES, audit, essence, finished
 
-from pretune.config.spec import load_spec
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
+from pretune.observer import Observer
 from pretune.search import driver
 from pretune.search.results import RunResult
 from pretune.tracking.parent import find_parent
@@ -99,12 +99,12 @@ def user(tmp_path):
 
 def as_left(out, tracking_uri):
     """Return a search's result. Running the search again for it would send MLflow whatever it lacks."""
-    search, store = StoredSearch.open(out), connect(tracking_uri)
+    search, store = Search.open(out), connect(tracking_uri)
     parent_id = find_parent(store, search.manifest).info.run_id
     children = find_runs(store, f"tags.`mlflow.parentRunId` = '{parent_id}'")
     ids = {(run.data.tags["pretune.role"], int(run.data.tags["pretune.number"])): run.info.run_id for run in children}
     result = {"out": out, "tracking_uri": tracking_uri, "run_id": parent_id} | {role: [] for role in ROLES}
-    for record in search.records:
+    for record in search.runs:
         run = RunResult.of(record, search.folder, lambda each, _: ids[each.role, each.number])
         result[f"{record.role}s"].append(asdict(run))
     return result
@@ -155,8 +155,8 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     (user.marks / "hurry").touch()
     last = submit(second).ends(0)
     assert "runs were fetched from s3://searches/mine/" in last.stderr
-    search = StoredSearch.open(second.home / job["out"])
-    assert [(record.role, record.state) for record in search.records][2:] == [("trial", "complete")] * 8
+    search = Search.open(second.home / job["out"])
+    assert [(run.role, run.state) for run in search.runs][2:] == [("trial", "complete")] * 8
     assert kept
     assert {file: (search.folder.path / file).read_bytes() for file in kept} == kept
 
@@ -164,7 +164,7 @@ def test_a_job_uses_both_workers_and_survives_a_stop_and_the_loss_of_its_head(us
     options = ["--tracking-uri", services.mlflow, "--set", "storage=s3://searches/mine", "--json"]
     result = json.loads(user.start("search", *user.search, *options, **services.aws).ends(0).stdout)
     audit(result, 8)
-    assert StoredSearch.open(Path(result["out"])).records == search.records
+    assert Search.open(Path(result["out"])).runs == search.runs
 
 
 def test_a_job_takes_descriptions_a_loss_hidden_states_and_two_backbones_to_another_machine(
@@ -194,7 +194,7 @@ def test_a_job_takes_descriptions_a_loss_hidden_states_and_two_backbones_to_anot
     assert trained == [("complete", backbones[0], 1, 0.5, True), ("complete", backbones[1], 2, 0.5, True)]
 
     monkeypatch.setenv("PRETUNE_CACHE", str(user.disk / "cache"))
-    alone = driver.search(load_spec(user.disk / "all.yaml", {}), user.disk / "alone", tracking_uri, Observer())
+    alone = driver.search(load_definition(user.disk / "all.yaml", {}), user.disk / "alone", tracking_uri, Observer())
     assert essence(result) == essence(asdict(alone))
 
 

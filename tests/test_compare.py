@@ -12,7 +12,7 @@ import tiny
 
 import pretune
 from pretune.cluster.executor import RayExecutor
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
 from pretune.training.in_process import InProcessExecutor
 
 STORED = Path(__file__).parent / "stored"
@@ -55,7 +55,7 @@ def test_a_winner_against_a_baseline_is_the_verdicts_comparison_on_its_own_and_n
     done = fresh_cli(
         "compare", SINGLE, SINGLE / "baselines/0002/prompt.safetensors", "--json", PYTHONPROFILEIMPORTTIME="1"
     )
-    result, search = json.loads(done.stdout), StoredSearch.open(SINGLE)
+    result, search = json.loads(done.stdout), Search.open(SINGLE)
     [expected] = [each for each in search.verdict.comparisons if each.kind == "defaults"]
     difference, low, high = interval(result["scores"]["h"])
     widening = NormalDist().inv_cdf(1 - 0.025 / len(search.verdict.comparisons)) / NormalDist().inv_cdf(0.975)
@@ -92,7 +92,7 @@ def test_against_one_seed_a_confirmed_search_gives_its_best_prompt(compare):
 
 
 def test_several_data_sets_are_compared_each_alone_and_in_the_mean(compare):
-    search = StoredSearch.open(GRID)
+    search = Search.open(GRID)
     result = compare(search.folder.folder_of(search.winner), GRID / "probes/0000")
     assert interval(result["scores"]["balanced"]) == pytest.approx((-45.83, -55.19, -34.48), abs=0.011)
     alone = compare(search.folder.folder_of(search.winner, "ten"), GRID / "probes/0000")
@@ -103,7 +103,7 @@ def test_several_data_sets_are_compared_each_alone_and_in_the_mean(compare):
 def test_a_run_of_a_classifiers_later_round_is_found(compare):
     folder = STORED / "classifier-v2"
     result = compare(folder, folder / "rounds/0002/baselines/0000")
-    assert result["scores"]["balanced"]["a"] == StoredSearch.open(folder).winner.outcome.balanced.test
+    assert result["scores"]["balanced"]["a"] == Search.open(folder).winner.result.balanced.test
     assert result["b"]["name"] == "zero-shot"
 
 
@@ -245,7 +245,7 @@ def test_the_same_file_names_in_other_data_are_found_out(compare, refusal, searc
 
     shutil.rmtree(data)
     assert "but not the same data" in refusal(own, other)
-    rewrite(other / "search.json", lambda manifest: manifest["latest"].update(val_shots=3))
+    rewrite(other / "search.json", lambda manifest: manifest["settings"].update(val_shots=3))
     assert said(compare(own, other), "taken to be the same")
     assert [*compare(own, other, "--data", images)["scores"]] == ["h", "base", "new", "all"]
 

@@ -11,7 +11,7 @@ from pretune.data.dataset import Dataset, Example
 from pretune.data.draw import draw_shots
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 
 
 def examples(labels):

@@ -16,15 +16,17 @@ from watching import Spy, checksum, children, story
 
 import pretune
 from pretune.backbone.compute import best_compute
-from pretune.config.spec import load_spec
+from pretune.backbone.names import Precisions
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.inference.locating import winning_prompt
 from pretune.model.saved import Prompt
-from pretune.runs.naming import label
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver, preparation
-from pretune.search.stages import Stages
-from pretune.search.variants import Variants
+from pretune.search.inputs import Inputs
+from pretune.search.workshop import Workshop
+from pretune.store.folder import SearchFolder
+from pretune.store.run import label
 from pretune.training.in_process import InProcessExecutor
 
 CONFIRM = {"confirm.top": 2, "confirm.seeds": 3, "shots": 4, "trials": 4, "asha": False}
@@ -38,9 +40,9 @@ def small(clip_name, ten):
 @pytest.fixture(scope="module")
 def search(small, tracking_uri, tmp_path_factory):
     def search(spy=None, out=None, space="encoders", **overrides):
-        spec = load_spec(space, small | overrides)
+        definition = load_definition(space, small | overrides)
         return driver.search(
-            spec,
+            definition,
             out or tmp_path_factory.mktemp("out"),
             tracking_uri,
             spy or Spy(),
@@ -60,7 +62,7 @@ def test_the_leaders_and_the_defaults_run_again_on_the_same_fresh_seeds_and_draw
     assert {(run.source, run.seed) for run in confirmed.confirmations} == {
         (source, seed) for source in (None, *(each.number for each in leaders)) for seed in (1001, 2001, 3001)
     }
-    assert len({*StoredSearch.open(Path(confirmed.out)).manifest.draws.values()}) == 4
+    assert len({*Search.open(Path(confirmed.out)).manifest.draws.values()}) == 4
 
     run = next(each for each in confirmed.confirmations if each.source is None)
     alone = pretune.run_training(overrides=small | {"shots": 4, "seed": run.seed}, out=tmp_path)
@@ -95,22 +97,20 @@ def test_leaving_confirm_out_of_a_later_start_keeps_the_winner(confirmed, search
     out = shutil.copytree(confirmed.out, tmp_path / "again")
     again = search(spy := Spy(), out, **{key: value for key, value in CONFIRM.items() if "confirm" not in key})
     assert (spy.started, again.verdict) == ([], confirmed.verdict)
-    assert checksum(winning_prompt(StoredSearch.open(out))) == checksum(confirmed.winner.prompt)
+    assert checksum(winning_prompt(Search.open(out))) == checksum(confirmed.winner.prompt)
 
 
 @pytest.mark.faults
 def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(confirmed, search, tmp_path):
-    def interrupt(record):
-        if (record.role, record.number, record.epochs) == ("confirmation", 4, 1):
+    def interrupt(run):
+        if (run.role, run.number, run.epochs) == ("confirmation", 4, 1):
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
         search(Spy(interrupt), tmp_path, **CONFIRM)
-    assert not StoredSearch.open(tmp_path).verdict.confirmed
+    assert not Search.open(tmp_path).verdict.confirmed
     resumed = search(spy := Spy(), tmp_path, **CONFIRM)
-    assert (
-        spy.started == [label(each) for each in StoredSearch.open(tmp_path).records if each.role == "confirmation"][4:]
-    )
+    assert spy.started == [label(each) for each in Search.open(tmp_path).runs if each.role == "confirmation"][4:]
     assert resumed.verdict == confirmed.verdict
 
     more = search(spy := Spy(), tmp_path, **CONFIRM | {"confirm.seeds": 4})
@@ -206,7 +206,9 @@ def test_zero_shot_alone_meets_the_probe_and_draws_of_every_image_are_not_called
 
 def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_it(search, tmp_path, monkeypatch):
     with monkeypatch.context() as gpu:  # whose own choice is mixed precision
-        gpu.setattr(preparation, "best_compute", lambda precision, *_: best_compute(precision or "bfloat16", gpu=False))
+        gpu.setattr(
+            preparation, "best_compute", lambda given, *_: best_compute(Precisions(given.text or "bfloat16"), gpu=False)
+        )
         search(out=tmp_path, trials=1, epochs=2)
     result = search(spy := Spy(), tmp_path, trials=2, epochs=2)
     assert spy.started == ["trial 1"]
@@ -217,13 +219,14 @@ def test_a_search_goes_on_in_the_precision_that_it_began_in_and_every_run_names_
     assert {(each["pretune.device"], each["pretune.precision"]) for each in tags} == {("cpu", "bfloat16")}
 
 
-def test_a_cluster_encodes_in_the_precision_that_the_search_began_in(small):
-    inputs, asked = Variants(load_spec(None, small), Spy()), []
+def test_a_cluster_encodes_in_the_precision_that_the_search_began_in(small, tmp_path):
+    inputs, asked = Inputs(load_definition(None, small), Spy()), []
     cluster = SimpleNamespace(extractors=lambda tower, settings: asked.append(settings.precision) or 1 / 0)
-    stages, manifest = Stages(inputs, Spy(), cluster, cluster), inputs.manifest()
-    stages.settle_precision(replace(manifest, provenance=replace(manifest.provenance, precision="bfloat16")), [])
+    workshop, manifest = Workshop(inputs, Spy(), cluster, cluster), inputs.manifest()
+    manifest = replace(manifest, provenance=replace(manifest.provenance, precision="bfloat16"))
+    workshop.in_one_precision(Search(SearchFolder(tmp_path), manifest, []))
     with pytest.raises(ZeroDivisionError):
-        stages.encode(inputs.spec.settings.draws)
+        workshop.encode(inputs.definition.settings.draws)
     assert asked == ["bfloat16"]
 
 
@@ -243,7 +246,7 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
     assert [run.provenance.precision for run in result.trials] == [None] * 6 + ["float32"]
     assert result.provenance.precision is None
     prompt = Prompt.load(Path(result.winner.prompt))
-    assert (prompt.clean_text, prompt.pixels.pixel_range, StoredSearch.open(out).manifest.edition) == (False, "each", 1)
+    assert (prompt.clean_text, prompt.pixels.pixel_range) == (False, "each")
 
 
 def test_the_best_space_decides_alike_whatever_the_new_classes_are_called(search, tracking_uri, cli):

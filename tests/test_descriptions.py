@@ -1,6 +1,7 @@
 """A user's sentences about each class: the file, the formula, and their way into predictions and exports."""
 
 import json
+from pathlib import Path
 
 import open_clip
 import pytest
@@ -13,11 +14,11 @@ from torch.nn import functional
 import pretune
 from pretune.cluster.submission import JobSubmission
 from pretune.config.descriptions import Descriptions
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.driver import export
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
+from pretune.observer import Observer
 
 SENTENCES = {name: [f"A {name} at night.", f"Blurred: one {name}, café"] for name in tiny.CLASSES}
 
@@ -67,7 +68,7 @@ def test_files_as_people_save_them_say_the_same(tmp_path, name, content):
 def test_a_faulty_file_is_refused_with_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        load_spec(None, {"method": "zeroshot", "descriptions": tmp_path / name})
+        load_definition(None, {"method": "zeroshot", "descriptions": tmp_path / name})
 
 
 def test_they_need_a_reader_their_classes_and_room(train, file, tmp_path):
@@ -135,10 +136,10 @@ def test_predict_takes_them_only_where_they_would_act(cli, train, file, images):
 
 
 def test_a_job_carries_them(file, tmp_path):
-    spec = load_spec("anchor", {"descriptions": file})
-    JobSubmission.of(spec, None, None, []).runtime_env(tmp_path / "job")
+    definition = load_definition("anchor", {"descriptions": file})
+    JobSubmission.of(definition, None, None, []).runtime_env(tmp_path / "job")
     file.unlink()
-    assert load_spec(tmp_path / "job/anchor.yaml", {}).identity() == spec.identity()
+    assert load_definition(tmp_path / "job/anchor.yaml", {}).identity() == definition.identity()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -154,7 +155,7 @@ def test_a_search_is_bound_to_their_content_and_its_export_repeats_the_winner(
     exported = export(out, Observer())
     file.write_text("cat: [Another sentence.]")
     repeated = pretune.run_training(exported.config, out=tmp_path / "repeated")
-    assert (exported.repeats, repeated.test) == (True, StoredSearch.open(out).winner.outcome.test)
+    assert (exported.repeats, repeated.test) == (True, Search.open(out).winner.result.test)
     with pytest.raises(InputError, match="descriptions: was"):
         pretune.run_search("anchor", overrides=overrides, out=out, tracking_uri=tracking_uri)
-    assert "has changed since the search" in export(out, Observer()).notes[-1]
+    assert "Another sentence" not in Path(export(out, Observer()).config).with_name("descriptions.json").read_text()

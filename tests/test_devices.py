@@ -17,17 +17,13 @@ from pretune.backbone import compute
 from pretune.backbone.compute import CPU, Compute, compute_on
 from pretune.backbone.devices import gpu_fault
 from pretune.backbone.linear import FrozenLinear
-from pretune.config.spec import load_spec
-from pretune.data.draw import Draw
+from pretune.config.request import load_definition
 from pretune.errors import InputError
-from pretune.parts.core.part import Part
 from pretune.parts.core.registry import BUILT_IN
 from pretune.search import driver
 from pretune.selftest import agreement, speed, table
 from pretune.selftest.models import random_clip
-from pretune.training.execution import Workload
 from pretune.training.failure import RunFailure
-from pretune.training.footprint import trials_a_gpu
 from pretune.training.in_process import InProcessExecutor
 from pretune.training.sharing import SharedPasses
 from pretune.training.trainer import Trainer
@@ -100,13 +96,13 @@ def test_every_part_runs_on_a_second_device_and_no_step_waits_for_it(
         for shares in (False, True) if trainer.epochs else ():
             trainer.epoch = 1
             SharedPasses(trainer.tower).finish(trainer.advancing(validate=False, shares=shares))
-            if not trainer.parts.having(Part.step_classes):  # which must know the classes before it can go on
+            if not trainer.parts.replacements.step_classes:  # which must know the classes before it can go on
                 assert waits == ["_local_scalar_dense"], "an epoch waits once, for its loss"
             waits.clear()
             if not BUILT_IN.can_share(trainer.params) or "shared" in given:
                 break
-        product = trainer.product(trainer.advance())
-    assert (product.outcome.provenance.device, len(product.predicted)) == ("cuda", len(task.test.labels))
+        product = trainer.finish(trainer.advance())
+    assert (product.provenance.device, len(product.tested.predicted)) == ("cuda", len(task.test.labels))
 
 
 def test_a_classifier_is_searched_and_used_on_a_second_device(
@@ -119,8 +115,8 @@ def test_a_classifier_is_searched_and_used_on_a_second_device(
     monkeypatch.setattr("pretune.inference.loaded.compute_on", lambda *_: CARD)
     overrides = {"data": folders, "backbone": clip_name, "trials": 6, "epochs": 2, "precision": "float32"}
     with second_device():
-        spec = load_spec("classifier", overrides)
-        result = driver.search(spec, tmp_path / "out", tracking_uri, Spy(), executor=InProcessExecutor(gpu=True))
+        definition = load_definition("classifier", overrides)
+        result = driver.search(definition, tmp_path / "out", tracking_uri, Spy(), executor=InProcessExecutor(gpu=True))
         [there] = pretune.load_prompt(result.out).predict([folders / "owl/0.png"])
     assert {(run.state, run.provenance.device) for run in result.trials} == {("complete", "cuda")}
     assert (there.label, there.unknown) == ("owl", False)
@@ -236,16 +232,8 @@ def test_bfloat16_is_a_setting_with_features_and_a_folder_of_its_own(clip_name, 
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("given", TEXT_ONLY, ids=lambda given: given["method"])
-def test_a_gpu_trains_the_prompt_that_the_cpu_does(make_trainer, given, graphs):
-    on_cpu, on_gpu = (make_trainer(compute=each, epochs=5, **given) for each in (CPU, Compute("cuda", graphs=graphs)))
+def test_a_gpu_trains_the_prompt_that_the_cpu_does(make_trainer, given):
+    on_cpu, on_gpu = (make_trainer(compute=each, epochs=5, **given) for each in (CPU, Compute("cuda")))
     start, expected = on_cpu.prompt().tensors["context"], trained(on_cpu)
     assert (trained(on_gpu) - expected).norm() < 0.02 * (expected - start).norm()
-
-
-@pytest.mark.cuda
-def test_many_tiny_trials_fit_on_a_gpu(make_trainer):
-    trainer = make_trainer(compute=Compute("cuda"))
-    workload = Workload({Draw(16, 1): {"data": trainer.task}}, trainer.tower, BUILT_IN, "float32", cuda_graphs=False)
-    assert trials_a_gpu([trainer.params], workload, folds=False) > 1

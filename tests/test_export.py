@@ -26,16 +26,16 @@ from typer.testing import CliRunner
 import pretune
 from pretune.backbone.loading import load_backbone
 from pretune.cli import app
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export import bundle, driver
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.folder import SearchFolder
-from pretune.runs.observer import Observer
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
-from pretune.search.preparation import load_inputs
+from pretune.search.inputs import Inputs
+from pretune.store.folder import SearchFolder
+from pretune.store.run import Run
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.group import TrainerGroup
 
@@ -48,20 +48,27 @@ pretune.register_encoder("mine", lambda width, bias: nn.Linear(width, width, bia
 
 def write_search(path, **overrides):
     """One trial, or a grid's cells, and any confirmation of it."""
-    spec, folder = load_spec(None, SMALL | overrides), SearchFolder(path)
-    inputs, settings = load_inputs(spec, Observer()), spec.settings
-    params, grid = inputs.fill(spec.registry.configure(spec.space.fixed)), settings.sampler == "grid"
-    folder.save_manifest(inputs.manifest(), inputs.listings())
+    definition, folder = load_definition(None, SMALL | overrides), SearchFolder(path)
+    whole = Inputs(definition, Observer())
+    inputs, settings = whole.first, definition.settings
+    params, grid = inputs.fill(definition.registry.configure(definition.space.fixed)), settings.sampler == "grid"
+    folder.save_manifest(
+        replace(whole.manifest(), planned=len(settings.draws), baselines=[], defaults=[]), inputs.listings
+    )
     for role, draws in (("trial", settings.draws), ("confirmation", settings.fresh_draws)):
         for number, draw in enumerate(draws):
             sampled = role == "trial" and not grid
-            record = Record(role, number, params, 77 if sampled else draw.seed, shots=draw.shots, draw=draw.seed)
-            record = replace(record, proposer="random" if sampled else None, source=None if role == "trial" else 0)
-            group = TrainerGroup(params, inputs.tasks([draw])[draw], inputs.backbone.text, record.seed, spec.registry)
-            while not (record.curve and group.finished):
-                record.curve.append(group.advance())
-            record.end("complete", products := group.products())
-            folder.save(record, products)
+            run = Run(role, number, params, 77 if sampled else draw.seed, shots=draw.shots, draw=draw.seed)
+            run = replace(
+                run, proposer="random" if sampled else None, sources=[] if role == "trial" else [("trial", 0)]
+            )
+            group = TrainerGroup(
+                params, inputs.tasks([draw])[draw], inputs.backbone.text, run.seed, definition.registry
+            )
+            while not (run.curve and group.finished):
+                run.curve.append(group.advance())
+            run.end("complete", results := group.results())
+            folder.save(run, results)
     return path
 
 
@@ -79,7 +86,7 @@ def trained_again(result, out):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours.tensors, theirs.tensors, rtol=0, atol=0)
-    assert replace(ours, tensors={}, select_on="") == replace(theirs, tensors={}, select_on="")
+    assert replace(ours.with_member(tensors={}), select_on="") == replace(theirs.with_member(tensors={}), select_on="")
 
 
 def contents(folder):
@@ -106,9 +113,9 @@ def test_a_confirmed_winner_is_exported_and_its_configuration_repeats_it(small, 
         "resize": "pad",
     }
     folder = write_search(tmp_path / "search", **small, **awkward, **{"confirm": True, "confirm.seeds": 2})
-    search, result = StoredSearch.open(folder), export(folder)
+    search, result = Search.open(folder), export(folder)
     assert (search.winner.role, result.repeats, result.notes) == ("confirmation", True, [])
-    assert (result.val, result.test) == (search.winner.outcome.val, search.winner.outcome.test)
+    assert (result.val, result.test) == (search.winner.result.val, search.winner.result.test)
     assert (folder / "export/prompt.safetensors").read_bytes() == search.folder.prompt_path(search.winner).read_bytes()
     assert_same(trained_again(result, tmp_path / "again"), Prompt.load(Path(result.prompt)))
 
@@ -120,8 +127,12 @@ def test_a_sampled_trial_trains_again_on_its_own_seed(sampled, tmp_path):
     assert [note.split(".")[0] for note in result.notes] == [
         "The winner is unconfirmed: it led on one seed, which is partly luck"
     ], "its one configuration has run, so the search is finished"
-    spec = load_spec(result.config, {}, searching=False)
-    assert (BUILT_IN.configure(spec.space.fixed), spec.settings.draws, spec.notes) == (result.params, [(3, 1)], [])
+    definition = load_definition(result.config, {}, searching=False)
+    assert (BUILT_IN.configure(definition.space.fixed), definition.settings.draws, definition.notes) == (
+        result.params,
+        [(3, 1)],
+        [],
+    )
 
 
 def test_a_search_with_trials_to_come_exports_with_a_note_and_one_without_a_winner_is_refused(sampled, tmp_path):
@@ -133,7 +144,7 @@ def test_a_search_with_trials_to_come_exports_with_a_note_and_one_without_a_winn
     shutil.rmtree(folder / "trials")
     with pytest.raises(InputError, match="no complete trial"):
         export(folder, out=tmp_path / "out")
-    manifest["latest"]["select_on"] = "none"
+    manifest["settings"]["select_on"] = "none"
     (folder / "search.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="select_on: none"):
         export(folder, out=tmp_path / "out")
@@ -150,10 +161,14 @@ def test_one_data_set_of_a_papers_grid_with_a_plugin_repeats_without_the_plugins
         export(folder)
     result = export(folder, data="ten")
     assert result.prompt == str(folder / "export/ten/prompt.safetensors")
-    assert result.test == StoredSearch.open(folder).winner.datasets["ten"].test
+    assert result.test == Search.open(folder).winner.datasets["ten"].test
     plugin.unlink()
     assert_same(trained_again(result, tmp_path / "again"), Prompt.load(Path(result.prompt)))
-    assert "mine.py is gone" in export(folder, data=str(shutil.copytree(ten, tmp_path / "ten"))).notes[-1]
+    assert export(folder, data=str(shutil.copytree(ten, tmp_path / "ten"))).notes == []
+    SearchFolder(folder).save_manifest(
+        replace(Search.open(folder).manifest, plugins=[]), {}
+    )  # as earlier formats have it
+    assert "mine.py is gone" in export(folder, data="ten").notes[-1]
     with pytest.raises(InputError, match=r"mine\.py is gone"):
         export(folder, data="ten", refit=True)
 
@@ -180,6 +195,22 @@ def test_a_refit_finds_what_has_moved_and_is_what_train_gives_on_all_classes(sma
     assert_same(Prompt.load(prompt), Prompt.load(Path(alone.prompt)))
     assert (len(Prompt.load(prompt).trained_on), Prompt.load(prompt).select_on) == (6, "val")
     assert (folder / "export/model/data/prompt.safetensors").read_bytes() == prompt.read_bytes()
+
+
+@pytest.mark.parametrize("has_own_fingerprints", [True, False])
+def test_a_refit_on_one_of_several_data_sets_refuses_a_changed_training_image(
+    small, images_copy, ten, tmp_path, has_own_fingerprints
+):
+    folder = write_search(tmp_path / "search", **small | {"data": [images_copy, ten]})
+    search = Search.open(folder)
+    if not has_own_fingerprints:
+        search.folder.save_manifest(
+            replace(search.manifest, fingerprints={}, joint_fingerprints=search.manifest.draws), {}
+        )
+    assert export(folder, refit=True, data=str(images_copy)).refitted
+    tiny.write_picture(images_copy / "images/0/0.png", 3)
+    with pytest.raises(InputError, match="does not hold the images"):
+        export(folder, refit=True, data=str(images_copy))
 
 
 def test_a_search_on_all_classes_needs_no_refit_and_its_model_needs_no_bundle(small, tmp_path):
@@ -248,7 +279,7 @@ def test_the_requirements_pin_all_that_serving_imports_and_never_name_pretune(sa
         "pretune", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     imported = graph.find_upstream_modules("pretune.export.serving") | graph.find_upstream_modules(
-        "pretune.config.spec"
+        "pretune.config.request"
     )
     providers = metadata.packages_distributions()
     for module in imported - sys.stdlib_module_names - {"av"}:  # av is for videos

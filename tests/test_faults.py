@@ -14,13 +14,13 @@ from watching import Spy, checksum, children, story, workers
 
 from pretune.cluster.submission import JobSubmission
 from pretune.config.layers import shipped_files
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.budget import FAILURES_TO_GIVE_UP
 from pretune.errors import InputError
-from pretune.runs.folder import SearchFolder
-from pretune.runs.naming import label
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 from pretune.search import driver
-from pretune.search.queue import FAILURES_TO_GIVE_UP
+from pretune.store.folder import SearchFolder
+from pretune.store.run import label
 from pretune.tracking.store import without_password
 from pretune.training.runner import CHECKPOINT_SECONDS
 
@@ -45,7 +45,7 @@ def run(clip_name, images, tracking_uri):
     small |= {"shared": True, "layers": 1}  # so that checkpoints are small, and come often
 
     def run(out, observer=None, **overrides):
-        return driver.search(load_spec("encoders", small | overrides), out, tracking_uri, observer or Observer())
+        return driver.search(load_definition("encoders", small | overrides), out, tracking_uri, observer or Observer())
 
     return run
 
@@ -60,7 +60,7 @@ def prompts(result):
 
 
 def test_a_trial_is_the_same_alone_and_beside_others(run, undisturbed, tmp_path):
-    idle = {"resources.gpu": 0.25, "resources.pack": True, "cuda_graphs": True}  # without a real GPU
+    idle = {"resources.gpu": 0.25}  # without a real GPU
     beside = run(tmp_path, concurrency=2, share_passes="none", **idle)
     assert prompts(beside) == prompts(undisturbed)
 
@@ -89,7 +89,7 @@ def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_c
     assert any(note.startswith("trial 1 goes on from epoch") for note in spy.notes)
     assert [(seen.count(1), seen[-1]) for seen in epochs.values()] == [(1, 12)] * 2
     assert prompts(result) == prompts(undisturbed)
-    ours, theirs = (SearchFolder(Path(each.out)).records() for each in (result, undisturbed))
+    ours, theirs = (SearchFolder(Path(each.out)).runs() for each in (result, undisturbed))
     assert [record.curve for record in ours] == [record.curve for record in theirs]
     assert len(children(result)) == len(ours)
     assert not [*tmp_path.rglob("checkpoint*")]
@@ -111,7 +111,7 @@ def test_trials_that_share_a_worker_go_on_from_their_own_checkpoints(run, undist
     result = run(tmp_path, spy := Spy(disturb), concurrency=4, **{"resources.cpu": ray.cluster_resources()["CPU"]})
     assert sum("goes on from epoch" in note for note in spy.notes) == 4
     assert [(epochs[f"trial {number}"].count(1), epochs[f"trial {number}"][-1]) for number in range(4)] == [(1, 12)] * 4
-    ours, theirs = (SearchFolder(Path(each.out)).records() for each in (result, undisturbed))
+    ours, theirs = (SearchFolder(Path(each.out)).runs() for each in (result, undisturbed))
     assert [[point.loss for point in run.curve] for run in ours[1:]] == [
         pytest.approx([point.loss for point in run.curve], rel=0.02) for run in theirs[1:]
     ]
@@ -120,12 +120,12 @@ def test_trials_that_share_a_worker_go_on_from_their_own_checkpoints(run, undist
 
 def test_a_damaged_checkpoint_only_costs_time(run, undisturbed, tmp_path):
     folder = SearchFolder(shutil.copytree(undisturbed.out, tmp_path / "out"))
-    record = folder.records()[-1]
-    record.state, record.outcome, record.curve = "running", None, record.curve[:5]
+    record = folder.runs()[-1]
+    record.state, record.result, record.curve = "running", None, record.curve[:5]
     folder.save_checkpoint(record, b"not a checkpoint")
     assert story(run(folder.path, spy := Spy())) == story(undisturbed)
     assert any("checkpoint cannot be loaded" in note for note in spy.notes)
-    assert folder.records()[-1].curve == SearchFolder(Path(undisturbed.out)).records()[-1].curve
+    assert folder.runs()[-1].curve == SearchFolder(Path(undisturbed.out)).runs()[-1].curve
 
 
 def test_a_trial_out_of_memory_fails_alone_and_only_failures_end_a_search_early(run, tmp_path):
@@ -148,7 +148,7 @@ def test_a_worker_that_cannot_start_stops_the_search_and_uses_up_no_trial(run, t
     (tmp_path / "here.py").write_text(source + "import torch\npretune.register_encoder('here', torch.nn.Identity)")
     with pytest.raises(ChildProcessError, match=r"could not start.*absent_library"):
         run(tmp_path / "out", plugins=[str(tmp_path / "here.py")])
-    assert [record.state for record in SearchFolder(tmp_path / "out").records()] == ["running"]
+    assert [record.state for record in SearchFolder(tmp_path / "out").runs()] == ["running"]
 
 
 def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturbed, tmp_path):
@@ -168,7 +168,7 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
     result = run(first, spy := Spy(), storage=storage)
     assert spy.started == ["trial 2", "trial 3"]
     assert prompts(result) == prompts(undisturbed)
-    assert SearchFolder(Path(storage, "search")).records() == SearchFolder(first).records()
+    assert SearchFolder(Path(storage, "search")).runs() == SearchFolder(first).runs()
     assert sorted(run.info.status for run in children(result)) == ["FINISHED"] * 6
 
     with pytest.raises(InputError, match="hold different searches"):
@@ -177,22 +177,26 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
 
 @pytest.mark.parametrize("file", shipped_files().values(), ids=lambda file: file.stem)
 def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_path):
-    spec = load_spec(file, {}, here=False)
-    JobSubmission.of(spec, None, None, []).runtime_env(tmp_path)
+    definition = load_definition(file, {}, here=False)
+    JobSubmission.of(definition, None, None, []).runtime_env(tmp_path)
     [sent] = tmp_path.iterdir()
     assert "extends" not in yaml.safe_load(sent.read_text())
-    again = load_spec(sent, {}, here=False)
-    assert (again.settings, again.space, again.default_folder()) == (spec.settings, spec.space, spec.default_folder())
+    again = load_definition(sent, {}, here=False)
+    assert (again.settings, again.space, again.default_folder()) == (
+        definition.settings,
+        definition.space,
+        definition.default_folder(),
+    )
 
 
 def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN", "OTHER"):
         monkeypatch.setenv(name, "secret")
-    local = load_spec("encoders", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
+    local = load_definition("encoders", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
     assert (local.settings.backbone, local.settings.storage) == ("local-dir:~/weights", "~/kept")
     assert JobSubmission.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
-    spec = load_spec("encoders", {"storage": "s3://bucket"})
-    submission = JobSubmission.of(spec, None, "http://me:secret@host", [])
+    definition = load_definition("encoders", {"storage": "s3://bucket"})
+    submission = JobSubmission.of(definition, None, "http://me:secret@host", [])
     assert submission.variables.keys() >= {"AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
     assert not submission.variables.keys() & {"HF_TOKEN", "OTHER"}
     assert "secret" not in submission.command

@@ -6,12 +6,12 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from pretune.backbone.compute import CPU
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 from pretune.features.logistic import fit_logistic
+from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.search.inputs import Inputs
 from pretune.training import probe
 from pretune.training.folds import folds_of
 from pretune.training.group import TrainerGroup
@@ -21,9 +21,9 @@ from pretune.training.trainer import Trainer
 @pytest.fixture(scope="module")
 def prepare(clip_name, ten):
     def prepare(**settings):
-        spec = load_spec(None, {"data": ten, "backbone": clip_name, "epochs": 3, "views": 2} | settings)
-        draw = spec.settings.draws[0]
-        return load_inputs(spec, Observer()).tasks([draw])[draw]
+        definition = load_definition(None, {"data": ten, "backbone": clip_name, "epochs": 3, "views": 2} | settings)
+        draw = definition.settings.draws[0]
+        return Inputs(definition, Observer()).first.tasks([draw])[draw]
 
     return prepare
 
@@ -78,9 +78,9 @@ def test_the_probe_is_scikit_learns_balanced_logistic_regression():
 
 
 def test_the_probe_learns_the_colours(prepare):
-    outcome = probe.fit_probe(prepare(base_classes="all")["ten"], CPU).outcome
-    assert outcome.balanced.test > 30
-    assert outcome.trainable_parameters == (24 + 1) * 10
+    result = probe.fit_probe(prepare(base_classes="all")["ten"], CPU)
+    assert result.balanced.test > 30
+    assert result.trainable_parameters == (24 + 1) * 10
 
 
 def test_the_paper_protocol_validates_on_four_shots_at_most_and_has_a_view_for_each_epoch(prepare):
@@ -106,7 +106,7 @@ def test_the_paper_protocol_validates_on_four_shots_at_most_and_has_a_view_for_e
 )
 def test_settings_that_contradict_each_other_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        load_spec(None, settings)
+        load_definition(None, settings)
 
 
 def test_too_few_base_classes_for_folds_are_refused(prepare, images):
@@ -116,4 +116,4 @@ def test_too_few_base_classes_for_folds_are_refused(prepare, images):
 
 @pytest.mark.parametrize("name", ["anchor", "deep", "encoders", "eurosat", "fusion", "methods"])
 def test_every_shipped_search_but_the_quick_one_confirms(name):
-    assert load_spec(name, {}).settings.confirm == (name != "encoders")
+    assert load_definition(name, {}).settings.confirm == (name != "encoders")

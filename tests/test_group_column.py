@@ -35,10 +35,8 @@ def test_a_missing_value_is_no_group_and_a_number_is_one_in_either_spelling(tmp_
 def test_each_splits_table_gives_its_groups_and_none_may_lack_them(tmp_path):
     for split in ("train", "val", "test"):
         own = [photo for photo in PHOTOS if photo["split"] == split]
-        records = [
-            {"file_name": f"{each['id']}.jpg", "label": each["label"], "of": {"clip": each["n"]}} for each in own
-        ]
-        put(lay_out(tmp_path, "{split}/{id}.jpg", own) / split / "metadata.jsonl", "\n".join(map(json.dumps, records)))
+        runs = [{"file_name": f"{each['id']}.jpg", "label": each["label"], "of": {"clip": each["n"]}} for each in own]
+        put(lay_out(tmp_path, "{split}/{id}.jpg", own) / split / "metadata.jsonl", "\n".join(map(json.dumps, runs)))
     assert groups_of(read(tmp_path, "columns.group=clip")) == GROUPS
     table = tmp_path / "val/metadata.jsonl"
     table.write_text(table.read_text().replace("clip", "run"))

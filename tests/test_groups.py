@@ -24,10 +24,10 @@ from pretune.data.groups.near_copies import find_near_copies
 from pretune.data.groups.neighbours import Index
 from pretune.data.groups.sketch import Sketch, unit
 from pretune.data.groups.splitting import split_by_groups
+from pretune.decision.quality import Estimate
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
-from pretune.runs.decision.quality import Estimate
-from pretune.runs.stored import StoredSearch
 from pretune.training.calibrating import calibration_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("without_onednn")]
@@ -294,18 +294,18 @@ def test_a_class_of_few_large_groups_still_has_one_in_each_split():
 def test_a_later_round_tests_no_copy_of_a_trained_image_and_resumes_without_the_cache(search, tmp_path, monkeypatch):  # noqa: F811
     data, out = write_copies(tmp_path / "data", range(20), []), tmp_path / "out"
     search(data, out)
-    [first] = StoredSearch.open(out).listings.values()
+    [first] = Search.open(out).listings.values()
     write_copies(data, range(40), ["mirrored"])
     shutil.move(data / first.pool[0], (data / first.pool[0]).with_stem(f"renamed {photo_of(first.pool[0])}"))
     search(data, out)
-    [second] = StoredSearch.open(out).listings.values()
+    [second] = Search.open(out).listings.values()
     assert not {*map(photo_of, second.images)} & {*map(photo_of, first.pool)}
     assert Counter(second.labels) == dict.fromkeys(range(4), 4)
 
     monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr("pretune.data.groups.near_copies._COPY", -1)  # as another release might judge
     search(data, out, Spy(), trials=2)
-    assert (StoredSearch.open(out).manifest.round, [*StoredSearch.open(out).listings.values()]) == (2, [second])
+    assert (Search.open(out).manifest.round, [*Search.open(out).listings.values()]) == (2, [second])
 
 
 def test_the_exported_configuration_of_a_later_round_repeats_it(search, tmp_path, cli):  # noqa: F811

@@ -12,14 +12,14 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.arguments import Scored, Shots, Towers
 from pretune.parts.core.part import Parts
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.search.inputs import Inputs
 from pretune.training.choosing import choose
 from pretune.training.group import TrainerGroup
 
@@ -237,16 +237,18 @@ def train(clip_name, ten):
     """Return a function from settings to the product of one run, on a task that it may alter."""
 
     def train(alter=lambda task: task, **given):
-        spec = load_spec(None, {"data": ten, "backbone": clip_name, "method": "coop", "epochs": 3, "views": 2} | given)
-        inputs, draw = load_inputs(spec, Observer()), spec.settings.draws[0]
+        definition = load_definition(
+            None, {"data": ten, "backbone": clip_name, "method": "coop", "epochs": 3, "views": 2} | given
+        )
+        inputs, draw = Inputs(definition, Observer()).first, definition.settings.draws[0]
         tasks = {"ten": alter(inputs.tasks([draw])[draw]["ten"])}
-        fold_seed = 1 if spec.settings.select_on == "base_folds" else None
+        fold_seed = 1 if definition.settings.select_on == "base_folds" else None
         group = TrainerGroup(
-            spec.registry.configure(spec.space.fixed), tasks, inputs.backbone.text, 1, fold_seed=fold_seed
+            definition.registry.configure(definition.space.fixed), tasks, inputs.backbone.text, 1, fold_seed=fold_seed
         )
         while not group.finished:
             group.advance()
-        return group.products()["ten"].outcome
+        return group.results()["ten"]
 
     return train
 
@@ -318,9 +320,11 @@ def test_classes_with_one_name_keep_their_own_rows_of_the_head(clip_name, images
 
 
 def test_gda_on_one_view_of_one_shot_is_refused_before_any_image_is_encoded(clip_name, images):
-    spec = load_spec(None, {"data": images, "backbone": clip_name, "method": "gda", "shots": 1, "augment": "none"})
+    definition = load_definition(
+        None, {"data": images, "backbone": clip_name, "method": "gda", "shots": 1, "augment": "none"}
+    )
     with pytest.raises(InputError, match="head: gda needs some class with 2 shots or views"):
-        load_inputs(spec, Observer())
+        Inputs(definition, Observer())
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ from pretune.importing import conversion
 from pretune.importing.request import read_request
 from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
-from pretune.inference.settings import evaluation_spec
+from pretune.inference.settings import evaluation_definition
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.arguments import Towers
-from pretune.runs.observer import Observer
 
 TEXT, VISION, FEATURES, POSITIONS = 32, 48, 64, 32
 TRAINED, UNSEEN = tiny.CLASSES[:3], ["river", "red_fox", "old oak tree"]
@@ -182,8 +182,8 @@ def plain_logits(stock, pixels, family, state, phrase, class_position="end", res
     ends = ids.argmax(dim=1)
     for image in images:
         x = stock.token_embedding(ids)
-        shift = linear("meta_net.linear2", linear("meta_net.linear1", image).relu()) if family == "cocoop" else 0
-        x[:, 1 : 1 + length] = context + shift
+        lease = linear("meta_net.linear2", linear("meta_net.linear1", image).relu()) if family == "cocoop" else 0
+        x[:, 1 : 1 + length] = context + lease
         if class_position != "end":
             first = 1 + (length // 2 if class_position == "middle" else 0)
             for sentence, end in zip(x, ends.tolist(), strict=True):
@@ -268,7 +268,7 @@ def test_data_gives_the_names_and_the_halves(convert, stock, images):
 
 def test_a_prompt_without_names_can_be_evaluated(convert, stock, images):
     prompt, _ = convert(mock(stock, "coop")[0])
-    selection = select_test_images(prompt, evaluation_spec(images, {}), Observer(), all_images=False)
+    selection = select_test_images(prompt, evaluation_definition(images, {}), Observer(), all_images=False)
     result = assess(Classifier(prompt, None, Observer()), selection)
     assert [(each.name, each.images) for each in result.classes] == [(each, 6) for each in tiny.CLASSES]
 

@@ -226,8 +226,8 @@ def test_an_exported_table_is_read(write, way):
 
 def test_a_json_array_is_a_table(write, tmp_path):
     write("{id}.jpg")
-    records = [{"image": f"{each['id']}.jpg", "choice": each["label"], "split": each["split"]} for each in PHOTOS]
-    (tmp_path / "export.json").write_text(json.dumps(records, indent=1))
+    runs = [{"image": f"{each['id']}.jpg", "choice": each["label"], "split": each["split"]} for each in PHOTOS]
+    (tmp_path / "export.json").write_text(json.dumps(runs, indent=1))
     assert_read(tmp_path / "export.json")
 
 

@@ -14,7 +14,7 @@ from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
 import pretune
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
 
 STORED = Path(__file__).parent / "stored"
 SEARCHES = sorted(file.parent.name for file in STORED.glob("*/search.json"))
@@ -22,13 +22,13 @@ SEARCHES = sorted(file.parent.name for file in STORED.glob("*/search.json"))
 
 @pytest.mark.parametrize("name", SEARCHES)
 def test_every_stored_search_loads_with_all_its_runs(name):
-    search, stored = pretune.load_search(STORED / name), StoredSearch.open(STORED / name)
+    search, stored = pretune.load_search(STORED / name), Search.open(STORED / name)
     runs, curves, study = search.to_dataframe(), search.curves(), search.to_optuna()
     assert [*zip(runs.role, runs.number, runs.seed, strict=True)] == [
-        (run.role, run.number, run.seed) for run in stored.records
+        (run.role, run.number, run.seed) for run in stored.runs
     ]
     assert runs.columns.is_unique
-    assert len(curves) == sum(len(run.curve) for run in stored.records)
+    assert len(curves) == sum(len(run.curve) for run in stored.runs)
     assert (study.best_trial.number, search.verdict, search.finished) == (stored.best.number, stored.verdict, True)
     winner = runs.set_index(["role", "number"]).loc[search.winner.role, search.winner.number]
     assert (winner.objective, winner.test_base) == (search.winner.objective, search.winner.test.base)
@@ -66,7 +66,7 @@ def test_a_search_that_has_only_begun_loads(tmp_path):
 def edited(tmp_path):
     """A search whose range has moved away from all its trials, with one trial deleted, one running and one failed."""
     folder = shutil.copytree(STORED / "search-v1", tmp_path / "edited")
-    manifest, before = json.loads((folder / "search.json").read_text()), StoredSearch.open(folder).manifest.parameters
+    manifest, before = json.loads((folder / "search.json").read_text()), Search.open(folder).manifest.parameters
     edit = {"lr": {"low": 0.5, "high": 2.0, "log": True}, "encoder": "mlp", "epochs": 9, "label_smoothing": [0.1, 0.2]}
     manifest["identity"] |= edit
     manifest["spaces"] = [{"parameters": before, "began": 0}, {"parameters": before | edit, "began": 1}]

@@ -3,7 +3,6 @@
 import io
 import signal
 import sys
-from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import pytest
 from pretune import atomic
 from pretune.cli import quoting
 from pretune.cluster.submission import JobSubmission
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.interrupts import deferred_interrupts
 
 WINDOWS = SimpleNamespace(platform="win32")
@@ -34,16 +33,17 @@ def test_a_printed_argument_suits_the_systems_shell(monkeypatch, platform, argum
 
 
 def test_a_job_from_windows_names_its_folders_as_the_head_does():
-    submission = JobSubmission.of(load_spec("encoders", {}, here=False), PureWindowsPath("/shared/mine"), None, [])
-    command = replace(submission, earlier_outs=[PureWindowsPath("runs/old")]).command
-    assert command.endswith(" --out=/shared/mine --earlier-out=runs/old")
+    submission = JobSubmission.of(
+        load_definition("encoders", {}, here=False), PureWindowsPath("/shared/mine"), None, []
+    )
+    assert submission.command.endswith(" --out=/shared/mine")
 
 
 def test_a_laptop_does_not_resolve_the_heads_paths(tmp_path, monkeypatch):
     (tmp_path / "home").symlink_to(tmp_path / "volume")
-    monkeypatch.setattr("pretune.config.spec.sys", SimpleNamespace(platform="darwin"))
-    spec = load_spec("encoders", {"data": f"{tmp_path}/home/images"}, here=False)
-    assert spec.settings.sources[0] == f"{tmp_path}/home/images"
+    monkeypatch.setattr("pretune.config.request.sys", SimpleNamespace(platform="darwin"))
+    definition = load_definition("encoders", {"data": f"{tmp_path}/home/images"}, here=False)
+    assert definition.settings.sources[0] == f"{tmp_path}/home/images"
 
 
 @pytest.mark.parametrize(("refusals", "content"), [(2, b"new"), (100, b"old")])

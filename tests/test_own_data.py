@@ -15,7 +15,7 @@ from pretune.data.cut import cut_off
 from pretune.data.dataset import SPLITS, Example
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 
 
 def names(check, split):

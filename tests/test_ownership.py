@@ -15,19 +15,20 @@ from watching import Spy
 import pretune
 from pretune import ownership
 from pretune.cache import label_folder, open_cache
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.benchmarks.download import download_benchmark
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.destination import replacing
 from pretune.importing.conversion import import_prompt
 from pretune.model.saved import Prompt
 from pretune.ownership import Receipt
 from pretune.report.page.writing import write_report
-from pretune.runs.folder import LOG_HEADING, SearchFolder
-from pretune.runs.foreign import check_folder
-from pretune.runs.stored import StoredSearch
-from pretune.search import driver, single
+from pretune.search import driver
+from pretune.search.place import Place
+from pretune.store.folder import LOG_HEADING, SearchFolder
+from pretune.store.guarding import check_folder
 from pretune.tracking import own_store
 from pretune.tracking.store import check_own_store, connect, folder_uri
 from pretune.training.in_process import InProcessExecutor
@@ -126,7 +127,7 @@ def test_a_receipt_reaches_nothing_outside_its_folder(tmp_path):
 
 
 def report(folder, out=None, observer=None, **options):
-    return write_report(StoredSearch.open(folder), out, observer or Spy(), **options)
+    return write_report(Search.open(folder), out, observer or Spy(), **options)
 
 
 def test_a_report_is_refused_at_once_over_a_label_table(tmp_path):
@@ -173,8 +174,8 @@ def small(clip_name, images):
 @pytest.fixture(scope="module")
 def search(small, tracking_uri):
     def search(out, observer=None, store=tracking_uri, **overrides):
-        spec = load_spec(None, small | {"trials": 1, "lr": [0.01, 0.02]} | overrides)
-        return driver.search(spec, out, store, observer or Spy(), executor=InProcessExecutor(gpu=False))
+        definition = load_definition(None, small | {"trials": 1, "lr": [0.01, 0.02]} | overrides)
+        return driver.search(definition, out, store, observer or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
 
@@ -190,7 +191,7 @@ def out(ended, tmp_path):
 
 
 def train_idly(small, out):
-    single.train(load_spec(None, small, searching=False), out, None, Idle())
+    driver.train(load_definition(None, small, searching=False), out, None, Idle())
 
 
 def test_train_replaces_its_own_run_with_or_without_a_receipt_and_nothing_else(small, ended, tmp_path):
@@ -262,9 +263,10 @@ def test_a_search_that_goes_on_spares_what_has_since_taken_the_place_of_its_file
 def test_the_next_round_of_a_classifier_is_checked_too(tmp_path):
     folder = shutil.copytree(STORED / "classifier-v2", tmp_path / "search")
     put(folder, "rounds/0003/data/digits.json")
-    spec = load_spec("classifier", {"data": "digits"})
-    latest = driver.Round.latest(spec, folder)
-    found = refused(folder, lambda: driver._check_rounds(spec, latest, latest.manifest()))
+    stored = Search.open(folder).definition
+    definition = replace(stored, settings=replace(stored.settings, data="digits"))
+    place = Place.latest(Search.open(folder).settings, folder)
+    found = refused(folder, lambda: place.admitted(definition))
     assert found == ["rounds/0003/data/digits.json"]
 
 

@@ -18,13 +18,14 @@ import pretune
 from pretune.backbone import compute
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.inference.classifier import Classifier
-from pretune.inference.predictions import Question
+from pretune.inference.predictions import PredictOptions
 from pretune.model.candidates import Candidates
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.average import gaussian_weights
 from pretune.parts.core.arguments import Batch
 from pretune.parts.core.part import Part
@@ -33,7 +34,6 @@ from pretune.parts.fusions._quaternion_layer import QuaternionLinear
 from pretune.parts.presets import PRESETS
 from pretune.parts.regularizers import ensemble_templates
 from pretune.parts.regularizers.prograd import without_conflict
-from pretune.runs.observer import Observer
 from pretune.training.cost import measure
 
 
@@ -123,7 +123,7 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
     classifier, test = Classifier(Prompt.load(tmp_path / "prompt"), None, Observer()), look(images).selection.test
     expected = next(trainer.evaluator.scorer().logits(trainer.task.test.views[0]))
     torch.testing.assert_close(classifier.file_logits(test, tiny.CLASSES), expected, atol=1e-3, rtol=0)
-    [from_pil] = classifier.predict_images([Image.open(test[0].example.location)], Question(tiny.CLASSES))
+    [from_pil] = classifier.predict_images([Image.open(test[0].example.location)], PredictOptions(tiny.CLASSES))
     assert [*from_pil.probabilities.values()] == pytest.approx(expected[0].softmax(dim=0).tolist(), abs=1e-3)
 
 
@@ -356,7 +356,7 @@ def test_what_the_backbone_cannot_run_is_refused_before_any_trial(vision, given,
 def test_a_combination_that_means_nothing_is_refused(given, tmp_path):
     (tmp_path / "space.yaml").write_text(f"parameters: {given}")
     with pytest.raises(InputError, match="can never apply"):
-        load_spec(tmp_path / "space.yaml", {})
+        load_definition(tmp_path / "space.yaml", {})
 
 
 def test_flops_are_counted_as_the_architecture_predicts(deep_clip, make_trainer):
@@ -368,7 +368,7 @@ def test_flops_are_counted_as_the_architecture_predicts(deep_clip, make_trainer)
 
     def flops(**given):
         trainer = make_trainer(deep_clip, epochs=1, **given)
-        return trainer.product(trainer.advance()).outcome.cost.flops
+        return trainer.finish(trainer.advance()).cost.flops
 
     assert flops(method="pre") == tower(5) + 2 * 64 * 6
     assert flops(method="ivlp", depth=2) == tower(5 + 4) + 2 * 64 * 6

@@ -5,7 +5,6 @@ import json
 import re
 import runpy
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pandas
@@ -17,12 +16,12 @@ from PIL import Image
 from torch import nn
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.driver import export
 from pretune.model.saved import Prompt
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
+from pretune.observer import Observer
 from pretune.search import driver
 
 HEAD = "import pretune, torch\nfrom torch import nn\n"
@@ -50,15 +49,15 @@ def test_defaults_set_the_types_and_a_plugin_belongs_to_its_search_alone(space):
     source = (
         "pretune.register_encoder('mine', print, {'n': 2, 'x': 0.5, 'on': True, 'act': ['relu', 'tanh'], 'layers': 3})"
     )
-    spec = load_spec(space(source, "{encoder: [mine, mlp], n: [1, 3], x: 1e-3}"), {"on": "no"})
-    mine, *_, mlp = spec.space.corners()
+    definition = load_definition(space(source, "{encoder: [mine, mlp], n: [1, 3], x: 1e-3}"), {"on": "no"})
+    mine, *_, mlp = definition.space.corners()
     assert mine.items() >= {"n": 1, "x": 0.001, "on": False, "act": "relu", "layers": 3}.items()
     assert ("dropout" in mine, "n" in mlp) == (False, False)
     with pytest.raises(InputError, match="act: 'gelu' is not known"):
-        load_spec(space(source), {"act": "gelu"})
+        load_definition(space(source), {"act": "gelu"})
     with pytest.raises(InputError, match=r"(?s)n: unknown key.*'mine' is not known"):
-        load_spec(None, {"encoder": "mine", "n": 1})
-    assert next(spec.space.corners()) == mine
+        load_definition(None, {"encoder": "mine", "n": 1})
+    assert next(definition.space.corners()) == mine
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,7 @@ def test_a_faulty_plugin_is_refused_with_the_cause(space, clip_name, images, sou
 
 def test_a_missing_plugin_is_named():
     with pytest.raises(InputError, match=r"plugins: .*nowhere\.py cannot be read"):
-        load_spec("encoders", {"plugins": "[nowhere.py]"})
+        load_definition("encoders", {"plugins": "[nowhere.py]"})
 
 
 def test_every_searched_value_is_tried_before_the_search(space, clip_name, images, tmp_path):
@@ -127,7 +126,7 @@ def test_the_documented_encoder_can_be_imported_as_well_as_listed(space, clip_na
     overrides = {"backbone": clip_name, "data": images, "epochs": 2, "views": 1}
     assert pretune.run_training(file, overrides=overrides, out=tmp_path / "out").trainable_parameters == 36 * 32
     with pytest.raises(InputError, match="'my_linear' is not known"):
-        load_spec(None, {"encoder": "my_linear"})
+        load_definition(None, {"encoder": "my_linear"})
 
 
 FUSION_AND_HEAD = """
@@ -162,10 +161,10 @@ def test_a_fusion_and_a_head_are_searched_saved_and_served(
     space, small, images, in_process, tracking_uri, cli, tmp_path
 ):
     file = space(FUSION_AND_HEAD, "{fusion: my_gate, my_head: [none, lift], my_lift: [1, 50]}")
-    spec = load_spec(file, small | {"sampler": "grid"})
-    result = driver.search(spec, tmp_path / "out", tracking_uri, Observer())
+    definition = load_definition(file, small | {"sampler": "grid"})
+    result = driver.search(definition, tmp_path / "out", tracking_uri, Observer())
     assert [trial.trainable_parameters for trial in result.trials] == [128 + 25 * 32 + more for more in (0, 3, 3)]
-    assert len(StoredSearch.open(tmp_path / "out").table) == 1 + 3, "its cells stay apart without the plugin"
+    assert len(Search.open(tmp_path / "out").table) == 1 + 3, "its cells stay apart without the plugin"
 
     lifted, image = result.trials[2], images / "images/0/0.png"
     assert "--plugin" in cli("predict", lifted.prompt, image, status=2).stderr
@@ -187,8 +186,7 @@ def test_a_fusion_and_a_head_are_searched_saved_and_served(
             pandas.DataFrame({"image": [base64.b64encode(image.read_bytes()).decode()]})
         )
     assert served["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
-    with pytest.raises(InputError, match=r"mine\.py is gone"):
-        export(tmp_path / "out", Observer())
+    assert Path(export(tmp_path / "out", Observer()).config).with_name("plugins").joinpath("mine.py").is_file()
 
 
 def test_a_loss_gets_the_frozen_features_of_its_templates(small, tmp_path):
@@ -227,7 +225,7 @@ class Own(pretune.Part): family, name, regularizer_weight = 'regularizer', 'own'
 class Heir(Own): name = 'heir'
 pretune.register_encoder('mine', print, {'deep': True, 'context': 1, 'dropout': 0})"""
     given = {"plugins": [tmp_path / "my_first.py", tmp_path / "mine.py"], "first": True}
-    [params] = load_spec(space(source, "{encoder: mine, regularizer: heir}"), given).space.corners()
+    [params] = load_definition(space(source, "{encoder: mine, regularizer: heir}"), given).space.corners()
     assert str([params[name] for name in ("x", "regularizer_weight", "deep", "dropout")]) == "[1, 3.0, True, 0.0]"
 
 
@@ -238,15 +236,15 @@ def test_heads_act_in_one_order_however_they_are_given_and_one_that_is_off_is_no
         def logits(self, output):
             return 3 * output.logits
 
-    class Shift(pretune.Part):
+    class WorkerLease(pretune.Part):
         name = "my_shift"
 
         def logits(self, output):
             return output.logits + (output.trained == 0)
 
     both, image = {"my_scale": True, "my_shift": True}, Image.new("RGB", (4, 4))
-    run = pretune.run_training(overrides=small | both, out=tmp_path / "both", parts=[Shift, Scale])
-    one, other = (pretune.load_prompt(run.prompt, parts=each) for each in ([Shift, Scale], [Scale, Shift]))
+    run = pretune.run_training(overrides=small | both, out=tmp_path / "both", parts=[WorkerLease, Scale])
+    one, other = (pretune.load_prompt(run.prompt, parts=each) for each in ([WorkerLease, Scale], [Scale, WorkerLease]))
     assert one.predict([image]) == other.predict([image])
 
     (tmp_path / "space.yaml").write_text("trials: 1")
@@ -257,17 +255,19 @@ def test_heads_act_in_one_order_however_they_are_given_and_one_that_is_off_is_no
 def test_a_search_notices_a_change_in_a_passed_part_but_not_its_redefinition():
     def digests(source):
         exec(HEAD + source, names := {})
-        return load_spec(None, {}, parts=[names["Mine"]]).identity()["plugins"]
+        return load_definition(None, {}, parts=[names["Mine"]]).identity()["plugins"]
 
     source = part("name = 'mine'", "x = pretune.Parameter(1)", "def loss(self, output, batch): return self.x + 2")
     assert digests(source) == digests(f"\n\n{source}  # a remark")
     assert all(digests(source) != digests(source.replace(*each)) for each in ["+-", "23", "14"])
     linear, twice = (pretune.register_encoder("mine", each) for each in (lambda w: nn.Linear(w, w), lambda w: 2 * w))
-    assert load_spec(None, {}, parts=[linear]).identity() != load_spec(None, {}, parts=[twice]).identity()
+    assert load_definition(None, {}, parts=[linear]).identity() != load_definition(None, {}, parts=[twice]).identity()
     closed = [pretune.register_encoder("mine", (lambda n: lambda w: nn.Linear(w, n))(size)) for size in (1, 9)]
-    assert load_spec(None, {}, parts=closed[:1]).identity() != load_spec(None, {}, parts=closed[1:]).identity()
+    assert (
+        load_definition(None, {}, parts=closed[:1]).identity() != load_definition(None, {}, parts=closed[1:]).identity()
+    )
     with pytest.raises(InputError, match=r"parts: .* is not a part"):
-        load_spec(None, {}, parts=[nn.Linear])
+        load_definition(None, {}, parts=[nn.Linear])
 
 
 @pytest.mark.parametrize(
@@ -275,6 +275,6 @@ def test_a_search_notices_a_change_in_a_passed_part_but_not_its_redefinition():
 )
 def test_a_prompt_with_an_unknown_tensor_is_refused(make_trainer, name, message, tmp_path):
     prompt = make_trainer(fusion="add").prompt()
-    (tmp_path / "prompt").write_bytes(replace(prompt, tensors=prompt.tensors | {name: torch.ones(1)}).to_bytes())
+    (tmp_path / "prompt").write_bytes(prompt.with_member(tensors=prompt.tensors | {name: torch.ones(1)}).to_bytes())
     with pytest.raises(InputError, match=message):
         pretune.load_prompt(tmp_path / "prompt").predict([Image.new("RGB", (4, 4))])

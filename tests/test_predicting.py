@@ -8,7 +8,6 @@ import sqlite3
 import subprocess
 import sys
 import venv
-from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -27,10 +26,10 @@ from pretune.export import classify
 from pretune.export.onnx_model import check_exportable, write_onnx
 from pretune.inference import inputs
 from pretune.inference.classifier import Classifier
-from pretune.inference.predictions import Question
+from pretune.inference.predictions import PredictOptions
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.observer import Observer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -187,7 +186,9 @@ def test_prompts_heads_and_tuned_towers_are_folded_in(request, make_trainer, odd
         trainer.advance()
     prompt = trainer.prompt()
     write_onnx(prompt, backbone, BUILT_IN, 0.05, tmp_path / "onnx")
-    expected = Classifier(prompt, None, Observer()).predict_images(map(Image.open, odd_files), Question(prompt.names))
+    expected = Classifier(prompt, None, Observer()).predict_images(
+        map(Image.open, odd_files), PredictOptions(prompt.names)
+    )
     assert [(each["probabilities"], each["unknown"]) for each in classify.classify(odd_files, tmp_path / "onnx")] == [
         (pytest.approx(each.probabilities, abs=1e-3), None) for each in expected
     ]
@@ -195,7 +196,7 @@ def test_prompts_heads_and_tuned_towers_are_folded_in(request, make_trainer, odd
 
 @pytest.mark.parametrize(("method", "reason"), [("cocoop", r"fusion \(add\) runs the text tower"), ("xclip", "video")])
 def test_what_cannot_be_folded_in_is_refused_with_the_reason(run, method, reason):
-    prompt = replace(Prompt.load(Path(run)), params=BUILT_IN.configure({"method": method}))
+    prompt = Prompt.load(Path(run)).with_member(params=BUILT_IN.configure({"method": method}))
     with pytest.raises(InputError, match=reason):
         check_exportable(prompt, BUILT_IN)
 
@@ -208,7 +209,7 @@ def test_a_second_start_needs_no_library_until_a_name_or_the_weights_are_new(
     cli("train", "--data", images, "--backbone", f"local-dir:{model}", "--set", "epochs=2", "--out", "run")
     picture = Image.open(images / "images/0/0.png")
     prompt = Prompt.load(tmp_path / "run/prompt.safetensors")
-    [expected] = Classifier(prompt, None, Observer()).predict_images([picture], Question(prompt.names))
+    [expected] = Classifier(prompt, None, Observer()).predict_images([picture], PredictOptions(prompt.names))
 
     def loads(*flags):
         printed = cli("predict", "run", picture.filename, "--json", *flags)

@@ -14,7 +14,7 @@ from PIL import Image
 import pretune
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.decoding import decode
 from pretune.data.outliers import range_of
 from pretune.data.pixel_range import EACH, PixelRules
@@ -25,7 +25,7 @@ from pretune.features.needs import Needs
 from pretune.features.reader import Reader
 from pretune.features.views import View
 from pretune.model.saved import Prompt
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 from pretune.search.selecting import check_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -117,10 +117,12 @@ def test_one_range_holds_every_image(extents, expected):
     assert range_of([each[:2] for each in extents], is_real=extents[0][2]) == expected
 
 
-def test_the_same_pattern_at_another_brightness_is_no_copy_except_in_a_search_of_the_first_edition(scans, look):
+def test_the_same_pattern_at_another_brightness_is_no_copy_unless_each_image_has_its_own_range(scans, look):
     write_deep(scans / "train/cat/same.tif", 100, kind="float32")
     write_deep(scans / "test/cat/same.tif", 900, kind="float32")
-    earlier = check_data(load_spec(None, {"data": scans, "near_copies": False}, edition=1), Observer()).selection
+    earlier = check_data(
+        load_definition(None, {"data": scans, "near_copies": False, "pixel_range": "each"}), Observer()
+    ).selection
     assert (len(look(scans).selection.copies), len(earlier.copies), earlier.pixels.pixel_range) == (0, 1, EACH)
 
 
@@ -130,7 +132,7 @@ def test_only_deep_images_have_features_and_a_fingerprint_for_each_range(scans, 
     views, encoded = [*map(View, look(scans).selection.test)], []
     for scale in (EACH, (0, 4095), (0.0, 4095.0), (0, 65535)):
         totals = [0]
-        Reader(clip, CPU, "backbone", 1, False, PixelRules(scale)).read(
+        Reader(clip.encoder, CPU, "backbone", 1, False, PixelRules(scale)).read(
             [views], Needs(features=True), lambda done, _, to=totals: to.append(done)
         )
         encoded.append(totals[-1])
@@ -177,4 +179,4 @@ def test_a_prompt_of_8_bit_images_reads_deeper_ones_alike_and_says_how(scans, fo
 @pytest.mark.parametrize("typed", ["4095", "[4095]", "[9, 1]", "[5, 5]", "[0, 1, 2]", "0-4095", "{low: 0, high: 9}"])
 def test_a_range_is_two_rising_numbers(typed):
     with pytest.raises(InputError, match=r"pixel_range: .*such as \[0, 4095\]"):
-        load_spec(None, {"pixel_range": typed})
+        load_definition(None, {"pixel_range": typed})

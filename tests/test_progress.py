@@ -11,9 +11,10 @@ import filelock
 import pytest
 
 from pretune.cli.forecast import Forecast
-from pretune.runs.folder import SearchFolder
-from pretune.runs.stored import StoredSearch
-from pretune.search.outlook import Outlook
+from pretune.decision.pace import seconds_left
+from pretune.decision.plan import owed, runs_left
+from pretune.decision.search import Search
+from pretune.store.folder import SearchFolder
 
 STORED = Path(__file__).parent / "stored"
 
@@ -45,25 +46,26 @@ def test_progress_counts_every_run_from_the_start(cli, clip_name, ten, tracking_
 
 
 def test_confirmation_runs_are_weighed_by_their_whole_epochs_and_trials_by_what_pruning_leaves():
-    search = StoredSearch.open(STORED / "search-v1")
-    latest = search.manifest.latest | {"confirm": True, "confirm.top": 2, "confirm.seeds": 3}
-    records = [replace(run, seconds=10.0 * run.epochs) for run in search.records]
-    outlook = Outlook(StoredSearch(search.folder, replace(search.manifest, latest=latest, planned=9), records))
-    assert outlook.left == {"trial": 3, "confirmation": 9}
-    assert outlook.seconds_left == pytest.approx(3 * 10 * (4 * 6 + 2 + 4) / 6 + 9 * 10 * 6)
+    search = Search.open(STORED / "search-v1")
+    settings = search.manifest.settings | {"confirm": True, "confirm.top": 2, "confirm.seeds": 3}
+    runs = [replace(run, seconds=10.0 * run.epochs) for run in search.runs]
+    search = Search(search.folder, replace(search.manifest, settings=settings, planned=9), runs)
+    assert runs_left(search) == {"trial": 3, "confirmation": 9}
+    assert seconds_left(search, owed(search)) == pytest.approx(3 * 10 * (4 * 6 + 2 + 4) / 6 + 9 * 10 * 6)
 
 
 def test_a_template_that_an_edit_fixed_is_owed_its_zero_shot_run():
-    search = StoredSearch.open(STORED / "search-v1")
-    manifest = replace(search.manifest, identity=search.manifest.identity | {"template": "a sketch of {}"})
-    assert Outlook(replace(search, manifest=manifest)).left == {"baseline": 1}
+    search = Search.open(STORED / "search-v1")
+    first, *others = search.manifest.baselines
+    manifest = replace(search.manifest, baselines=[first | {"template": "a sketch of {}"}, *others])
+    assert runs_left(replace(search, manifest=manifest)) == {"baseline": 1}
 
 
 def test_progress_reads_the_folder_only_once(interrupted):
-    search = StoredSearch.open(interrupted.path)
+    search = Search.open(interrupted.path)
     forecast = Forecast(search)
     (interrupted.path / "data/ten.json").write_text("unreadable")
-    forecast.hear(replace(search.best, number=2, outcome=replace(search.best.outcome, objective=99)))
+    forecast.hear(replace(search.best, number=2, results={"ten": replace(search.best.result, objective=99)}))
     assert forecast.best.number == 2
 
 
@@ -72,8 +74,8 @@ def interrupted(tmp_path):
     """A confirmed search that lacks one rerun, and has begun another."""
     folder = SearchFolder(shutil.copytree(STORED / "confirmed-v1", tmp_path / "my search"))
     shutil.rmtree(folder.path / "confirmations/0003")
-    [begun] = [run for run in folder.records() if (run.role, run.number) == ("confirmation", 2)]
-    folder.save(replace(begun, state="running", outcome=None, curve=begun.curve[:1]))
+    [begun] = [run for run in folder.runs() if (run.role, run.number) == ("confirmation", 2)]
+    folder.save(replace(begun, state="running", results={}, curve=begun.curve[:1]))
     return folder
 
 

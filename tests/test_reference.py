@@ -18,8 +18,8 @@ from pretune.cli.reference.explanation import explain_key
 from pretune.cli.reference.fields import described
 from pretune.cli.reference.markdown import docstring
 from pretune.cli.reference.page import reference_page
+from pretune.config.request import load_definition
 from pretune.config.settings import SETTINGS
-from pretune.config.spec import load_spec
 from pretune.model.model import Model
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import BUILT_IN
@@ -56,7 +56,7 @@ def test_every_verb_shows_examples_that_its_command_line_accepts(cli, verb):
         assert name == verb
         given = VERBS[verb].make_context(verb, arguments).params
         overrides = flags.overrides(given.get("assignments"), method=given.get("method"))
-        load_spec(given.get("space"), overrides, here=False)
+        load_definition(given.get("space"), overrides, here=False)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["check", "lr", "--space", "encoders"]])
@@ -135,8 +135,8 @@ def test_each_keys_example_is_valid_and_sets_it_in_both_forms(key, tmp_path, mon
     Path("my_encoder.py").write_text(PLUGIN)
     example = explain_key(key, None)[0]
     Path("example.yaml").write_text(example.in_file)
-    by_flags = load_spec(None, flags.overrides(shlex.split(example.flags)[1::2]))
-    assert by_flags.as_document() == load_spec("example.yaml", {}).as_document()
+    by_flags = load_definition(None, flags.overrides(shlex.split(example.flags)[1::2]))
+    assert by_flags.as_document() == load_definition("example.yaml", {}).as_document()
     assert SETTINGS[key].attribute in by_flags.given if key in SETTINGS else key in by_flags.space.fixed
 
 

@@ -11,11 +11,12 @@ from PIL import Image
 from watching import Spy
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.backbone.names import Precisions
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.export.driver import export
 from pretune.model.saved import Prompt
 from pretune.report.wording import stamp
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver
 from pretune.training.in_process import InProcessExecutor
 
@@ -27,8 +28,11 @@ def search(clip_name, images, tracking_uri, tmp_path_factory):
     small = {"data": images, "backbone": clip_name, "shots": 3, "val_shots": 2, "test_shots": 2, "trials": 1}
 
     def search(**given):
-        spec, out = load_spec(None, small | {"epochs": 2, "views": 2} | given), tmp_path_factory.mktemp("search")
-        driver.search(spec, out, tracking_uri, Spy(), executor=InProcessExecutor(gpu=False))
+        definition, out = (
+            load_definition(None, small | {"epochs": 2, "views": 2} | given),
+            tmp_path_factory.mktemp("search"),
+        )
+        driver.search(definition, out, tracking_uri, Spy(), executor=InProcessExecutor(gpu=False))
         return out
 
     return search
@@ -50,12 +54,12 @@ def half(search):
 )
 def test_the_configuration_gives_the_exported_prompt_again(search, role, given, tmp_path):
     out = search(lr=[0.01, 0.02], **given)
-    winner, exported = StoredSearch.open(out).winner, export(out, Spy())
+    winner, exported = Search.open(out).winner, export(out, Spy())
     assert (winner.role, winner.seed == winner.draw, exported.repeats) == (role, False, True)
     run = pretune.run_training(exported.config, out=tmp_path)
     again, prompt = Prompt.load(Path(run.prompt)), Prompt.load(Path(exported.prompt))
     torch.testing.assert_close(again.tensors, prompt.tensors, rtol=0, atol=0)
-    assert (again.params, run.seed, run.test) == (prompt.params, winner.seed, winner.outcome.test)
+    assert (again.params, run.seed, run.test) == (prompt.params, winner.seed, winner.result.test)
 
 
 def test_a_trial_that_shared_its_passes_repeats_up_to_rounding_and_says_so(search, tmp_path):
@@ -66,35 +70,35 @@ def test_a_trial_that_shared_its_passes_repeats_up_to_rounding_and_says_so(searc
 
 
 def test_a_search_sets_a_training_seed_aside():
-    spec = load_spec(None, {"training_seed": 0})
-    assert spec.notes == ["training_seed is ignored: a search gives each of its runs a seed."]
-    assert spec.default_folder() == load_spec(None, {}).default_folder()
-    assert load_spec(None, {"training_seed": 0}, searching=False).settings.seed_to_train_with == 0
+    definition = load_definition(None, {"training_seed": 0})
+    assert definition.notes == ["training_seed is ignored: a search gives each of its runs a seed."]
+    assert definition.default_folder() == load_definition(None, {}).default_folder()
+    assert load_definition(None, {"training_seed": 0}, searching=False).settings.seed_to_train_with == 0
 
 
 def test_the_configuration_has_the_precision_that_the_machine_chose(half, tmp_path):
     out = shutil.copytree(half, tmp_path / "out")
     manifest = json.loads((out / "search.json").read_text())
-    manifest["identity"]["precision"] = manifest["latest"]["precision"] = None
+    manifest["settings"]["precision"] = None
     (out / "search.json").write_text(json.dumps(manifest))
-    assert load_spec(export(out, Spy()).config, {}, searching=False).settings.precision == "bfloat16"
+    assert load_definition(export(out, Spy()).config, {}, searching=False).settings.precision == "bfloat16"
 
 
 def test_a_prompt_that_runs_in_another_precision_says_so(half, images, cli, tmp_path):
     remark = "trained and scored in bfloat16, and runs here in float32"
-    winner = StoredSearch.open(half).folder.prompt_path(StoredSearch.open(half).winner)
+    winner = Search.open(half).folder.prompt_path(Search.open(half).winner)
     alone = shutil.copy(winner, tmp_path / "alone.safetensors")
     assert remark in cli("predict", alone, images / "images/0/0.png").stderr
     assert remark in cli("evaluate", alone, "--data", images).stderr
 
     older = shutil.copytree(winner.parent, tmp_path / "older")
-    (older / winner.name).write_bytes(replace(Prompt.load(winner), precision=None).to_bytes())
+    (older / winner.name).write_bytes(replace(Prompt.load(winner), precisions=Precisions()).to_bytes())
     with pytest.warns(UserWarning, match=remark):
         pretune.load_prompt(older).predict([Image.new("RGB", (4, 4))])
 
 
 def test_results_in_different_precisions_are_compared_with_a_remark(half, search, images, cli, tmp_path):
-    full = StoredSearch.open(search(lr=[0.01, 0.02]))
+    full = Search.open(search(lr=[0.01, 0.02]))
     alone = shutil.copy(full.folder.prompt_path(full.winner), tmp_path / "alone.safetensors")
 
     def remarks(*arguments):
@@ -104,5 +108,5 @@ def test_results_in_different_precisions_are_compared_with_a_remark(half, search
     assert f"{half} in bfloat16, and {alone} in float32" in remarks(half, alone, "--data", images)
     assert "precision" not in remarks(full.folder.path, alone, "--data", images) + " ".join(stamp(full))
 
-    mixed = replace(full, records=[*full.records[:-1], StoredSearch.open(half).records[-1]])
+    mixed = replace(full, runs=[*full.runs[:-1], Search.open(half).runs[-1]])
     assert "Its runs are in different precisions, bfloat16 and float32, and so do not compare exactly." in stamp(mixed)

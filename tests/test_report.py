@@ -20,9 +20,12 @@ from reports import LISTING, ZERO_SHOT, Page, by_hand
 from watching import Spy
 
 import pretune
+from pretune.config.request import load_definition
 from pretune.config.space import Choice, Range
-from pretune.config.spec import load_spec
+from pretune.data.listing import Listing
 from pretune.data.sources import load_dataset
+from pretune.decision.groups import Spread
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.formats import as_csv, as_latex, as_markdown
@@ -30,15 +33,14 @@ from pretune.report.page.course import working_times
 from pretune.report.page.importance import VarianceAnalysis
 from pretune.report.page.tracking import log_report
 from pretune.report.page.writing import write_report
-from pretune.report.sheets import Number, Sheet, Spread, signed
-from pretune.runs.folder import SearchFolder
-from pretune.runs.records import PROBE, Listing, Record
-from pretune.runs.stored import StoredSearch
-from pretune.search.preparation import load_inputs
+from pretune.report.sheets import Number, Sheet, signed
+from pretune.results import Score
+from pretune.search.inputs import Inputs
+from pretune.store.folder import SearchFolder
+from pretune.store.run import PROBE, Run
 from pretune.tracking.store import connect, folder_uri
 from pretune.tracking.tracker import SearchTracker
 from pretune.training.group import TrainerGroup
-from pretune.training.scores import Score
 
 AWKWARD = ["<script>alert(1)</script>", "=1+1", r"$\frac{a}$ & 50% _b_ #1", "[猫](http://x) | `c` *d* ~e^"]
 
@@ -49,23 +51,26 @@ def trained(tmp_path_factory):
     home = tmp_path_factory.mktemp("trained")
     clip_name = tiny.write_open_clip(home / "model", text={"context_length": 77})
     data, folder = tiny.write_images(home / "data", AWKWARD), SearchFolder(home / "search")
-    spec = load_spec("encoders", {"data": data, "backbone": clip_name, "epochs": 3, "views": 1, "trials": 2})
-    inputs = load_inputs(spec, Spy())
-    folder.save_manifest(inputs.manifest(), inputs.listings())
-    [tasks] = inputs.tasks(spec.settings.draws).values()
+    definition = load_definition(
+        "encoders", {"data": data, "backbone": clip_name, "epochs": 3, "views": 1, "trials": 2}
+    )
+    whole = Inputs(definition, Spy())
+    inputs = whole.first
+    folder.save_manifest(replace(whole.manifest(), planned=2), inputs.listings)
+    [tasks] = inputs.tasks(definition.settings.draws).values()
     trials = [
         ("trial", at, inputs.fill(BUILT_IN.configure({"epochs": 3, "lr": lr}))) for at, lr in enumerate([0.05, 0.2])
     ]
     for role, number, params in [("baseline", 0, inputs.baselines[0]), *trials]:
-        record, group = (
-            Record(role, number, params, 1, shots=16, draw=1),
+        run, group = (
+            Run(role, number, params, 1, shots=16, draw=1),
             TrainerGroup(params, tasks, inputs.backbone.text, 1),
         )
-        while not (record.curve and group.finished):
-            record.curve.append(group.advance())
-        record.end("complete", products := group.products())
-        folder.save(replace(record, started=record.ended - 1), products)
-    return SimpleNamespace(data=data, folder=folder, spec=spec, page=Page(folder.path))
+        while not (run.curve and group.finished):
+            run.curve.append(group.advance())
+        run.end("complete", results := group.results())
+        folder.save(replace(run, started=run.ended - 1), results)
+    return SimpleNamespace(data=data, folder=folder, definition=definition, page=Page(folder.path))
 
 
 def test_the_page_needs_nothing_else_and_class_names_stay_text(trained):
@@ -81,26 +86,26 @@ def test_the_page_needs_nothing_else_and_class_names_stay_text(trained):
 
 
 def test_the_words_and_the_gains_are_those_of_the_winning_prompt(trained):
-    search, page = StoredSearch.open(trained.folder.path), trained.page
+    search, page = Search.open(trained.folder.path), trained.page
     words = [(each.word, each.distance) for row in pretune.load_prompt(trained.folder.path).explain() for each in row]
     assert [(word, float(far)) for word, far in page.table("nearest-words", "Word", "Distance")] == words
-    for column, record in (("Prompt", search.winner), ("Zero-shot", search.records[0])):
+    for column, run in (("Prompt", search.winner), ("Zero-shot", search.runs[0])):
         for half in ("base", "new"):
             scores = [float(score) for score, its in page.table("class-gains", column, "Half") if its == half]
-            assert np.mean(scores) == pytest.approx(getattr(record.outcome.test, half), abs=0.01)
+            assert np.mean(scores) == pytest.approx(getattr(run.result.test, half), abs=0.01)
 
 
 def test_a_moved_model_or_data_set_costs_only_its_section_until_it_is_named(trained, tmp_path):
     folder = SearchFolder(shutil.copytree(trained.folder.path, tmp_path / "copy"))
     manifest, gone = folder.manifest(), {"data": str(tmp_path / "gone"), "backbone": f"local-dir:{tmp_path}/gone"}
-    folder.save_manifest(replace(manifest, latest=manifest.latest | gone), {})
+    folder.save_manifest(replace(manifest, settings=manifest.settings | gone), {})
     page = Page(folder.path)
     assert "--backbone" in page.text["nearest-words"]
     assert "--data" in page.text["mended-and-broken"]
     assert (len(page.spy.notes), page.thumbnails) == (2, {})
     assert not (folder.path / "report/nearest-words.csv").exists()
 
-    page = Page(folder.path, data=[str(trained.data)], backbone=trained.spec.settings.backbone)
+    page = Page(folder.path, data=[str(trained.data)], backbone=trained.definition.settings.backbone)
     assert page.text["nearest-words"] == trained.page.text["nearest-words"]
     assert [*page.thumbnails] == [*trained.page.thumbnails] != []
     assert "lacks the search's test images" in Page(folder.path, data=["digits"]).text["mended-and-broken"]
@@ -121,7 +126,7 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
 
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._artifact_repos_cache", Forgetful())
     folder, spy = SearchFolder(shutil.copytree(trained.folder.path, tmp_path / "a b")), Spy()
-    search, files = StoredSearch.open(folder.path), trained.page.files
+    search, files = Search.open(folder.path), trained.page.files
     assert log_report(search, files, None, spy) is None
     assert not (folder.path / "mlflow.db").exists()
 
@@ -130,7 +135,7 @@ def test_the_files_go_to_the_parent_run_and_never_to_a_copys_original(trained, t
     tracker = SearchTracker(store, search)
     tracker.parent.begin()
     parent = tracker.run_id
-    copy = StoredSearch.open(shutil.copytree(folder.path, tmp_path / "copy"))
+    copy = Search.open(shutil.copytree(folder.path, tmp_path / "copy"))
     assert log_report(copy, files, None, spy) == parent
     assert not [*folder.path.glob("mlflow-artifacts/**/report.html")]
     assert [*copy.folder.path.glob("mlflow-artifacts/**/report.html")]
@@ -276,14 +281,14 @@ def test_thumbnails_are_the_images_that_changed_of_digits_videos_and_files_with_
 def test_two_thousand_trials_make_a_small_page_and_whole_tables(tmp_path):
     add, chance = by_hand(tmp_path, lr={"low": 0.001, "high": 0.1, "log": True}, shared=[True, False]), random.Random(0)
     add("trial", 0, (50, 50), (50, 50))
-    stored = StoredSearch.open(tmp_path)
-    [first], records = stored.records, []
+    stored = Search.open(tmp_path)
+    [first], runs = stored.runs, []
     for number in range(2000):
         params = first.params | {"lr": 10 ** chance.uniform(-3, -1), "shared": chance.random() < 0.5}
         h = round(50 + 10 * params["shared"] + chance.gauss(0, 2), 2)
-        outcome = replace(first.outcome, val=Score(h, h, h), objective=h)
-        records.append(replace(first, number=number, params=params, outcome=outcome))
-    page, *_ = write_report(replace(stored, records=records), None, Spy())
+        result = replace(first.result, val=Score(h, h, h), objective=h)
+        runs.append(replace(first, number=number, params=params, results={"toy": result}))
+    page, *_ = write_report(replace(stored, runs=runs), None, Spy())
     assert page.stat().st_size < 700_000
     assert len(page.with_name("leaderboard.csv").read_text().splitlines()) == 2001
     _, shared, lr = csv.reader(page.with_name("importance.csv").read_text().splitlines())
@@ -320,9 +325,9 @@ def test_noise_seldom_makes_any_parameter_matter():
 
 def test_the_clock_stops_while_nothing_runs_and_counts_parallel_runs_once():
     spans = [(1000, 1030), (1010, 1020), (90_000, 90_005)]
-    records = [Record("trial", at, {}, 1, None, "complete", *span) for at, span in enumerate(spans)]
-    times = working_times([*records, Record("trial", 3, {}, 1, started=5000)])
-    assert [(seconds, record.number) for seconds, record in times] == [(20, 1), (30, 0), (35, 2)]
+    runs = [Run("trial", at, {}, 1, None, "complete", *span) for at, span in enumerate(spans)]
+    times = working_times([*runs, Run("trial", 3, {}, 1, started=5000)])
+    assert [(seconds, run.number) for seconds, run in times] == [(20, 1), (30, 0), (35, 2)]
 
 
 def test_in_csv_formulas_become_text_and_numbers_stay_numbers():

@@ -9,8 +9,9 @@ import tiny
 from reports import LISTING, RATES, ZERO_SHOT, Page, by_hand, pre, terminal
 from watching import Spy
 
+from pretune.config.request import load_definition
 from pretune.config.space import Choice, Range
-from pretune.config.spec import load_spec
+from pretune.decision.search import Search
 from pretune.report.arms import arms_sheet, arms_text
 from pretune.report.cells import percent
 from pretune.report.page.cost import cost_section
@@ -20,7 +21,6 @@ from pretune.report.page.verdict import paper_sections
 from pretune.report.reruns import Reruns
 from pretune.report.sheets import cell_text, datasets_sheet, signed
 from pretune.report.spaces import whole_space
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver
 from pretune.training.in_process import InProcessExecutor
 
@@ -50,7 +50,7 @@ def test_only_the_reruns_beyond_a_finished_confirmation_are_set_apart(tmp_path):
         source, scores = number % 2, score and (score, score)
         params = pre(lr=(0.01, 0.1)[source])
         add("confirmation", number, scores, scores, params=params, source=source, draw=1001 + number // 2, **more)
-        return Reruns(StoredSearch.open(tmp_path))
+        return Reruns(Search.open(tmp_path))
 
     for number, score in enumerate((70, 60, 70)):
         assert not any("ahead" in each for each in rerun(number, score).findings())
@@ -95,10 +95,10 @@ def test_a_score_is_rounded_one_way_whether_raw_stored_or_tie_broken(tmp_path):
 
 def test_one_runs_h_is_the_same_in_every_column_of_a_papers_table(tmp_path):
     by_hand(tmp_path, sampler="grid")("trial", 0, (50, 50), (65.26, 65.26))
-    search = StoredSearch.open(tmp_path)
-    [trial] = search.records
+    search = Search.open(tmp_path)
+    [trial] = search.runs
     # Its H is of the halves before they were rounded.
-    trial.outcome = replace(trial.outcome, test=replace(trial.outcome.test, h=65.25))
+    trial.results = {"toy": replace(trial.result, test=replace(trial.result.test, h=65.25))}
     sheet = datasets_sheet(search.table, search.space)
     row = dict(zip(sheet.headings, map(cell_text, sheet.rows[0]), strict=True))
     assert row["H of means"] == row["H by seed"] == "65.2"
@@ -106,10 +106,10 @@ def test_one_runs_h_is_the_same_in_every_column_of_a_papers_table(tmp_path):
 
 def test_a_mean_over_data_sets_is_the_same_in_the_verdict_and_the_leaderboard(tmp_path):
     by_hand(tmp_path)("trial", 0, (65.25, 65.25), (50, 50))
-    search = StoredSearch.open(tmp_path)
-    [trial] = search.records
+    search = Search.open(tmp_path)
+    [trial] = search.runs
     # The mean of 65.25 and 65.26, with the tie-break.
-    trial.outcome = replace(trial.outcome, objective=65.2555)
+    trial.results = {"toy": replace(trial.result, objective=65.2555)}
     sheet = leaderboard_section(search).files["leaderboard"]
     assert cell_text(sheet.rows[0][sheet.headings.index("Val H")]) == cell_text(search.verdict.best.val)
 
@@ -142,7 +142,7 @@ def test_equal_costs_take_a_sentence_and_no_chart(tmp_path):
     add = by_hand(tmp_path, max_gflops=50)
     add("trial", 0, (50, 50), (50, 50), gflops=35.13)
     add("trial", 1, (60, 60), (50, 50), gflops=35.13)
-    [sentence] = cost_section(StoredSearch.open(tmp_path)).blocks
+    [sentence] = cost_section(Search.open(tmp_path)).blocks
     assert re.search(r"takes 35.13 GFLOPs an image, so .* The limit is 50 GFLOPs\.", sentence.text)
 
 
@@ -178,7 +178,7 @@ def test_a_methods_former_leader_has_no_row_in_the_papers_table_and_unequal_shar
         add("trial", source, scores, scores, params=params)
         for seed in range(2):
             add("confirmation", 3 * seed + source, scores, scores, params=params, source=source, draw=1001 + seed)
-    search = StoredSearch.open(tmp_path)
+    search = Search.open(tmp_path)
     [section] = paper_sections(search)
     assert [row[:2] for row in section.files["paper-table"].rows] == [["pre", 2], ["coop", 2]]
     assert "not all had the same" in arms_text(search)
@@ -195,7 +195,7 @@ def test_a_method_whose_best_trial_is_its_defaults_still_has_a_row_in_the_papers
         add("trial", number, (60, 60), (60, 60), params=params, seconds=10)
         for seed in range(2):
             add("confirmation", 2 * seed + number, (60, 60), (60, 60), params=params, source=source, draw=1001 + seed)
-    [section] = paper_sections(StoredSearch.open(tmp_path))
+    [section] = paper_sections(Search.open(tmp_path))
     rows = section.files["paper-table"].rows
     assert [(row[0], row[1], row[-2]) for row in rows] == [("coop", 2, 1), ("pre", 2, 1), ("pre defaults", 2, None)]
 
@@ -235,7 +235,7 @@ def test_a_range_that_was_once_a_word_or_zero_or_is_lacking_breaks_nothing(tmp_p
     add = by_hand(tmp_path, {"toy": LISTING}, earlier=earlier, weight=RATES, lr=0.01, trials=16)
     for number, weight in enumerate(["auto", 0, None, *(0.001 * step for step in range(1, 14))]):
         add("trial", number, (50 + number, 50), (50, 50), params=pre() | ({} if weight is None else {"weight": weight}))
-    search = StoredSearch.open(tmp_path)
+    search = Search.open(tmp_path)
     searched = whole_space(search).searched
     assert (searched["weight"], searched["shared"]) == (Range(0.0, 0.1), Choice((True,)))
     files = parameters_section(search).files
@@ -248,7 +248,9 @@ def test_a_trained_winner_of_the_second_backbone_is_read_with_that_one(clip_name
     second = tiny.write_open_clip(tmp_path / "second", seed=1, vision={"layers": 4})
     given = {"data": images, "backbone": [clip_name, second], "augment": ["none", "light"], "objective": "all"}
     given |= {"epochs": 1, "views": 1, "trials": 1, "enqueue": [{"backbone": second, "augment": "none"}]}
-    driver.search(load_spec(None, given), tmp_path / "out", tracking_uri, Spy(), executor=InProcessExecutor(gpu=False))
+    driver.search(
+        load_definition(None, given), tmp_path / "out", tracking_uri, Spy(), executor=InProcessExecutor(gpu=False)
+    )
     page = Page(tmp_path / "out")
     assert page.spy.notes == []
     assert page.table("nearest-words", "Word")

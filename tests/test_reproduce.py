@@ -9,22 +9,22 @@ from mlflow import MlflowClient
 
 import pretune
 from pretune.cli.reproduce import reproduce as command
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
+from pretune.observer import Observer
 from pretune.published.reproduction import reproduce
 from pretune.published.request import TableRequest, benchmark_name
 from pretune.published.tables import AVERAGE, TABLES
-from pretune.runs.observer import Observer
-from pretune.training.scores import Score, harmonic_mean
+from pretune.results import Score, harmonic_mean
 
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
 def test_every_published_row_is_one_cell_of_its_grid(table):
-    spec = load_spec(table.file, {})
-    settings = spec.settings
+    definition = load_definition(table.file, {})
+    settings = definition.settings
     assert (settings.protocol, settings.sampler, settings.seeds, settings.views) == ("paper", "grid", [1, 2, 3], "all")
     shots = {draw.shots for draw in settings.draws}
-    cells = [{"method": "zeroshot"}, *({**cell, "shots": each} for cell in spec.space.cells() for each in shots)]
+    cells = [{"method": "zeroshot"}, *({**cell, "shots": each} for cell in definition.space.cells() for each in shots)]
     for row in table.rows:
         assert sum(cell.items() >= row.items() for cell in cells) == 1, row
     assert set(table.figures) <= {AVERAGE, *settings.sources}
@@ -49,10 +49,10 @@ def test_the_figures_agree_with_each_other_but_for_the_papers_known_slips():
 
 
 def test_the_paper_space_is_the_encoder_space_under_the_protocol():
-    paper, encoders = load_spec("paper", {}), load_spec("encoders", {})
+    paper, encoders = load_definition("paper", {}), load_definition("encoders", {})
     assert paper.space.searched.keys() == encoders.space.searched.keys()
     assert (paper.settings.select_on, paper.settings.val_shots, paper.settings.confirm) == ("base_folds", 4, True)
-    assert paper.settings.sources == load_spec("tables/main", {}).settings.sources
+    assert paper.settings.sources == load_definition("tables/main", {}).settings.sources
 
 
 def test_data_is_known_by_a_benchmarks_name_or_folder():
@@ -112,6 +112,16 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
     row = rows["encoder=mlp residual=true", "mine"]
     assert row["h"] == pytest.approx(harmonic_mean(fmean(s.base for s in alone), fmean(s.new for s in alone)), abs=0.02)
     assert TABLES["residual"].score({"encoder": "mlp", "residual": True}, "food101") == Score(None, 91.02, 90.47)
+
+
+def test_a_transfer_table_scores_each_prompt_on_its_own_backbone(
+    in_process, without_onednn, clip_name, siglip_name, images, ten, tracking_uri, tmp_path
+):
+    overrides = {"data": images, "backbone": [clip_name, siglip_name], "seeds": [1], "method": "coop", "depth": 1}
+    request = TableRequest.of("cross-dataset", overrides | {"shots": 2, "views": 1}, [str(ten)])
+    rows = reproduce(request, tmp_path, tracking_uri, Observer()).rows
+    found = [row.accuracy.mean for row in rows if row.data == "ten" and row.name != "zero-shot"]
+    assert found == [pretune.load_prompt(run).evaluate(ten).accuracy for run in sorted((tmp_path / "trials").iterdir())]
 
 
 def test_a_transfer_table_scores_every_prompt_on_every_target(

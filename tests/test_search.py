@@ -18,14 +18,14 @@ from mlflow import MlflowClient
 from watching import Spy, checksum, children, story, workers
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.presets import PRESETS
-from pretune.runs.folder import SearchFolder
-from pretune.runs.naming import label
-from pretune.runs.observer import Observer
 from pretune.search import driver
+from pretune.store.folder import SearchFolder
+from pretune.store.run import label
 from pretune.training.in_process import InProcessExecutor
 
 HERE = InProcessExecutor(gpu=False)
@@ -39,8 +39,8 @@ def small(clip_name, images):
 @pytest.fixture
 def search(small, tracking_uri, tmp_path):
     def search(observer=None, out=tmp_path / "out", executor=HERE, **overrides):
-        spec = load_spec("encoders", small | overrides)
-        return driver.search(spec, out, tracking_uri, observer or Observer(), executor=executor)
+        definition = load_definition("encoders", small | overrides)
+        return driver.search(definition, out, tracking_uri, observer or Observer(), executor=executor)
 
     return search
 
@@ -52,8 +52,8 @@ def on_ray(module_ray, search):
 
 @pytest.fixture(scope="module")
 def first(small, tracking_uri, tmp_path_factory):
-    spec = load_spec("encoders", small)
-    return driver.search(spec, tmp_path_factory.mktemp("first"), tracking_uri, Observer(), executor=HERE)
+    definition = load_definition("encoders", small)
+    return driver.search(definition, tmp_path_factory.mktemp("first"), tracking_uri, Observer(), executor=HERE)
 
 
 def test_weak_trials_stop_at_rungs_and_the_best_is_a_complete_one(first):
@@ -118,8 +118,8 @@ def test_shuffling_the_test_labels_changes_no_choice(first, search, images_copy)
 
 @pytest.mark.faults
 def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, on_ray, images_copy):
-    def interrupt(record):
-        if (label(record), record.epochs) == ("trial 4", 1):
+    def interrupt(run):
+        if (label(run), run.epochs) == ("trial 4", 1):
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
@@ -209,7 +209,7 @@ def test_a_folder_refuses_another_search_and_a_second_driver(first, search, imag
         search()
     with pytest.raises(InputError, match="holds a search"):
         pretune.run_training(out=out)
-    assert SearchFolder(out).records() == SearchFolder(Path(first.out)).records()
+    assert SearchFolder(out).runs() == SearchFolder(Path(first.out)).runs()
 
 
 def test_a_context_too_long_for_the_backbone_is_refused_before_anything_is_written(search, tmp_path):
@@ -230,10 +230,10 @@ def test_the_classifier_space_ranks_fourteen_uneven_classes_by_balanced_accuracy
 ):
     sizes = {f"kind {letter}": size for letter, size in zip("abcdefghijklmn", [8, 300, *[9, 14, 40] * 4], strict=True)}
     data = tiny.write_folders(tmp_path / "photos", sizes)
-    spec = load_spec(
+    definition = load_definition(
         "classifier", {"data": data, "backbone": clip_name, "trials": 4, "epochs": 6, "views": 1, "confirm": False}
     )
-    result = driver.search(spec, tmp_path / "out", tracking_uri, spy := Spy(), executor=HERE)
+    result = driver.search(definition, tmp_path / "out", tracking_uri, spy := Spy(), executor=HERE)
     best, complete = result.best, [trial for trial in result.trials if trial.state == "complete"]
     assert best.balanced.val == max(trial.balanced.val for trial in complete)
     assert (best.val.new, best.val.h, best.test.new, best.test.h) == (None,) * 4
@@ -321,12 +321,12 @@ def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and
     space.write_text(text)
     parts = [Constant, pretune.register_encoder("my_linear", lambda width: torch.nn.Linear(width, width))]
     given = small | {"trials": 6, "encoder": "my_linear", "my_constant": 100, "context_length": 4, "shared": True}
-    spec = load_spec(space, given | {"resources.cpu": torch.get_num_threads()}, parts=parts)
+    definition = load_definition(space, given | {"resources.cpu": torch.get_num_threads()}, parts=parts)
     plugin.unlink()
-    result = driver.search(spec, out, tracking_uri, Observer())
+    result = driver.search(definition, out, tracking_uri, Observer())
 
     assert [(run.error, run.trainable_parameters) for run in result.trials] == [(None, 37 * 32)] * 6
-    assert all(record.curve[0].loss > 100 for record in SearchFolder(out).records() if record.role == "trial")
+    assert all(record.curve[0].loss > 100 for record in SearchFolder(out).runs() if record.role == "trial")
     assert {(run.params["my_spread"], "my_weight" in run.params) for run in result.trials} == {
         (True, True),
         (False, False),
@@ -334,7 +334,7 @@ def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and
     assert result.baselines[1].params["my_spread"] is False
     assert pretune.load_prompt(out).evaluate(small["data"]).test == result.best.test
 
-    here = driver.search(spec, tmp_path / "here", tracking_uri, Observer(), executor=HERE)
+    here = driver.search(definition, tmp_path / "here", tracking_uri, Observer(), executor=HERE)
     assert {run.state for run in result.trials} == {"complete", "pruned"}
     assert (story(here), here.verdict) == (story(result), result.verdict)
     assert [checksum(run.prompt) for run in here.trials] == [checksum(run.prompt) for run in result.trials]
@@ -342,7 +342,7 @@ def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and
     plugin.write_text(source)
     assert pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts) == result
     plugin.write_text(source + "# changed")
-    assert load_spec(space, given, parts=parts).default_folder() == spec.default_folder()
+    assert load_definition(space, given, parts=parts).default_folder() == definition.default_folder()
     with pytest.raises(InputError, match=r"plugins: was .*my_loss\.py"):
         pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts)
 
@@ -352,16 +352,16 @@ def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(witho
     pruned = [trial for trial in result.trials if trial.state == "pruned"]
     assert pruned
     assert result.best.epochs == 6
-    records = {each.number: each for each in SearchFolder(Path(result.out)).records() if each.role == "trial"}
+    runs = {each.number: each for each in SearchFolder(Path(result.out)).runs() if each.role == "trial"}
     for trial in pruned:
-        assert [point.epoch for point in records[trial.number].curve] in ([1, 2], [1, 2, 3], [1, 2, 3, 4, 5])
+        assert [point.epoch for point in runs[trial.number].curve] in ([1, 2], [1, 2, 3], [1, 2, 3, 4, 5])
     assert pretune.load_prompt(pruned[0].prompt).evaluate(small["data"]).test == pruned[0].test
 
 
 def test_an_interrupted_trial_from_before_a_parameter_existed_resumes(search):
     before = search(method="kgcoop", encoder="mlp", trials=1)
     file = Path(before.trials[0].prompt).with_name("record.json")
-    record = json.loads(file.read_text())
-    older = {name: value for name, value in record["params"].items() if name not in ("ensemble", "fusion", "depth")}
-    file.write_text(json.dumps(record | {"params": older, "state": "running", "outcome": None}))
+    run = json.loads(file.read_text())
+    older = {name: value for name, value in run["params"].items() if name not in ("ensemble", "fusion", "depth")}
+    file.write_text(json.dumps(run | {"params": older, "state": "running", "results": {}}))
     assert story(search(method="kgcoop", encoder="mlp", trials=1)) == story(before)

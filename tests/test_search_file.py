@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import pretune
 from pretune.config.layers import shipped_files
+from pretune.config.request import load_definition
 from pretune.config.settings import SETTINGS
 from pretune.config.space import Choice, Range
-from pretune.config.spec import load_spec
 from pretune.errors import InputError
 from pretune.parts.core.registry import BUILT_IN
 
@@ -29,20 +29,20 @@ def load(tmp_path):
     def load(content, **overrides):
         file = tmp_path / "space.yaml"
         file.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
-        return load_spec(file, overrides)
+        return load_definition(file, overrides)
 
     return load
 
 
 @pytest.mark.parametrize("file", shipped_files())
 def test_every_shipped_file_is_valid_and_resolves_to_a_file_that_means_the_same(file, load):
-    spec = load_spec(file, {})
-    again = load(yaml.safe_dump(spec.as_document()))
-    assert (again.settings, again.space) == (spec.settings, spec.space)
+    definition = load_definition(file, {})
+    again = load(yaml.safe_dump(definition.as_document()))
+    assert (again.settings, again.space) == (definition.settings, definition.space)
 
 
 def test_eurosat_extends_encoders():
-    encoders, eurosat = load_spec("encoders", {}), load_spec("eurosat", {})
+    encoders, eurosat = load_definition("encoders", {}), load_definition("eurosat", {})
     searched = {"encoder", "bottleneck", "context_length", "shared", "residual", "lr"}
     assert set(encoders.space.searched) == set(eurosat.space.searched) == searched
     assert (eurosat.settings.data, eurosat.settings.backbone) == ("eurosat", "ViT-B-16:openai")
@@ -62,9 +62,13 @@ def test_eurosat_extends_encoders():
     ],
 )
 def test_files_as_people_type_and_save_them(load, content):
-    spec = load(content)
-    assert (spec.settings.trials, spec.settings.asha, spec.space.fixed) == (10, False, {"init": "une photo d'été"})
-    assert spec.space.searched == {"shared": Choice((True, False)), "lr": Range(0.001, 0.2, log=True)}
+    definition = load(content)
+    assert (definition.settings.trials, definition.settings.asha, definition.space.fixed) == (
+        10,
+        False,
+        {"init": "une photo d'été"},
+    )
+    assert definition.space.searched == {"shared": Choice((True, False)), "lr": Range(0.001, 0.2, log=True)}
 
 
 def test_words_that_yaml_would_read_as_something_else_stay_words(load):
@@ -150,10 +154,14 @@ def test_an_alias_bomb_is_refused_and_an_ordinary_alias_works(load):
 
 def test_extends_merges_maps_replaces_values_and_finds_paths_beside_the_file(load, images_copy, tmp_path):
     (tmp_path / "base.yaml").write_text("extends: encoders\ndata: copy\nasha: {reduction: 3}")
-    spec = load("extends: base.yaml\nasha: {first_rung: 0.5}\nparameters: {encoder: bilstm, lr: null}")
-    assert (spec.settings.data, spec.settings.reduction, spec.settings.first_rung) == (str(images_copy), 3, 0.5)
-    assert set(spec.space.searched) == {"context_length", "shared", "residual"}
-    assert spec.notes == ["bottleneck is dropped: it needs encoder: mlp."]
+    definition = load("extends: base.yaml\nasha: {first_rung: 0.5}\nparameters: {encoder: bilstm, lr: null}")
+    assert (definition.settings.data, definition.settings.reduction, definition.settings.first_rung) == (
+        str(images_copy),
+        3,
+        0.5,
+    )
+    assert set(definition.space.searched) == {"context_length", "shared", "residual"}
+    assert definition.notes == ["bottleneck is dropped: it needs encoder: mlp."]
 
 
 def test_the_keys_of_a_map_can_be_set_alone_and_reset_together(load):
@@ -164,9 +172,9 @@ def test_the_keys_of_a_map_can_be_set_alone_and_reset_together(load):
 def test_a_folder_hides_a_data_sets_name_only_if_it_holds_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "digits").mkdir()
-    assert load_spec("encoders", {}).settings.data == "digits"
+    assert load_definition("encoders", {}).settings.data == "digits"
     (tmp_path / "digits/split.json").touch()
-    assert load_spec("encoders", {}).settings.data == str(tmp_path / "digits")
+    assert load_definition("encoders", {}).settings.data == str(tmp_path / "digits")
 
 
 def test_a_longer_cycle_is_refused(load, tmp_path):
@@ -177,11 +185,16 @@ def test_a_longer_cycle_is_refused(load, tmp_path):
 
 def test_overrides_fix_search_and_drop():
     overrides = {"encoder": "none", "lr": "[1e-3, 0.01]", "asha": "no", "template": "{} texture: close", "shots": "all"}
-    spec = load_spec("encoders", overrides | {"resources.cpu": 1, "time_limit": "2h"})
-    assert spec.space.searched == {"context_length": Choice((4, 8, 16)), "lr": Choice((0.001, 0.01))}
-    assert spec.space.fixed["template"] == "{} texture: close"
-    assert [note.split()[0] for note in spec.notes] == ["shared", "residual", "bottleneck"]
-    assert (spec.settings.asha, spec.settings.shots, spec.settings.cpu, spec.settings.time_limit) == (
+    definition = load_definition("encoders", overrides | {"resources.cpu": 1, "time_limit": "2h"})
+    assert definition.space.searched == {"context_length": Choice((4, 8, 16)), "lr": Choice((0.001, 0.01))}
+    assert definition.space.fixed["template"] == "{} texture: close"
+    assert [note.split()[0] for note in definition.notes] == ["shared", "residual", "bottleneck"]
+    assert (
+        definition.settings.asha,
+        definition.settings.shots,
+        definition.settings.cpu,
+        definition.settings.time_limit,
+    ) == (
         False,
         "all",
         1,
@@ -191,18 +204,18 @@ def test_overrides_fix_search_and_drop():
 
 def test_an_override_that_can_never_apply_is_refused_unless_the_method_made_it_idle():
     with pytest.raises(InputError, match="command line: bottleneck: it can never apply"):
-        load_spec(None, {"bottleneck": 8})
-    assert load_spec(None, {"method": "zeroshot", "epochs": 3}).space.fixed == {"method": "zeroshot"}
+        load_definition(None, {"bottleneck": 8})
+    assert load_definition(None, {"method": "zeroshot", "epochs": 3}).space.fixed == {"method": "zeroshot"}
 
 
 def test_train_refuses_a_space():
     with pytest.raises(InputError, match="--set lr=VALUE"):
-        load_spec("encoders", {}, searching=False)
+        load_definition("encoders", {}, searching=False)
 
 
 def test_the_default_folder_follows_what_shapes_the_results():
     def folder(**overrides):
-        return load_spec("encoders", overrides).default_folder()
+        return load_definition("encoders", overrides).default_folder()
 
     assert folder() == folder(trials=99, concurrency=3)
     assert len({folder(), folder(seed=2), folder(lr=0.1), folder(backbone="RN50:openai"), folder(data="dtd")}) == 5
@@ -220,7 +233,7 @@ JUNK = st.recursive(
 )
 def test_any_value_is_accepted_or_refused_by_its_key(overrides):
     try:
-        load_spec("encoders", overrides)
+        load_definition("encoders", overrides)
     except InputError as error:
         problems = str(error).split("\n  - ")[1:]
         assert all(any(key.removesuffix("s") in problem for key in overrides) for problem in problems)
@@ -231,35 +244,38 @@ def test_paths_with_backslashes_work_or_have_their_cause_named(tmp_path):
     (tmp_path / "sets/base.yaml").write_text("trials: 3")
     file = tmp_path / "space.yaml"
     file.write_text("extends: .\\sets\\base.yaml\ndata: sets\\train\nbackbone: 'local-dir:.\\sets'")
-    settings = load_spec(file, {}).settings
+    settings = load_definition(file, {}).settings
     assert (settings.trials, settings.data) == (3, f"{tmp_path}/sets/train")
     assert settings.backbone == f"local-dir:{tmp_path}/sets"
     for quoted in ('"sets\\train"', '"C:\\Users\\me"'):
         file.write_text(f"data: {quoted}")
         with pytest.raises(InputError, match="double quotes a backslash starts an escape"):
-            load_spec(file, {})
+            load_definition(file, {})
 
 
 @pytest.mark.parametrize(("typed", "said"), [("3", True), ("[3]", False), ("[1, 2, 3]", False)])
 def test_a_bare_number_of_seeds_is_said_to_be_one_seed(load, typed, said):
-    for spec in (load(f"sampler: grid\nseeds: {typed}"), load("sampler: grid", seeds=typed)):
-        assert 3 in spec.settings.seeds
-        assert any("one seed, the one numbered 3" in note for note in spec.notes) == said
+    for definition in (load(f"sampler: grid\nseeds: {typed}"), load("sampler: grid", seeds=typed)):
+        assert 3 in definition.settings.seeds
+        assert any("one seed, the one numbered 3" in note for note in definition.notes) == said
 
 
 def test_what_a_single_epoch_makes_idle_is_not_searched(load):
     text = "parameters: {epochs: 1, lr: [0.1, 0.2], average: [true, false]}"
-    spec = load(text)
-    assert (spec.space.searched, spec.space.count(9)) == ({}, 1)
-    assert [note.split(":")[0] for note in spec.notes] == ["With epochs", "lr is dropped", "average is dropped"]
+    definition = load(text)
+    assert (definition.space.searched, definition.space.count(9)) == ({}, 1)
+    assert [note.split(":")[0] for note in definition.notes] == ["With epochs", "lr is dropped", "average is dropped"]
     assert sorted(params.get("lr", 0) for params in load(text, epochs=[1, 2], average=False).space.cells()) == [
         0,
         0.1,
         0.2,
     ]
 
-    earlier = load_spec(None, {"epochs": 1, "lr": {"low": 0.1, "high": 0.2}}, edition=1)
-    assert (earlier.identity()["lr"]["high"], earlier.space.count(9)) == (0.2, 1)
+
+def test_the_keys_that_pretune_no_longer_has_are_ignored_with_a_note():
+    definition = load_definition(None, {"cuda_graphs": True, "resources": {"pack": True, "cpu": 1}})
+    assert definition.settings == load_definition(None, {"resources.cpu": 1}).settings
+    assert [note.split()[0] for note in definition.notes] == ["cuda_graphs", "resources.pack"]
 
 
 def test_python_programs_are_warned_of_what_does_not_mean_what_it_seems_to(tmp_path):

@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_api
 from reports import classifier
 
 from pretune.cluster.ray_patches import RAY_ENVIRONMENT
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
 from pretune.tracking.store import connect, folder_uri
 from pretune.tracking.tracker import SearchTracker
 
@@ -25,7 +25,7 @@ def test_only_the_folders_own_store_gets_the_images_unasked(cli, tracking_uri, t
     rows = [f"{tiny.write_picture(tmp_path / f'{at}.png', at).name},{'ab'[at % 2]}" for at in range(24)]
     (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows]))
     store = connect(folder_uri(folder) if is_own else tracking_uri)
-    run_id = SearchTracker(store, StoredSearch.open(folder)).run_id
+    run_id = SearchTracker(store, Search.open(folder)).run_id
     done = cli("report", folder, "--data", "labels.csv", "--tracking-uri", store.uri, *options)
 
     local, logged = folder / "report", Path(store.client.download_artifacts(run_id, "report", tmp_path))

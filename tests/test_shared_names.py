@@ -10,14 +10,14 @@ from mlflow import MlflowClient
 from watching import Spy
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.driver import export
 from pretune.parts.core.plugins import Plugin
 from pretune.report.page.overview import settings_section
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver
-from pretune.search.resuming import find_search
+from pretune.search.resolving import resolve
 from pretune.search.selecting import check_data
 
 STORED = Path(__file__).parent / "stored"
@@ -39,9 +39,11 @@ def space(tmp_path):
 
 def test_a_plain_name_is_the_parameter_and_the_setting_can_be_given_beside_it(space, cli):
     given = {"layout": "auto", "settings.layout": "classes", "parameters.device": "{a}", "columns.label": "kind"}
-    spec = load_spec(space, given | {"descriptions": True, "enqueue": [{"objective": 2}], "equal_budget": "objective"})
-    settings = spec.settings
-    assert spec.space.fixed == {
+    definition = load_definition(
+        space, given | {"descriptions": True, "enqueue": [{"objective": 2}], "equal_budget": "objective"}
+    )
+    settings = definition.settings
+    assert definition.space.fixed == {
         "encoder": "mine",
         "layout": "auto",
         "columns": 3,
@@ -50,10 +52,10 @@ def test_a_plain_name_is_the_parameter_and_the_setting_can_be_given_beside_it(sp
     }
     assert (settings.layout, settings.objective, settings.label_column) == ("classes", "new", "kind")
     assert (settings.device, settings.descriptions, settings.enqueue) == ("auto", None, [{"objective": 2}])
-    assert "layout is taken as your own parameter. For the setting, write settings.layout." in spec.notes
-    assert load_spec(space, {"encoder": "mlp"}).settings.objective == "new", "only the idle parameter is dropped"
+    assert "layout is taken as your own parameter. For the setting, write settings.layout." in definition.notes
+    assert load_definition(space, {"encoder": "mlp"}).settings.objective == "new", "only the idle parameter is dropped"
     with pytest.raises(InputError, match=r"layout: auto is outside the space"):
-        load_spec(space, {"enqueue": [{"layout": "auto"}]})
+        load_definition(space, {"enqueue": [{"layout": "auto"}]})
 
     checked = json.loads(cli("check", "--space", space, "--device", "cpu", "--set", "device=x", "--json").stdout)
     assert (checked["device"], checked["parameters"]["device"]) == ("cpu", "x")
@@ -66,8 +68,8 @@ def test_a_plain_name_is_the_parameter_and_the_setting_can_be_given_beside_it(sp
 
 def test_both_are_stored_logged_reported_and_exported(space, clip_name, images, tracking_uri, in_process, tmp_path):
     small = {"data": images, "backbone": clip_name, "epochs": 2, "views": 1, "trials": 1}
-    result = driver.search(load_spec(space, small), tmp_path / "out", tracking_uri, Spy())
-    search = StoredSearch.open(tmp_path / "out")
+    result = driver.search(load_definition(space, small), tmp_path / "out", tracking_uri, Spy())
+    search = Search.open(tmp_path / "out")
     assert (search.settings.objective, search.space.searched["objective"].values) == ("new", (1, 2))
     client = MlflowClient(tracking_uri)
     logged = client.get_run(result.run_id).data.params
@@ -78,7 +80,9 @@ def test_both_are_stored_logged_reported_and_exported(space, clip_name, images, 
         ["layout", "wide", "fixed"],
     ]
     with pytest.raises(InputError, match='objective: was "new", is now "h"'):
-        driver.search(load_spec(space, small | {"settings.objective": "h"}), tmp_path / "out", tracking_uri, Spy())
+        driver.search(
+            load_definition(space, small | {"settings.objective": "h"}), tmp_path / "out", tracking_uri, Spy()
+        )
 
     run = pretune.run_training(export(tmp_path / "out", Spy()).config, out=tmp_path / "run", tracking_uri=tracking_uri)
     assert run.params == result.best.params
@@ -91,15 +95,15 @@ def test_a_search_from_before_the_settings_opens_and_extends(images, tracking_ur
     for file in [*out.rglob("*.json"), out / "my_encoder.py", out / "space.yaml"]:
         file.write_text(re.sub(r"\bgain\b", "objective", re.sub(r"\bhidden\b", "layout", file.read_text())))
     given = {"data": images, "backbone": f"local-dir:{STORED}/export-v1/model/data/backbone", "trials": 4}
-    spec, _ = find_search(out / "space.yaml", given, [out])
+    definition, _ = resolve(out / "space.yaml", given, out)
     manifest = json.loads((out / "search.json").read_text())
     manifest["identity"]["plugins"] = {"my_encoder.py": Plugin.read(out / "my_encoder.py").digest}
-    manifest["data_fingerprint"] = manifest["draws"]["16/1"] = check_data(spec, Spy()).selection.fingerprint()
+    manifest["data_fingerprint"] = manifest["draws"]["16/1"] = check_data(definition, Spy()).selection.fingerprint()
     (out / "search.json").write_text(json.dumps(manifest))
 
-    before = StoredSearch.open(out)
-    driver.search(spec, out, tracking_uri, spy := Spy())
+    before = Search.open(out)
+    driver.search(definition, out, tracking_uri, spy := Spy())
     assert spy.started == ["trial 3"]
-    for search in (before, StoredSearch.open(out)):
+    for search in (before, Search.open(out)):
         assert (search.settings.layout, search.settings.objective) == ("auto", "h")
-        assert ([*search.space.searched], len(search.manifest.space_versions)) == (["layout", "objective"], 1)
+        assert ([*search.space.searched], len(search.manifest.spaces)) == (["layout", "objective"], 1)

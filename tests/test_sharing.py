@@ -8,11 +8,11 @@ import pytest
 import torch
 from watching import Spy
 
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.model.saved import Prompt
 from pretune.parts.core.registry import BUILT_IN
+from pretune.results import DivergedError
 from pretune.search import driver
-from pretune.training.history import DivergedError
 from pretune.training.in_process import InProcessExecutor
 from pretune.training.sharing import SharedPasses, side_by_side
 from pretune.training.trainer import Trainer
@@ -93,7 +93,7 @@ def test_lone_tokens_train_as_separate_networks_do_and_resume_exactly(make_train
     found, expected, again = (each.prompt().tensors["context"] for each in (light, dense, resumed))
     assert (found - expected).norm() < 1e-3 * (expected - start).norm()
     assert torch.equal(again, found)
-    assert len({each.product(points[0]).outcome.trainable_parameters for each in (light, dense)}) == 1
+    assert len({each.finish(points[0]).trainable_parameters for each in (light, dense)}) == 1
 
 
 @pytest.fixture
@@ -105,9 +105,9 @@ def search(clip_name, images, tracking_uri, tmp_path_factory, monkeypatch):
         sizes, spy = [], Spy()
         monkeypatch.setattr(SharedPasses, "take", lambda self, steps: (sizes.append(len(steps)), take(self, steps)))
         given = {"data": images, "backbone": clip_name, "epochs": 6, "views": 1, "trials": 8, "sampler": "random"}
-        spec = load_spec("encoders", given | {"encoder": "mlp", "lr": [0.002, 0.02]} | overrides)
+        definition = load_definition("encoders", given | {"encoder": "mlp", "lr": [0.002, 0.02]} | overrides)
         result = driver.search(
-            spec, tmp_path_factory.mktemp("out"), tracking_uri, spy, executor=InProcessExecutor(gpu=False)
+            definition, tmp_path_factory.mktemp("out"), tracking_uri, spy, executor=InProcessExecutor(gpu=False)
         )
         return result, sizes, spy
 

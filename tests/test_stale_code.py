@@ -19,6 +19,7 @@ from PIL import Image
 from watching import Spy
 
 import pretune
+from pretune.backbone.compute import CPU
 from pretune.errors import InputError
 from pretune.export.driver import export
 from pretune.model.saved import Prompt
@@ -125,7 +126,7 @@ def test_an_identity_depends_neither_on_the_place_nor_on_the_line_endings(projec
     moved = {name.removeprefix("lib/"): text.replace("\n", "\r\n") for name, text in PROJECT.items()}
     sys.path.remove(str(project / "lib"))
     there = Registry.of_files([write(tmp_path / "elsewhere", moved) / "head.py"])
-    assert (there.digests(), there.module_folders) == (here.digests(), [str(tmp_path / "elsewhere")])
+    assert there.digests() == here.digests()
     assert there.code_of(there.parts_of({"method": "coop", "my_tilt": True})) == here.code_of(
         here.parts_of({"method": "coop", "my_tilt": True})
     )
@@ -308,15 +309,11 @@ def test_mended_code_is_refused_everywhere_and_an_export_goes_on_with_its_own(se
     result, image = search(), images / "images/0/0.png"
     [expected] = json.loads(cli("predict", "out", image, "--plugin", "head.py", "--json").stdout)
     assert "came from the plugin head.py" in cli("predict", "out", image, status=2).stderr
-    sys.path.remove(str(project / "lib"))
-    exported = export(project / "out", Spy())
-    sys.path.insert(0, str(project / "lib"))
 
     mend(project)
     with pytest.raises(InputError, match=r"the plugin head\.py\. What has changed: my_tools/constants\.py"):
         search()
-    with pytest.raises(InputError, match=r"head\.py imports, in my_tools/constants\.py, is gone or has changed"):
-        export(project / "out", Spy())
+    exported = export(project / "out", Spy())  # from the folder's own copies
     data = ["--data", images]
     for command in (["predict", "out", image], ["evaluate", "out", *data], ["compare", "out", exported.prompt, *data]):
         refusal = " ".join(cli(*command, "--plugin", "head.py", status=2).stderr.split())
@@ -329,9 +326,9 @@ def test_mended_code_is_refused_everywhere_and_an_export_goes_on_with_its_own(se
     [served] = pyfunc.load_model(exported.model).predict(row)
     assert served["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
     again = pretune.run_training(exported.config, out=project / "again")
-    assert (again.val, Prompt.load(Path(again.prompt)).code) == (
+    assert (again.val, Prompt.load(Path(again.prompt)).member.code) == (
         result.best.val,
-        Prompt.load(Path(exported.prompt)).code,
+        Prompt.load(Path(exported.prompt)).member.code,
     )
     Path(exported.model, "data/plugins/000-head-modules/my_tools/constants.py").write_text("SIZE = 4")
     with pytest.raises(InputError, match=r"What has changed: my_tools/constants\.py"):
@@ -348,9 +345,10 @@ def test_a_search_that_never_recorded_its_modules_resumes_with_a_warning_and_the
 
     first, file = resume(), project / "out/search.json"
     manifest = json.loads(file.read_text())
-    del manifest["module_folders"]
-    manifest["identity"]["plugins"] = dict([*manifest["identity"]["plugins"].items()][:1])
+    manifest |= {"is_code_whole": False, "plugins": [], "code": dict([*manifest["code"].items()][:1])}
     file.write_text(json.dumps(manifest))
+    for record in (project / "out").glob("*/*/record.json"):
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"basis": {}}))
     with pytest.warns(UserWarning, match=r"did not record the code that the (plugin head\.py|part 'my_tilt') uses"):
         assert resume() == first
     mend(project)
@@ -367,14 +365,16 @@ def test_a_prompt_checks_only_the_code_that_shapes_its_predictions(make_trainer,
         file.write_bytes(trainer.prompt().to_bytes())
     head, loss = map(Prompt.load, files.values())
     as_class = Registry(passed=[runpy.run_path(project / "head.py")["Tilt"]])
-    assert [*head.reservations("float32", as_class)] == []
+    assert [*head.reservations(CPU.precisions, as_class)] == []
     with pytest.raises(InputError, match="acted only in training, and would now act on each image"):
         loss.parts_from(as_class)
 
-    on_another_python = replace(head, code={"my_tilt": replace(head.code["my_tilt"], python="3.0", compiled={})})
-    assert [*on_another_python.reservations("float32", Registry.of_files([project / "head.py"]))] == []
-    for prompt in (on_another_python, replace(head, code={})):
-        [remark] = prompt.reservations("float32", as_class)
+    on_another_python = head.with_member(
+        code={"my_tilt": replace(head.member.code["my_tilt"], python="3.0", compiled={})}
+    )
+    assert [*on_another_python.reservations(CPU.precisions, Registry.of_files([project / "head.py"]))] == []
+    for prompt in (on_another_python, head.with_member(code={})):
+        [remark] = prompt.reservations(CPU.precisions, as_class)
         assert remark.endswith("nothing shows whether the code of 'my_tilt' has changed since training.")
 
     mend(project)

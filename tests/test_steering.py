@@ -12,15 +12,16 @@ import yaml
 from watching import Spy, story
 
 import pretune
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.budget import Budget
+from pretune.decision.confirmation import leaders_of
+from pretune.decision.plan import what_is_lacking
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
-from pretune.runs.budget import Budget
-from pretune.runs.decision.leaders import leaders_of
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver
 from pretune.search.sampling import Sampling
+from pretune.store.run import Run
 from pretune.training.in_process import InProcessExecutor
 
 pytestmark = pytest.mark.usefixtures("without_onednn")
@@ -45,9 +46,9 @@ def search(clip_name, images, tracking_uri, tmp_path):
     small = {"data": images, "backbone": clip_name, "epochs": 3, "views": 2, "trials": 3, "concurrency": 1}
 
     def search(observer=None, space=None, **overrides):
-        spec = load_spec(space, small | ({} if space else {"lr": NARROW}) | overrides)
+        definition = load_definition(space, small | ({} if space else {"lr": NARROW}) | overrides)
         return driver.search(
-            spec, tmp_path / "out", tracking_uri, observer or Spy(), executor=InProcessExecutor(gpu=False)
+            definition, tmp_path / "out", tracking_uri, observer or Spy(), executor=InProcessExecutor(gpu=False)
         )
 
     return search
@@ -59,7 +60,7 @@ def wider_name(tmp_path_factory):
 
 
 def stored(result):
-    return StoredSearch.open(Path(result.out))
+    return Search.open(Path(result.out))
 
 
 def test_a_widened_space_goes_on_in_its_folder_which_keeps_each_version(search):
@@ -85,7 +86,7 @@ def test_a_trial_that_a_narrowed_space_has_left_can_still_be_confirmed_and_win(s
     reruns = [run for run in narrowed.confirmations if run.source == 0]
     assert [(run.state, run.params) for run in reruns] == [("complete", first.trials[0].params)] * 2
     assert "trial 0" in [each.name for each in narrowed.verdict.standings]
-    assert stored(narrowed).unfinished is None
+    assert what_is_lacking(stored(narrowed)) is None
 
 
 def test_defaults_run_again_under_changed_fixed_values_and_the_earlier_ones_retire(search):
@@ -105,13 +106,13 @@ def test_an_edited_grid_runs_only_its_new_cells(search):
     edited = search(spy := Spy(), sampler="grid", lr=[0.002, 0.003])
     assert spy.started == ["trial 2"]
     assert [each.params["lr"] for each in edited.table if each.kind == "trial"] == [0.001, 0.002, 0.003]
-    assert (stored(edited).planned, stored(edited).unfinished) == (3, None)
+    assert (stored(edited).planned, what_is_lacking(stored(edited))) == (3, None)
 
 
 def test_earlier_trials_inform_the_sampler_with_the_values_that_the_space_still_has():
-    spec = load_spec(None, {"lr": NARROW, "encoder": ["mlp", "bilstm"], "residual": [True, False]})
-    params = spec.registry.configure({"lr": 0.05, "encoder": "mlp"})
-    study = Sampling(spec.space, spec.settings, [Record("trial", 0, params, 0, state="failed")])._studies[None]
+    definition = load_definition(None, {"lr": NARROW, "encoder": ["mlp", "bilstm"], "residual": [True, False]})
+    params = definition.registry.configure({"lr": 0.05, "encoder": "mlp"})
+    study = Sampling(definition.space, definition.settings, [Run("trial", 0, params, 0, state="failed")])._studies[None]
     assert [trial.params for trial in study.optuna.trials] == [{"encoder": "mlp", "residual": True}]
 
 
@@ -183,11 +184,11 @@ def test_a_setting_becomes_a_choice_and_stays_one_though_its_weights_move(search
 
 def test_a_choice_of_backbones_reads_the_same_wherever_it_is_written(tmp_path):
     names = ["ViT-B-16:openai", "hf-hub:google/siglip-base-patch16-224"]
-    spec = load_spec(None, {"backbone": f"[{', '.join(names)}]"})
-    (tmp_path / "again.yaml").write_text(yaml.safe_dump(spec.as_document()))
-    assert spec.as_document()["parameters"] == {"backbone": names}
-    assert load_spec(tmp_path / "again.yaml", {}).identity() == spec.identity()
-    assert load_spec(tmp_path / "again.yaml", {"backbone": names[1]}).backbones == names[1:]
+    definition = load_definition(None, {"backbone": f"[{', '.join(names)}]"})
+    (tmp_path / "again.yaml").write_text(yaml.safe_dump(definition.as_document()))
+    assert definition.as_document()["parameters"] == {"backbone": names}
+    assert load_definition(tmp_path / "again.yaml", {}).identity() == definition.identity()
+    assert load_definition(tmp_path / "again.yaml", {"backbone": names[1]}).backbones == names[1:]
 
 
 @pytest.mark.parametrize("objective", ["base", "new", "all"])
@@ -211,7 +212,7 @@ def test_a_limit_on_cost_rules_out_a_backbone_unencoded_and_a_trial_untrained(se
     assert f"{dear:.4g} GFLOPs an image" in limited.trials[1].error
     assert story(limited)[0][-1] == story(free)[0][-1]
     assert any(note.startswith(f"{wider_name} is ruled out") for note in spy.notes)
-    assert stored(limited).unfinished is None
+    assert what_is_lacking(stored(limited)) is None
 
     shutil.rmtree(free.out)
     with pytest.raises(InputError, match="Raise max_gflops"):
@@ -249,22 +250,24 @@ def test_a_budget_of_time_gives_a_cheap_value_more_trials(search, monkeypatch):
     given = {"epochs": [2, 6], "equal_budget": "epochs", "equal_time": "6s", "asha": False, "concurrency": 4}
     result = search(**given)
     assert Counter(trial.params["epochs"] for trial in result.trials) == {2: 3, 6: 1}
-    assert (result.finished, stored(result).unfinished) == (True, None)
+    assert (result.finished, what_is_lacking(stored(result))) == (True, None)
     assert {each.name for each in result.verdict.standings} >= {"epochs=2", "epochs=6"}
 
 
 def test_a_value_that_only_fails_does_not_spend_its_time_for_ever():
-    spec = load_spec(None, {"method": ["coop", "pre"], "lr": WIDE, "equal_budget": "method", "equal_time": "1h"})
-    failed = [Record("trial", number, {"method": "pre"}, 0, state="failed", seconds=0.1) for number in range(5)]
-    assert Budget(spec.settings, spec.space, failed[:4]).left("pre") > 0
-    assert Budget(spec.settings, spec.space, failed).left("pre") == 0
+    definition = load_definition(
+        None, {"method": ["coop", "pre"], "lr": WIDE, "equal_budget": "method", "equal_time": "1h"}
+    )
+    failed = [Run("trial", number, {"method": "pre"}, 0, state="failed", seconds=0.1) for number in range(5)]
+    assert Budget(definition.settings, definition.space, failed[:4]).left("pre") > 0
+    assert Budget(definition.settings, definition.space, failed).left("pre") == 0
 
 
 def test_trials_that_share_a_pass_share_its_time(search):
     result = search(trials=4, concurrency=4, asha=False, epochs=10)
-    records = [record for record in stored(result).records if record.role == "trial"]
-    assert all(record.seconds > 0 for record in records)
-    assert sum(each.seconds for each in records) <= max(each.ended for each in records) - records[0].started
+    runs = [run for run in stored(result).runs if run.role == "trial"]
+    assert all(run.seconds > 0 for run in runs)
+    assert sum(each.seconds for each in runs) <= max(each.ended for each in runs) - runs[0].started
 
 
 @pytest.mark.parametrize(
@@ -284,19 +287,20 @@ def test_trials_that_share_a_pass_share_its_time(search):
 )
 def test_steering_that_cannot_work_is_refused(given, message):
     with pytest.raises(InputError, match=message):
-        load_spec(None, given)
+        load_definition(None, given)
 
 
 def test_one_method_of_the_methods_space_needs_no_equal_budget():
-    spec = load_spec("methods", {"method": "pre", "trials": 5})
-    assert (spec.settings.equal_budget, spec.settings.trials) == (None, 5)
+    definition = load_definition("methods", {"method": "pre", "trials": 5})
+    assert (definition.settings.equal_budget, definition.settings.trials) == (None, 5)
 
 
-def test_leaders_really_differ_except_in_a_search_of_the_first_edition():
+def test_leaders_really_differ_unless_that_is_turned_off():
     from test_study import ended
 
-    spec = load_spec(None, {"lr": WIDE | {"log": True}, "shared": [True, False]})
+    definition = load_definition(None, {"lr": WIDE | {"log": True}, "shared": [True, False]})
     given = [(0.00106, True), (0.00107, True), (0.00107, False), (0.0012, False), (0.01, True)]
     trials = [ended(at, {"lr": lr, "shared": shared, "epochs": 5}, 90 - at) for at, (lr, shared) in enumerate(given)]
-    assert [each.number for each in leaders_of(trials, spec.settings, spec.space, 2)] == [0, 2, 4]
-    assert [each.number for each in leaders_of(trials, spec.settings, spec.space, 1)] == [0, 1, 2]
+    assert [each.number for each in leaders_of(trials, definition.settings, definition.space)] == [0, 2, 4]
+    alike = replace(definition.settings, distinct_leaders=False)
+    assert [each.number for each in leaders_of(trials, alike, definition.space)] == [0, 1, 2]

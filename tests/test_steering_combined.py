@@ -2,19 +2,19 @@
 
 import shutil
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import pytest
 import test_steering
 from test_steering import WIDE, stored
 from watching import Spy
 
-from pretune.config.spec import load_spec
-from pretune.runs.budget import Budget
-from pretune.runs.naming import label
-from pretune.runs.records import Record
+from pretune.config.request import load_definition
+from pretune.decision.budget import Budget
+from pretune.decision.plan import what_is_lacking
 from pretune.search import driver
 from pretune.search.sampling import Sampling
+from pretune.store.run import Run, label
 
 pytestmark = pytest.mark.usefixtures("without_onednn")
 
@@ -26,12 +26,12 @@ TWO_METHODS = {"method": ["coop", "pre"], "lr": WIDE, "equal_budget": "method"}
 @pytest.fixture(autouse=True)
 def _without_mlflow(monkeypatch):
     """It would take most of these searches' time."""
-    monkeypatch.setattr(driver, "BufferedTracker", Mock())
+    monkeypatch.setattr(driver, "BufferedTracker", MagicMock())
 
 
 def kill(search, at, **given):
-    def act(record):
-        if at(record):
+    def act(run):
+        if at(run):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -43,14 +43,14 @@ def test_a_confirmation_that_was_killed_finishes_without_the_method_that_an_edit
     kill(search, lambda run: label(run) == "coop defaults, seed 2001", method=["coop", "pre"], **given)
     result = search(method="pre", **given)
     assert [each.name for each in result.verdict.standings if each.kind == "defaults"] == ["pre defaults"]
-    assert (result.verdict.confirmed, stored(result).unfinished) == (True, None)
+    assert (result.verdict.confirmed, what_is_lacking(stored(result))) == (True, None)
 
 
 def test_a_refit_that_was_killed_ends_though_its_trial_no_longer_leads(search, ten):
     given = {"data": ten, "select_on": "base_folds", "trials": 2, "asha": False, **TWO_METHODS}
     kill(search, lambda run: (run.role, run.number) == ("refit", 1), **given)
     result = search(**given | {"equal_budget": None})
-    assert (len(result.refits), stored(result).unfinished) == (2, None)
+    assert (len(result.refits), what_is_lacking(stored(result))) == (2, None)
 
 
 def test_a_grid_that_was_killed_and_narrowed_is_judged_on_all_its_seeds(search):
@@ -100,7 +100,7 @@ def test_a_backbone_that_has_left_the_space_may_be_deleted(search, clip_name, wi
 def test_two_listed_names_of_the_same_weights_keep_their_own_runs(search, clip_name, tmp_path):
     copy = f"local-dir:{shutil.copytree(clip_name.removeprefix('local-dir:'), tmp_path / 'copy')}"
     result = search(trials=1, backbone=[clip_name, copy], enqueue=[{"backbone": clip_name}])
-    assert {run.params["backbone"] for run in stored(result).records} == {clip_name}
+    assert {run.params["backbone"] for run in stored(result).runs} == {clip_name}
 
 
 def test_an_untrained_methods_defaults_run_again_on_another_first_augmentation(search):
@@ -125,19 +125,24 @@ def test_a_choice_of_augmentations_departs_from_the_papers_protocol(search, ten)
 
 
 def trial(number, method, state, seconds=0.0):
-    return Record("trial", number, {"method": method}, 0, state=state, seconds=seconds)
+    return Run("trial", number, {"method": method}, 0, state=state, seconds=seconds)
 
 
 def test_an_equal_budget_plans_for_the_trials_that_a_value_has_already_had_too_many():
-    spec = load_spec(None, TWO_METHODS | {"trials": 4})
-    assert Budget(spec.settings, spec.space, [trial(number, "coop", "complete") for number in range(3)]).planned() == 5
+    definition = load_definition(None, TWO_METHODS | {"trials": 4})
+    assert (
+        Budget(
+            definition.settings, definition.space, [trial(number, "coop", "complete") for number in range(3)]
+        ).planned()
+        == 5
+    )
 
 
 def test_failed_and_untimed_trials_say_nothing_of_how_many_more_fit_in_the_time():
-    spec = load_spec(None, TWO_METHODS | {"equal_time": "60s"})
+    definition = load_definition(None, TWO_METHODS | {"equal_time": "60s"})
 
     def left(*trials):
-        return Budget(spec.settings, spec.space, trials).left("pre")
+        return Budget(definition.settings, definition.space, trials).left("pre")
 
     assert left(trial(0, "pre", "failed", 0.01), trial(1, "pre", "running")) == 0
     assert left(trial(0, "pre", "complete"), trial(1, "pre", "complete", 20)) == 2
@@ -145,15 +150,15 @@ def test_failed_and_untimed_trials_say_nothing_of_how_many_more_fit_in_the_time(
 
 
 def test_a_value_that_fails_at_once_lets_the_others_have_their_turn():
-    spec = load_spec(None, TWO_METHODS | {"equal_time": "60s"})
-    sampling = Sampling(spec.space, spec.settings, [trial(0, "coop", "failed")])
+    definition = load_definition(None, TWO_METHODS | {"equal_time": "60s"})
+    sampling = Sampling(definition.space, definition.settings, [trial(0, "coop", "failed")])
     assert sampling.propose(1)[0]["method"] == "pre"
 
 
 def test_an_enqueued_configuration_waits_only_for_the_values_that_it_applies_to():
     given = {"method": ["coop", "kgcoop"], "regularizer_weight": [1, 8], "enqueue": [{"regularizer_weight": 8}]}
-    spec = load_spec(None, TWO_METHODS | given | {"trials": 2})
-    sampling = Sampling(spec.space, spec.settings, [])
+    definition = load_definition(None, TWO_METHODS | given | {"trials": 2})
+    sampling = Sampling(definition.space, definition.settings, [])
     for number in range(2):
         sampling.hear(replace(trial(number, "", "failed"), params=sampling.propose(number)[0]))
     assert sampling.unrun == []

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from pretune.cache import cache_folder
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
-from pretune.runs.observer import Observer
-from pretune.search.preparation import load_inputs
+from pretune.observer import Observer
+from pretune.search.inputs import Inputs
 from pretune.training.trainer import Trainer
 
 VIEWS = 2 * 3 * 4 + 6 * 2 + 6 * 3
@@ -47,14 +47,14 @@ def layers_run(deep_clip):
 def inputs_of(deep_clip, images):
     def inputs_of(observer=None, space=None, **given):
         small = {"data": images, "backbone": deep_clip.identity.name, "shots": 4, "val_shots": 2, "test_shots": 3}
-        spec = load_spec(space, small | {"views": 2, "epochs": 2} | given, searching=bool(space))
-        return load_inputs(spec, observer or Observer())
+        definition = load_definition(space, small | {"views": 2, "epochs": 2} | given, searching=bool(space))
+        return Inputs(definition, observer or Observer()).first
 
     return inputs_of
 
 
 def task_of(inputs):
-    draw = inputs.spec.settings.draws[0]
+    draw = inputs.definition.settings.draws[0]
     [task] = inputs.tasks([draw])[draw].values()
     return task
 
@@ -64,11 +64,11 @@ def test_one_pass_fills_every_form_goes_no_deeper_than_needed_and_is_never_repea
         inputs = inputs_of(**given)
         layers_run.clear()
         task = task_of(inputs)
-        params = inputs.fill(inputs.spec.registry.configure(inputs.spec.space.fixed))
+        params = inputs.fill(inputs.definition.registry.configure(inputs.definition.space.fixed))
         found = [layers_run[depth] - 3 for depth in (1, 2, 3)]  # one image is timed in three passes
         layers_run.clear()
         trainer = Trainer(params, task, inputs.backbone.text, 1)
-        trainer.product(trainer.advance())
+        trainer.finish(trainer.advance())
         assert not layers_run
         return found
 

@@ -10,18 +10,17 @@ import pytest
 from optuna.trial import TrialState
 
 from pretune.cluster.resources import allocate, count_cards
+from pretune.config.request import load_definition
 from pretune.config.settings import Settings
-from pretune.config.spec import load_spec
 from pretune.data.provenance import Provenance
+from pretune.decision.budget import rung_epochs
 from pretune.errors import InputError
 from pretune.kinds import OneOf
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.records import Record, ranked
-from pretune.runs.rungs import rung_epochs
+from pretune.results import EpochScore, Result, Score
 from pretune.search.pruning import Asha
 from pretune.search.study import Study
-from pretune.training.history import Outcome, Point
-from pretune.training.scores import Score
+from pretune.store.run import Run, ranked
 
 
 def distance(params):
@@ -29,29 +28,31 @@ def distance(params):
 
 
 def ended(number, params, objective, state="complete", epoch=None, proposer=None):
-    curve = [Point(epoch or params["epochs"], 0.0, Score(), objective)]
-    outcome = Outcome(Score(), Score(), objective, 0, 0, None, Provenance())
-    return Record("trial", number, params, 0, proposer, state, curve=curve, outcome=outcome)
+    curve = [EpochScore(epoch or params["epochs"], 0.0, Score(), objective)]
+    result = Result(Score(), Score(), objective, 0, 0, None, Provenance())
+    return Run("trial", number, params, 0, proposer, state, curve=curve, results={"data": result})
 
 
-def study_of(spec, records):
-    return Study(spec.space, spec.settings, records, spec.settings.enqueue or [], spec.settings.trials)
+def study_of(definition, records):
+    return Study(
+        definition.space, definition.settings, records, definition.settings.enqueue or [], definition.settings.trials
+    )
 
 
-def optimise(spec, earlier=(), until=None):
-    records = list(earlier)
-    study = study_of(spec, records)
-    for number in range(len(records), until or spec.settings.trials):
+def optimise(definition, earlier=(), until=None):
+    runs = list(earlier)
+    study = study_of(definition, runs)
+    for number in range(len(runs), until or definition.settings.trials):
         if (proposal := study.ask(number)) is None:
             break
-        records.append(ended(number, proposal[0], -distance(proposal[0]), proposer=proposal[1]))
-        study.tell(records[-1])
-    return records
+        runs.append(ended(number, proposal[0], -distance(proposal[0]), proposer=proposal[1]))
+        study.tell(runs[-1])
+    return runs
 
 
 def test_a_parameter_is_sampled_only_where_it_applies():
     overrides = {"layers": {"low": 1, "high": 2}, "dropout": [0.1, 0.2], "trials": 30, "sampler": "random"}
-    configurations = [record.params for record in optimise(load_spec("encoders", overrides))]
+    configurations = [run.params for run in optimise(load_definition("encoders", overrides))]
     assert {params["encoder"] for params in configurations} == {"bilstm", "transformer", "mlp"}
     for params in configurations:
         assert ("bottleneck" in params) == (params["encoder"] == "mlp")
@@ -61,34 +62,36 @@ def test_a_parameter_is_sampled_only_where_it_applies():
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
 def test_a_small_space_is_run_once_over_and_then_ends(sampler):
-    spec = load_spec("encoders", {"lr": 0.01, "context_length": 4, "trials": 40, "sampler": sampler})
-    records = optimise(spec, optimise(spec, until=10))
-    assert len(records) == len({str(record.params) for record in records}) == (1 + 1 + 4) * 2 * 2
+    definition = load_definition("encoders", {"lr": 0.01, "context_length": 4, "trials": 40, "sampler": sampler})
+    runs = optimise(definition, optimise(definition, until=10))
+    assert len(runs) == len({str(run.params) for run in runs}) == (1 + 1 + 4) * 2 * 2
 
 
 def test_two_methods_that_are_overridden_into_agreement_run_once():
-    spec = load_spec(None, {"method": ["coop", "pre"], "encoder": ["none", "bilstm"], "epochs": 5})
-    assert sorted(record.params["encoder"] for record in optimise(spec)) == ["bilstm", "none"]
-    assert [params["encoder"] for params in spec.space.baselines()] == ["none", "bilstm"]
+    definition = load_definition(None, {"method": ["coop", "pre"], "encoder": ["none", "bilstm"], "epochs": 5})
+    assert sorted(run.params["encoder"] for run in optimise(definition)) == ["bilstm", "none"]
+    assert [params["encoder"] for params in definition.space.baselines()] == ["none", "bilstm"]
 
 
 @pytest.mark.parametrize(("trials", "at_random"), [(3, 3), (12, 4), (40, 10), (100, 20)])
 def test_tpe_proposes_most_trials(trials, at_random):
-    records = optimise(load_spec("encoders", {"trials": trials}))
-    assert [record.proposer for record in records] == ["random"] * at_random + ["tpe"] * (trials - at_random)
+    runs = optimise(load_definition("encoders", {"trials": trials}))
+    assert [run.proposer for run in runs] == ["random"] * at_random + ["tpe"] * (trials - at_random)
 
 
 def test_tpe_learns_where_random_sampling_does_not():
     def late_distance(sampler):
-        runs = [optimise(load_spec("encoders", {"trials": 32, "sampler": sampler, "seed": seed})) for seed in range(3)]
-        return median(distance(record.params) for records in runs for record in records[16:])
+        runs = [
+            optimise(load_definition("encoders", {"trials": 32, "sampler": sampler, "seed": seed})) for seed in range(3)
+        ]
+        return median(distance(run.params) for records in runs for run in records[16:])
 
     assert late_distance("tpe") < 0.5 * late_distance("random")
 
 
 def test_proposals_keep_their_distance_from_earlier_runs():
-    spec = load_spec(None, {"lr": {"low": 1e-3, "high": 0.1, "log": True}, "trials": 10})
-    rates = sorted(record.params["lr"] for record in optimise(spec))
+    definition = load_definition(None, {"lr": {"low": 1e-3, "high": 0.1, "log": True}, "trials": 10})
+    rates = sorted(run.params["lr"] for run in optimise(definition))
     assert min(higher / lower for lower, higher in pairwise(rates)) > 1.1
 
 
@@ -96,7 +99,9 @@ def test_the_random_start_leans_towards_cheap_trials_unless_sampling_is_random()
     def short_share(sampler):
         given = {"epochs": [5, 200], "lr": {"low": 1e-3, "high": 0.1}, "trials": 4, "sampler": sampler}
         epochs = [
-            each.params["epochs"] for seed in range(25) for each in optimise(load_spec(None, given | {"seed": seed}))
+            each.params["epochs"]
+            for seed in range(25)
+            for each in optimise(load_definition(None, given | {"seed": seed}))
         ]
         return epochs.count(5) / len(epochs)
 
@@ -106,38 +111,36 @@ def test_the_random_start_leans_towards_cheap_trials_unless_sampling_is_random()
 def test_tpe_is_not_drawn_to_where_trials_fail():
     late = []
     for seed in range(4):
-        spec = load_spec("encoders", {"trials": 24, "seed": seed})
-        study = study_of(spec, [])
+        definition = load_definition("encoders", {"trials": 24, "seed": seed})
+        study = study_of(definition, [])
         for number in range(24):
             params, _ = study.ask(number)
             fails = params["lr"] > 0.025  # 30% of the range
             study.tell(
-                Record("trial", number, params, 0, state="failed")
-                if fails
-                else ended(number, params, -distance(params))
+                Run("trial", number, params, 0, state="failed") if fails else ended(number, params, -distance(params))
             )
             late += [fails] * (number >= 12)
     assert sum(late) / len(late) < 0.5  # nearly all fail if Optuna is told of them as failures
 
 
 def test_a_rebuilt_study_proposes_what_an_uninterrupted_one_would():
-    spec = load_spec("encoders", {})
-    assert optimise(spec, optimise(spec, until=7)) == optimise(spec)
+    definition = load_definition("encoders", {})
+    assert optimise(definition, optimise(definition, until=7)) == optimise(definition)
 
 
 def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
-    spec = load_spec("encoders", {})
-    first, second, third = (record.params for record in optimise(spec, until=3))
-    records = [
+    definition = load_definition("encoders", {})
+    first, second, third = (run.params for run in optimise(definition, until=3))
+    runs = [
         ended(0, first, 50.0),
         ended(1, second, 90.0, "pruned", 6),
-        Record("trial", 2, third, 0, state="failed"),
+        Run("trial", 2, third, 0, state="failed"),
     ]
-    study = study_of(spec, records).optuna
+    study = study_of(definition, runs).optuna
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.PRUNED]
     assert [trial.intermediate_values for trial in study.trials[1:]] == [{0: 90.0}, {}]
     assert study.best_trial.number == 0
-    assert ranked(records) == records[:1]
+    assert ranked(runs) == runs[:1]
 
 
 @pytest.mark.parametrize(
@@ -153,8 +156,8 @@ def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
     ],
 )
 def test_rungs_lie_after_the_warm_up_and_before_the_end(epochs, settings, expected):
-    assert rung_epochs(Record("trial", 0, {"epochs": epochs}, 0), settings) == expected
-    assert rung_epochs(Record("baseline", 0, {"epochs": epochs}, 0), settings) == []
+    assert rung_epochs(Run("trial", 0, {"epochs": epochs}, 0), settings) == expected
+    assert rung_epochs(Run("baseline", 0, {"epochs": epochs}, 0), settings) == []
 
 
 def test_asha_remembers_earlier_trials_and_compares_shares_of_a_schedule():
@@ -225,14 +228,16 @@ def test_a_request_that_no_node_can_meet_names_the_largest(settings):
     ],
 )
 def test_methods_that_differ_only_by_their_presets_both_run(given):
-    space = load_spec(None, given).space
+    space = load_definition(None, given).space
     assert len({space.identity(params) for params in space.corners()}) == 2
 
 
 def test_few_configurations_show_each_part_with_each_of_its_own_values():
     given = {name: [*each.kind.names] for name, each in BUILT_IN.parameters.items() if isinstance(each.kind, OneOf)}
     given["method"] = ["coop", "pre", "maple", "gda", "lora"]
-    space = load_spec(None, given | {"depth": [1, 3], "ensemble": [True, False], "template": ["a {}", "the {}"]}).space
+    space = load_definition(
+        None, given | {"depth": [1, 3], "ensemble": [True, False], "template": ["a {}", "the {}"]}
+    ).space
     shown = [*space.part_by_part()]
     assert {(each.get("vision"), each.get("depth")) for each in shown} >= {("coupled", 3), ("independent", 1)}
     assert {(each.get("regularizer"), each.get("template")) for each in shown} >= {("self", "the {}"), ("self", None)}
@@ -243,17 +248,19 @@ ENQUEUED = {"encoder": ["none", "mlp", "bilstm"], "lr": {"low": 1e-3, "high": 0.
 
 
 def test_enqueued_configurations_run_first_and_once_and_the_rest_of_them_is_sampled():
-    spec = load_spec(None, ENQUEUED | {"enqueue": [{"encoder": "mlp", "lr": 0.05}, {"encoder": "none"}]})
-    whole = optimise(spec)
-    assert [record.proposer for record in whole[:3]] == ["enqueue", "enqueue", "random"]
-    assert [record.params["encoder"] for record in whole[:2]] == ["mlp", "none"]
+    definition = load_definition(None, ENQUEUED | {"enqueue": [{"encoder": "mlp", "lr": 0.05}, {"encoder": "none"}]})
+    whole = optimise(definition)
+    assert [run.proposer for run in whole[:3]] == ["enqueue", "enqueue", "random"]
+    assert [run.params["encoder"] for run in whole[:2]] == ["mlp", "none"]
     assert whole[0].params["lr"] == 0.05 != whole[1].params["lr"]
-    assert [record.params for record in optimise(spec, optimise(spec, until=1))] == [each.params for each in whole]
+    assert [run.params for run in optimise(definition, optimise(definition, until=1))] == [
+        each.params for each in whole
+    ]
 
-    later = load_spec(None, ENQUEUED | {"trials": 8, "enqueue": [{"encoder": "mlp", "lr": 0.05}, {"lr": 0.007}]})
-    assert later.identity() == spec.identity()
+    later = load_definition(None, ENQUEUED | {"trials": 8, "enqueue": [{"encoder": "mlp", "lr": 0.05}, {"lr": 0.007}]})
+    assert later.identity() == definition.identity()
     added = optimise(later, whole)[6:]
-    assert ([record.proposer for record in added], added[0].params["lr"]) == (["enqueue", "tpe"], 0.007)
+    assert ([run.proposer for run in added], added[0].params["lr"]) == (["enqueue", "tpe"], 0.007)
 
 
 @pytest.mark.parametrize(
@@ -269,28 +276,32 @@ def test_enqueued_configurations_run_first_and_once_and_the_rest_of_them_is_samp
 )
 def test_an_enqueued_value_must_lie_in_the_space(enqueue, message):
     with pytest.raises(InputError, match=message):
-        load_spec(None, ENQUEUED | {"enqueue": enqueue})
+        load_definition(None, ENQUEUED | {"enqueue": enqueue})
 
 
 def test_an_enqueued_configuration_gets_a_method_under_which_its_values_apply():
     enqueue = [{"method": "gda", "lr": 0.05}, {"encoder": "mlp", "lr": 0.02}]
-    spec = load_spec(None, ENQUEUED | {"method": ["gda", "clap", "tip_adapter", "coop"], "enqueue": enqueue})
-    study = study_of(spec, [])
+    definition = load_definition(
+        None, ENQUEUED | {"method": ["gda", "clap", "tip_adapter", "coop"], "enqueue": enqueue}
+    )
+    study = study_of(definition, [])
     (first, _), (second, proposer) = study.ask(0), study.ask(1)
     assert (first["method"], second["method"], second["lr"], proposer) == ("gda", "coop", 0.02, "enqueue")
-    assert spec.notes == ["enqueue: lr is dropped where the other values leave it idle."]
+    assert definition.notes == ["enqueue: lr is dropped where the other values leave it idle."]
 
 
 def test_an_enqueued_configuration_runs_though_another_trial_has_its_values():
-    first = optimise(load_spec(None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 4}))
+    first = optimise(load_definition(None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 4}))
     enqueue = [{"shared": True, "lr": 0.05}, {"shared": True}]
-    spec = load_spec(None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 7, "enqueue": enqueue})
-    assert any(record.params["shared"] for record in first)
-    assert [record.proposer for record in optimise(spec, first)[4:]] == ["enqueue", "enqueue", "tpe"]
+    definition = load_definition(
+        None, ENQUEUED | {"encoder": "mlp", "shared": [True, False], "trials": 7, "enqueue": enqueue}
+    )
+    assert any(run.params["shared"] for run in first)
+    assert [run.proposer for run in optimise(definition, first)[4:]] == ["enqueue", "enqueue", "tpe"]
 
 
 def test_an_override_wins_over_an_enqueued_value(tmp_path):
     (tmp_path / "space.yaml").write_text(
         "enqueue: [{encoder: mlp, lr: 0.01}]\nparameters: {encoder: mlp, lr: [0.01, 1]}"
     )
-    assert load_spec(tmp_path / "space.yaml", {"encoder": "none"}).settings.enqueue == [{"lr": 0.01}]
+    assert load_definition(tmp_path / "space.yaml", {"encoder": "none"}).settings.enqueue == [{"lr": 0.01}]

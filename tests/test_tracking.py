@@ -13,12 +13,12 @@ import yaml
 from mlflow import MlflowClient
 from watching import Spy, children
 
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.runs.folder import SearchFolder
-from pretune.runs.naming import label
-from pretune.runs.stored import StoredSearch
 from pretune.search import driver
+from pretune.store.folder import SearchFolder
+from pretune.store.run import label
 from pretune.tracking import buffered, own_store
 from pretune.tracking.store import connect, folder_uri
 from pretune.tracking.tracker import SearchTracker
@@ -39,8 +39,8 @@ def search(clip_name, images):
     small |= {"lr": {"low": 0.001, "high": 0.01}}
 
     def search(out, observer=None, **overrides):
-        spec = load_spec(None, small | overrides)
-        return driver.search(spec, out, None, observer or Spy(), executor=InProcessExecutor(gpu=False))
+        definition = load_definition(None, small | overrides)
+        return driver.search(definition, out, None, observer or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
 
@@ -83,8 +83,8 @@ def losses(client, run_id):
 
 
 def recorded_losses(out, number):
-    [record] = [each for each in SearchFolder(out).records() if (each.role, each.number) == ("trial", number)]
-    return [(point.epoch, point.loss) for point in record.curve]
+    [run] = [each for each in SearchFolder(out).runs() if (each.role, each.number) == ("trial", number)]
+    return [(point.epoch, point.loss) for point in run.curve]
 
 
 def statuses(client):
@@ -94,8 +94,8 @@ def statuses(client):
 def break_off(search, out, *, is_killed):
     """End a third trial at its fifth epoch, one past a checkpoint. A driver that is killed tells MLflow no more."""
 
-    def interrupt(record):
-        if (label(record), record.epochs) == ("trial 2", 5):
+    def interrupt(run):
+        if (label(run), run.epochs) == ("trial 2", 5):
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
@@ -120,7 +120,7 @@ def test_an_edited_space_goes_on_in_its_parent_run_which_keeps_each_version(sear
     assert [run.tags["pretune.space"] for run in runs] == ["1", "1", "2"]
     assert [run.metrics["seconds"] for run in runs] == [trial.seconds for trial in edited.trials]
     assert [(run.params["regularizer"], run.params["regularizer_weight"]) for run in runs[:2]] == [("none", "")] * 2
-    assert len(children(edited)) == len(SearchFolder(out).records())
+    assert len(children(edited)) == len(SearchFolder(out).runs())
 
 
 def test_a_trial_is_there_from_its_start_and_its_curve_grows_with_each_checkpoint(search, out, client, eager):
@@ -184,8 +184,8 @@ def test_a_trial_that_starts_over_with_other_values_keeps_none_of_the_old(search
 
 def test_a_new_round_stops_what_a_kill_left_running_in_the_one_before(search, out, client, eager):
     break_off(search, out, is_killed=True)
-    earlier = StoredSearch.open(out)
-    later = StoredSearch(earlier.folder.next_round(), replace(earlier.manifest, search_id="later"), [])
+    earlier = Search.open(out)
+    later = Search(earlier.folder.next_round(), replace(earlier.manifest, search_id="later"), [])
     tracker = SearchTracker(connect(folder_uri(out)), later)
     tracker.parent.begin()
     assert [run.info.run_id for run in client.search_runs(["1"], "status = 'RUNNING'")] == [tracker.run_id]
@@ -212,8 +212,8 @@ def test_an_outage_in_the_middle_of_a_trial_stops_nothing_and_doubles_nothing(se
 
 
 def test_a_run_that_the_user_deletes_while_it_trains_stays_deleted(search, out, client, eager):
-    def delete(record):
-        if (label(record), record.epochs) == ("trial 2", 2):
+    def delete(run):
+        if (label(run), run.epochs) == ("trial 2", 2):
             client.delete_run(runs_of_trial(client, 2)[0].info.run_id)
 
     search(out, spy := Spy(delete), trials=3)
@@ -276,5 +276,5 @@ def test_ui_says_when_a_running_search_logs_elsewhere(out, monkeypatch):
 
 def test_a_view_is_sorted_by_the_objective(search, tmp_path):
     result = search(tmp_path, trials=1, epochs=1, objective="new")
-    views = [View.of_search(StoredSearch.open(tmp_path), result.run_id), View.of_store(connect(result.tracking_uri))]
+    views = [View.of_search(Search.open(tmp_path), result.run_id), View.of_store(connect(result.tracking_uri))]
     assert [view.rows["orderByKey"] for view in views] == ["metrics.`val/new`"] * 2

@@ -14,9 +14,8 @@ from pretune.backbone.compute import Compute, best_compute
 from pretune.model.saved import Prompt
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import BUILT_IN
+from pretune.results import DivergedError, HalfResult, Score, objective, score
 from pretune.training.evaluation import evaluate_half
-from pretune.training.history import DivergedError
-from pretune.training.scores import HalfResult, Score, objective, score
 
 FAMILIES = {part.family for part in BUILT_IN.parts} - {None}
 ENCODERS = [part.name for part in BUILT_IN.parts if part.family == "encoder"]
@@ -179,7 +178,7 @@ def test_divergence_is_an_error_and_not_a_score(make_trainer):
 
 def test_each_half_competes_among_its_own_names_and_images_count_equally(make_trainer, uneven):
     trainer = make_trainer(data=uneven)
-    test, every = trainer.product(run(trainer)).outcome.test, logits(trainer)
+    test, every = trainer.finish(run(trainer)).test, logits(trainer)
     labels = torch.tensor(trainer.task.test.labels)
     base = (every[labels < 3, :3].argmax(dim=1) == labels[labels < 3]).float().mean().item()
     new = (every[labels >= 3, 3:].argmax(dim=1) == labels[labels >= 3] - 3).float().mean().item()

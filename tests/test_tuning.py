@@ -21,6 +21,7 @@ from pretune.backbone import compute
 from pretune.backbone.compute import CPU, Compute
 from pretune.backbone.from_open_clip import wrap_open_clip
 from pretune.backbone.loading import load_backbone
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.features.images import Images
 from pretune.features.needs import Needs
@@ -28,10 +29,10 @@ from pretune.model.candidates import Candidates
 from pretune.model.model import Model
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer
+from pretune.parts.class_skipping import ClassSkipping
 from pretune.parts.core.arguments import Batch, Towers
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import Parts
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.stored import StoredSearch
 
 BASE, ROWS = tiny.CLASSES[:3], [0, 1, 9, 17, 23]
 TUNINGS = ["lora", "norms", "layers", "mmrl"]
@@ -68,7 +69,7 @@ def shaken(trainer):
     with torch.no_grad():
         for weight in trainer.model.parameters():
             weight.add_(0.05 * torch.randn_like(weight))
-    [part] = trainer.parts.having(Part.changes)
+    [part] = [part for part in trainer.parts if part.family == "tuning"]
     return part
 
 
@@ -165,7 +166,7 @@ def test_zero_shot_after_a_tuned_run_is_identical(backbone, make_trainer, clips,
     before = zero_shot()
     trainer = make_trainer(backbone, method="coop", tuning=tuning, tuning_from=1, tuning_rate=1.0)
     trainer.advance()
-    trainer.product(trainer.advance())
+    trainer.finish(trainer.advance())
     torch.testing.assert_close(zero_shot(), before, atol=0, rtol=0)
 
 
@@ -185,7 +186,7 @@ def test_half_precision_gives_nearly_the_same_gradients(deep_clip, make_trainer,
 )
 def test_the_presets_have_the_published_sizes_on_vit_b_16(method, count):
     model = vit_b_16()
-    parts = BUILT_IN.parts_of(BUILT_IN.configure({"method": method})).having(Part.changes)
+    parts = Parts(part for part in BUILT_IN.parts_of(BUILT_IN.configure({"method": method})) if part.family == "tuning")
     assert sum(each.numel() for each in Model(parts, Towers(model.text, model.image), BASE).parameters()) == count
 
 
@@ -235,14 +236,12 @@ def test_skip_tuning_has_its_two_rates_and_batches_of_one_class(deep_clip, make_
 
 
 def test_a_step_keeps_the_nearest_half_of_the_classes_and_the_true_ones():
-    [part] = BUILT_IN.parts_of(BUILT_IN.configure({"method": "skip_tuning", "template": "{}"})).having(
-        Part.step_classes
-    )
+    part = ClassSkipping(BUILT_IN.configure({"method": "skip_tuning", "template": "{}"}))
     torch.manual_seed(0)
     part.frozen_text, image, sizes = torch.eye(200), torch.linspace(1, 0, 200)[None], []
     for _ in range(50):
         part.build(None, [""] * 200)
-        kept = part.step_classes(image, torch.tensor([199])).tolist()
+        kept = part.step_classes(image, torch.tensor([199]))[0].tolist()
         assert (kept[:50], kept[-1]) == ([*range(50)], 199)
         sizes.append(len(kept))
     assert np.mean(sizes) == pytest.approx(50 + sum(math.exp(-v / 0.3) for v in np.linspace(0, 5, 150)), abs=1)
@@ -250,10 +249,10 @@ def test_a_step_keeps_the_nearest_half_of_the_classes_and_the_true_ones():
 
 @pytest.mark.parametrize("given", [{"method": "skip_tuning", "tuning_from": 2}, {"method": "cocoop"}], ids=label)
 def test_a_step_that_skips_classes_has_the_gradient_of_the_kept_ones(backbone, make_trainer, ten, given, monkeypatch):
+    monkeypatch.setattr(ClassSkipping, "step_classes", lambda part, *_: (kept, part.frozen_text))
     skipping, whole = (make_trainer(backbone, data=ten, skip_classes=each, **given) for each in (True, False))
     kept, shots = torch.tensor([1, 3, 4]), whole.task.train.views[0].take([8, 24])
     assert whole.task.train.labels[[8, 24]].tolist() == [1, 3]
-    monkeypatch.setattr(skipping.parts.having(Part.step_classes)[0], "step_classes", lambda *_: kept)
     scorer = replace(whole.evaluator.scorer(with_new=False), vectors=whole.model())
     loss = functional.cross_entropy(scorer.score(Batch(shots, "cpu")).logits[:, kept], torch.tensor([0, 1]))
     assert skipping.step(shots, torch.tensor([1, 3])) == pytest.approx(loss.item(), abs=1e-5)
@@ -286,7 +285,7 @@ def test_an_export_merges_the_tuning_into_a_checkpoint_of_the_library(backbone, 
     exported = export(write_search(tmp_path / "search", data=images, backbone=backbone.identity.name, **given))
     prompt = Prompt.load(exported.prompt)
     learned = sum(tensor.numel() for tensor in prompt.tensors.values())
-    assert learned == StoredSearch.open(tmp_path / "search").best.outcome.trainable_parameters
+    assert learned == Search.open(tmp_path / "search").best.result.trainable_parameters
 
     scorer = prompt.scorer(tiny.CLASSES, Towers(backbone.text, backbone.image))
     [logits] = scorer.logits(Images.of_clips(clips, scorer.needs, backbone.image, CPU))

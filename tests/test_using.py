@@ -25,7 +25,7 @@ from pretune.model import saved
 from pretune.model.saved import Prompt
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.usage import assessment_summary
-from pretune.training.scores import Score
+from pretune.results import Score
 
 AWKWARD = [
     "=1+1",
@@ -164,7 +164,7 @@ def test_no_figure_or_name_is_cut_on_a_narrow_terminal(count):
 def test_the_nearest_words_of_a_phrase_are_its_own(run, clip, tmp_path):
     phrase = clip.text.embed(clip.text.tokenizer.encode("a small red dog"))
     nudged = phrase + 0.01 * torch.eye(4, 32)
-    (tmp_path / "prompt").write_bytes(replace(Prompt.load(Path(run.prompt)), tensors={"context": nudged}).to_bytes())
+    (tmp_path / "prompt").write_bytes(Prompt.load(Path(run.prompt)).with_member(tensors={"context": nudged}).to_bytes())
     vectors = pretune.load_prompt(tmp_path / "prompt").explain(3)
     assert [(words[0].word, words[0].distance) for words in vectors] == [
         (word, 0.01) for word in ("a", "small", "red", "dog")

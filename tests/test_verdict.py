@@ -4,20 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from reports import manifest_of
 from scipy import stats
 
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.data.listing import Listing
 from pretune.data.provenance import Provenance
+from pretune.decision.comparison import ImageNoise, contributions, difference_interval
+from pretune.decision.plan import owed, what_is_lacking
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.report import wording
-from pretune.runs.decision.intervals import ImageNoise, contributions, difference_interval
-from pretune.runs.folder import SearchFolder
-from pretune.runs.records import Listing, Manifest, Record
-from pretune.runs.stored import StoredSearch
-from pretune.search import plan
-from pretune.search.resuming import continuing
-from pretune.training.history import Outcome, Product
-from pretune.training.scores import Score, harmonic_mean
+from pretune.results import FullResult, Predictions, Result, Score, harmonic_mean
+from pretune.search.place import _continuing
+from pretune.store.folder import SearchFolder
+from pretune.store.run import Run
 
 LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(400)], [at // 100 for at in range(400)])
 LABELS = np.array(LISTING.labels)
@@ -39,17 +40,21 @@ def decide(tmp_path):
     folder = SearchFolder(tmp_path)
 
     def save(role, number, params, draw, val, test, source=None):
-        record = Record(role, number, params, draw, shots=16, draw=draw, source=source)
-        products = {}
+        run = Run(
+            role, number, params, draw, shots=16, draw=draw, sources=[] if source is None else [("trial", source)]
+        )
+        results = {}
         if test is not None:
-            outcome = Outcome(Score(val, val, val), Score(test, test, test), val, 1, 1, None, Provenance())
-            products["data"] = Product(outcome, b"prompt", guesses(np.arange(400) % 100 < test).tolist())
-        record.end("complete" if products else "failed", products)
-        folder.save(record, products)
+            result = Result(Score(val, val, val), Score(test, test, test), val, 1, 1, None, Provenance())
+            results["data"] = FullResult(
+                **vars(result), prompt=b"prompt", tested=Predictions(guesses(np.arange(400) % 100 < test))
+            )
+        run.end("complete" if results else "failed", results)
+        folder.save(run, results)
 
     def decide(defaults, *trials):
         latest = {"confirm": True, "confirm.top": len(trials)}
-        manifest = Manifest("id", {}, "", "", {}, Provenance(), ["data"], {}, latest, len(trials))
+        manifest = manifest_of(["data"], latest | {"trials": len(trials)}, defaults=[{"method": "pre", "lr": 0}])
         folder.save_manifest(manifest, {"data": LISTING})
         save("baseline", 0, {"method": "zeroshot", "template": "a {}"}, 1, 40.0, 40)
         for at, runs in enumerate([defaults, *trials]):
@@ -57,7 +62,7 @@ def decide(tmp_path):
             save("trial" if at else "baseline", at - 1 if at else 1, params, 1, 90.0 - at, 50)
             for step, (val, test) in enumerate(runs):
                 save("confirmation", 3 * at + step, params, SEEDS[step], float(val), test, source)
-        return StoredSearch.open(tmp_path)
+        return Search.open(tmp_path)
 
     return decide
 
@@ -108,11 +113,11 @@ def test_half_a_confirmation_decides_nothing(decide):
 
 
 def restarted(search, *more, **latest):
-    return StoredSearch(search.folder, replace(search.manifest, latest=latest), [*search.records, *more])
+    return Search(search.folder, replace(search.manifest, settings=latest), [*search.runs, *more])
 
 
 def like(search, role, **changes):
-    return replace(next(record for record in search.records if record.role == role), **changes)
+    return replace(next(run for run in search.runs if run.role == role), **changes)
 
 
 @pytest.mark.parametrize(
@@ -121,33 +126,36 @@ def like(search, role, **changes):
 def test_no_setting_of_a_later_start_puts_a_finished_confirmation_aside(decide, latest):
     search = decide(*THIRD_WINS)
     again = restarted(search, **latest)
-    assert (again.winner.source, again.winner.draw, again.unfinished) == (2, 3001, None)
+    assert (again.winner.source, again.winner.draw, what_is_lacking(again)) == (2, 3001, None)
     assert again.verdict == search.verdict
 
 
 def test_a_confirmation_stands_until_more_seeds_or_new_leaders_are_through(decide):
     search = decide(*THIRD_WINS)
     begun = restarted(search, like(search, "confirmation", number=12, draw=4001), confirm=True, **{"confirm.seeds": 4})
-    assert (begun.verdict, begun.unfinished) == (search.verdict, "its leaders are confirmed on 3 of 4 seeds")
+    assert (begun.verdict, what_is_lacking(begun)) == (search.verdict, "its leaders are confirmed on 3 of 4 seeds")
 
     leader = like(search, "trial", number=3, params={"method": "pre", "lr": 9})
-    leader.outcome = replace(leader.outcome, objective=99.0)
+    leader.results = {"data": replace(leader.result, objective=99.0)}
     extended = restarted(search, leader)
     assert (extended.best.number, extended.winner, extended.verdict.unconfirmed_leaders) == (3, search.winner, [3])
     assert "left out of this verdict: trial 3." in sentences(extended.verdict)
 
-    runs = [replace(leader, role="confirmation", number=12 + at, draw=seed, source=3) for at, seed in enumerate(SEEDS)]
+    runs = [
+        replace(leader, role="confirmation", number=12 + at, draw=seed, sources=[("trial", 3)])
+        for at, seed in enumerate(SEEDS)
+    ]
     halfway = restarted(search, leader, *runs[:2], confirm=True)
-    assert (halfway.winner, halfway.unfinished) == (search.winner, "its leaders are not yet confirmed")
+    assert (halfway.winner, what_is_lacking(halfway)) == (search.winner, "its leaders are not yet confirmed")
     assert restarted(search, leader, *runs, confirm=True).winner.source == 3
 
 
 def test_whatever_was_confirmed_once_gets_every_seed_that_any_start_began(decide):
     search = decide(*THIRD_WINS)
-    records = [*search.records, like(search, "confirmation", number=12, draw=4001)]
-    spec = continuing(load_spec(None, {"lr": [1, 2, 3], "confirm.top": 1}), search.manifest, records)
-    owed = plan.closing_runs(spec, [{"method": "pre", "lr": 0}], records)
-    assert [(run.source, run.draw) for run in owed] == [(0, 4001), (1, 4001), (2, 4001)]
+    runs = [*search.runs, like(search, "confirmation", number=12, draw=4001)]
+    definition = _continuing(load_definition(None, {"lr": [1, 2, 3], "confirm.top": 1}), search.manifest, runs)
+    [stage] = owed(Search(search.folder, replace(search.manifest, settings=definition.settings.by_key()), runs))
+    assert [(run.source, run.draw) for run in stage.runs] == [(0, 4001), (1, 4001), (2, 4001)]
 
 
 @pytest.mark.parametrize(
@@ -155,10 +163,9 @@ def test_whatever_was_confirmed_once_gets_every_seed_that_any_start_began(decide
 )
 def test_fresh_shots_are_claimed_only_where_the_draws_differ(decide, redrawn, words):
     search = decide(*THIRD_WINS)
-    verdict = StoredSearch(search.folder, replace(search.manifest, redrawn=redrawn), search.records).verdict
+    verdict = Search(search.folder, replace(search.manifest, redrawn=redrawn), search.runs).verdict
     assert wording.seeds_text(verdict) == words
     assert ("Every seed trained on the same images" in sentences(verdict)) == (redrawn == ["val"])
-    assert restarted(search, shots="all").verdict.redrawn == ["val"]  # format 1, which has only the settings
 
 
 @pytest.mark.parametrize(("seed_noise", "at_most"), [(0.0, 1.0), (0.5, 0.995)])
@@ -201,11 +208,13 @@ def test_three_images_give_an_interval_that_is_possible_wide_and_decides_nothing
 
 def test_one_seed_never_makes_one_trained_configuration_better_than_another(decide):
     search = decide([], [])
-    trial = next(record for record in search.records if record.role == "trial")
-    outcome = replace(trial.outcome, test=Score(90, 90, 90))
-    products = {"data": Product(outcome, b"prompt", guesses(np.arange(400) % 100 < 90).tolist())}
-    trial.end("complete", products)
-    search.folder.save(trial, products)
+    trial = next(run for run in search.runs if run.role == "trial")
+    result = replace(trial.result, test=Score(90, 90, 90))
+    results = {
+        "data": FullResult(**vars(result), prompt=b"prompt", tested=Predictions(guesses(np.arange(400) % 100 < 90)))
+    }
+    trial.end("complete", results)
+    search.folder.save(trial, results)
     defaults, zero_shot = search.verdict.comparisons
     assert (defaults.low > 30, defaults.within_noise, zero_shot.within_noise) == (True, True, False)
     assert wording.comparison_text(defaults, search.verdict).endswith(": one seed cannot tell which is better.")
@@ -220,14 +229,14 @@ def test_the_images_contributions_add_up_to_h():
 def grid(path, settings, *runs):
     """Each run is a rate, a number of shots, a seed, and a score unless it failed."""
     folder = SearchFolder(path)
-    folder.save_manifest(Manifest("id", {"sampler": "grid", **settings}, "", "", {}, Provenance(), [], {}, {}, 6), {})
+    folder.save_manifest(manifest_of(["data"], {"sampler": "grid", "trials": 6, **settings}), {})
     for number, (lr, shots, seed, h) in enumerate(runs):
-        record = Record("trial", number, {"method": "pre", "lr": lr}, seed, shots=shots, draw=seed)
-        outcome = Outcome(Score(h, h, h), Score(h, h, h), h, 1, 1, None, Provenance())
-        products = {"data": Product(outcome, b"prompt", [])} if h else {}
-        record.end("complete" if h else "failed", products)
-        folder.save(record, products)
-    return StoredSearch.open(path)
+        run = Run("trial", number, {"method": "pre", "lr": lr}, seed, shots=shots, draw=seed)
+        result = Result(Score(h, h, h), Score(h, h, h), h, 1, 1, None, Provenance())
+        results = {"data": FullResult(**vars(result), prompt=b"prompt")} if h else {}
+        run.end("complete" if h else "failed", results)
+        folder.save(run, results)
+    return Search.open(path)
 
 
 def test_an_unfinished_grid_compares_its_cells_on_the_seeds_that_all_have(tmp_path):
@@ -245,9 +254,3 @@ def test_a_grid_over_shots_has_no_winner(tmp_path):
     assert (search.best, search.verdict, len(search.table)) == (None, None, 2)
     with pytest.raises(InputError, match="a list of shots, and has no winner"):
         search.required_winner()
-
-
-def test_a_cell_is_one_whether_or_not_its_runs_knew_a_parameter(tmp_path):
-    search = grid(tmp_path, {"seeds": [1, 2]}, (0.1, 16, 1, 40.0), (0.1, 16, 2, 60.0))
-    search.records[1].params["balance"] = False
-    assert [(cell.runs, cell.test.h.mean) for cell in search.table] == [(2, 50)]

@@ -16,7 +16,7 @@ from watching import Spy, story
 
 from pretune import memory
 from pretune.cluster import local_ray
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 from pretune.model.saved import Prompt
 from pretune.search import driver
@@ -30,9 +30,9 @@ def search(clip_name, images_copy, tracking_uri, tmp_path):
     small = {"data": images_copy, "backbone": clip_name, "epochs": 6, "views": 1, "trials": 2, "concurrency": 1}
 
     def search(observer=None, out="out", **overrides):
-        spec = load_spec(None, small | {"lr": {"low": 0.001, "high": 0.1}} | overrides)
+        definition = load_definition(None, small | {"lr": {"low": 0.001, "high": 0.1}} | overrides)
         executor = InProcessExecutor(gpu=False)
-        return driver.search(spec, tmp_path / out, tracking_uri, observer or Spy(), executor=executor)
+        return driver.search(definition, tmp_path / out, tracking_uri, observer or Spy(), executor=executor)
 
     return search
 
@@ -115,7 +115,7 @@ def test_damaged_weights_in_the_cache_stop_predict_until_it_is_cleared(search, c
 
 def test_the_cache_is_not_cleared_under_a_search_but_is_after_one_was_killed(search, cli, cache):
     class Clearer(Spy):
-        def update(self, record):
+        def update(self, run):
             self.notes.append(cli("cache", "--clear", status=2).stderr)
 
     assert search(spy := Clearer(), trials=1).finished
@@ -139,7 +139,7 @@ def test_the_cache_is_not_cleared_under_a_search_but_is_after_one_was_killed(sea
 )
 def test_an_unknown_key_gets_one_suggestion(key, advice):
     with pytest.raises(InputError) as refusal:
-        load_spec(None, {key: 1})
+        load_definition(None, {key: 1})
     assert advice in str(refusal.value)
     assert len(str(refusal.value)) < 220
 

@@ -4,12 +4,12 @@ import psutil
 from mlflow import MlflowClient
 from safetensors import safe_open
 
-from pretune.runs.naming import label
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
+from pretune.store.run import label
 
 
 class Spy(Observer):
-    def __init__(self, act=lambda record: None):
+    def __init__(self, act=lambda run: None):
         self.act, self.started, self.notes = act, [], []
         self._running = {}
 

@@ -1,6 +1,6 @@
 """`load_search(...).to_dataframe()` gives a row for each run, of any role and state.
 
-A value that a run lacks is missing, as `seconds` is in a search of format 1. A column has the same type in every
+A value that a run lacks is missing. A column has the same type in every
 search, even if all its values are missing. These are the columns.
 
 - `role`, `number`, `state`, `source`, `space`, `epochs`, `prompt` and `error` are as in [a run's JSON](#runresult),
@@ -23,11 +23,9 @@ from typing import Any
 
 import pandas
 
-from pretune.runs.naming import label
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
-from pretune.training.history import Outcome, Point
-from pretune.training.scores import Score
+from pretune.decision.search import Search
+from pretune.results import EpochScore, Result, Score
+from pretune.store.run import Run, label
 
 _Row = dict[str, Any]
 
@@ -57,8 +55,8 @@ _CURVE_COLUMNS = {
 }
 
 
-def runs_frame(search: StoredSearch) -> pandas.DataFrame:
-    records = search.records
+def runs_frame(search: Search) -> pandas.DataFrame:
+    records = search.runs
     runs = _frame([_run_row(run, search) for run in records], _RUN_COLUMNS)
     for moment in ("started", "ended"):
         runs[moment] = pandas.to_datetime(runs[moment], unit="s", utc=True)
@@ -74,8 +72,8 @@ def runs_frame(search: StoredSearch) -> pandas.DataFrame:
     return pandas.concat([runs, *scores, params], axis="columns")
 
 
-def curves_frame(search: StoredSearch) -> pandas.DataFrame:
-    rows = [_naming(run) | _point_row(point) for run in search.records for point in run.curve]
+def curves_frame(search: Search) -> pandas.DataFrame:
+    rows = [_naming(run) | _point_row(point) for run in search.runs for point in run.curve]
     return _frame(rows, _CURVE_COLUMNS)
 
 
@@ -84,12 +82,12 @@ def _frame(rows: list[_Row], types: dict[str, str]) -> pandas.DataFrame:
     return pandas.DataFrame(columns)
 
 
-def _naming(run: Record) -> _Row:
+def _naming(run: Run) -> _Row:
     return {"role": run.role, "number": run.number, "name": label(run)}
 
 
-def _run_row(run: Record, search: StoredSearch) -> _Row:
-    draw, prompt = search.settings.draw_of(run.shots, run.draw), search.folder.prompt_path(run)
+def _run_row(run: Run, search: Search) -> _Row:
+    draw, prompt = run.drawn, search.folder.prompt_path(run)
     row = _naming(run) | {
         "state": run.state,
         "source": run.source,
@@ -104,21 +102,21 @@ def _run_row(run: Record, search: StoredSearch) -> _Row:
         "prompt": str(prompt) if prompt else None,
         "error": run.error,
     }
-    if outcome := run.outcome:
-        row |= {"objective": round(outcome.objective, 2), "trainable_parameters": outcome.trainable_parameters}
-        row |= asdict(outcome.cost) if outcome.cost else {}
-    return row | _scores(outcome)
+    if result := run.result:
+        row |= {"objective": round(result.objective, 2), "trainable_parameters": result.trainable_parameters}
+        row |= asdict(result.cost) if result.cost else {}
+    return row | _scores(result)
 
 
-def _scores(outcome: Outcome | None) -> _Row:
-    if outcome is None:
+def _scores(result: Result | None) -> _Row:
+    if result is None:
         return {}
-    balanced = asdict(outcome.balanced) if outcome.balanced else {}
+    balanced = asdict(result.balanced) if result.balanced else {}
     row = {f"{split}_balanced": value for split, value in balanced.items()}
-    return row | _score_row("val", outcome.val) | _score_row("test", outcome.test)
+    return row | _score_row("val", result.val) | _score_row("test", result.test)
 
 
-def _point_row(point: Point) -> _Row:
+def _point_row(point: EpochScore) -> _Row:
     objective = None if point.objective is None else round(point.objective, 2)
     return {"epoch": point.epoch, "loss": point.loss, "objective": objective} | _score_row("val", point.val or Score())
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretune.decision.plan import owed, runs_left
+from pretune.decision.search import Search
+from pretune.decision.verdict import Verdict
 from pretune.paths import user_path
-from pretune.runs.decision.verdict import Verdict
-from pretune.runs.stored import StoredSearch
-from pretune.search.outlook import Outlook
 from pretune.search.results import RunResult
 
 if TYPE_CHECKING:
@@ -18,15 +18,17 @@ class LoadedSearch:
     """A search as its folder stood when it was loaded."""
 
     def __init__(self, folder: str | Path) -> None:
-        self._search = StoredSearch.open(user_path(folder))
+        self._search = Search.open(user_path(folder))
 
     def __repr__(self) -> str:
-        outlook = Outlook(self._search)
-        return f"<search {self._search.folder.path}: {outlook.ended} of {outlook.total} runs have ended>"
+        ended = sum(run.state != "running" for run in self._search.runs)
+        return (
+            f"<search {self._search.folder.path}: {ended} of {ended + runs_left(self._search).total()} runs have ended>"
+        )
 
     @property
     def finished(self) -> bool:
-        return not Outlook(self._search).left
+        return not owed(self._search)
 
     @property
     def winner(self) -> RunResult | None:

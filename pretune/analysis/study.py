@@ -13,9 +13,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from pretune.config.space import Choice, Dimension, Range, Space
+from pretune.decision.search import Search
 from pretune.parts.core.parameter import Params
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run
 
 _STATES = {
     "running": TrialState.RUNNING,
@@ -25,8 +25,8 @@ _STATES = {
 }
 
 
-def study_of(search: StoredSearch) -> optuna.Study:
-    trials = {run.number: run for run in search.records if run.role == "trial"}
+def study_of(search: Search) -> optuna.Study:
+    trials = {run.number: run for run in search.runs if run.role == "trial"}
     values = {number: _values_of(trial, search) for number, trial in trials.items()}
     distributions = {
         name: _spanning(dimensions, [each[name] for each in values.values() if name in each])
@@ -42,15 +42,15 @@ def study_of(search: StoredSearch) -> optuna.Study:
     return study
 
 
-def _values_of(trial: Record, search: StoredSearch) -> Params:
+def _values_of(trial: Run, search: Search) -> Params:
     """A trial that is older than a parameter had that one's default."""
     values = search.space.registry.configure(trial.params) | trial.params | {"shots": trial.shots}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _varied(search: StoredSearch) -> dict[str, list[Dimension]]:
+def _varied(search: Search) -> dict[str, list[Dimension]]:
     """Return what any version searched or any edit changed, with each version's dimension for it."""
-    spaces = [Space.of_document(version.parameters) for version in search.manifest.space_versions]
+    spaces = [Space.of_document(version.parameters) for version in search.manifest.spaces]
     varied: dict[str, list[Dimension]] = {}
     for space in spaces:
         for name, dimension in space.searched.items():
@@ -78,7 +78,7 @@ def _spanning(dimensions: list[Dimension], taken: list[Any]) -> BaseDistribution
     return FloatDistribution(low, high, log=log)
 
 
-def _frozen(trial: Record, values: Params, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+def _frozen(trial: Run, values: Params, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
     own = {
         name: distribution
         for name, distribution in distributions.items()
@@ -87,7 +87,7 @@ def _frozen(trial: Record, values: Params, distributions: dict[str, BaseDistribu
     }
     frozen = create_trial(
         state=_STATES[trial.state],
-        value=trial.outcome.objective if trial.outcome else None,
+        value=trial.result.objective if trial.result else None,
         params={name: values[name] for name in own},
         distributions=own,
         intermediate_values={point.epoch: point.objective for point in trial.curve if point.objective is not None},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pretune.backbone.devices import gpu_fault, has_a_card, uses_gpu
-from pretune.backbone.names import DEVICE
+from pretune.backbone.names import DEVICE, DEVICES_OWN, Precisions
 from pretune.data.provenance import Provenance
 from pretune.errors import InputError, cause_of
 
@@ -18,12 +18,21 @@ class Compute:
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     """Of the frozen matrix products. Everything that is trained stays in float32."""
-    graphs: bool = False
-    """Whether steps are captured in CUDA graphs."""
+    image_dtype: torch.dtype | None = None
+    """Of the frozen image tower's products, if that is another."""
 
     @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def precisions(self) -> Precisions:
+        return Precisions(self.precision, self.for_images.precision)
+
+    @property
+    def for_images(self) -> "Compute":
+        """What the frozen image tower encodes with."""
+        return Compute(self.device, self.image_dtype or self.dtype)
 
     @property
     def name(self) -> str:
@@ -31,7 +40,7 @@ class Compute:
 
     def stamp(self, provenance: Provenance) -> Provenance:
         """Mark a result as computed here."""
-        return replace(provenance, device=self.device, precision=self.precision)
+        return replace(provenance, device=self.device, precision=self.precision, image_precision=self.precisions.image)
 
 
 CPU = Compute()
@@ -70,9 +79,10 @@ def compute_on(device: str | None, note: Callable[[str], None]) -> Compute:
     return best_compute(gpu=uses_gpu(device, fault, note, is_expected=has_a_card()))
 
 
-def best_compute(precision: str | None = None, graphs: bool = False, gpu: bool = True) -> Compute:
+def best_compute(precisions: Precisions = DEVICES_OWN, gpu: bool = True) -> Compute:
     """Return CUDA if there is a GPU that may be used. By default it has mixed precision, and the CPU full precision."""
-    if not gpu or gpu_fault():
-        return Compute("cpu", getattr(torch, precision or "float32"))
-    mixed = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return Compute("cuda", getattr(torch, precision or mixed), graphs)
+    device, own = "cpu", "float32"
+    if gpu and not gpu_fault():
+        device, own = "cuda", "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    image_dtype = getattr(torch, precisions.image) if precisions.image else None
+    return Compute(device, getattr(torch, precisions.text or own), image_dtype)

@@ -22,12 +22,25 @@ _OPEN_CLIP_CONFIG, _TRANSFORMERS_CONFIG = "open_clip_config.json", "config.json"
 
 
 @dataclass(frozen=True)
+class ImageEncoder:
+    """A frozen model that gives each image a feature: a backbone's image tower, or a further one beside it."""
+
+    identity: BackboneIdentity
+    tower: ImageTower
+    width: int
+
+
+@dataclass(frozen=True)
 class Backbone:
     """A frozen vision-language model, loaded and checked, as the two towers that pretune prompts."""
 
     identity: BackboneIdentity
     text: TextTower
     image: ImageTower
+
+    @property
+    def encoder(self) -> ImageEncoder:
+        return ImageEncoder(self.identity, self.image, self.text.feature_width)
 
     def with_text_as_typed(self) -> Self:
         return replace(self, text=replace(self.text, tokenizer=self.text.tokenizer.as_typed()))
@@ -48,6 +61,11 @@ def load_backbone(name: str) -> Backbone:
     except Exception as error:  # the libraries raise a dozen types, bare Exception among them
         raise InputError(_failure_message(name, error)) from error
     return Backbone(BackboneIdentity(name, _fingerprint(stock)), stock.text, stock.image)
+
+
+def load_encoder(key: str) -> ImageEncoder:
+    """Return the further encoder that a part `Needs` by this key, which is a backbone's name."""
+    return load_backbone(key).encoder
 
 
 def save_backbone(name: str, folder: Path, changed: Mapping[str, Mapping[str, torch.Tensor]] = {}) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pretune.kinds import OneOf, Text
 
@@ -31,3 +32,15 @@ class BackboneIdentity:
     name: str
     fingerprint: str
     """A hash of the weights, which stays the same when the model is moved or renamed."""
+
+
+class Precisions(NamedTuple):
+    """Those of the frozen towers' matrix products. `None` leaves it to the device."""
+
+    text: str | None = None
+    """Whatever trains has this one, in the image tower too."""
+    image: str | None = None
+    """That in which images are encoded for the cache. By default it is the text tower's."""
+
+
+DEVICES_OWN = Precisions()

@@ -28,7 +28,7 @@ class Tokenizer:
     clean: Callable[[str], str] = str
     """What the model's makers do to a text, and the library's tokenizer leaves undone."""
     cleans: bool = True
-    """Whether that is done. It is not for prompts and searches of format 1, which were trained without it."""
+    """Whether that is done."""
     encoded: dict[str, Ids] = field(default_factory=dict)
 
     @classmethod

@@ -34,7 +34,7 @@ from pretune.cli.train import train
 from pretune.cli.ui import ui
 from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
-from pretune.training.history import DivergedError
+from pretune.results import DivergedError
 
 app = typer.Typer(
     no_args_is_help=True,

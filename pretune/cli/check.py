@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from pretune.cli import flags
 from pretune.cli.reference.explanation import explain_key
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
@@ -23,7 +23,7 @@ def check(
     ] = None,
     space: Annotated[
         str | None,
-        Option(metavar="FILE", help=f"{flags.SPACE_HELP} There is no default, so it is needed unless you give a KEY."),
+        Option(metavar="FILE", help=f"{flags.SPACE_HELP} By default it is the search that --out holds."),
     ] = None,
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
@@ -53,25 +53,28 @@ def check(
     if key is not None:
         if out or address:
             raise InputError("--out and --address are no part of any key's value. Leave them out, or leave out KEY.")
-        found = explain_key(key, load_spec(space, overrides, here=False) if space or overrides else None)
+        found = explain_key(key, load_definition(space, overrides, here=False) if space or overrides else None)
         print(json.dumps([*map(asdict, found)], indent=2) if as_json else "\n\n".join(map(str, found)))
         return
-    if space is None:
+    if space is None and out is None:
         raise InputError("Give a search to check, as in --space encoders, or a key to explain, as in: pretune check lr")
-    from pretune.search.resuming import find_search
+    from pretune.search.resolving import resolve
 
-    spec, out = find_search(space, overrides, [out] if out else [], in_storage=False)
+    definition, out = resolve(space, overrides, out, in_storage=False)
     flags.check_places(out, address, tracking_uri)
-    notes = list(spec.notes)
-    for benchmark in filter(BENCHMARKS.__contains__, spec.settings.sources):
+    notes = list(definition.notes)
+    for benchmark in filter(BENCHMARKS.__contains__, definition.settings.sources):
         try:
             find_source(benchmark)
         except InputError as error:
             notes.append(str(error))
     if as_json:
-        print(json.dumps(spec.as_document(), indent=2))
+        print(json.dumps(definition.as_document(), indent=2))
     else:
-        print(yaml.safe_dump(spec.as_document(), sort_keys=False, default_flow_style=None, allow_unicode=True), end="")
+        print(
+            yaml.safe_dump(definition.as_document(), sort_keys=False, default_flow_style=None, allow_unicode=True),
+            end="",
+        )
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
     print(f"Valid. The results would go to {out}", file=sys.stderr)

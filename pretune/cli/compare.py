@@ -9,11 +9,11 @@ from typer import Argument, Option
 
 from pretune.cli import flags
 from pretune.errors import InputError
-from pretune.inference.settings import KEYS, evaluation_spec
+from pretune.inference.settings import KEYS, evaluation_definition
 
 if TYPE_CHECKING:
-    from pretune.comparing.scoring import Examiner
-    from pretune.runs.observer import Observer
+    from pretune.comparing.scoring import TestData
+    from pretune.observer import Observer
 
 _SIDE = "The first side: a search's folder, which stands for its winner, a run's folder, or a prompt file."
 
@@ -62,20 +62,20 @@ def compare(
     overrides = flags.overrides(assignments)
     if others := [key for key in overrides if key.partition(".")[0] not in KEYS]:
         raise InputError(f"compare has no use for {', '.join(others)}. It takes {', '.join(KEYS)}.")
-    spec = evaluation_spec(data, overrides) if data else None
+    definition = evaluation_definition(data, overrides) if data else None
     from pretune.cli.display import display, plain_console
     from pretune.comparing import driver
     from pretune.report.compared import comparison_summary
 
-    def examiner(observer: "Observer") -> "Examiner":
-        from pretune.comparing.scoring import Examiner
+    def test_data(observer: "Observer") -> "TestData":
+        from pretune.comparing.scoring import TestData
 
-        assert spec
-        return Examiner(spec, all_images, flags.registry_with(plugins), device, observer)
+        assert definition
+        return TestData(definition, all_images, flags.registry_with(plugins), device, observer)
 
     moved = (backbones[0], backbones[-1]) if backbones else (None, None)
     with display([]) as observer:
-        result = driver.compare(first, second, observer, examiner if spec else None, moved)
+        result = driver.head_to_head(first, second, observer, test_data if definition else None, moved)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from pretune.cli import flags
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.errors import InputError, suggest
 
@@ -52,7 +52,7 @@ def data(
     """
     if download and source not in BENCHMARKS:
         raise InputError(f"--download takes a benchmark's name, and '{source}' is none. {suggest(source, BENCHMARKS)}")
-    spec = load_spec(space, flags.overrides(assignments, data=source, backbone=backbone))
+    definition = load_definition(space, flags.overrides(assignments, data=source, backbone=backbone))
     from pretune.cli.display import display, plain_console, transfers
     from pretune.report.overview import overview, overview_document
     from pretune.search.selecting import check_data
@@ -62,8 +62,8 @@ def data(
 
         with transfers() as progress:
             download_benchmark(BENCHMARKS[source], progress)
-    with display(spec.notes) as observer:
-        check = check_data(spec, observer)
+    with display(definition.notes) as observer:
+        check = check_data(definition, observer)
     if as_json:
         print(json.dumps(overview_document(check), indent=2))
     else:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -16,13 +16,12 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.cli.forecast import Forecast
+from pretune.decision.search import Search
+from pretune.observer import Observer
 from pretune.report.cells import SCORE_HEADINGS, duration, percent
 from pretune.report.runs import state_of
-from pretune.runs.naming import label, settings_text
-from pretune.runs.observer import Observer
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
 from pretune.search.status import latest_objective
+from pretune.store.run import Run, label, settings_text
 
 _SECONDS_BETWEEN_LINES = 15
 _STYLES = {"running": "cyan", "complete": "green", "pruned": "dim", "failed": "red"}
@@ -34,7 +33,7 @@ def plain_console(file: TextIO) -> Console:
 
 
 @contextmanager
-def display(notes: list[str], *, redraws: bool = True) -> Iterator[Observer]:
+def display(notes: Sequence[str], *, redraws: bool = True) -> Iterator[Observer]:
     """Progress that `redraws` would overwrite whatever else goes to the terminal meanwhile."""
     console = plain_console(sys.stderr)
     watcher = _LiveTable(console) if console.is_interactive and redraws else _Lines(console)
@@ -68,7 +67,7 @@ class _Tally(Observer):
 
     def __init__(self, console: Console) -> None:
         self.console = console
-        self.runs: dict[tuple[str, int], Record] = {}
+        self.runs: dict[tuple[str, int], Run] = {}
         self.searched: list[str] = []
         self.doing, self.done, self.total = "", 0.0, 0
         self.is_training = False
@@ -87,17 +86,17 @@ class _Tally(Observer):
         self.is_training = False
         self._advance(done, total)
 
-    def begin(self, search: StoredSearch) -> None:
+    def begin(self, search: Search) -> None:
         self.forecast = Forecast(search)
 
-    def plan(self, finished: list[Record], runs: int, searched: list[str]) -> None:
+    def plan(self, finished: list[Run], runs: int, searched: list[str]) -> None:
         runs = self.forecast.total if self.forecast else runs
-        self.runs = {(record.role, record.number): record for record in finished}
+        self.runs = {(run.role, run.number): run for run in finished}
         self.searched, self.done, self.total, self._origin = searched, len(finished), runs, None
         if finished:
             self.stage(f"{len(finished)} of {runs} runs are done")
 
-    def update(self, record: Record) -> None:
+    def update(self, record: Run) -> None:
         key = (record.role, record.number)
         self.runs.pop(key, None)  # the latest news goes last
         self.runs[key], self.is_training = record, True
@@ -127,13 +126,13 @@ class _Tally(Observer):
         leader = f", best {percent(latest_objective(best))} by {label(best)}" if best else ""
         return f"{ended}/{self.forecast.total} runs{_about(self.forecast.seconds_left)}{leader}"
 
-    def validated(self, record: Record) -> tuple[str, float | None]:
+    def validated(self, run: Run) -> tuple[str, float | None]:
         """Return the name of the score to show for a run, and its latest value. A lone training shows any H."""
         if self.forecast:
-            return SCORE_HEADINGS[self.forecast.metric], latest_objective(record)
-        score = next((point.val for point in reversed(record.curve) if point.val), None)
+            return SCORE_HEADINGS[self.forecast.metric], latest_objective(run)
+        score = next((point.val for point in reversed(run.curve) if point.val), None)
         if score and score.h is None:
-            return "balanced", latest_objective(record)
+            return "balanced", latest_objective(run)
         return "H", score.h if score else None
 
     def images_text(self) -> str:
@@ -155,17 +154,15 @@ class _Lines(_Tally):
         super().images(doing, done, total)
         self._print(self.images_text(), always=begins or done == total)
 
-    def update(self, record: Record) -> None:
-        super().update(record)
-        if record.state != "running":
-            metric, value = self.validated(record)
-            news = record.error or f"val {metric} {percent(value)} at epoch {record.epochs}"
-            settings = settings_text(record.params, self.searched)
-            self._print(
-                f"[{self.runs_text()}] {label(record)} {state_of(record)}: {news}  {settings}".rstrip(), always=True
-            )
-        elif record.epochs:
-            self._print(f"[{self.runs_text()}] {label(record)}: epoch {_epoch(record)}, loss {_loss(record)}")
+    def update(self, run: Run) -> None:
+        super().update(run)
+        if run.state != "running":
+            metric, value = self.validated(run)
+            news = run.error or f"val {metric} {percent(value)} at epoch {run.epochs}"
+            settings = settings_text(run.params, self.searched)
+            self._print(f"[{self.runs_text()}] {label(run)} {state_of(run)}: {news}  {settings}".rstrip(), always=True)
+        elif run.epochs:
+            self._print(f"[{self.runs_text()}] {label(run)}: epoch {_epoch(run)}, loss {_loss(run)}")
 
     def _print(self, line: str, *, always: bool = False) -> None:
         if always or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -185,8 +182,8 @@ class _LiveTable(_Tally):
             self.close()
             self.stage(self.images_text())
 
-    def update(self, record: Record) -> None:
-        super().update(record)
+    def update(self, run: Run) -> None:
+        super().update(run)
         self._open()
 
     def close(self) -> None:
@@ -225,12 +222,12 @@ class _LiveTable(_Tally):
         return Group(table, "", bar)
 
 
-def _epoch(record: Record) -> str:
-    return f"{record.epochs}/{record.params['epochs']}" if "epochs" in record.params else "-"
+def _epoch(run: Run) -> str:
+    return f"{run.epochs}/{run.params['epochs']}" if "epochs" in run.params else "-"
 
 
-def _loss(record: Record) -> str:
-    return f"{record.curve[-1].loss:.3f}" if record.curve and record.curve[-1].loss is not None else "-"
+def _loss(run: Run) -> str:
+    return f"{run.curve[-1].loss:.3f}" if run.curve and run.curve[-1].loss is not None else "-"
 
 
 def _about(seconds: float | None) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from pretune.cli import flags
-from pretune.inference.settings import KEYS, evaluation_spec
+from pretune.inference.settings import KEYS, evaluation_definition
 
 
 def evaluate(
@@ -32,7 +32,7 @@ def evaluate(
       pretune evaluate runs/my_search --data photos
       pretune evaluate runs/my_search --data sketches --all-images
     """
-    spec = evaluation_spec(data, flags.overrides(assignments))
+    definition = evaluation_definition(data, flags.overrides(assignments))
     from pretune.backbone.compute import compute_on
     from pretune.cli.display import display, plain_console
     from pretune.inference.assessment import assess, select_test_images
@@ -45,7 +45,7 @@ def evaluate(
     sentences = flags.descriptions_in(descriptions)
     with display(notes) as observer:
         compute = compute_on(device, observer.note)
-        selection = select_test_images(saved, spec, observer, all_images=all_images)
+        selection = select_test_images(saved, definition, observer, all_images=all_images)
         result = assess(Classifier(saved, backbone, observer, compute, registry, sentences), selection)
     if as_json:
         print(json.dumps(asdict(result)))

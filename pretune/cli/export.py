@@ -10,7 +10,7 @@ from typer import Argument, Option
 from pretune.cli import flags
 from pretune.cli.quoting import quoted
 from pretune.report.cells import all_class_text, score_text
-from pretune.runs.naming import settings_text
+from pretune.store.run import settings_text
 
 
 def export(

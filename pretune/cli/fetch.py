@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 
 
 def fetch(
@@ -20,7 +20,7 @@ def fetch(
       pretune fetch
       pretune fetch hf-hub:google/siglip-base-patch16-224
     """
-    name = load_spec(None, {"backbone": backbone}).settings.backbone
+    name = load_definition(None, {"backbone": backbone}).settings.backbone
     from huggingface_hub.constants import HF_HOME
 
     from pretune.backbone.loading import load_backbone

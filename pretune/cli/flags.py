@@ -45,7 +45,10 @@ MovedBackboneFlag = Annotated[
         "other weights is refused. By default the recorded name is used.",
     ),
 ]
-SpaceFlag = Annotated[str, Option("--space", metavar="FILE", help=SPACE_HELP)]
+SpaceFlag = Annotated[
+    str | None,
+    Option("--space", metavar="FILE", help=f"{SPACE_HELP} By default the search that --out holds goes on."),
+]
 DataFlag = Annotated[str | None, Option("--data", metavar="D", help=f"{DATA_HELP} {_FROM_FILE} {DEFAULTS['data']}.")]
 DataListFlag = Annotated[
     list[str] | None,

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from pretune.backbone.names import DEFAULT_BACKBONE
 from pretune.cli import flags
 from pretune.importing.request import KEYS, METHODS, read_request
-from pretune.training.history import PROMPT_FILE
+from pretune.results import PROMPT_FILE
 
 
 def import_checkpoint(
@@ -82,7 +82,7 @@ def import_checkpoint(
     request = read_request(flags.overrides(assignments), backbone=backbone, method=method, data=data, names=names)
     from pretune.cli.display import display
     from pretune.importing.conversion import import_prompt
-    from pretune.runs.naming import settings_text
+    from pretune.store.run import settings_text
 
     with display([]) as observer:
         result = import_prompt(checkpoint, out, request, observer)

@@ -12,7 +12,7 @@ from pretune.cli import flags
 from pretune.cli.quoting import quoted
 from pretune.cluster.jobs import Job, Jobs
 from pretune.cluster.submission import JobSubmission
-from pretune.config.spec import earlier_specs, load_spec
+from pretune.config.request import load_definition
 
 ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 _Address = Annotated[
@@ -29,7 +29,7 @@ _JOB = Argument(metavar="JOB", help="The job's id, as submit printed it.")
 
 def submit(
     address: _Address,
-    space: flags.SpaceFlag,
+    space: Annotated[str, Option("--space", metavar="FILE", help=flags.SPACE_HELP)],
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
@@ -65,16 +65,13 @@ def submit(
       pretune submit --address http://127.0.0.1:8265 --space encoders --data /data/photos --detach
     """
     overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
-    spec = load_spec(space, overrides, here=False)
-    for note in spec.notes:
+    definition = load_definition(space, overrides, here=False)
+    for note in definition.notes:
         _note(note)
-    earlier = earlier_specs(space, overrides, here=False)
-    submission = JobSubmission.of(spec, out, tracking_uri, variables or [], earlier, _note)
+    submission = JobSubmission.of(definition, out, tracking_uri, variables or [], _note)
     jobs = Jobs(address)
     job = jobs.submit(submission, _note)
     print(f"Submitted {job.id}. Its results go to {job.out} on the head.", file=sys.stderr)
-    for folder in dict.fromkeys(path for path in submission.earlier_outs if path != submission.out):
-        print(f"If an earlier release began this search, it goes on in {folder} instead.", file=sys.stderr)
     if not detach:
         _follow(jobs, job, as_json)
     print(_commands(jobs, job), file=sys.stderr)

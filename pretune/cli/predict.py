@@ -69,24 +69,26 @@ def predict(
     from pretune.inference.classifier import Classifier, candidate_names
     from pretune.inference.inputs import UnlabelledImages
     from pretune.inference.locating import load_saved
-    from pretune.inference.predictions import Question, false_alarm_rate
+    from pretune.inference.predictions import PredictOptions, false_alarm_rate
     from pretune.report.predictions import prediction_table, write_csv, write_json, write_json_lines
 
     notes: list[str] = []
     saved, registry = load_saved(prompt, notes.append), flags.registry_with(plugins)
     sentences = flags.descriptions_in(descriptions)
-    question = Question(candidate_names(saved, flags.class_list(classes)), top, false_alarm_rate(false_alarms, saved))
+    options = PredictOptions(
+        candidate_names(saved, flags.class_list(classes)), top, false_alarm_rate(false_alarms, saved)
+    )
     with display(notes, redraws=not (forms and sys.stdout.isatty())) as observer:
         compute = compute_on(device, observer.note)
         found = UnlabelledImages(images, observer, skip_broken=skip_broken)
         classifier = Classifier(saved, backbone, observer, compute, registry, sentences, quick=True)
-        if untrained := [name for name in question.names if classifier.trained_on(name) is False]:
+        if untrained := [name for name in options.names if classifier.trained_on(name) is False]:
             observer.note(f"The prompt was never trained on {some(untrained, 10)}.")
-        rows = classifier.predict_files(found.batches(classifier.files_at_once), question)
+        rows = classifier.predict_files(found.batches(classifier.files_at_once), options)
         if as_csv:
-            write_csv(rows, question, sys.stdout, is_calibrated=bool(saved.calibration))
+            write_csv(rows, options, sys.stdout, is_calibrated=bool(saved.calibration))
         elif forms:
             (write_json if as_json else write_json_lines)(rows, sys.stdout)
-        shown = [] if forms else [*prediction_table(rows, min(top or 2, len(question.names)), untrained)]
+        shown = [] if forms else [*prediction_table(rows, min(top or 2, len(options.names)), untrained)]
     if shown:
         plain_console(sys.stdout).print(*shown, sep="")

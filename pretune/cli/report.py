@@ -41,9 +41,9 @@ def report(
     Example:
       pretune report runs/my_search
     """
-    from pretune.runs.stored import StoredSearch
+    from pretune.decision.search import Search
 
-    search = StoredSearch.open(user_path(folder))
+    search = Search.open(user_path(folder))
     from pretune.cli.display import display
     from pretune.report.page.tracking import log_report
     from pretune.report.page.writing import write_report

@@ -62,7 +62,7 @@ def reproduce(
     from pretune.report.tables import printable
 
     try:
-        with display(request.spec.notes) as observer:
+        with display(request.definition.notes) as observer:
             result = reproduction.reproduce(request, request.folder, tracking_uri, observer, address)
     except KeyboardInterrupt:
         print("Interrupted. Finished runs are saved, and the same command resumes.", file=sys.stderr)

@@ -17,8 +17,8 @@ from pretune.errors import InputError
 from pretune.paths import user_path
 
 if TYPE_CHECKING:
-    from pretune.runs.stored import StoredSearch
-    from pretune.search.status import Glimpse, Status
+    from pretune.decision.search import Search
+    from pretune.search.status import RunProgress, Status
 
 _JOB_ID = re.compile(r"pretune-[0-9a-f]{8}")
 
@@ -70,12 +70,12 @@ def status(
 
 def _show_folder(typed: str, as_json: bool) -> None:
     from pretune.cli.display import plain_console
+    from pretune.decision.search import Search
     from pretune.report.tables import printable, table
-    from pretune.runs.stored import StoredSearch
     from pretune.search.status import Status, is_starting
 
     path = user_path(typed)
-    search = None if is_starting(path) else StoredSearch.open(path)
+    search = None if is_starting(path) else Search.open(path)
     found = Status.of(search) if search else Status(str(path), "running")
     if as_json:
         print(json.dumps(asdict(found), indent=2))
@@ -92,17 +92,17 @@ def _show_folder(typed: str, as_json: bool) -> None:
     console.print(*map(printable, lines), sep="\n", soft_wrap=True)
 
 
-def _heading(found: "Status", search: "StoredSearch") -> str:
+def _heading(found: "Status", search: "Search") -> str:
     state = {"running": "is running", "stopped": "is unfinished, and not running", "finished": "has finished"}
-    version = len(search.manifest.space_versions)
+    version = len(search.manifest.spaces)
     return f"{search.name} {state[found.state]}." + (f" Its space is at version {version}." if version > 1 else "")
 
 
-def _facts(found: "Status", search: "StoredSearch") -> Iterator[str]:
+def _facts(found: "Status", search: "Search") -> Iterator[str]:
     from pretune.report.cells import SCORE_HEADINGS, duration, percent
-    from pretune.runs.naming import label, settings_text
+    from pretune.store.run import label, settings_text
 
-    def described(run: "Glimpse", *, with_epoch: bool = False) -> str:
+    def described(run: "RunProgress", *, with_epoch: bool = False) -> str:
         facts = [run.name]
         if with_epoch and "epochs" in run.params:
             facts.append(f"epoch {run.epochs}/{run.params['epochs']}")
@@ -119,7 +119,7 @@ def _facts(found: "Status", search: "StoredSearch") -> Iterator[str]:
         yield "No trial has completed."
     if found.winner and found.winner != found.best:
         yield f"Winner{so_far}: {described(found.winner)}"
-    if failed := next((run for run in search.records if run.error), None):
+    if failed := next((run for run in search.runs if run.error), None):
         yield f"{label(failed)} failed: {failed.error}"
     if found.seconds_left:
         yield f"About {duration(found.seconds_left)} of training is left, which the workers share."
@@ -127,6 +127,6 @@ def _facts(found: "Status", search: "StoredSearch") -> Iterator[str]:
 
 def _next_steps(found: "Status", folder: str) -> Iterator[str]:
     if found.state == "stopped":
-        yield f"To go on, run the same pretune search command again, with --out {folder}."
+        yield f"Go on with it: pretune search --out {folder}"
     yield f"{'Watch' if found.state == 'running' else 'Compare'} the runs: pretune ui {folder}"
     yield f"Write a report: pretune report {folder}"

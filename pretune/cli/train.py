@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from pretune.cli import flags
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.parts.presets import PRESETS
 from pretune.report.cells import all_class_text, score_text
-from pretune.runs.naming import settings_text
+from pretune.store.run import settings_text
 
 
 def train(
@@ -43,16 +43,16 @@ def train(
       pretune train --method coop --data photos --set epochs=20
       pretune train --config runs/my_search/export/config.yaml
     """
-    spec = load_spec(
+    definition = load_definition(
         config,
         flags.overrides(assignments, method=method, data=data, backbone=backbone, device=device),
         searching=False,
     )
     from pretune.cli.display import display
-    from pretune.search import single
+    from pretune.search import driver
 
-    with display(spec.notes) as observer:
-        result = single.train(spec, out, tracking_uri, observer)
+    with display(definition.notes) as observer:
+        result = driver.train(definition, out, tracking_uri, observer)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
         return

@@ -13,7 +13,7 @@ from ray.util import placement_group, remove_placement_group
 from pretune.cluster.failures import failure_of
 from pretune.cluster.resources import Nodes, Share, allocate, count_cards
 from pretune.config.settings import Settings
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 
 # Seconds to wait for a node that fits a trial: beside nodes that do not, on a head alone, and while one is launched.
 PATIENCE, PATIENCE_ALONE, PATIENCE_LAUNCHING = 30, 300, 1800
@@ -67,10 +67,10 @@ class Capacity:
         slots = self.slots(share)
         return slots + max(1, slots // 2) if self._elastic else slots
 
-    def ask(self, share: Share, question: Callable[[], _Answer]) -> _Answer:
+    def ask(self, share: Share, options: Callable[[], _Answer]) -> _Answer:
         """Call a function where a worker would run, in a process that ends with it and so frees its GPU."""
         remote: Any = ray.remote(num_cpus=share.cpu, num_gpus=share.gpu, max_calls=1)(_call)
-        call = remote.remote(question)
+        call = remote.remote(options)
         while not ray.wait([call], timeout=1)[0]:
             self.slots(share)
         try:
@@ -86,8 +86,8 @@ class Capacity:
         return self._known
 
 
-def _call(question: Callable[[], _Answer]) -> _Answer:
-    return question()
+def _call(options: Callable[[], _Answer]) -> _Answer:
+    return options()
 
 
 def _launching() -> bool:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from pretune.backbone.names import HUB, PUBLISHED_BACKBONES
+from pretune.config.definition import Definition
 from pretune.config.settings import S3
-from pretune.config.spec import Spec
 from pretune.errors import cause_of, some
 from pretune.tracking.store import without_password
 
@@ -21,15 +21,15 @@ _ON_THE_HEAD = "in the head's environment before Ray starts there"
 
 
 def needed_variables(
-    spec: Spec, tracking_uri: str | None, given: Collection[str], note: Callable[[str], None]
+    definition: Definition, tracking_uri: str | None, given: Collection[str], note: Callable[[str], None]
 ) -> dict[str, str]:
     """Return those that are set here. The hub is not asked if the user has `given` the token anyway."""
     needed: list[str] = []
-    if os.environ.get(_HUB_TOKEN) and _HUB_TOKEN not in given and _any_needs_a_token(spec.backbones, note):
+    if os.environ.get(_HUB_TOKEN) and _HUB_TOKEN not in given and _any_needs_a_token(definition.backbones, note):
         needed.append(_HUB_TOKEN)
     if tracking_uri:
         needed += _MLFLOW_LOGIN
-    if spec.settings.storage and spec.settings.storage.startswith(S3):
+    if definition.settings.storage and definition.settings.storage.startswith(S3):
         needed += [*_S3_LOGIN, *_S3_PLACE]
     return {name: os.environ[name] for name in needed if name in os.environ}
 

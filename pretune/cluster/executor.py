@@ -10,9 +10,9 @@ from pretune.backbone.devices import gpu_fault, has_a_card, uses_gpu
 from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.joined_ray import joined_ray
 from pretune.cluster.local_ray import local_ray
+from pretune.config.definition import Definition
 from pretune.config.settings import Settings
-from pretune.config.spec import Spec
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 from pretune.training.execution import RunQueue, Workloads
 
 if TYPE_CHECKING:
@@ -23,21 +23,16 @@ if TYPE_CHECKING:
 class RayExecutor(ExitStack):
     """Starts Ray, or joins the one at the address, when it is first needed. Leaving its context leaves that Ray."""
 
-    def __init__(self, spec: Spec, address: str | None, log_file: Path, observer: Observer) -> None:
+    def __init__(self, definition: Definition, address: str | None, log_file: Path, observer: Observer) -> None:
         super().__init__()
-        self._spec, self._address, self._log_file, self._observer = spec, address, log_file, observer
+        self._definition, self._address, self._log_file, self._observer = definition, address, log_file, observer
 
     def run(self, queue: RunQueue, workloads: Workloads) -> None:
-        capacity, settings = self._capacity, self._usable(self._spec.settings)
-        from pretune.cluster.gpu_share import measured_gpu_share
+        capacity, settings = self._capacity, self._usable(self._definition.settings)
         from pretune.cluster.tuning import run_on_tune
 
         # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
-        share = capacity.share(settings)
-        if settings.pack and share.gpu:
-            gpu = max(measured_gpu_share(self._spec, each) or share.gpu for each in workloads.values())
-            share = capacity.share(replace(settings, gpu=gpu))
-        run_on_tune(queue, workloads, capacity, share)
+        run_on_tune(queue, workloads, capacity, capacity.share(settings))
 
     def extractors(self, tower: ImageTower, settings: Settings) -> "ClusterExtractors":
         capacity = self._capacity
@@ -51,7 +46,7 @@ class RayExecutor(ExitStack):
 
     @cached_property
     def _gpus_work(self) -> bool:
-        settings, capacity = self._spec.settings, self._capacity
+        settings, capacity = self._definition.settings, self._capacity
         if not settings.may_use_gpu or not (share := capacity.share(settings)).gpu:
             return True
         fault = capacity.ask(share, gpu_fault) if self._address else gpu_fault()

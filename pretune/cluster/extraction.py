@@ -23,7 +23,7 @@ from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
 from pretune.features.needs import Form
 from pretune.features.reader import Job
-from pretune.features.views import Framing, View, unchanged_file
+from pretune.features.views import View, ViewTransform, unchanged_file
 from pretune.training.failure import ATTEMPTS
 
 
@@ -37,8 +37,8 @@ class Extractor:
         self._tower, self._compute = tower, compute
         self._decoders = ThreadPoolExecutor(DECODING_THREADS if compute.device == "cuda" else threads)
 
-    def encode(self, framing: Framing, job: Job) -> dict[Form, Any]:
-        return job.encoded(framing, self._tower, self._compute, self._decoders)
+    def encode(self, transform: ViewTransform, job: Job) -> dict[Form, Any]:
+        return job.encoded(transform, self._tower, self._compute, self._decoders)
 
     def ready(self) -> None:
         pass
@@ -56,10 +56,10 @@ class ClusterExtractors:
     @cached_property
     def compute(self) -> Compute:
         if not self._share.gpu:
-            return best_compute(self._settings.precision, gpu=False)
-        return self._capacity.ask(self._share, partial(best_compute, self._settings.precision))
+            return best_compute(self._settings.precisions, gpu=False)
+        return self._capacity.ask(self._share, partial(best_compute, self._settings.precisions))
 
-    def encode(self, framing: Framing, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
+    def encode(self, transform: ViewTransform, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
         waiting, failures = deque(range(len(jobs))), Counter[int | None]()
         while left := len(waiting) + sum(at is not None for _, at in self._busy.values()):
             for _ in range(min(left, self._capacity.openings(self._share)) - len(self._idle) - len(self._busy)):
@@ -67,7 +67,7 @@ class ClusterExtractors:
             while self._idle and waiting:
                 worker, at = self._idle.pop(), waiting.popleft()
                 job = replace(jobs[at], views=[*map(_with_content, jobs[at].views)])
-                self._busy[worker.encode.remote(framing, job)] = worker, at
+                self._busy[worker.encode.remote(transform, job)] = worker, at
             for call in ray.wait([*self._busy], timeout=1)[0]:
                 worker, place = self._busy.pop(call)
                 try:

@@ -12,12 +12,13 @@ import yaml
 
 from pretune.atomic import write_atomically
 from pretune.cluster.credentials import needed_variables
+from pretune.config.definition import Definition
 from pretune.config.descriptions import DESCRIPTIONS_FILE
-from pretune.config.editions import earlier_file
-from pretune.config.spec import Spec
+from pretune.config.keys import key_of
+from pretune.config.layers import SENT_AS_SHIPPED
+from pretune.config.settings import SETTINGS
 from pretune.errors import InputError
 from pretune.paths import PACKAGE
-from pretune.runs.records import UNSTATED_SETTINGS
 from pretune.tracking.store import TRACKING_VARIABLE, shown_uri
 
 # Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
@@ -28,67 +29,64 @@ _SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
 class JobSubmission:
     """A search made ready to run as a Ray job: its command, its files and its variables."""
 
-    spec: Spec
+    definition: Definition
     out: Path
     """On the head. Unless it is absolute, it lies in the home folder there."""
     variables: dict[str, str]
-    earlier: Sequence[Spec]
-    """The same command in earlier editions. Only the head can tell whether it has a search that began in one."""
-    earlier_outs: Sequence[Path]
 
     @classmethod
     def of(
         cls,
-        spec: Spec,
+        definition: Definition,
         out: Path | None,
         tracking_uri: str | None,
         more: Sequence[str],
-        earlier: Sequence[Spec] = (),
         note: Callable[[str], None] = lambda _: None,
     ) -> Self:
         """`more` has variables as NAME=VALUE, or as NAME for its value here."""
         given = dict(map(_variable, more))
-        variables = needed_variables(spec, tracking_uri, given, note)
+        variables = needed_variables(definition, tracking_uri, given, note)
         if tracking_uri:
             shown_uri(tracking_uri)
             variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
         variables |= given
-        earlier_outs = [] if out else [each.default_folder() for each in earlier]
-        return cls(spec, out or spec.default_folder(), variables, earlier, earlier_outs)
+        return cls(definition, out or definition.default_folder(), variables)
 
     @property
     def command(self) -> str:
         """A job starts in a folder that Ray deletes, so this leaves it. The shell is the head's, on Linux."""
         file = shlex.quote(self._file)
-        earlier = [f"--earlier-out={path.as_posix()}" for path in self.earlier_outs]
-        out = shlex.join([f"--out={self.out.as_posix()}", *earlier])
+        out = shlex.quote(f"--out={self.out.as_posix()}")
         return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
 
     def runtime_env(self, folder: Path) -> dict[str, Any]:
         """Fill the folder with the files to send."""
-        for plugin in self.spec.registry.plugins:
+        for plugin in self.definition.registry.plugins:
             plugin.write(folder / "plugins" / plugin.name)
-        if self.spec.descriptions:
-            write_atomically(folder / DESCRIPTIONS_FILE, self.spec.descriptions.to_json())
-        write_atomically(folder / self._file, _search_file(self.spec))
-        for spec in self.earlier:
-            write_atomically(earlier_file(folder / self._file, spec.edition), _search_file(spec))
+        if self.definition.descriptions:
+            write_atomically(folder / DESCRIPTIONS_FILE, self.definition.descriptions.to_json())
+        for name, document in zip((SENT_AS_SHIPPED, self._file), _search_files(self.definition), strict=True):
+            write_atomically(folder / name, yaml.safe_dump(document, sort_keys=False).encode())
         return {"working_dir": str(folder), "py_modules": [str(PACKAGE)], "env_vars": _SECONDS_TO_STOP | self.variables}
 
     @property
     def _file(self) -> str:
-        return f"{self.spec.name}.yaml"
+        return f"{self.definition.name}.yaml"
 
 
-def _search_file(spec: Spec) -> bytes:
-    # A search that the head holds keeps its own values of these, unless the user has given others.
-    left_open = UNSTATED_SETTINGS.keys() - spec.given
-    document = {key: value for key, value in spec.as_document().items() if key not in left_open}
-    if spec.registry.plugins:
-        document["plugins"] = [f"plugins/{plugin.name}" for plugin in spec.registry.plugins]
-    if spec.descriptions:
-        document["descriptions"] = DESCRIPTIONS_FILE
-    return yaml.safe_dump(document, sort_keys=False).encode()
+def _search_files(definition: Definition) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what came from shipped files, and the user's own values on top. Defaults are in neither.
+
+    Only the head can tell whether it holds a search that keeps its own in place of the first and of the defaults.
+    """
+    given = {key for key, setting in SETTINGS.items() if setting.attribute in definition.given}
+    keys = given | {*map(key_of, definition.space.as_document())}
+    shipped, own = definition.as_document(keys & definition.shipped), definition.as_document(keys - definition.shipped)
+    if definition.registry.plugins:
+        own["plugins"] = [f"plugins/{plugin.name}" for plugin in definition.registry.plugins]
+    if definition.descriptions:
+        own["descriptions"] = DESCRIPTIONS_FILE
+    return shipped, {"extends": SENT_AS_SHIPPED, **own}
 
 
 def _variable(typed: str) -> tuple[str, str]:

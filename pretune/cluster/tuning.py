@@ -1,6 +1,6 @@
 """Ray Tune, wired to a queue. Every start is a fresh Tuner: its own restore forgets ASHA and cannot extend.
 
-A trial of Tune's is a worker's shift: one run, or several that share passes and are replaced as they end.
+A trial of Tune's is a worker's lease: one run, or several that share passes and are replaced as they end.
 Tune's checkpoints need a disk that all nodes share. Ours travel in the workers' reports, and the driver keeps them.
 """
 
@@ -25,7 +25,7 @@ from pretune.cluster.resources import Share
 from pretune.cluster.worker import Worker
 from pretune.errors import InputError
 from pretune.interrupts import deferred_interrupts
-from pretune.training.dispatch import Dispatcher, Orders, Shift, places_for
+from pretune.training.dispatch import Dispatcher, WorkerInstructions, WorkerLease, places_for
 from pretune.training.execution import RunQueue, Workloads
 
 
@@ -35,7 +35,7 @@ def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share
     worker = tune.with_parameters(Worker, workloads=workloads, threads=threads, cache=DriverCache.here())
     places = min(places_for(each, "cuda" if share.gpu else "cpu") for each in workloads.values())
     dispatcher = Dispatcher(queue, capacity.slots(share), places, capacity.cards if share.gpu else 0)
-    running: dict[str, Shift] = {}
+    running: dict[str, WorkerLease] = {}
     with (
         tempfile.TemporaryDirectory(prefix="pretune-", ignore_cleanup_errors=True) as scratch,
         deferred_interrupts() as safe_point,
@@ -87,18 +87,18 @@ class _Unpickled:
 
 
 class _Proposals(_Unpickled, Searcher):
-    """Gives Tune the queue's next shift whenever there is room for it."""
+    """Gives Tune the queue's next lease whenever there is room for it."""
 
-    def __init__(self, dispatcher: Dispatcher, running: dict[str, Shift], openings: Callable[[], int]) -> None:
+    def __init__(self, dispatcher: Dispatcher, running: dict[str, WorkerLease], openings: Callable[[], int]) -> None:
         super().__init__(metric="done", mode="max")  # Tune insists on a metric, and only the queue compares runs
         self._dispatcher, self._running, self._openings = dispatcher, running, openings
 
     def suggest(self, trial_id: str) -> Any:
-        shift = self._dispatcher.next_shift() if len(self._running) < self._openings() else None
-        if shift is None:
+        lease = self._dispatcher.next_lease() if len(self._running) < self._openings() else None
+        if lease is None:
             return None if self._running else Searcher.FINISHED  # one that is running may yet need another start
-        self._running[trial_id] = shift
-        return {"first": str(next(iter(shift.runs)))}  # for Ray's log
+        self._running[trial_id] = lease
+        return {"first": str(next(iter(lease.runs)))}  # for Ray's log
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """`_Reports` tells the queue."""
@@ -111,7 +111,7 @@ class _Proposals(_Unpickled, Searcher):
 
 
 class _NewestFirst(FIFOScheduler):
-    """It stops nothing: a shift ends when its last run does, and the queue's ASHA rule prunes those."""
+    """It stops nothing: a lease ends when its last run does, and the queue's ASHA rule prunes those."""
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         """Give a free worker the newest trial, which has none yet.
@@ -123,9 +123,9 @@ class _NewestFirst(FIFOScheduler):
 
 
 class _Reports(_Unpickled, tune.Callback):
-    """Passes the workers' news and deaths to their shifts, and those shifts' orders back."""
+    """Passes the workers' news and deaths to their leases, and those leases' instructions back."""
 
-    def __init__(self, running: dict[str, Shift], checks: list[Callable[[], object]]) -> None:
+    def __init__(self, running: dict[str, WorkerLease], checks: list[Callable[[], object]]) -> None:
         """The `checks` run between Tune's steps, and end the search by raising."""
         self._running, self._checks = running, checks
 
@@ -139,18 +139,18 @@ class _Reports(_Unpickled, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        shift = self._running[trial.trial_id]
-        _send(trial, shift.hear(result.pop("news")))  # or Tune would keep every prompt in memory
-        if not shift.runs:
+        lease = self._running[trial.trial_id]
+        _send(trial, lease.hear(result.pop("news")))  # or Tune would keep every prompt in memory
+        if not lease.runs:
             del self._running[trial.trial_id]
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        if shift := self._running.pop(trial.trial_id, None):
+        if lease := self._running.pop(trial.trial_id, None):
             # Tune's own `get_pickled_error` looks in its storage, where the file has not been copied yet.
             file = trial.pickled_error_file
-            shift.lose(failure_of(cloudpickle.loads(Path(file).read_bytes()) if file else None))
+            lease.lose(failure_of(cloudpickle.loads(Path(file).read_bytes()) if file else None))
 
 
-def _send(trial: Any, orders: Orders) -> None:
-    if orders.prune or orders.add:
-        trial.temporary_state.ray_actor.order.remote(orders)
+def _send(trial: Any, instructions: WorkerInstructions) -> None:
+    if instructions.prune or instructions.add:
+        trial.temporary_state.ray_actor.order.remote(instructions)

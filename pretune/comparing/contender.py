@@ -5,25 +5,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from pretune.decision.search import Search
 from pretune.errors import InputError, bullets
-from pretune.parts.core.parameter import same_configuration
 from pretune.paths import user_path
-from pretune.runs.folder import MANIFEST_FILE, RECORD_FILE, SearchFolder
-from pretune.runs.naming import label, subject
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
-from pretune.training.history import PROMPT_FILE
+from pretune.results import PROMPT_FILE
+from pretune.store.folder import MANIFEST_FILE, RECORD_FILE, SearchFolder
+from pretune.store.run import Run, label, subject
 
 
 @dataclass(frozen=True)
-class Contender:
+class ComparedModel:
     """A search's winner, one of a search's runs, or a prompt that belongs to no search."""
 
     name: str
     """As it was typed."""
     path: Path
-    search: StoredSearch | None = None
-    runs: list[Record] = field(default_factory=list)
+    search: Search | None = None
+    runs: list[Run] = field(default_factory=list)
     """Those that are compared: one, or one for each seed."""
     datasets: list[str] = field(default_factory=list)
     is_winner: bool = False
@@ -34,12 +32,12 @@ class Contender:
         if not path.exists():
             raise InputError(f"There is nothing at {path}. Give a search's folder, a run's folder or a prompt file.")
         if path.is_dir() and SearchFolder.latest(path).manifest():
-            search = StoredSearch.open(path).with_a_winner(note)
+            search = Search.open(path).with_a_winner(note)
             return cls(typed, path, search, [search.required_winner()], search.manifest.datasets, is_winner=True)
         folder = path.parent if path.name == PROMPT_FILE else path
         if (owner := _search_above(folder)) and (found := _run_in(folder, owner)):
             run, datasets = found
-            if run.outcome is None:
+            if run.result is None:
                 state = "has not ended" if run.state == "running" else "failed"
                 raise InputError(f"The run in {typed} {state}, and so has no prompt. Give one that has ended well.")
             return cls(typed, path, owner, [run], datasets)
@@ -57,7 +55,7 @@ class Contender:
         return subject(self.runs[0]) if self.runs[1:] else label(self.runs[0])
 
     @property
-    def seeds(self) -> dict[int, Record]:
+    def seeds(self) -> dict[int, Run]:
         """The complete runs of a winner's configuration by seed, if its search's verdict rests on several."""
         search = self.search
         if not (search and self.is_winner and search.verdict and search.verdict.confirmed):
@@ -68,7 +66,7 @@ class Contender:
             for run in search.current
             if (run.role, run.source, run.state) == (winner.role, winner.source, "complete")
             and run.draw is not None
-            and same_configuration(run.params, winner.params)
+            and run.params == winner.params
         }
 
     @property
@@ -86,7 +84,7 @@ class Contender:
             return {run.precision for run in self.runs if run.precision}
         from pretune.inference.locating import load_saved  # which imports torch, as only scoring needs to
 
-        return {precision for path in self.prompt_paths() if (precision := load_saved(path).precision)}
+        return {precision for path in self.prompt_paths() if (precision := load_saved(path).precisions.text)}
 
     def prompt_paths(self) -> list[Path]:
         """Return a file for each of its runs."""
@@ -102,7 +100,9 @@ class Contender:
         return paths
 
 
-def on_equal_seeds(a: Contender, b: Contender, note: Callable[[str], None]) -> tuple[Contender, Contender]:
+def on_equal_seeds(
+    a: ComparedModel, b: ComparedModel, note: Callable[[str], None]
+) -> tuple[ComparedModel, ComparedModel]:
     """Return both with a run for each seed, if both have several. Otherwise each keeps its one prompt."""
     ours, theirs = a.seeds, b.seeds
     count = min(len(ours), len(theirs))
@@ -120,13 +120,13 @@ def on_equal_seeds(a: Contender, b: Contender, note: Callable[[str], None]) -> t
     if len(ours) != len(theirs):
         note(f"{a.name} has {len(ours)} seeds and {b.name} has {len(theirs)}, so {count} of each are compared.")
 
-    def paired(runs: dict[int, Record]) -> list[Record]:
+    def paired(runs: dict[int, Run]) -> list[Run]:
         return [runs[seed] for seed in [*common, *sorted(runs.keys() - {*common})][:count]]
 
     return replace(a, runs=paired(ours)), replace(b, runs=paired(theirs))
 
 
-def _search_above(folder: Path) -> StoredSearch | None:
+def _search_above(folder: Path) -> Search | None:
     """Return the round that a run's folder, or one of its data sets', lies in."""
     run = next((each for each in (folder, folder.parent) if (each / RECORD_FILE).is_file()), None)
     if run is None or not (run.parent.parent / MANIFEST_FILE).is_file():
@@ -135,11 +135,11 @@ def _search_above(folder: Path) -> StoredSearch | None:
     manifest = SearchFolder(top).manifest()
     assert manifest
     place = SearchFolder(top.parent.parent, manifest.round) if manifest.round > 1 else SearchFolder(top)
-    return StoredSearch(place, manifest, place.records())
+    return Search.of(place, manifest)
 
 
-def _run_in(folder: Path, search: StoredSearch) -> tuple[Record, list[str]] | None:
-    for run in search.records:
+def _run_in(folder: Path, search: Search) -> tuple[Run, list[str]] | None:
+    for run in search.runs:
         if folder == search.folder.folder_of(run):
             return run, search.manifest.datasets
         if folder.name in run.datasets and folder == search.folder.folder_of(run, folder.name):

@@ -1,21 +1,21 @@
-"""A whole comparison, from two contenders to its result."""
+"""A whole comparison, from two models to its result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pretune.comparing.contender import Contender, on_equal_seeds
-from pretune.comparing.differences import Difference, PairedAnswers
+from pretune.comparing.contender import ComparedModel, on_equal_seeds
 from pretune.comparing.fairness import reservations, unequal_terms
 from pretune.comparing.matching import Match, match
 from pretune.comparing.originals import draws_from, namesakes
-from pretune.comparing.sittings import Sitting, StoredSitting
+from pretune.comparing.sittings import SideTest, StoredTest
+from pretune.decision.comparison import Comparison, compare
 from pretune.errors import InputError, some
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 
 if TYPE_CHECKING:
-    from pretune.comparing.scoring import Examiner
+    from pretune.comparing.scoring import TestData
 
 _Note = Callable[[str], None]
 
@@ -48,9 +48,9 @@ class HeadToHead:
     """What the intervals allow to vary: `images`, and `seeds` too if each side has several."""
     metric: str
     """The name of the score that decides."""
-    scores: dict[str, Difference]
+    scores: dict[str, Comparison]
     """Each score that exists, under its name: `h`, `base`, `new`, `all` or `balanced`."""
-    datasets: dict[str, Difference]
+    datasets: dict[str, Comparison]
     """With several data sets, each one's own figures in `metric`, by name."""
     remarks: list[str]
     """Sentences on what was left out, and on what makes the comparison unequal."""
@@ -74,19 +74,19 @@ class _Remarks(Observer):
         self._observer.images(doing, done, total)
 
 
-def compare(
+def head_to_head(
     first: str,
     second: str,
     observer: Observer,
-    examiner: "Callable[[Observer], Examiner] | None" = None,
+    test_data: "Callable[[Observer], TestData] | None" = None,
     backbones: tuple[str | None, str | None] = (None, None),
 ) -> HeadToHead:
-    """Without an `examiner`, there is no data to score prompts on, and both sides need stored predictions."""
+    """Without `test_data`, there is nothing to score prompts on, and both sides need stored predictions."""
     remarks = _Remarks(observer)
-    a, b = Contender.find(first, remarks.note), Contender.find(second, remarks.note)
+    a, b = ComparedModel.find(first, remarks.note), ComparedModel.find(second, remarks.note)
     a, b = on_equal_seeds(a, b, remarks.note)
-    matches = {"": _scored_match(a, b, examiner(remarks), backbones)} if examiner else _stored_matches(a, b, remarks)
-    answers = {name: PairedAnswers.of(each) for name, each in matches.items()}
+    matches = {"": _scored_match(a, b, test_data(remarks), backbones)} if test_data else _stored_matches(a, b, remarks)
+    answers = {name: each.paired() for name, each in matches.items()}
     paired, sample = [*answers.values()], next(iter(matches.values()))
 
     metrics = [metric for metric in paired[0].metrics if all(metric in each.metrics for each in paired)]
@@ -101,19 +101,19 @@ def compare(
         sum(len(each.places) for each in matches.values()),
         ["images", "seeds"] if len(a.runs) > 1 else ["images"],
         metric,
-        {name: Difference.of(paired, name) for name in metrics},
-        {name: Difference.of([each], metric) for name, each in answers.items() if paired[1:]},
+        {name: compare(paired, name) for name in metrics},
+        {name: compare([each], metric) for name, each in answers.items() if paired[1:]},
         remarks.notes,
     )
 
 
-def _stored_matches(a: Contender, b: Contender, observer: Observer) -> dict[str, Match]:
+def _stored_matches(a: ComparedModel, b: ComparedModel, observer: Observer) -> dict[str, Match]:
     for side in (a, b):
         if not side.has_predictions:
             raise InputError(f"{_why_no_predictions(side)} Give labelled images to score it on: --data D")
     matches = {}
     for name, other in _common_datasets(a, b, observer.note):
-        ours, theirs = StoredSitting(a, name), StoredSitting(b, other)
+        ours, theirs = StoredTest(a, name), StoredTest(b, other)
         prefix = f"{name}: " if a.datasets[1:] or b.datasets[1:] else ""
         try:
             differing = partial(namesakes, ours, theirs, observer)
@@ -127,7 +127,7 @@ def _prefixed(note: _Note, prefix: str, text: str) -> None:
     note(prefix + text)
 
 
-def _why_no_predictions(side: Contender) -> str:
+def _why_no_predictions(side: ComparedModel) -> str:
     if side.runs and side.runs[0].folds_only:
         return f"{side.name} trained on folds of the base classes, and only a refit of it is tested."
     if side.search and not all(listing.images for listing in side.search.listings.values()):
@@ -135,7 +135,7 @@ def _why_no_predictions(side: Contender) -> str:
     return f"{side.name} has no stored predictions."
 
 
-def _common_datasets(a: Contender, b: Contender, note: _Note) -> list[tuple[str, str]]:
+def _common_datasets(a: ComparedModel, b: ComparedModel, note: _Note) -> list[tuple[str, str]]:
     """Two single data sets may have any names, since their images tell whether they are one."""
     if len(a.datasets) == len(b.datasets) == 1:
         return [(a.datasets[0], b.datasets[0])]
@@ -150,25 +150,27 @@ def _common_datasets(a: Contender, b: Contender, note: _Note) -> list[tuple[str,
     return [(name, name) for name in common]
 
 
-def _scored_match(a: Contender, b: Contender, examiner: "Examiner", backbones: tuple[str | None, str | None]) -> Match:
+def _scored_match(
+    a: ComparedModel, b: ComparedModel, test_data: "TestData", backbones: tuple[str | None, str | None]
+) -> Match:
     """Beside a prompt that must be scored, a search keeps its stored answers if the data is its own."""
-    from pretune.comparing.scoring import ScoredSitting
+    from pretune.comparing.scoring import ScoredTest
 
-    is_another_test = examiner.all_images or examiner.spec.given != {"data"}
+    is_another_test = test_data.all_images or test_data.definition.given != {"data"}
     may_keep = not is_another_test and a.has_predictions != b.has_predictions
-    [source], observer = examiner.spec.settings.sources, examiner.observer
+    [source], observer = test_data.definition.settings.sources, test_data.observer
 
-    def sitting(side: Contender, backbone: str | None) -> Sitting:
+    def test(side: ComparedModel, backbone: str | None) -> SideTest:
         if may_keep and side.search and side.has_predictions:
             for dataset in side.datasets:
                 if draws_from(source, side.search, dataset, observer):
-                    return StoredSitting(side, dataset)
-        return ScoredSitting(side, examiner, backbone)
+                    return StoredTest(side, dataset)
+        return ScoredTest(side, test_data, backbone)
 
-    return match(sitting(a, backbones[0]), sitting(b, backbones[1]), set, observer.note)
+    return match(test(a, backbones[0]), test(b, backbones[1]), set, observer.note)
 
 
-def _deciding_metric(a: Contender, b: Contender, metrics: list[str], note: _Note) -> str:
+def _deciding_metric(a: ComparedModel, b: ComparedModel, metrics: list[str], note: _Note) -> str:
     """Return what the searches maximised, if they agree, and otherwise the usual score."""
     objectives = [side.search.settings.objective for side in (a, b) if side.search]
     if len({*objectives}) > 1 and metrics != ["balanced"]:
@@ -178,5 +180,5 @@ def _deciding_metric(a: Contender, b: Contender, metrics: list[str], note: _Note
     return objectives[0] if len({*objectives}) == 1 and objectives[0] in metrics else metrics[0]
 
 
-def _side(side: Contender, sitting: Sitting) -> Side:
-    return Side(str(side.path), side.subject, [run.seed for run in side.runs], isinstance(sitting, StoredSitting))
+def _side(side: ComparedModel, test: SideTest) -> Side:
+    return Side(str(side.path), side.subject, [run.seed for run in side.runs], isinstance(test, StoredTest))

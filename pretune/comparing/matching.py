@@ -1,24 +1,41 @@
 """The test images that two sides have in common, if scores on them can be compared at all."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
-from pretune.comparing.sittings import Sitting
+import numpy as np
+
+from pretune.comparing.sittings import SideTest
 from pretune.data.classes import plain
+from pretune.data.listing import Listing
+from pretune.decision.comparison import Paired
 from pretune.errors import InputError, some
-from pretune.runs.records import Listing
+from pretune.results import Predictions
 
 _SCORE_BOTH = "Score both on the same classes and halves: --data D --set base_classes=half"
 
 
 @dataclass(frozen=True)
 class Match:
-    """Two sittings, and the images on which they are paired."""
+    """Two sides' tests, and the images on which they are paired."""
 
-    a: Sitting
-    b: Sitting
+    a: SideTest
+    b: SideTest
     places: list[tuple[int, int]]
     """Each image's place in the two listings."""
+
+    def paired(self) -> Paired:
+        """The sides may number the classes differently, so a right answer gets the first's label."""
+        labels = np.array(self.listing.labels)
+
+        def of(side: SideTest, places: list[int]) -> Iterator[Predictions]:
+            own = np.array(side.listing.labels)[places]
+            for each in side.predictions(places):
+                among_all = None if each.among_all is None else np.where(each.among_all == own, labels, -1)
+                yield Predictions(np.where(each.predicted == own, labels, -1), among_all)
+
+        ours, theirs = map(list, zip(*self.places, strict=True))
+        return Paired(self.listing, [*of(self.a, ours)], [*of(self.b, theirs)])
 
     @property
     def listing(self) -> Listing:
@@ -29,7 +46,7 @@ class Match:
         return Listing(whole.classes, whole.base_count, images, labels, groups=groups)
 
 
-def match(a: Sitting, b: Sitting, namesakes: Callable[[], Set[str]], note: Callable[[str], None]) -> Match:
+def match(a: SideTest, b: SideTest, namesakes: Callable[[], Set[str]], note: Callable[[str], None]) -> Match:
     """`namesakes` gives the names under which the two have different pictures."""
     in_b = {name: at for at, name in enumerate(b.listing.images)}
     places = [(at, in_b[name]) for at, name in enumerate(a.listing.images) if name in in_b]
@@ -61,7 +78,9 @@ def match(a: Sitting, b: Sitting, namesakes: Callable[[], Set[str]], note: Calla
     return Match(a, b, places)
 
 
-def _counterparts(a: Sitting, b: Sitting, places: list[tuple[int, int]], note: Callable[[str], None]) -> dict[int, int]:
+def _counterparts(
+    a: SideTest, b: SideTest, places: list[tuple[int, int]], note: Callable[[str], None]
+) -> dict[int, int]:
     """Return the second side's class for each of the first's: by name, or else by the images that the two share."""
     ours, theirs = ([*map(plain, side.listing.classes)] for side in (a, b))
     if ours == theirs:
@@ -81,7 +100,7 @@ def _counterparts(a: Sitting, b: Sitting, places: list[tuple[int, int]], note: C
     )
 
 
-def _check_halves(a: Sitting, b: Sitting, counterparts: dict[int, int]) -> None:
+def _check_halves(a: SideTest, b: SideTest, counterparts: dict[int, int]) -> None:
     first, second = a.listing, b.listing
     moved = [
         first.classes[ours]
@@ -95,7 +114,7 @@ def _check_halves(a: Sitting, b: Sitting, counterparts: dict[int, int]) -> None:
         )
 
 
-def _note_unshared(a: Sitting, b: Sitting, note: Callable[[str], None]) -> None:
+def _note_unshared(a: SideTest, b: SideTest, note: Callable[[str], None]) -> None:
     for side, other in ((a, b), (b, a)):
         own = {*side.listing.images} - {*other.listing.images}
         if not own:

@@ -1,52 +1,37 @@
 """Going back to a search's images. Its folder has their names and one hash of them all, but not what each shows."""
 
-from dataclasses import replace
-
-from pretune.comparing.sittings import StoredSitting
-from pretune.config.spec import Spec
+from pretune.comparing.sittings import StoredTest
 from pretune.data.selection import Selection
+from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.runs.decision.confirmation import seeds_begun
-from pretune.runs.observer import Observer
-from pretune.runs.records import Listing
-from pretune.runs.stored import StoredSearch
-from pretune.search.selecting import select_all
+from pretune.observer import Observer
+from pretune.search.selecting import drawn_again
 
 # With the classes and the draw, these decide which images a fingerprint covers.
-_SELECTING = ("val_shots", "test_shots", "protocol", "cross_validates", "grouping", "pixels", "skip_broken")
+_SELECTING = ("val_shots", "test_shots", "protocol", "grouping", "pixels", "skip_broken")
 
 
-def source_of(search: StoredSearch, dataset: str) -> str:
+def source_of(search: Search, dataset: str) -> str:
     return search.settings.sources[search.manifest.datasets.index(dataset)]
 
 
-def draws_from(source: str, search: StoredSearch, dataset: str, observer: Observer) -> list[Selection]:
+def draws_from(source: str, search: Search, dataset: str, observer: Observer) -> list[Selection]:
     """Return all the draws that the search made of a data set, or none if `source` does not hold that data."""
-    manifest = search.manifest
-    seeds = seeds_begun(search.records)  # whatever confirmation the latest start asked for
-    settings = replace(search.settings, data=source, confirm=bool(seeds), confirm_seeds=seeds)
-    spec = Spec(search.name, settings, search.space, [], frozenset(), True, manifest.edition)
+    draws = dict.fromkeys([*search.settings.draws, *(run.drawn for run in search.runs)])
     observer.stage(f"Looking for the images of {search.name} in {source}")
     try:
-        [drawn] = select_all(spec, Observer(), [search.listings.get(dataset)]).values()
+        return drawn_again(search, dataset, source, [*draws])
     except (InputError, OSError):
         return []
-    first = drawn[settings.draws[0]]
-    if manifest.datasets[1:]:  # which share one fingerprint
-        listing = search.listings.get(dataset)
-        is_same = Listing.of(first) == listing
-    else:
-        is_same = first.fingerprint() in {manifest.data_fingerprint, *manifest.draws.values()}
-    return [*drawn.values()] if is_same else []
 
 
-def namesakes(a: StoredSitting, b: StoredSitting, observer: Observer) -> set[str]:
+def namesakes(a: StoredTest, b: StoredTest, observer: Observer) -> set[str]:
     """Return the names of the test images that show different pictures in two searches.
 
     No image is read if the folders show that the data is the same, or that it came from one place and nothing changed.
     """
     ours, theirs = a.search.manifest, b.search.manifest
-    if {ours.data_fingerprint, *ours.draws.values()} & {theirs.data_fingerprint, *theirs.draws.values()}:
+    if {*ours.draws.values()} & {*theirs.draws.values()} or _fingerprints(a) & _fingerprints(b):
         return set()
     sources = [source_of(side.search, side.dataset) for side in (a, b)]
     are_published = ours.provenance.published_split and theirs.provenance.published_split
@@ -73,12 +58,23 @@ def namesakes(a: StoredSitting, b: StoredSitting, observer: Observer) -> set[str
     return set()
 
 
-def _would_have_one_fingerprint(a: StoredSitting, b: StoredSitting) -> bool:
+def _fingerprints(side: StoredTest) -> set[str]:
+    return {*side.search.manifest.fingerprints.get(side.dataset, {}).values()}
+
+
+def _would_have_one_fingerprint(a: StoredTest, b: StoredTest) -> bool:
     """Tell whether two searches would have drawn the very same images from the same data."""
 
-    def terms(side: StoredSitting) -> list[object]:
+    def terms(side: StoredTest) -> list[object]:
         search, listing = side.search, side.listing
         settings = [getattr(search.settings, name) for name in _SELECTING]
-        return [*settings, search.settings.draws[0], listing.classes, listing.base_count, listing.pixel_range]
+        return [
+            *settings,
+            bool(listing.pool),
+            search.settings.draws[0],
+            listing.classes,
+            listing.base_count,
+            listing.pixel_range,
+        ]
 
-    return terms(a) == terms(b) and not any(side.search.manifest.datasets[1:] for side in (a, b))
+    return terms(a) == terms(b) and all(map(_fingerprints, (a, b)))

@@ -1,1 +1,1 @@
-"""The search file: from the text that was typed to a validated spec."""
+"""The search file: from the text that was typed to a validated definition."""

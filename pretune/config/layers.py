@@ -1,12 +1,12 @@
 """Where a search's values come from: its file, the files that it extends, and the command line, in rising rank."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from pretune.config.editions import EARLIER, definition_in
 from pretune.config.keys import PARAMETER_PREFIX, SETTING_PREFIX, advice_for, key_of
-from pretune.config.settings import SETTINGS
+from pretune.config.settings import RETIRED, SETTINGS
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.errors import InputError, suggest
 from pretune.features.variant import VARIED
@@ -17,6 +17,9 @@ from pretune.paths import PACKAGE, user_path, with_slashes
 
 # A wheel holds the shipped files inside the package, and a checkout beside it.
 SHIPPED = PACKAGE / "search_spaces" if (PACKAGE / "search_spaces").is_dir() else PACKAGE.parent / "search_spaces"
+
+SENT_AS_SHIPPED = "pretune-shipped.yaml"
+"""The file in which a submitted search has the values that came from shipped files."""
 
 MAX_BYTES = 1_000_000
 
@@ -35,6 +38,7 @@ class Entry:
     where: str
     folder: Path | None
     """Of the file that it stands in."""
+    is_shipped: bool = False
 
 
 Layer = list[Entry]
@@ -42,7 +46,7 @@ Layer = list[Entry]
 
 def shipped_files() -> dict[str, Path]:
     """Return them by name."""
-    files = (path for path in sorted(SHIPPED.rglob("*.yaml")) if path.parent.name != EARLIER)
+    files = sorted(SHIPPED.rglob("*.yaml"))
     return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in files}
 
 
@@ -59,13 +63,11 @@ def find_search_file(space: str, beside: Path = Path()) -> Path:
     )
 
 
-def file_layers(
-    path: Path, edition: int, registry: Registry, problems: list[str], children: tuple[Path, ...] = ()
-) -> list[Layer]:
+def file_layers(path: Path, registry: Registry, problems: list[str], children: tuple[Path, ...] = ()) -> list[Layer]:
     """Read a file and all that it extends, the remotest first."""
     try:
         with path.open("rb") as file:
-            content = definition_in(edition, path, file.read(MAX_BYTES + 1))
+            content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it cannot be a search file.")
         root = parse_yaml(content, str(path), problems).value
@@ -79,10 +81,19 @@ def file_layers(
     if extends := root.pop("extends", None):
         chain = (*children, path)
         try:
-            parents = file_layers(_parent_of(chain, extends), edition, registry, problems, chain)
+            parents = file_layers(_parent_of(chain, extends), registry, problems, chain)
         except InputError as error:
             problems.append(f"{path}:{extends.line}: extends: {error}")
-    return [*parents, list(_entries(root, str(path), path.parent, registry, problems))]
+    entries, is_shipped = _entries(root, str(path), path.parent, registry, problems), _is_shipped(path, content)
+    return [*parents, [replace(entry, is_shipped=is_shipped) for entry in entries]]
+
+
+def stored_layer(values: Mapping[str, Any], where: str, registry: Registry, problems: list[str]) -> Layer:
+    """Return a stored definition's values, which are by their keys, as if they had been typed."""
+    known = {*SETTINGS, *map(key_of, registry.parameters)}
+    for key in sorted(values.keys() - known):
+        problems.append(f"{where}: {key}: this is a parameter of a part that is no longer given. Give that part.")
+    return [Entry(key, to_node(value), where, None) for key, value in values.items() if key in known]
 
 
 def override_layers(overrides: Mapping[str, object], registry: Registry, problems: list[str]) -> list[Layer]:
@@ -105,6 +116,12 @@ def override_layers(overrides: Mapping[str, object], registry: Registry, problem
         [entry for entry in entries if entry.key != "method"],
         [entry for entry in entries if entry.key == "method"],
     ]
+
+
+def _is_shipped(path: Path, content: bytes) -> bool:
+    """A copy counts, such as a clone's beside an installed wheel, but not one that was edited."""
+    namesakes = (file for file in shipped_files().values() if file.name == path.name)
+    return path.name == SENT_AS_SHIPPED or any(file.read_bytes() == content for file in namesakes)
 
 
 def _is_yaml(text: str, parameter: Parameter | None) -> bool:
@@ -145,14 +162,14 @@ def _entries(
             if key in SETTINGS:
                 yield Entry(key, Node("true"), where(node), folder)
             for name, item in ((f"{key}.{name}", item) for name, item in inner.items()):
-                if name in SETTINGS:
+                if name in SETTINGS or name in RETIRED:
                     yield Entry(name, item, where(item), folder)
                 else:
                     members = [member for member in SETTINGS if member.startswith(f"{key}.")]
                     problems.append(f"{where(item)}: {name}: unknown key. {suggest(name, members)}")
         elif key in SETTINGS and "." in key:
             problems.append(f"{where(node)}: {key}: write this as a map, '{key.replace('.', ': {')}: ...}}'.")
-        elif key in SETTINGS:
+        elif key in SETTINGS or key in RETIRED:
             yield Entry(key, node, where(node), folder)
         elif key in _MAPS:
             problems.append(f"{where(node)}: {key}: it must be a map, such as {_MAPS[key]}.")

@@ -6,8 +6,9 @@ from typing import Any
 
 from pretune.config.keys import key_of
 from pretune.config.layers import Entry
-from pretune.config.settings import CROSS_VALIDATION, DEFAULTS, PAPER_VAL_SHOTS, Settings
+from pretune.config.settings import DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
+from pretune.data.validation import VALIDATIONS, NoChoice, OnClassFolds, Validation
 from pretune.errors import suggest
 from pretune.features.variant import VARIED
 from pretune.kinds import spell
@@ -23,6 +24,10 @@ class Reconciler:
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
+
+    @property
+    def _validation(self) -> Validation:
+        return VALIDATIONS[self._values.get("select_on", Validation.name)]
 
     def for_search(self) -> None:
         values = self._values
@@ -42,9 +47,9 @@ class Reconciler:
                 )
             if isinstance(values.get("shots"), list):
                 self._refuse("shots", "a list needs sampler: grid. Set that, or give one number.")
-            if values.get("select_on") == "none":
+            if not self._validation.chooses:
                 self._refuse("select_on", "none needs sampler: grid, since other samplers and ASHA choose as they go.")
-        if values.get("select_on") == "base_folds" and values.get("base_classes") == "all":
+        if self._validation.needs_refit and values.get("base_classes") == "all":
             self._refuse("select_on", "with base_classes: all there are no new classes to stand in for. Use val.")
 
     def for_training(self) -> None:
@@ -53,8 +58,8 @@ class Reconciler:
         for key, remedy in (("data", "data=D"), ("shots", "shots=N"), ("seeds", "seeds=null --set seed=N")):
             if isinstance(self._values.get(key), list):
                 self._refuse(key, f"only a search takes a list. Give one, as in --set {remedy}.")
-        if self._values.get("select_on") != CROSS_VALIDATION:
-            self._values["select_on"] = "none"
+        if not self._validation.makes_classifier:
+            self._values["select_on"] = NoChoice.name
         self._values["confirm"] = False
         for key in ("enqueue", "equal_budget", "equal_time", "objective", "max_gflops"):
             self._values.pop(key, None)
@@ -78,21 +83,21 @@ class Reconciler:
 
     def _cross_validation(self) -> None:
         """It trains on all the classes, and is no published protocol. Whichever was given later holds."""
-        values = self._values
-        if values.get("select_on") != CROSS_VALIDATION:
+        values, name = self._values, self._validation.name
+        if not self._validation.makes_classifier:
             return
         for key, suitable in (("base_classes", "all"), ("protocol", None)):
             if values.get(key, suitable) == suitable:
                 continue
             theirs, ours = self._origins[key][0], self._origins["select_on"][0]
             if theirs > ours:
-                self.notes.append(f"select_on: {CROSS_VALIDATION} is dropped: it does not go with that {key}.")
+                self.notes.append(f"select_on: {name} is dropped: it does not go with that {key}.")
                 del values["select_on"]
                 return
             if theirs == ours:
-                self._refuse(key, f"it does not go with select_on: {CROSS_VALIDATION}. Remove one of them.")
+                self._refuse(key, f"it does not go with select_on: {name}. Remove one of them.")
             else:
-                self.notes.append(f"{key} is dropped: it does not go with select_on: {CROSS_VALIDATION}.")
+                self.notes.append(f"{key} is dropped: it does not go with select_on: {name}.")
                 del values[key]
         values["base_classes"] = "all"
 
@@ -126,10 +131,12 @@ class Reconciler:
 
     def _objective(self) -> None:
         values = self._values
-        objective, select_on = values.get("objective"), values.get("select_on")
+        objective = values.get("objective")
         if objective == "new" and values.get("base_classes") == "all":
             self._refuse("objective", "there are no new classes with base_classes: all. Remove one of them.")
-        elif objective in ("new", "all") and select_on == "base" and values.get("base_classes") != "all":
+        elif (
+            objective in ("new", "all") and not self._validation.has_new_scores and values.get("base_classes") != "all"
+        ):
             self._refuse("objective", "select_on: base sees no new class. Use select_on: val, or base_folds.")
 
     def _equal_budget(self) -> None:
@@ -164,8 +171,8 @@ class Reconciler:
         if values.get("protocol") != "paper":
             return
         supplied: dict[str, Any] = {"val_shots": PAPER_VAL_SHOTS, "views": "all"}
-        if chooses and values.get("base_classes") != "all" and values.get("select_on") not in ("none", "base"):
-            supplied["select_on"] = "base_folds"
+        if chooses and values.get("base_classes") != "all" and not self._validation.is_blind_to_new:
+            supplied["select_on"] = OnClassFolds.name
         for key, value in supplied.items():
             if values.setdefault(key, value) == value:
                 continue
@@ -195,7 +202,7 @@ class Reconciler:
             )
         if "seeds" in values and "seed" in values and self._origins["seed"][0] >= self._origins["seeds"][0]:
             self.notes.append("seed is ignored: seeds gives the draws.")
-        if values.get("confirm") and (draws > 1 or "seeds" in values or values.get("select_on") == "none"):
+        if values.get("confirm") and (draws > 1 or "seeds" in values or not self._validation.chooses):
             self.notes.append("confirm is off: it does not go with seeds, a list of shots, or select_on: none.")
             values["confirm"] = False
 

@@ -1,17 +1,19 @@
 """The settings: everything in a search file that is the same for all its trials."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE
+from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE, Precisions
 from pretune.data.classes import BaseClasses
 from pretune.data.dataset import Grouping
 from pretune.data.draw import Draw, Shots
 from pretune.data.files import DEFAULT_FRAMES
-from pretune.data.pixel_range import PixelRange, PixelRules
+from pretune.data.pixel_range import PixelRules, PixelScale
 from pretune.data.reading import LAYOUTS, Reading
 from pretune.data.sources import DIGITS
+from pretune.data.validation import VALIDATIONS, Validation
 from pretune.kinds import (
     Configurations,
     Duration,
@@ -48,7 +50,6 @@ def _setting(default: Value | None, kind: Kind, help: str, *, key: str = "", sha
 
 DATA = Text("a folder, a table of paths and labels, a benchmark's name, or digits")
 PAPER_VAL_SHOTS = 4
-CROSS_VALIDATION = "cross_validation"
 OBJECTIVES = ("h", "base", "new", "all")
 S3 = "s3://"
 _STORAGE = Text(
@@ -141,6 +142,9 @@ class Settings:
     class_names: dict[str, str] | None = _setting(
         None, NameMap(), "The words that the model should read in place of the data's labels."
     )
+    clean_text: bool = _setting(
+        True, Flag(), "Clean text as the backbone's makers do before it is tokenised. Otherwise it is read as typed."
+    )
     descriptions: str | None = _setting(
         None,
         Text("a YAML or JSON file's path"),
@@ -183,11 +187,11 @@ class Settings:
         OneOf(("backbone", "pad")),
         "How images are brought to the model's size: in the backbone's own way, or padded so that nothing is cut off.",
     )
-    pixel_range: list[float] | None = _setting(
+    pixel_range: list[float] | Literal["each"] | None = _setting(
         None,
         Span(),
         "The values that stand for black and white in images of more than 8 bits. By default the training "
-        "images decide.",
+        "images decide. With each, every image has a range of its own.",
     )
     deep_colour: bool = _setting(
         True, Flag(), "Apply pixel_range to colour images too. Otherwise those of 16 bits keep their upper 8."
@@ -214,9 +218,6 @@ class Settings:
         OneOf(("auto", "all", "none")),
         "Which runs may train together in one pass through the text tower. auto means the sampled trials.",
         shapes_results=False,
-    )
-    cuda_graphs: bool = _setting(
-        False, Flag(), "Replay text-only steps as CUDA graphs. Untested.", shapes_results=False
     )
     plugins: list[str] | None = _setting(
         None, FileList(), "Python files that define parts of your own. pretune runs them."
@@ -257,10 +258,10 @@ class Settings:
     )
     select_on: str = _setting(
         "val",
-        OneOf(("val", "base", "base_folds", CROSS_VALIDATION, "none")),
+        OneOf((*VALIDATIONS,)),
         "What the winner is chosen on: validation images of all the classes (val), of the base classes (base), "
         "or of folds of the base classes (base_folds). A grid may choose no winner (none). With "
-        f"{CROSS_VALIDATION}, the search makes a calibrated classifier from all the images.",
+        "cross_validation, the search makes a calibrated classifier from all the images.",
     )
     protocol: str | None = _setting(
         None, OneOf(("paper",)), "Fix the settings that make results comparable with published ones."
@@ -286,6 +287,9 @@ class Settings:
         key="confirm.seeds",
         shapes_results=False,
     )
+    distinct_leaders: bool = _setting(
+        True, Flag(), "Confirm no trial that is nearly the same configuration as a better one."
+    )
     asha: bool = _setting(
         True, Flag(), "Stop weak trials early. Setting asha.first_rung or asha.reduction also turns this on."
     )
@@ -308,13 +312,6 @@ class Settings:
         key="resources.gpu",
         shapes_results=False,
     )
-    pack: bool = _setting(
-        False,
-        Flag(),
-        "Set each worker's share of a GPU from the memory that the largest trial is measured to take. Untested.",
-        key="resources.pack",
-        shapes_results=False,
-    )
     concurrency: int | None = _setting(
         None,
         Integer(1, 10_000),
@@ -328,6 +325,14 @@ class Settings:
     storage: str | None = _setting(
         None, _STORAGE, "Where a copy of the results is kept, to resume from on any machine.", shapes_results=False
     )
+
+    @classmethod
+    def of_keys(cls, values: Mapping[str, Any]) -> Self:
+        """Those that are left out have their defaults."""
+        return cls(**{each.attribute: values[key] for key, each in SETTINGS.items() if key in values})
+
+    def by_key(self) -> dict[str, Any]:
+        return {key: getattr(self, each.attribute) for key, each in SETTINGS.items()}
 
     @property
     def sources(self) -> list[str]:
@@ -349,8 +354,8 @@ class Settings:
         return PixelRules(self.pixel_scale, self.deep_colour, self.fourth_band)
 
     @property
-    def pixel_scale(self) -> PixelRange | None:
-        return (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None
+    def pixel_scale(self) -> PixelScale:
+        return (self.pixel_range[0], self.pixel_range[1]) if isinstance(self.pixel_range, list) else self.pixel_range
 
     @property
     def seed_to_train_with(self) -> int:
@@ -359,16 +364,15 @@ class Settings:
     @property
     def chooses(self) -> bool:
         """Among several numbers of shots, the most would win, which says nothing."""
-        return self.select_on != "none" and not isinstance(self.shots, list)
+        return self.validation.chooses and not isinstance(self.shots, list)
 
     @property
-    def cross_validates(self) -> bool:
-        return self.select_on == CROSS_VALIDATION
+    def validation(self) -> Validation:
+        return VALIDATIONS[self.select_on]
 
     @property
-    def on_folds(self) -> bool:
-        """Whether validation scores come from folds, of either the classes or the images."""
-        return self.select_on in ("base_folds", CROSS_VALIDATION)
+    def precisions(self) -> Precisions:
+        return Precisions(self.precision)
 
     @property
     def may_use_gpu(self) -> bool:
@@ -395,10 +399,6 @@ class Settings:
         steps = range(1, self.confirm_seeds + 1) if self.confirm else ()
         return [Draw(self.draws[0].shots, (self.seed + _FRESH_SEED_STEP * step) % 2**32) for step in steps]
 
-    def draw_of(self, shots: Shots | None, seed: int | None) -> Draw:
-        """Return a record's draw, which is the first if it names none."""
-        return self.draws[0] if shots is None or seed is None else Draw(shots, seed)
-
 
 SETTINGS = {
     each.metadata["key"] or each.name: Setting(each.name, getattr(Settings, each.name), *each.metadata["declared"])
@@ -409,5 +409,5 @@ SETTINGS = {
 DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
 
 
-def defaults_in(edition: int) -> dict[str, Any]:
-    return DEFAULTS | ({"asha.first_rung": 0.33} if edition == 1 else {})
+RETIRED = ("cuda_graphs", "resources.pack")
+"""A file may still have these keys, which shaped no result."""

@@ -2,14 +2,14 @@
 
 import math
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
 
 from pretune.features.variant import VARIED
 from pretune.kinds import Value
-from pretune.parts.core.parameter import Params
+from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.part import variant_of
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.presets import PRESETS
@@ -62,18 +62,16 @@ class Space:
     searched: dict[str, Dimension]
     registry: Registry = field(default=BUILT_IN, compare=False)
     """A space that is read back from a folder lacks its plugins, which only a search file may run."""
-    once_given: frozenset[str] = field(default=frozenset(), compare=False)
-    """The parameters that any earlier version fixed or searched."""
 
     @classmethod
-    def of_document(cls, document: dict[str, Any]) -> Self:
+    def of_document(cls, document: dict[str, Any], registry: Registry = BUILT_IN) -> Self:
         """Undo `as_document`."""
         searched: dict[str, Dimension] = {
             name: Range(**value) if isinstance(value, dict) else Choice(tuple(value))
             for name, value in document.items()
             if isinstance(value, dict | list)
         }
-        return cls({name: value for name, value in document.items() if name not in searched}, searched)
+        return cls({name: value for name, value in document.items() if name not in searched}, searched, registry)
 
     def sample(self, pick: Callable[[str, Dimension], Value]) -> Params:
         """Return one configuration. `pick` is asked only about parameters that apply to it."""
@@ -141,11 +139,11 @@ class Space:
 
     def contains(self, params: Params) -> bool:
         """Tell whether a configuration, perhaps of an earlier version of the space, is one of this one's."""
-        values = self.registry.configure(params) | params
-        if not all(self.holds(name, values[name]) for name in self.searched if name in values):
+        searched = {name: params[name] for name in self.searched if name in params}
+        if not all(self.holds(name, value) for name, value in searched.items()):
             return False
-        own = self.registry.configure(self.fixed | {name: values[name] for name in self.searched if name in values})
-        return all(value is None or values.get(name) == value for name, value in own.items())
+        own = self.registry.configure(self.fixed | searched)
+        return all(value is None or params.get(name) == value for name, value in own.items())
 
     def are_alike(self, one: Params, other: Params, within: float = ALIKE_WITHIN) -> bool:
         """Tell whether two configurations differ only by small parts of some ranges."""
@@ -178,21 +176,12 @@ class Space:
         given = self.first_variant | self.fixed
         return [self.registry.configure({**given, "method": method}) for method in methods if method != "zeroshot"]
 
-    def identity(self, params: Params) -> Hashable:
+    def identity(self, params: Params) -> Configuration:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
-        # Completed, since a record may be older than some parameters.
-        values = self.registry.configure(params)
-        if not self.registry.knows(params):
-            values |= params
         # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
-        decided = {*self.searched, *self.fixed, *PRESETS[values.pop("method")]}
+        decided = {*self.searched, *self.fixed, *PRESETS[params["method"]]}
         filled = {name for name, parameter in self.registry.parameters.items() if parameter.fill} - decided
-        return frozenset((name, value) for name, value in values.items() if name not in filled)
-
-    def run_identity(self, params: Params) -> Hashable:
-        """Return that of a filled configuration, which also differs by what was once given and is now filled in."""
-        filled = (name for name, parameter in self.registry.parameters.items() if parameter.fill)
-        return self.identity(params), *(params.get(name) for name in filled if name in self.once_given)
+        return Configuration.of(params, but={"method", *filled})
 
     def as_document(self) -> dict[str, Any]:
         """Return the `parameters` of a search file that gives this space."""

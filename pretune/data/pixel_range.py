@@ -7,7 +7,7 @@ from typing import Final, Literal
 PixelRange = tuple[float, float]
 
 EACH: Final = "each"
-"""Format 1 gave each image a range of its own. What was trained so is still read so."""
+"""Every image has a range of its own."""
 
 PixelScale = PixelRange | Literal["each"] | None
 """Without one, an image has the whole range of its type."""

@@ -7,7 +7,8 @@ from pretune.data.classes import Classes
 from pretune.data.draw import Shots
 from pretune.data.inspection import Picture, faults, remedy_for
 from pretune.data.pixel_range import EACH, Extent, PixelRules, range_text
-from pretune.data.selection import Selection, group_numbers
+from pretune.data.selection import Selection
+from pretune.data.validation import Validation
 from pretune.errors import bullets, some
 
 _EACH_ITS_OWN = (
@@ -91,37 +92,13 @@ def unlabelled_warnings(extents: Iterable[Extent | None], rules: PixelRules) -> 
     yield from clipping_warnings(deep, rules)
 
 
-def training_errors(selection: Selection, select_on: str) -> Iterator[str]:
-    classes, validated = selection.classes, selection.counts("val")
+def training_errors(selection: Selection, validation: Validation) -> Iterator[str]:
     if not selection.dataset.train:
         yield "The data has no training images. Train on other data, and give this to pretune evaluate."
     elif not selection.shots:
         yield "No base class has a training image. Add some, or choose other base_classes."
-    elif select_on == "base_folds":
-        yield from _fold_errors(selection)
-    elif selection.dataset.pooled:
-        if len({*group_numbers(selection.shots)}) < 2:
-            yield "Cross-validation needs two images that are not near-copies, besides the test images. Add some."
-    elif not classes.new and not validated:
-        yield "The data has no validation images. Add some, or give each class two images at least."
-    elif select_on == "base":
-        if not selection.without_new_val().val:
-            yield "select_on: base needs validation images of the base classes. Add some."
-    elif classes.new and len({label < classes.base_count for label in validated}) < 2:
-        yield "Validation H needs images of both a base and a new class. Add validation images of each class."
-
-
-def _fold_errors(selection: Selection) -> Iterator[str]:
-    """Each of the two folds trains on two classes at least, and holds out as many."""
-    base, trained, validated = selection.classes.base, selection.counts("train"), selection.counts("val")
-    remedy = "Use select_on: val, or in a grid select_on: none."
-    if not selection.classes.new:
-        yield f"select_on: base_folds stands in for new classes, and there are none. {remedy}"
-    elif len(base) < 4:
-        yield f"select_on: base_folds needs 4 base classes at least, and there are {len(base)}. {remedy}"
-    elif lacking := [name for label, name in enumerate(base) if not (trained[label] and validated[label])]:
-        needs = "a training and a validation image of each base class"
-        yield f"select_on: base_folds needs {needs}. Add some of {some(lacking)}."
+    else:
+        yield from validation.errors(selection)
 
 
 def training_warnings(selection: Selection, shots: Shots) -> Iterator[str]:

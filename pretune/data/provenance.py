@@ -27,9 +27,11 @@ class Provenance:
     departures: list[str] = field(default_factory=list)
     """The settings that depart from that protocol."""
     device: str | None = None
-    """This is `cpu` or `cuda`. Results of format 1 have neither this nor a precision."""
+    """This is `cpu` or `cuda`, or `null` if it is not known."""
     precision: str | None = None
-    """The precision of the frozen towers' matrix products."""
+    """The precision of the frozen text tower's matrix products, and of whatever trains."""
+    image_precision: str | None = None
+    """The precision in which the images were encoded."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:

@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 from pretune.data.classes import Classes
 from pretune.data.dataset import SPLITS, Dataset, Example
@@ -57,8 +56,9 @@ class Selection:
         whole = len(self.test) == len(self.dataset.test) and not self.skipped
         return self.dataset.published and whole and self.classes.as_published
 
-    def without_new_val(self) -> Self:
-        return replace(self, val=[picture for picture in self.val if picture.example.label < self.classes.base_count])
+    @property
+    def groups_of_shots(self) -> int:
+        return len({*group_numbers(self.shots)})
 
     def counts(self, split: str) -> Counter[int]:
         return Counter(picture.example.label for picture in getattr(self, split))

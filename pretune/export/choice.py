@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretune.data.draw import Draw
 from pretune.data.sources import dataset_names, is_path
+from pretune.decision.plan import what_is_lacking
+from pretune.decision.search import Search
 from pretune.errors import InputError, some
 from pretune.paths import user_path
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run
 
 
 @dataclass(frozen=True)
 class Chosen:
-    record: Record
-    draw: Draw
+    run: Run
     dataset: str
     data: str
     """Where that data set is now."""
@@ -23,21 +22,21 @@ class Chosen:
     prompt: Path
 
 
-def choose(search: StoredSearch, typed_data: str | None) -> Chosen:
-    settings, record = search.settings, search.required_winner()
+def choose(search: Search, typed_data: str | None) -> Chosen:
+    settings, run = search.settings, search.required_winner()
     sources = dict(zip(search.manifest.datasets, settings.sources, strict=True))
     dataset, data = _data(sources, typed_data)
-    prompt = search.folder.prompt_path(record, dataset)
+    prompt = search.folder.prompt_path(run, dataset)
     assert prompt
-    return Chosen(record, settings.draw_of(record.shots, record.draw), dataset, data, data != sources[dataset], prompt)
+    return Chosen(run, dataset, data, data != sources[dataset], prompt)
 
 
-def doubts(search: StoredSearch) -> Iterator[str]:
+def doubts(search: Search) -> Iterator[str]:
     settings = search.settings
-    if lack := search.unfinished:
+    if lack := what_is_lacking(search):
         yield f"The search is unfinished: {lack}. Its winner may yet change."
     if not (search.verdict and search.verdict.confirmed):
-        if settings.cross_validates and not settings.confirm:
+        if settings.validation.makes_classifier and not settings.confirm:
             return
         remedy = "Finish the search" if settings.confirm else "Run the search again with --set confirm=true"
         # A grid over seeds takes no confirmation.

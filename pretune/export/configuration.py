@@ -11,14 +11,13 @@ import yaml
 
 from pretune.config.descriptions import DESCRIPTIONS_FILE, Descriptions
 from pretune.config.settings import SETTINGS
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.export.plugins import without_idle_switches
 from pretune.model.saved import Prompt
 from pretune.parts.core.registry import BUILT_IN
-from pretune.runs.naming import label
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, label
 
 CONFIG_FILE = "config.yaml"
 # All other settings are kept, so that one which is added later is not lost.
@@ -33,18 +32,18 @@ _SEARCH_ONLY = {
     "sampler",
     "select_on",
     "confirm",
+    "distinct_leaders",
     "asha",
     "resources",
     "concurrency",
     "time_limit",
-    "cuda_graphs",
     "device",
     "share_passes",
     "storage",
 }
 
 
-def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:
+def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:
     """Spell out every value, so that a later change of a default changes nothing."""
     settings = {
         key: getattr(search.settings, each.attribute)
@@ -54,9 +53,9 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     columns = {key.partition(".")[2]: settings.pop(key) for key in [*settings] if key.startswith("columns.")}
     settings["columns"] = _given(columns) or None
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
-    settings["augment"] = choice.record.params.get("augment", search.settings.augment)
-    settings["training_seed"] = None if choice.record.seed == choice.draw.seed else choice.record.seed
-    settings["precision"] = choice.record.precision or search.settings.precision
+    settings["augment"] = choice.run.params.get("augment", search.settings.augment)
+    settings["training_seed"] = None if choice.run.seed == choice.run.drawn.seed else choice.run.seed
+    settings["precision"] = choice.run.precision or search.settings.precision
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     settings["fourth_band"] = prompt.pixels.fourth_band
@@ -67,40 +66,40 @@ def document_of(search: StoredSearch, choice: Chosen, prompt: Prompt, plugins: l
     if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
-    return _given(settings | choice.draw._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
+    return _given(settings | choice.run.drawn._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
 
 
-def carry_descriptions(search: StoredSearch, folder: Path, lacking: Callable[[str], None]) -> None:
+def carry_descriptions(search: Search, folder: Path, lacking: Callable[[str], None]) -> None:
     """The prompt holds their features, but training needs the sentences."""
     place = Path(search.settings.descriptions or DESCRIPTIONS_FILE)
     with suppress(InputError):
-        descriptions = Descriptions.read(place)
-        if descriptions.digest == search.manifest.identity["descriptions"]:
+        descriptions = search.definition.descriptions or Descriptions.read(place)
+        if descriptions.digest == search.manifest.descriptions_digest:
             (folder / DESCRIPTIONS_FILE).write_bytes(descriptions.to_json())
             return
     lacking(f"The file {place} is gone or has changed since the search. Restore it, and export again.")
 
 
-def may_have_shared_passes(search: StoredSearch, record: Record) -> bool:
+def may_have_shared_passes(search: Search, record: Run) -> bool:
     """Tell whether another run trained at the same time and could join this one, which changes the rounding."""
     settings = search.settings
-    if settings.cross_validates and record.outcome and record.outcome.provenance.device == "cpu":
+    if settings.validation.makes_classifier and record.result and record.result.provenance.device == "cpu":
         return False  # its own folds fill the pass
 
-    def can_share(run: Record) -> bool:
+    def can_share(run: Run) -> bool:
         params = without_idle_switches(run.params)
         return (
             settings.lets_share(is_sampled=bool(run.proposer)) and BUILT_IN.knows(params) and BUILT_IN.can_share(params)
         )
 
-    others = (run for run in search.records if run is not record and run.role != "probe")
+    others = (run for run in search.runs if run is not record and run.role != "probe")
     beside = (run for run in others if run.started < record.ended and record.started < (run.ended or math.inf))
     return can_share(record) and any(map(can_share, beside))
 
 
 def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:
     remarks = [
-        f"The configuration of {label(choice.record)}{', on all the classes' * refitted}.",
+        f"The configuration of {label(choice.run)}{', on all the classes' * refitted}.",
         f"Train it with: pretune train --config {file.name}",
     ]
     if repeats:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from pretune.backbone.names import LOCAL
 from pretune.ownership import Receipt
-from pretune.runs.folder import SearchFolder, check_outside_runs
+from pretune.store.folder import SearchFolder, check_outside_runs
 
 
 @contextmanager

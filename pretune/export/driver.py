@@ -7,7 +7,8 @@ from pathlib import Path
 from pretune.backbone.compute import CPU, compute_on
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL, BackboneIdentity
-from pretune.errors import InputError
+from pretune.decision.search import Search
+from pretune.errors import InputError, some
 from pretune.export import refit as refitting
 from pretune.export.bundle import bundle_backbone
 from pretune.export.choice import choose, doubts
@@ -28,15 +29,13 @@ from pretune.inference.classifier import candidate_names
 from pretune.inference.locating import load_saved
 from pretune.inference.predictions import false_alarm_rate
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.paths import user_path
-from pretune.runs.naming import label
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
-from pretune.training.history import PROMPT_FILE
-from pretune.training.scores import Balanced, Score
+from pretune.results import PROMPT_FILE, Balanced, Score
+from pretune.store.run import label
 
 
 @dataclass(frozen=True)
@@ -94,10 +93,10 @@ def export(
         notes.append(text)
         observer.note(text)
 
-    search = StoredSearch.open(user_path(folder)).with_a_winner(note)
+    search = Search.open(user_path(folder)).with_a_winner(note)
     choice = choose(search, data)
-    record, stored = choice.record, load_saved(choice.prompt)
-    out = user_path(out or search.folder.path / "export" / (choice.dataset if record.datasets else ""))
+    run, stored = choice.run, load_saved(choice.prompt)
+    out = user_path(out or search.folder.path / "export" / (choice.dataset if run.datasets else ""))
 
     def lacking(text: str, *, to_serve: bool = False) -> None:
         if refit or to_serve:
@@ -114,16 +113,11 @@ def export(
     if refit and not stored.classes["new"]:
         note("--refit has nothing to do: the winner was trained on all the classes.")
         refit = False
-    repeats = refit or not may_have_shared_passes(search, record)
-    if search.manifest.edition == 1:
-        note(
-            f"An earlier release began this search, and its prompts keep that release's preparation. A refit, or "
-            f"training {CONFIG_FILE}, uses today's: the same, except on SigLIP 2 and for images of more than 8 bits."
-        )
+    repeats = refit or not may_have_shared_passes(search, run)
 
     entries = [PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
     # The latest start knows of a move that the prompt does not.
-    name = backbone or str(record.params.get("backbone", search.settings.backbone))
+    name = backbone or str(run.params.get("backbone", search.settings.backbone))
     with replacing(out, [*entries, ONNX_FOLDER] if onnx else entries, name) as new:
         plugins = carry_plugins(search, stored, new, partial(lacking, to_serve=runs_added_parts(stored)))
         served = [Plugin.read(new / path) for path in plugins] if runs_added_parts(stored) else []
@@ -135,6 +129,10 @@ def export(
         if refit or choice.moved:
             refitting.check_data(search, choice, observer)
         copy = new / "backbone" if bundle else None
+        if bundle and stored.encoders:
+            raise InputError(
+                f"The winner also reads {some([*stored.encoders])}, which --bundle cannot hold. Leave it out."
+            )
         loaded = None
         if backbone or refit or bundle or onnx or can_merge(stored):
             loaded = _verified_backbone(stored, name, copy, observer)
@@ -155,19 +153,19 @@ def export(
             write_merged(prompt, loaded, new / MERGED_FOLDER)
         if loaded and onnx:
             observer.stage("Writing the ONNX model")
-            for remark in prompt.reservations(CPU.precision, registry):
+            for remark in prompt.reservations(CPU.precisions, registry):
                 note(remark)
             write_onnx(prompt, loaded, registry, rate, new / ONNX_FOLDER)
         observer.stage("Writing the MLflow model")
         write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)
 
-    scores = trial or record.datasets.get(choice.dataset) or record.outcome
+    scores = trial or run.datasets.get(choice.dataset) or run.result
     assert scores
     return Export(
         str(out / PROMPT_FILE),
         str(out / CONFIG_FILE),
         str(out / MODEL_FOLDER),
-        label(record),
+        label(run),
         choice.dataset,
         prompt.params,
         scores.val,

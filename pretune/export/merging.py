@@ -10,7 +10,7 @@ from pretune.export.bundle import write_backbone
 from pretune.model.model import Model
 from pretune.model.saved import Prompt
 from pretune.parts.core.arguments import Towers
-from pretune.parts.core.part import Part, Parts
+from pretune.parts.core.part import Parts
 from pretune.parts.core.registry import BUILT_IN
 
 MERGED_FOLDER = "merged"
@@ -34,4 +34,4 @@ def write_merged(prompt: Prompt, backbone: Backbone, folder: Path) -> None:
 
 
 def _tuning(prompt: Prompt) -> Parts:
-    return BUILT_IN.parts_of(prompt.params).having(Part.changes)
+    return Parts(part for part in BUILT_IN.parts_of(prompt.params) if part.replacements().changes)

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -24,7 +23,7 @@ from pretune.inference.classifier import candidate_names
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer, final_logits
 from pretune.parts.core.arguments import Towers
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import Part, Parts
 from pretune.parts.core.registry import Registry
 
 ONNX_FOLDER = "onnx"
@@ -32,22 +31,25 @@ _MODEL_FILE, _ABOUT_FILE, _SCRIPT_FILE = "model.onnx", "model.json", "classify.p
 _FORMAT_VERSION = 2
 _OWN_IMPORT = re.compile(r"(?m)^from pretune\.([\w.]+) import .*\n")
 _TOLERANCE = 1e-3
-_OBSTACLES: dict[Callable[..., object], str] = {
-    Part.fuse: "runs the text tower again for every image, so its class vectors cannot be folded in",
-    Part.pool: "reads all the frames of a video together, and the ONNX model takes single images",
-}
 
 
 def check_exportable(prompt: Prompt, registry: Registry) -> None:
-    parts = prompt.parts_from(registry)
-    for hook, obstacle in _OBSTACLES.items():
-        for part in parts.having(hook):
+    for part in prompt.parts_from(registry):
+        if obstacle := _obstacle(part):
             raise InputError(
                 f"The winner cannot be exported to ONNX: its {part.key()} ({part.name}) {obstacle}. "
                 "Export without --onnx and serve the MLflow model, or search without that part."
             )
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("--onnx needs two more packages. Run 'pip install onnxscript onnxruntime'.")
+
+
+def _obstacle(part: Part) -> str | None:
+    if Parts([part]).having(Part.fuse):
+        return "runs the text tower again for every image, so its class vectors cannot be folded in"
+    if part.replacements().pool:
+        return "reads all the frames of a video together, and the ONNX model takes single images"
+    return "reads a further encoder, and the ONNX model holds only the backbone" if part.needs().encoders else None
 
 
 def write_onnx(prompt: Prompt, backbone: Backbone, registry: Registry, false_alarms: float, folder: Path) -> None:

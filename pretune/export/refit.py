@@ -5,33 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretune.config.keys import as_setting
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.choice import Chosen
 from pretune.model.saved import Prompt
-from pretune.runs.observer import Observer
-from pretune.runs.records import Listing
-from pretune.runs.stored import StoredSearch
-from pretune.search import single
+from pretune.observer import Observer
+from pretune.search.driver import train
 from pretune.search.results import RunResult
-from pretune.search.selecting import select_all
+from pretune.search.selecting import drawn_again
 
 
-def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None:
-    settings, manifest, draw = search.settings, search.manifest, choice.draw
-    settings = replace(settings, data=choice.data, shots=draw.shots, seed=draw.seed, seeds=None, confirm=False)
+def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
     try:
-        spec = load_spec(None, {"data": choice.data}, searching=False)
+        load_definition(None, {"data": choice.data}, searching=False)
     except InputError as error:
         raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
     observer.stage(f"Comparing {choice.data} with the search's images")
-    spec = replace(spec, settings=settings, edition=manifest.edition)
-    [drawn] = select_all(spec, Observer(), [search.listings.get(choice.dataset)]).values()
-    if len(search.settings.sources) == 1:
-        same = drawn[draw].fingerprint() == manifest.draws.get(f"{draw.shots}/{draw.seed}", manifest.data_fingerprint)
-    else:  # several data sets share one fingerprint
-        same = Listing.of(drawn[draw]) == search.listings.get(choice.dataset)
-    if not same:
+    if not drawn_again(search, choice.dataset, choice.data, [choice.run.drawn]):
         raise InputError(
             f"{choice.data} does not hold the images that the search had. Say where those are: --data D. To train on "
             "other images, export without --refit and --data, and give them to pretune train --config."
@@ -41,7 +32,7 @@ def check_data(search: StoredSearch, choice: Chosen, observer: Observer) -> None
 def refit(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
     """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
     with tempfile.TemporaryDirectory() as folder:
-        spec = load_spec(config, {as_setting("device"): device} if device else {}, searching=False)
-        trial = single.train(spec, Path(folder), None, observer)
+        definition = load_definition(config, {as_setting("device"): device} if device else {}, searching=False)
+        trial = train(definition, Path(folder), None, observer)
         assert trial.prompt
         return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial

@@ -17,12 +17,12 @@ from pretune.data.decoding import Decoded, open_image
 from pretune.data.pixel_range import PixelRules
 from pretune.errors import InputError, UnusableImageError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
-from pretune.inference.predictions import Question
+from pretune.inference.predictions import PredictOptions
 from pretune.memory import memory_limit
 from pretune.model.saved import Prompt
+from pretune.observer import Observer
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import Registry
-from pretune.runs.observer import Observer
 
 BUNDLED = "backbone"
 """The folder beside the prompt that holds a bundled backbone."""
@@ -53,7 +53,7 @@ class _Model:
         try:
             names = candidate_names(self._classifier.prompt, (params or {}).get("classes"))
             with self._turn:
-                return [*map(asdict, self._classifier.predict_images(images, Question(names)))]
+                return [*map(asdict, self._classifier.predict_images(images, PredictOptions(names)))]
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
 

@@ -31,6 +31,8 @@ class Images:
     """The frozen tower's raw feature of each frame: [images, frames, width]."""
     hidden: Mapping[int, Large] = field(default_factory=dict)
     """By the number of layers passed, the frozen tower's tokens: for each image, [frames, tokens, width]."""
+    further: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    """By key, further encoders' unit features: [images, that encoder's width]."""
     placed: Tensor | None = None
     """In a training batch, the features, already on the device."""
 
@@ -57,7 +59,8 @@ class Images:
         def taken(arrays: Any) -> Any:
             return arrays[list(rows)] if isinstance(arrays, np.ndarray) else [arrays[row] for row in rows]
 
-        return self.of_forms({form: taken(arrays) for form, arrays in self.forms.items()})
+        own = self.of_forms({form: taken(arrays) for form, arrays in self.forms.items()})
+        return replace(own, further={key: taken(features) for key, features in self.further.items()})
 
     def batches(self, size: int, device: str) -> Iterator[Self]:
         """The features of all go to the device in one transfer."""
@@ -70,7 +73,13 @@ class Images:
         def both(first: Any, second: Any) -> Any:
             return np.vstack([first, second]) if isinstance(first, np.ndarray) else [*first, *second]
 
-        return self.of_forms({form: both(arrays, other.forms[form]) for form, arrays in self.forms.items()})
+        own = self.of_forms({form: both(arrays, other.forms[form]) for form, arrays in self.forms.items()})
+        return replace(own, further={key: both(features, other.further[key]) for key, features in self.further.items()})
+
+    def with_further(self, key: str, other: Self) -> Self:
+        """Add the features that a further encoder gives the same images."""
+        assert other.features is not None
+        return replace(self, further={**self.further, key: other.features})
 
     def stored_arrays(self) -> Iterator[StoredArray]:
         lists = (arrays for arrays in self.forms.values() if isinstance(arrays, list))
@@ -87,7 +96,7 @@ def encoded(clips: list[Clip], forms: Collection[Form], tower: ImageTower, compu
     arrays: dict[Form, Any] = {"pixels": clips} if "pixels" in forms else {}
     if not (depths or to_the_end):
         return arrays
-    frames, states = tower.frozen_pass(clips, compute, set(depths.values()), to_the_end=to_the_end)
+    frames, states = tower.frozen_pass(clips, compute.for_images, set(depths.values()), to_the_end=to_the_end)
     if frames is not None and "features" in forms:
         arrays["features"] = unit_means(frames, clips).cpu().numpy()
     if frames is not None and "frames" in forms:
@@ -103,4 +112,4 @@ def encoded(clips: list[Clip], forms: Collection[Form], tower: ImageTower, compu
 
 def hidden_type(compute: Compute) -> str:
     """Under a lower precision the next product would round a hidden state anyway, so half the space will do."""
-    return "float32" if compute.dtype == torch.float32 else "float16"
+    return "float32" if compute.for_images.dtype == torch.float32 else "float16"

@@ -18,6 +18,10 @@ class Needs:
     frames: bool = False
     hidden: tuple[int, ...] = ()
     """The frozen image tower's states after so many layers."""
+    encoders: tuple[str, ...] = ()
+    """The keys of further frozen encoders, for their unit features."""
+    enters_towers: bool = False
+    """Whether the part's `vectors` has `deep` or `vision` ones."""
     views: int = 0
     """How many views of each shot `fit` gets, if the search has so many."""
     templates: tuple[str, ...] = ()
@@ -54,5 +58,6 @@ class Needs:
             pixels=any(each.pixels for each in needs),
             frames=any(each.frames for each in needs),
             hidden=tuple(sorted({depth for each in needs for depth in each.hidden})),
+            encoders=tuple(sorted({key for each in needs for key in each.encoders})),
             views=max((each.views for each in needs), default=0),
         )

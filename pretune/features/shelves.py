@@ -1,4 +1,4 @@
-"""Where each form of a view is kept. Both kinds of shelf know a view by its key."""
+"""Where each form of a view is kept. Both kinds of store know a view by its key."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _LARGEST, _ROUNDING = 1e6, 0.01
 
 
 @dataclass(frozen=True)
-class RowShelf:
+class RowStore:
     """Features, as rows of a cache file."""
 
     cache: Cache
@@ -52,7 +52,7 @@ class RowShelf:
 
 
 @dataclass(frozen=True)
-class FileShelf:
+class FileStore:
     """A large form, as a file for each view."""
 
     folder: Folder

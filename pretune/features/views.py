@@ -31,7 +31,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Framing:
+class ViewTransform:
     """How a view becomes pixels."""
 
     preprocess: Preprocess
@@ -46,7 +46,7 @@ class Framing:
                 images = decode_video(file, self.frames)
             else:
                 images = [decode(file, self.pixels, as_published=self.as_published)]
-        except UnusableImageError as error:  # it was found sound on another machine, or by an earlier release
+        except UnusableImageError as error:  # it was found sound on another machine, or with another decoder
             raise InputError(f"{view.picture.example.location} cannot be used: {error}.") from None
         # One seed, so that all of a video's frames are cropped and flipped alike.
         seed = derive_seed(view.picture.digest, view.number)

@@ -20,13 +20,13 @@ from pretune.importing.phrase import frozen_words, name_ending, settle_init, spe
 from pretune.importing.request import ImportRequest
 from pretune.importing.weights import check_keys, prompt_tensors
 from pretune.model.feasibility import check_parts
-from pretune.model.saved import Prompt
+from pretune.model.saved import Member, Prompt
+from pretune.observer import Observer
 from pretune.ownership import check_replaceable, nothing_is_own
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
 from pretune.paths import user_path
-from pretune.runs.folder import check_outside_runs
-from pretune.runs.observer import Observer
+from pretune.store.folder import check_outside_runs
 
 # The other parameters bear only on training, and a preset's values need not be the ones that were used.
 _RECORDED = (
@@ -80,15 +80,14 @@ def import_prompt(typed: str | Path, out: str | Path, request: ImportRequest, ob
     parts = BUILT_IN.parts_of(params)
     parts.sentences(classes.names, tokenizer)  # refuses a name that does not fit
 
+    tensors = prompt_tensors(checkpoint.tensors, layout, params, backbone)
     prompt = Prompt(
-        prompt_tensors(checkpoint.tensors, layout, params, backbone),
-        _recorded(params),
+        [Member(tensors, _recorded(params), parts.for_inference().names())],
         backbone.identity,
         {"base": classes.base, "new": classes.new},
         classes.own,
         "backbone",
         DEFAULT_FRAMES,
-        parts=parts.for_inference().names(),
     )
     notes = _assumptions(layout, request.given)
     if frozen:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pretune.config.spec import load_spec
+from pretune.config.request import load_definition
 from pretune.data.classes import Classes, arrange, tidy
 from pretune.data.sources import load_dataset
 from pretune.errors import InputError
@@ -53,7 +53,7 @@ def read_request(
                 raise InputError(f"{key}: {error}") from None
 
     flags = {key: value for key, value in {"backbone": backbone, "data": data}.items() if value is not None}
-    settings = load_spec(None, of_data | flags, searching=False).settings
+    settings = load_definition(None, of_data | flags, searching=False).settings
     if data is not None:
         dataset = load_dataset(settings.sources[0], settings.reading)
         classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes, dataset.words)

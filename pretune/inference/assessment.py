@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import torch
 
-from pretune.config.spec import Spec
+from pretune.config.definition import Definition
 from pretune.data import problems
 from pretune.data.check import DataCheck
 from pretune.data.classes import arrange
@@ -16,15 +16,15 @@ from pretune.data.groups.splitting import split_by_groups
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, group_numbers, select
 from pretune.data.sources import load_dataset
+from pretune.decision.comparison import effective_count, share_interval
+from pretune.decision.quality import Estimate, recalls
 from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.inference.matching import match_classes
 from pretune.model.saved import Prompt
-from pretune.runs.decision.intervals import effective_count, share_interval
-from pretune.runs.decision.quality import Estimate, recalls
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
+from pretune.results import Score
 from pretune.training.evaluation import evaluate
-from pretune.training.scores import Score
 from pretune.training.task import provenance
 
 _SETTING_OF = {"level": "group_level", "column": "group_column"}
@@ -73,18 +73,18 @@ class Assessment:
     """How many of the images the model was fitted on. Only a classifier knows."""
 
 
-def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Selection:
+def select_test_images(prompt: Prompt, definition: Definition, observer: Observer, *, all_images: bool) -> Selection:
     """Unless the settings say otherwise, classes have the words and the half that they had in the prompt."""
-    settings, [source] = spec.settings, spec.settings.sources
+    settings, [source] = definition.settings, definition.settings.sources
     observer.stage(f"Reading {source}")
-    dataset = _split_as_in_training(prompt, spec, observer, all_images=all_images)
+    dataset = _split_as_in_training(prompt, definition, observer, all_images=all_images)
     others = [*dataset.train, *dataset.val]
     if not dataset.test:
         raise InputError(f"{source} has no test images. Add some, or score every image with --all-images.")
     dataset = replace(dataset, train=[], val=[], val_from_train=False)
 
     matched, classes = match_classes(prompt, dataset, settings.class_names or {})
-    if "base_classes" in spec.given:
+    if "base_classes" in definition.given:
         wording = dict(zip(classes.own, classes.names, strict=True))
         classes = arrange(dataset.classes, wording, settings.base_classes)
         if seen := sorted(set(classes.new) & set(prompt.trained_on)):
@@ -111,11 +111,13 @@ def select_test_images(prompt: Prompt, spec: Spec, observer: Observer, *, all_im
     )
 
 
-def _split_as_in_training(prompt: Prompt, spec: Spec, observer: Observer, *, all_images: bool) -> Dataset:
+def _split_as_in_training(prompt: Prompt, definition: Definition, observer: Observer, *, all_images: bool) -> Dataset:
     """Grouped in another way, the prompt's own data would have some of its training images among the test images."""
-    settings, [source] = spec.settings, spec.settings.sources
+    settings, [source] = definition.settings, definition.settings.sources
     given = {
-        name: value for name, value in asdict(settings.grouping).items() if _SETTING_OF.get(name, name) in spec.given
+        name: value
+        for name, value in asdict(settings.grouping).items()
+        if _SETTING_OF.get(name, name) in definition.given
     }
 
     def split(grouping: Grouping) -> Dataset:

@@ -2,16 +2,15 @@
 
 from functools import partial
 
-from pretune.backbone.loading import Backbone, load_backbone
+from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone, load_encoder
 from pretune.backbone.names import BACKBONE_NAME, LOCAL, BackboneIdentity
 from pretune.backbone.ready import ready_backbone
 from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.model.saved import Prompt
-from pretune.parts.core.part import Part
+from pretune.observer import Observer
 from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
-from pretune.runs.observer import Observer
 
 
 def matching_backbone(prompt: Prompt, given: str | None, observer: Observer) -> Backbone:
@@ -28,10 +27,20 @@ def matching_backbone(prompt: Prompt, given: str | None, observer: Observer) -> 
     return backbone if prompt.clean_text else backbone.with_text_as_typed()
 
 
+def matching_encoder(key: str, identity: BackboneIdentity, observer: Observer) -> ImageEncoder:
+    observer.stage(f"Loading {identity.name}")
+    encoder = load_encoder(key)
+    if encoder.identity.fingerprint != identity.fingerprint:
+        raise InputError(
+            f"The weights of {identity.name} are not those that this prompt was fitted with. Restore them."
+        )
+    return encoder
+
+
 def quick_backbone(prompt: Prompt, given: str | None, registry: Registry, observer: Observer) -> Backbone:
     """Do the same, from the cache's ready copy if the prompt needs nothing of the images but their features."""
     parts = prompt.parts_from(registry)
-    is_plain = not (Needs.of_all(parts.needs()).has_large_forms or parts.having(Part.changes) or registry.added)
+    is_plain = not (Needs.of_all(parts.needs()).has_large_forms or parts.replacements.changes or registry.added)
     if not (is_plain and prompt.clean_text):
         return matching_backbone(prompt, given, observer)
     identity = BackboneIdentity(_backbone_name(prompt, given), prompt.backbone.fingerprint)

@@ -23,15 +23,15 @@ from pretune.features.reader import BATCH, Reader
 from pretune.features.sentences import name_warnings
 from pretune.features.texts import description_features
 from pretune.features.views import View
-from pretune.inference.backbone import matching_backbone, quick_backbone
-from pretune.inference.predictions import Prediction, Question
+from pretune.inference.backbone import matching_backbone, matching_encoder, quick_backbone
+from pretune.inference.predictions import Prediction, PredictOptions
 from pretune.memory import memory_limit
 from pretune.model.saved import Prompt
 from pretune.model.scorer import Scorer, final_logits
+from pretune.observer import Observer
 from pretune.parts.core.arguments import Scored, Towers
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.descriptions import USUAL_WEIGHT, reads_frozen_text_once_saved
-from pretune.runs.observer import Observer
 
 _BATCHES_AT_ONCE = 4
 
@@ -60,13 +60,14 @@ class Classifier:
         self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
         self._registry = registry
         prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
-        for remark in prompt.reservations(self.compute.precision, registry):
+        for remark in prompt.reservations(self.compute.precisions, registry):
             observer.note(remark)
         self.backbone = (
             quick_backbone(prompt, backbone, registry, observer)
             if quick
             else matching_backbone(prompt, backbone, observer)
         )
+        self._further = {key: matching_encoder(key, each, observer) for key, each in prompt.encoders.items()}
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
         self._latest: tuple[list[str], Scorer] | None = None
@@ -96,51 +97,73 @@ class Classifier:
         self.observer.images("Classifying images", len(pictures), len(pictures))
         return torch.cat(batches)
 
-    def predict_files(self, batches: Iterable[list[Picture]], question: Question) -> Iterator[tuple[str, Prediction]]:
+    def predict_files(
+        self, batches: Iterable[list[Picture]], options: PredictOptions
+    ) -> Iterator[tuple[str, Prediction]]:
         """Yield each picture's name and prediction, and keep nothing of the batches that are done."""
-        scorer, reader = self._scorer(question.names), self._reader(self.prompt.pixels, as_published=False)
+        scorer, reader = self._scorer(options.names), self._reader(self.prompt.pixels, as_published=False)
 
         def rows() -> Iterator[tuple[str, Prediction]]:
             extents = []
             for pictures in batches:
                 extents += [picture.extent for picture in pictures if picture.extent]
                 parts = self._read(pictures, reader, scorer.needs)
-                predictions = (each for images in parts for each in self._predictions(scorer, images, question))
+                predictions = (each for images in parts for each in self._predictions(scorer, images, options))
                 yield from zip((picture.example.name for picture in pictures), predictions, strict=True)
             self._warn_of(extents)
 
         return rows()
 
-    def predict_images(self, images: Iterable[Image.Image | Decoded], question: Question) -> list[Prediction]:
-        preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
+    def predict_images(self, images: Iterable[Image.Image | Decoded], options: PredictOptions) -> list[Prediction]:
         extents: list[Extent | None] = []
 
-        def clip_of(image: Image.Image | Decoded) -> Clip:
+        def seen(image: Image.Image | Decoded) -> Image.Image:
             try:
                 if isinstance(image, Image.Image):
                     image = Decoded.of(image, self.prompt.pixels, may_change=False, memory=memory_limit())
             except UnusableImageError as error:
                 raise InputError(f"Image {len(extents)} (counting from 0) cannot be used: {error}.") from None
             extents.append(image.extent)
-            return preprocess(image.seen(self.prompt.pixels))[None]
+            return image.seen(self.prompt.pixels)
 
-        clips, predictions = map(clip_of, images), list[Prediction]()
-        while batch := list(islice(clips, BATCH[self.compute.device])):
-            scorer = self._scorer(question.names)
-            encoded = Images.of_clips(batch, scorer.needs, self.backbone.image, self.compute)
-            predictions += self._predictions(scorer, encoded, question)
+        towers = [self.backbone.image, *(each.tower for each in self._further.values())]
+        preprocesses = [tower.preprocess.with_resize(self.prompt.resize) for tower in towers]
+        by_tower = ([preprocess(image)[None] for preprocess in preprocesses] for image in map(seen, images))
+        predictions = list[Prediction]()
+        while batch := list(islice(by_tower, BATCH[self.compute.device])):
+            scorer, clips = self._scorer(options.names), [*map(list, zip(*batch, strict=True))]
+            predictions += self._predictions(scorer, self._encoded(clips, scorer.needs), options)
         self._warn_of(extents)
         return predictions
 
     def _reader(self, rules: PixelRules, as_published: bool) -> Reader:
         resize, frames = self.prompt.resize, self.prompt.frames
-        return Reader(self.backbone, self.compute, resize, frames, as_published, rules, must_keep=False)
+        return Reader(
+            self.backbone.encoder,
+            self.compute,
+            resize,
+            frames,
+            as_published,
+            rules,
+            must_keep=False,
+            further=self._further,
+        )
 
     def _read(self, pictures: Sequence[Picture], reader: Reader, needs: Needs) -> Iterable[Images]:
         views = [*map(View, pictures)]
         if needs.has_large_forms:  # which serve once, and so stay out of the cache
-            return (Images.of_clips(each, needs, self.backbone.image, self.compute) for each in reader.clips(views))
+            readers = [reader, *(replace(reader, encoder=each) for each in self._further.values())]
+            return (self._encoded(clips, needs) for clips in zip(*(each.clips(views) for each in readers), strict=True))
         return reader.read([views], needs, lambda *_: None)
+
+    def _encoded(self, clips: Sequence[list[Clip]], needs: Needs) -> Images:
+        """The clips are those for the backbone, and then those for each further encoder."""
+        images = Images.of_clips(clips[0], needs, self.backbone.image, self.compute)
+        for (key, encoder), its_own in zip(self._further.items(), clips[1:], strict=True):
+            images = images.with_further(
+                key, Images.of_clips(its_own, Needs(features=True), encoder.tower, self.compute)
+            )
+        return images
 
     def _warn_of(self, extents: Iterable[Extent | None]) -> None:
         for warning in unlabelled_warnings(extents, self.prompt.pixels):
@@ -173,22 +196,22 @@ class Classifier:
             )
         return logits / calibration.temperature.item() if calibration else logits
 
-    def _predictions(self, scorer: Scorer, images: Images, question: Question) -> Iterator[Prediction]:
-        names = question.names
+    def _predictions(self, scorer: Scorer, images: Images, options: PredictOptions) -> Iterator[Prediction]:
+        names = options.names
         for scored in scorer.scored(images):
             rows = self._logits(scorer, scored).softmax(dim=1).cpu()
-            for row, unknown in zip(rows, self._unknown(scored, question), strict=True):
-                likeliest = row.argsort(descending=True, stable=True)[: question.top or 1].tolist()
+            for row, unknown in zip(rows, self._unknown(scored, options), strict=True):
+                likeliest = row.argsort(descending=True, stable=True)[: options.top or 1].tolist()
                 label, values = names[likeliest[0]], row.tolist()
-                probabilities = {names[at]: values[at] for at in (likeliest if question.top else range(len(names)))}
+                probabilities = {names[at]: values[at] for at in (likeliest if options.top else range(len(names)))}
                 yield Prediction(label, probabilities, self.trained_on(label), probabilities[label], unknown)
 
-    def _unknown(self, scored: Scored, question: Question) -> Sequence[bool | None]:
+    def _unknown(self, scored: Scored, options: PredictOptions) -> Sequence[bool | None]:
         calibration = self.prompt.calibration
         if not calibration or (scored.trained < 0).any():
             return [None] * len(scored.image)
         nearness = calibration.nearness(scored.image, scored.trained)
-        return (nearness < calibration.threshold(question.false_alarms)).tolist()
+        return (nearness < calibration.threshold(options.false_alarms)).tolist()
 
 
 def _weighing_descriptions(prompt: Prompt) -> Prompt:
@@ -198,7 +221,7 @@ def _weighing_descriptions(prompt: Prompt) -> Prompt:
             "Train one with --set blend=true, or leave them out."
         )
     weight = prompt.params.get("description_weight") or USUAL_WEIGHT
-    return replace(prompt, params=prompt.params | {"description_weight": weight})
+    return prompt.with_member(params=prompt.params | {"description_weight": weight})
 
 
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:

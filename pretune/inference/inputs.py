@@ -8,7 +8,7 @@ from pretune.data.dataset import Example
 from pretune.data.files import Walker
 from pretune.data.inspection import Picture, faults, inspect, remedy_for
 from pretune.errors import InputError, bullets
-from pretune.runs.observer import Observer
+from pretune.observer import Observer
 
 # So many are opened before the model loads. A broken one among them stops the command before its first row.
 _OPENED_FIRST = 256

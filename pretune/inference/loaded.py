@@ -18,12 +18,12 @@ from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.inputs import open_pictures
 from pretune.inference.locating import load_saved
 from pretune.inference.nearest import Word, nearest_words
-from pretune.inference.predictions import Prediction, Question, false_alarm_rate
-from pretune.inference.settings import evaluation_spec
+from pretune.inference.predictions import Prediction, PredictOptions, false_alarm_rate
+from pretune.inference.settings import evaluation_definition
+from pretune.observer import Observer
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
-from pretune.runs.observer import Observer
 
 
 class LoadedPrompt:
@@ -58,22 +58,24 @@ class LoadedPrompt:
         """Classify PIL images, or image and video files by their paths, among any class names."""
         if isinstance(images, Image.Image | str | Path) or isinstance(classes, str):
             raise InputError("predict takes lists, as in predict([image], ['cat', 'dog']).")
-        question = Question(candidate_names(self._saved, classes), top, false_alarm_rate(false_alarms, self._saved))
+        options = PredictOptions(
+            candidate_names(self._saved, classes), top, false_alarm_rate(false_alarms, self._saved)
+        )
         classifier, predictions = self._classifier, []
         for are_open, run in groupby(images, lambda image: isinstance(image, Image.Image)):
             if are_open:
-                predictions += classifier.predict_images(cast(Iterable[Image.Image], run), question)
+                predictions += classifier.predict_images(cast(Iterable[Image.Image], run), options)
             else:
                 batches = _opened(run, classifier.files_at_once)
-                predictions += [prediction for _, prediction in classifier.predict_files(batches, question)]
+                predictions += [prediction for _, prediction in classifier.predict_files(batches, options)]
         return predictions
 
     def evaluate(
         self, data: str | Path, *, overrides: Mapping[str, object] | None = None, all_images: bool = False
     ) -> Assessment:
         """Score the prompt on labelled images, as `pretune evaluate` does. `overrides` takes the keys of `--set`."""
-        spec = evaluation_spec(data, overrides or {})
-        return assess(self._classifier, select_test_images(self._saved, spec, _Warner(), all_images=all_images))
+        definition = evaluation_definition(data, overrides or {})
+        return assess(self._classifier, select_test_images(self._saved, definition, _Warner(), all_images=all_images))
 
     def explain(self, top: int = 5) -> list[list[Word]]:
         """Return the nearest words of each context vector."""

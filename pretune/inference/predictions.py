@@ -30,7 +30,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Question:
+class PredictOptions:
     """The names to choose among, and the form of the answer."""
 
     names: list[str]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from pretune.config.spec import Spec, load_spec
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 
 KEYS = (
@@ -20,7 +21,7 @@ KEYS = (
 )
 
 
-def evaluation_spec(data: str | Path, overrides: Mapping[str, object]) -> Spec:
+def evaluation_definition(data: str | Path, overrides: Mapping[str, object]) -> Definition:
     if others := [key for key in overrides if key.partition(".")[0] not in KEYS]:
         raise InputError(f"evaluate has no use for {', '.join(others)}. It takes {', '.join(KEYS)}.")
-    return load_spec(None, {**overrides, "data": data}, searching=False)
+    return load_definition(None, {**overrides, "data": data}, searching=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pretune.backbone.text_tower import Chunk, TextTower
 from pretune.data.classes import plain
 from pretune.features.texts import Described, raw_features
-from pretune.parts.core.part import Part, Parts
+from pretune.parts.core.part import Parts
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Candidates:
     def of(
         cls, names: Sequence[str], trained_on: Sequence[str], parts: Parts, tower: TextTower, described: Described
     ) -> Self:
-        rows = described_rows(names, described, tower) if parts.having(Part.frozen_features) else None
+        rows = described_rows(names, described, tower) if parts.replacements.frozen_features else None
         templates = {template for part in parts if (template := part.needs().template)}
         frozen = {template: adjusted(raw_features(template, names, tower), rows, parts) for template in templates}
         sentences, changes = parts.sentences(names, tower.tokenizer), parts.changes("text")
         has_context = min(sentences[0], default=0) < 0
         start = tower.frozen_states(sentences, changes.first) if changes and not has_context else None
-        inserted, apart = changes.inserted if changes else 0, bool(parts.having(Part.class_vectors))
+        inserted, apart = changes.inserted if changes else 0, bool(parts.replacements.class_vectors)
 
         def chunks_of(places: list[int]) -> list[Chunk]:
             its_start = start and replace(start, states=[start.states[place] for place in places])
@@ -93,7 +93,5 @@ def described_rows(names: Sequence[str], described: Described, tower: TextTower)
 
 def adjusted(features: Tensor, described: Tensor | None, parts: Parts) -> Tensor:
     """Return a template's features as the parts would have them."""
-    if described is not None:
-        for part in parts.having(Part.frozen_features):
-            features = part.frozen_features(features, described)
-    return features
+    adjust = parts.replacements.frozen_features
+    return adjust(features, described) if adjust and described is not None else features

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
-from pretune.backbone.loading import Backbone
+from pretune.backbone.loading import Backbone, load_encoder
 from pretune.data.selection import Selection
 from pretune.errors import InputError, bullets, cause_of
 from pretune.features.sentences import template_sentences
-from pretune.model.rehearsal import Rehearsal
+from pretune.model.rehearsal import PartCheck
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.parameter import Params
-from pretune.parts.core.part import Part, Parts, variant_of
+from pretune.parts.core.part import Part, Parts, SentencePart, variant_of
 from pretune.parts.core.registry import Registry
 
 
@@ -24,8 +25,9 @@ def check_configurations(
     filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in configurations)
     parts = _distinct(part for params in filled for part in registry.parts_of(params))
     check_parts(parts, backbone, registry.added, classes.base)
-    for part in parts.having(Part.sentences):
-        part.sentences(classes.names, tokenizer)
+    for part in parts:
+        if isinstance(part, SentencePart):
+            part.sentences(classes.names, tokenizer)
     for template in dict.fromkeys(template for part in parts for template in part.needs().templates):
         template_sentences(template, classes.base, tokenizer)
     for template in dict.fromkeys(filter(None, (part.needs().template for part in parts))):
@@ -48,10 +50,10 @@ def check_parts(
 ) -> None:
     """Those that the user `added` are also tried out, on these classes."""
     towers = Towers(backbone.text, backbone.image)
-    rehearsal = Rehearsal(towers, list(classes), with_fusion=bool(parts.having(Part.fuse)))
+    part_check = PartCheck(towers, list(classes), with_fusion=bool(parts.having(Part.fuse)))
     problems = []
     for part in parts:
-        problems += _tried(part, rehearsal) if type(part) in added else _problems(part, towers)
+        problems += _tried(part, part_check) if type(part) in added else _problems(part, towers)
     if problems:
         raise InputError(f"This cannot run on '{backbone.identity.name}':{bullets([*dict.fromkeys(problems)])}")
 
@@ -71,10 +73,11 @@ def _problems(part: Part, towers: Towers) -> list[str]:
     ]
 
 
-def _tried(part: Part, rehearsal: Rehearsal) -> list[str]:
+def _tried(part: Part, part_check: PartCheck) -> list[str]:
     try:
         with torch.random.fork_rng(devices=[]):
-            return _problems(part, rehearsal.towers) or [*rehearsal.faults(part)]
+            further = {key: load_encoder(key) for key in part.needs().encoders}
+            return _problems(part, part_check.towers) or [*replace(part_check, further=further).faults(part)]
     except Exception as error:
         return [
             f"The {part.family or 'part'} '{part.name}' raised {type(error).__name__}: {cause_of(error)}. "

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pretune.parts.core.arguments import Towers, Vectors
-from pretune.parts.core.part import Part, Parts
+from pretune.parts.core.part import OptimizerPart, Part, Parts
 
 
 class Model(nn.Module):
@@ -22,11 +22,12 @@ class Model(nn.Module):
     def lighten(self, steps: int) -> None:
         """Let the parts swap their weights, unless one of them would read what those stand for."""
         parts = self._parts
-        if parts.having(Part.gradients, Part.after_epoch) or not any(part.is_linear for part in parts):
+        if parts.having(Part.gradients, Part.after_epoch) or not parts.the(OptimizerPart).is_linear:
             return
-        for part in parts.having(Part.lightened):
-            part.weights = part.lightened(steps)
-            setattr(self, part.key(), part.weights)
+        for part in parts:
+            if lighter := part.replacements().lighter_weights:
+                part.weights = lighter(steps)
+                setattr(self, part.key(), part.weights)
 
     def forward(self) -> Vectors:
         vectors = Vectors(self._no_context)

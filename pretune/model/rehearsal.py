@@ -1,12 +1,13 @@
 """A user's part on random numbers, so that a slip in it stops the search before it starts."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pretune.backbone.loading import ImageEncoder
 from pretune.features.images import Images
 from pretune.model.model import Model
 from pretune.model.scorer import final_logits
@@ -18,13 +19,14 @@ _IMAGES, _PATCHES, _VIEWS = 2, 3, 2
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class PartCheck:
     """Gives each hook no more than it would have in a trial, or in a prompt that was loaded."""
 
     towers: Towers
     classes: list[str]
     with_fusion: bool
     """Whether the part may meet a fusion, which gives each image its own text features."""
+    further: Mapping[str, ImageEncoder] = field(default_factory=dict)
 
     def faults(self, part: Part) -> Iterator[str]:
         weights = part.build(self.towers, self.classes)
@@ -68,12 +70,15 @@ class Rehearsal:
         features = self._units(min(_VIEWS, part.needs().views), count)
         shots = Shots(features, torch.arange(count), torch.ones(count, dtype=torch.long), 1.0, frozen_text)
         shots = replace(shots, text=self._units(count) if part.follows_text else None)
+        shots = replace(shots, further=self._further(part, 1, count))
         part.fitted = loaded.fitted = part.fit(shots)
         if set(part.fitted) != set(part.fits):
             yield f"The fit of '{part.name}' returns {sorted(part.fitted)}. List exactly those names in its fits."
         trained = torch.tensor([*range(count - 1), -1])
         frozen_image = self._units(_IMAGES) if part.needs().features else None
-        scored = Scored(output.logits, output.image, 1.0, trained, frozen_text, frozen_image)
+        scored = Scored(
+            output.logits, output.image, 1.0, trained, frozen_text, frozen_image, further=self._further(part, _IMAGES)
+        )
         scores = final_logits(Parts([part]), scored)
         yield from _misshapen(part, "scores", scores, [*output.logits.shape])
         if not scores.isfinite().all():
@@ -91,6 +96,9 @@ class Rehearsal:
         patches = torch.randn(_IMAGES, _PATCHES, self.towers.vision_width).half().numpy()
         needs = part.needs()
         return Images(features if needs.features else None, patches=[*patches] if needs.patches else None)
+
+    def _further(self, part: Part, *shape: int) -> dict[str, Tensor]:
+        return {key: torch.randn(*shape, self.further[key].width) for key in part.needs().encoders}
 
     def _units(self, *shape: int) -> Tensor:
         return functional.normalize(torch.randn(*shape, self.towers.feature_width), dim=-1)

@@ -14,22 +14,24 @@ they give. It has these tensors, and a file with any other is refused.
 
 The metadata has these keys, and each value is JSON.
 
-- `format_version` is 3. Formats 1 and 2 are read too.
+- `format_version` is 3.
 - `backbone` has the model's `name`, and its `fingerprint`, which is a hash of the weights.
 - `params` has the run's parameters, with the chosen values in place of `auto`. Among them, `init`, `class_position` and
   `template` say how to build [the sentence](#the-context).
 - `classes` has the `base` names and the `new` names.
 - `labels` has what the data called those classes, in the same order.
 - `preprocess` has the settings `resize`, `frames`, `deep_colour` and `fourth_band`. Its `clean_text` says whether text
-  is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`. In a file that lacks the
-  last four, they are `false`, `alpha`, `false` and `each`.
+  is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`.
 - `grouping` has the settings that split its data: `near_copies`, `stratify`, `literal`, and the
   `level` and `column` of groups.
 - `select_on` says what the prompt was chosen on, or is `none`.
-- `precision` is that of the frozen towers when it was trained and scored. An imported or an older prompt lacks it.
-- `parts` names the parts that run in prediction, as in `{"fusion": "add"}`. In a file without it, `params` tells.
+- `precision` and `image_precision` are those of the frozen towers when it was trained and scored, if they are known.
+- `encoders` has the `name` and the `fingerprint` of each further frozen encoder that its parts read, by key.
+- `parts` names the parts that run in prediction, as in `{"fusion": "add"}`.
 - `code` identifies each of those parts that is the user's own. It has the name and the `digest` of its `plugin`, the
   digests of the user's `modules` that this imports, and those of the class as `compiled` by that version of `python`.
+- `members` has the `params`, `parts` and `code` of any further prompts that are averaged with this one. The tensors of
+  the first of them begin with `members.0.`. This release writes and runs prompts of one member only.
 - `checksum` is a SHA-256 over the other values and the tensors.
 """
 
@@ -46,11 +48,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from pretune.backbone.names import BackboneIdentity
-from pretune.data.dataset import UNGROUPED, Grouping
-from pretune.data.pixel_range import EACH, USUAL_RULES, PixelRules
+from pretune import migrate
+from pretune.backbone.names import DEVICES_OWN, BackboneIdentity, Precisions
+from pretune.data.dataset import Grouping
+from pretune.data.pixel_range import USUAL_RULES, PixelRules
 from pretune.errors import InputError, cause_of, some
 from pretune.features.texts import Described
+from pretune.migrate import FORMAT_VERSION
 from pretune.model.calibration import Calibration
 from pretune.model.candidates import Candidates
 from pretune.model.model import Model, fitted_names
@@ -61,20 +65,37 @@ from pretune.parts.core.part import Parts
 from pretune.parts.core.part_code import PartCode
 from pretune.parts.core.registry import BUILT_IN, Registry
 
-FORMAT_VERSION = 3
-# What the formats meant before they had these keys.
-_UNSTATED_PREPARATION = {"clean_text": False, "pixel_range": EACH, "deep_colour": False, "fourth_band": "alpha"}
 _VECTORS = [each.name for each in fields(Vectors)]
 _DESCRIBED = "described"
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one training learned."""
+
+    tensors: dict[str, Tensor]
+    """Those of `Model.tensors`."""
+    params: Params
+    parts: dict[str, str] = field(default_factory=dict)
+    """The names of the parts that inference must run, by their keys."""
+    code: dict[str, PartCode] = field(default_factory=dict)
+    """That of the user's own among those parts."""
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> Self:
+        code = {key: PartCode(**each) for key, each in metadata.get("code", {}).items()}
+        return cls(tensors, metadata["params"], metadata["parts"], code)
+
+    def metadata(self) -> dict[str, Any]:
+        code = {"code": {key: asdict(each) for key, each in self.code.items()}} if self.code else {}
+        return {"params": self.params, "parts": self.parts, **code}
 
 
 @dataclass(frozen=True)
 class Prompt:
     """What was learned, and all that it takes to use it on other images and classes."""
 
-    tensors: dict[str, Tensor]
-    """Those of `Model.tensors`."""
-    params: Params
+    members: list[Member]
     backbone: BackboneIdentity
     classes: dict[str, list[str]]
     """The `base` names and the `new` ones."""
@@ -88,17 +109,36 @@ class Prompt:
     """Whether it was trained on text that was cleaned as the backbone's makers do."""
     pixels: PixelRules = USUAL_RULES
     """Their range is that of its data's images of more than 8 bits, if there were any."""
-    parts: dict[str, str] = field(default_factory=dict)
-    """The names of the parts that inference must run, by their keys."""
     described: Described = field(default_factory=dict)
     calibration: Calibration | None = None
     """Only a cross-validated classifier has one."""
     grouping: Grouping = field(default_factory=Grouping)
     """How its data was split, so that `evaluate` can find the same test images."""
-    precision: str | None = None
-    """That in which it was trained and scored, if that is known."""
-    code: dict[str, PartCode] = field(default_factory=dict)
-    """That of the user's own among its `parts`, by their keys."""
+    precisions: Precisions = DEVICES_OWN
+    """Those in which it was trained and scored, if they are known."""
+    encoders: dict[str, BackboneIdentity] = field(default_factory=dict)
+    """By key, the further ones that its parts read."""
+
+    @property
+    def member(self) -> Member:
+        if self.members[1:]:
+            raise InputError(f"This prompt averages {len(self.members)} others. Use the pretune that wrote it.")
+        return self.members[0]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.member.tensors
+
+    @property
+    def params(self) -> Params:
+        return self.member.params
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return self.member.parts
+
+    def with_member(self, **changes: Any) -> Self:
+        return replace(self, members=[replace(self.member, **changes)])
 
     @property
     def names(self) -> list[str]:
@@ -113,9 +153,11 @@ class Prompt:
         parts = registry.parts_of(self.params)
         found, given = parts.for_inference().names(), registry.code_of(parts)
         for key, name in self.parts.items():
-            if found.get(key) != name or (key in self.code and key not in given):
+            if found.get(key) != name or (key in self.member.code and key not in given):
                 origin = (
-                    f"came from {self.code[key].origin}" if key in self.code else "is not among pretune's own parts"
+                    f"came from {self.member.code[key].origin}"
+                    if key in self.member.code
+                    else "is not among pretune's own parts"
                 )
                 raise InputError(
                     f"This prompt runs '{name}' on each image, which {origin}. "
@@ -123,7 +165,7 @@ class Prompt:
                 )
         for key, code in given.items():
             if change := self._change_in(key, code):
-                origin = code.origin if code.plugin else self.code.get(key, code).origin
+                origin = code.origin if code.plugin else self.member.code.get(key, code).origin
                 raise InputError(
                     f"The code of '{found[key]}', from {origin}, is not what this prompt was trained with, and might "
                     f"change its labels. What has changed: {change}. Give the earlier version, or train the prompt "
@@ -134,21 +176,24 @@ class Prompt:
     def _change_in(self, key: str, code: PartCode) -> str | None:
         if key not in self.parts:
             return "that part acted only in training, and would now act on each image"
-        return code.change_since(self.code[key]) if key in self.code else None
+        return code.change_since(self.member.code[key]) if key in self.member.code else None
 
-    def reservations(self, precision: str, registry: Registry) -> Iterator[str]:
+    def reservations(self, precisions: Precisions, registry: Registry) -> Iterator[str]:
         """Say why its answers here may not be those that it was scored on."""
-        if self.precision not in (None, precision):
+        differing = [
+            (then, now) for then, now in zip(self.precisions, precisions, strict=True) if then not in (None, now)
+        ]
+        for then, now in differing[:1]:
             yield (
-                f"This prompt was trained and scored in {self.precision}, and runs here in {precision}. Close calls "
+                f"This prompt was trained and scored in {then}, and runs here in {now}. Close calls "
                 "may go the other way, so its results do not compare exactly with those scores."
             )
         for key, code in registry.code_of(self.parts_from(registry)).items():
             unchecked = f"so nothing shows whether the code of '{self.parts[key]}' has changed since training."
-            if key not in self.code:
-                yield f"An earlier release wrote this prompt, {unchecked}"
-            elif not code.compares_with(self.code[key]):
-                yield f"This prompt comes from another Python, {self.code[key].python}, {unchecked}"
+            if key not in self.member.code:
+                yield f"This prompt does not record its code, {unchecked}"
+            elif not code.compares_with(self.member.code[key]):
+                yield f"This prompt comes from another Python, {self.member.code[key].python}, {unchecked}"
 
     def scorer(self, classes: Sequence[str], towers: Towers, registry: Registry = BUILT_IN) -> Scorer:
         """Return the prompt on any class names."""
@@ -175,11 +220,15 @@ class Prompt:
         return Scorer(vectors, parts.for_inference(), candidates, towers)
 
     def to_bytes(self) -> bytes:
-        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        first, *others = self.members
+        prefixed = (
+            {f"members.{at}.{name}": each for name, each in member.tensors.items()} for at, member in enumerate(others)
+        )
+        tensors = {name: each.contiguous() for own in (first.tensors, *prefixed) for name, each in own.items()}
         metadata = {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(self.backbone),
-            "params": self.params,
+            **first.metadata(),
             "classes": self.classes,
             "labels": self.labels,
             "preprocess": {
@@ -190,12 +239,14 @@ class Prompt:
             },
             "grouping": asdict(self.grouping),
             "select_on": self.select_on,
-            "parts": self.parts,
         }
-        if self.precision:
-            metadata["precision"] = self.precision
-        if self.code:
-            metadata["code"] = {key: asdict(code) for key, code in self.code.items()}
+        optional = {
+            "precision": self.precisions.text,
+            "image_precision": self.precisions.image,
+            "encoders": {key: asdict(each) for key, each in self.encoders.items()},
+            "members": [member.metadata() for member in others],
+        }
+        metadata |= {key: value for key, value in optional.items() if value}
         if self.described:
             metadata[_DESCRIBED] = [*self.described]
             tensors[_DESCRIBED] = torch.from_numpy(np.stack([*self.described.values()]))
@@ -216,8 +267,8 @@ class Prompt:
                 "Give a prompt.safetensors as pretune wrote it. If it is a search's winner, run that search's "
                 "command again, which trains that run again."
             ) from error
-        weights = [name for name in prompt.tensors if name not in _VECTORS]
-        if unknown := [name for name in weights if name.partition(".")[0] not in prompt.parts]:
+        weights = ((member, name) for member in prompt.members for name in member.tensors if name not in _VECTORS)
+        if unknown := [name for member, name in weights if name.partition(".")[0] not in member.parts]:
             raise InputError(
                 f"{path} has tensors that belong to none of its parts: {some(unknown)}. Without them it would be "
                 "another prompt. Use the pretune that wrote it."
@@ -238,14 +289,19 @@ class Prompt:
         metadata = {key: json.loads(value) for key, value in stored.items()}
         if metadata.pop("checksum", None) != _checksum(tensors, metadata):
             raise ValueError("its checksum does not match")
-        preparation = _UNSTATED_PREPARATION | metadata["preprocess"]
-        params, described = metadata["params"], {}
+        return cls._of(tensors, migrate.prompt(metadata))
+
+    @classmethod
+    def _of(cls, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> Self:
+        preparation, described = metadata["preprocess"], {}
         if _DESCRIBED in metadata:
             described = dict(zip(metadata[_DESCRIBED], tensors.pop(_DESCRIBED).numpy(), strict=True))
         calibration = Calibration.taken_from(tensors)
+        others = [
+            Member.of(_taken(tensors, f"members.{at}."), each) for at, each in enumerate(metadata.get("members", []))
+        ]
         return cls(
-            tensors,
-            params,
+            [Member.of(tensors, metadata), *others],
             BackboneIdentity(**metadata["backbone"]),
             metadata["classes"],
             metadata["labels"],
@@ -254,14 +310,16 @@ class Prompt:
             metadata["select_on"],
             preparation["clean_text"],
             TypeAdapter(PixelRules).validate_python(preparation),
-            # A file that lists none is from before plugins could act in inference.
-            metadata.get("parts") or BUILT_IN.parts_of(params).for_inference().names(),
             described,
             calibration,
-            Grouping(**metadata["grouping"]) if "grouping" in metadata else UNGROUPED,
-            metadata.get("precision"),
-            {key: PartCode(**code) for key, code in metadata.get("code", {}).items()},
+            Grouping(**metadata["grouping"]),
+            Precisions(metadata.get("precision"), metadata.get("image_precision")),
+            {key: BackboneIdentity(**each) for key, each in metadata.get("encoders", {}).items()},
         )
+
+
+def _taken(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in [*tensors] if name.startswith(prefix)}
 
 
 def _checksum(tensors: dict[str, Tensor], metadata: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from pretune.backbone.transformer import UNCHANGED, Changes
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.model.candidates import Candidates, adjusted
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Towers, Vectors
+from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Replacements, Scored, Towers, Vectors
 from pretune.parts.core.part import Part, Parts
 
 # Images a batch in inference, when a prompt needs nothing but their features, and when it runs a network on each.
@@ -37,7 +37,7 @@ class Scorer:
 
     @property
     def changes_image_features(self) -> bool:
-        return bool(self.parts.having(Part.pool)) or self.needs.passes_image_tower
+        return bool(self.parts.replacements.pool) or self.needs.passes_image_tower
 
     @cached_property
     def needs(self) -> Needs:
@@ -50,17 +50,17 @@ class Scorer:
         """The classes' features without a fusion, which serve every image."""
         return self._text(self.vectors.context, self.candidates)
 
-    def score(self, batch: Batch, skipping: Part | None = None) -> Output:
-        """Return what training sees. In a step, one part may be `skipping` classes."""
+    def score(self, batch: Batch, replacements: Replacements | None = None) -> Output:
+        """Return what training sees. A step gives its `replacements`, since those may skip classes."""
         image, second = self._image(batch)
         context, kept = self.vectors.context, None
         for part in self.parts:
             context = part.fuse(context, batch)
-        if skipping:
+        if replacements and replacements.step_classes:
             assert isinstance(batch, LabelledBatch)
-            kept = skipping.step_classes(image, batch.labels)
+            kept, others = replacements.step_classes(image, batch.labels)
             some = self._text(context, self.candidates.only(kept))
-            text = skipping.frozen_text.expand(*some.shape[:-2], -1, -1).index_copy(-2, kept, some)
+            text = others.expand(*some.shape[:-2], -1, -1).index_copy(-2, kept, some)
         else:
             text = self.shared_text if context is self.vectors.context else self._text(context, self.candidates)
         return self.output(image, text, second, kept)
@@ -83,7 +83,8 @@ class Scorer:
         for batch in self._batches(images):
             with torch.no_grad():
                 output = self.score(batch)
-            yield self.scored_output(output, None if images.features is None else batch.features)
+            scored = self.scored_output(output, None if images.features is None else batch.features)
+            yield replace(scored, further=batch.further)
 
     def scored_output(self, output: Output, frozen_image: Tensor | None) -> Scored:
         text, second = self.candidates.frozen_text, output.second_logits
@@ -105,9 +106,9 @@ class Scorer:
 
     def _image(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Return the images' unit features, and any second ones."""
-        pooling = self.parts.having(Part.pool)
+        pool = self.parts.replacements.pool
         if not self.needs.passes_image_tower:
-            return functional.normalize(pooling[0].pool(batch.frames), dim=-1) if pooling else batch.features, None
+            return functional.normalize(pool(batch.frames), dim=-1) if pool else batch.features, None
 
         tower, compute, prompts = self.towers.image, self.towers.text.compute, self.vectors.vision
         start = max(self.needs.hidden, default=0)
@@ -120,16 +121,17 @@ class Scorer:
         else:
             frames, others = tower.frames(clips, compute, prompts), []
         second = unit_means(others[0], clips) if others else None
-        if pooling:
-            return functional.normalize(pooling[0].pool(by_clip(frames, clips)), dim=-1), second
+        if pool:
+            return functional.normalize(pool(by_clip(frames, clips)), dim=-1), second
         return unit_means(frames, clips), second
 
     def _text(self, context: Tensor, candidates: Candidates) -> Tensor:
         features = candidates.fixed_text
         if features is None:
-            owns = (part.class_vectors(candidates.frozen_text) for part in self.parts.having(Part.class_vectors))
+            class_vectors = self.parts.replacements.class_vectors
+            own = class_vectors(candidates.frozen_text) if class_vectors else None
             changes = self._changes["text"] or UNCHANGED
-            features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, next(owns, None), changes)
+            features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, own, changes)
             features = adjusted(features, candidates.described, self.parts)
         return functional.normalize(features, dim=-1)
 

@@ -4,8 +4,9 @@ During training, the logarithm of each class's number of shots is added to its l
 al., 2021), and is not part of any published method here.
 """
 
-from pretune.parts.core.arguments import LabelledBatch
-from pretune.parts.core.lazy import Tensor
+from dataclasses import replace
+
+from pretune.parts.core.arguments import CrossEntropy, LabelledBatch
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
 
@@ -18,5 +19,5 @@ class Balance(Part):
 
     balance = Parameter(False, "Keep classes with more shots from being favoured.")
 
-    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
-        return logits + batch.class_sizes.clamp(min=1).log(), targets
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        return replace(inputs, logits=inputs.logits + batch.class_sizes.clamp(min=1).log())

@@ -7,7 +7,7 @@ true classes are always among them. Validation uses all the classes.
 import math
 
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import Towers
+from pretune.parts.core.arguments import Replacements, Towers
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.core.parameter import PROMPTED_OR_TUNED, Parameter
 from pretune.parts.core.part import Part
@@ -37,7 +37,10 @@ class ClassSkipping(Part):
         is_drawn = torch.rand(len(chances)) < (chances - least) / (1 - least)
         self._ranks = torch.cat([torch.arange(certain), certain + is_drawn.nonzero()[:, 0]])
 
-    def step_classes(self, image: Tensor, labels: Tensor) -> Tensor:
+    def replacements(self) -> Replacements:
+        return Replacements(step_classes=self.step_classes)
+
+    def step_classes(self, image: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         nearness = (image.detach() @ self.frozen_text.T).amax(dim=0).index_fill(0, labels, math.inf)
         ranked = nearness.argsort(descending=True, stable=True)
-        return torch.unique(torch.cat([ranked[self._ranks], labels]))  # type: ignore[no-any-return]
+        return torch.unique(torch.cat([ranked[self._ranks], labels])), self.frozen_text

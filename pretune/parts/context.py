@@ -26,7 +26,7 @@ from pretune.kinds import Integer, Text
 from pretune.parts.core.arguments import Towers, Vectors
 from pretune.parts.core.lazy import Tensor, nn, torch
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import SentencePart
 
 PHRASE = "a photo of a"
 RANDOM = "random"
@@ -37,7 +37,7 @@ def _length_of_phrase(params: Params, tokenizer: Tokenizer, template: str | None
     return len(_phrase(params["init"], tokenizer) or tokenizer.encode(PHRASE))
 
 
-class Context(Part):
+class Context(SentencePart):
     """Vectors that stand in each class's sentence in place of words."""
 
     name = "context"

@@ -7,6 +7,7 @@ MaPLe's two tokens spell only the first `a` of the phrase.
 
 from dataclasses import replace
 
+from pretune.features.needs import Needs
 from pretune.kinds import Integer
 from pretune.parts.context import random_vectors
 from pretune.parts.core.arguments import Towers, Vectors
@@ -32,8 +33,8 @@ class Deep(Part):
     def check(self, towers: Towers) -> list[str]:
         return too_deep(self.params, "text", towers.text.layers)
 
-    def enters_towers(self) -> bool:
-        return bool(self.depth > 1)
+    def needs(self) -> Needs:
+        return Needs(enters_towers=self.depth > 1)
 
     def build(self, towers: Towers, classes: list[str]) -> Tensor | None:
         if self.depth == 1:

@@ -15,6 +15,7 @@ descriptions.
 """
 
 from pretune.kinds import Real
+from pretune.parts.core.arguments import Replacements
 from pretune.parts.core.lazy import Tensor, functional
 from pretune.parts.core.parameter import UNPROMPTED, Condition, Parameter, Params
 from pretune.parts.core.part import Part
@@ -45,6 +46,9 @@ class Descriptions(Part):
         f"The descriptions' share of each frozen text feature. Giving descriptions makes the default {USUAL_WEIGHT}.",
         kind=Real(0, at_most=1),
     )
+
+    def replacements(self) -> Replacements:
+        return Replacements(frozen_features=self.frozen_features)
 
     def frozen_features(self, features: Tensor, described: Tensor) -> Tensor:
         lengths = features.norm(dim=1, keepdim=True)

@@ -3,9 +3,11 @@
 The label has 1 - s on the true class, and the remaining s spread evenly over all the base classes.
 """
 
+from dataclasses import replace
+
 from pretune.kinds import Real
-from pretune.parts.core.arguments import LabelledBatch
-from pretune.parts.core.lazy import Tensor, torch
+from pretune.parts.core.arguments import CrossEntropy, LabelledBatch
+from pretune.parts.core.lazy import torch
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
 
@@ -19,8 +21,8 @@ class LabelSmoothing(Part):
         0.0, "The share of each label that is spread over all the classes.", kind=Real(0, below=1)
     )
 
-    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
-        classes, share = logits.shape[1], self.label_smoothing
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        classes, targets, share = inputs.logits.shape[1], inputs.targets, self.label_smoothing
         if targets.dim() == 1:
             targets = targets[:, None] == torch.arange(classes, device=targets.device)
-        return logits, (1 - share) * targets + share / classes
+        return replace(inputs, targets=(1 - share) * targets + share / classes)

@@ -19,10 +19,10 @@ import math
 from dataclasses import dataclass
 
 from pretune.kinds import Integer, Real
-from pretune.parts.core.arguments import Pace
+from pretune.parts.core.arguments import StepSchedule
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.core.parameter import Condition, Parameter
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import SchedulePart
 
 WARM_UP_RATE, LAST_RATE = 1e-5, 1e-6
 PAST_WARM_UP = Condition("epochs above 1", ("epochs",), lambda params: params["epochs"] > 1)
@@ -33,7 +33,7 @@ _BUDGETS = ("steps_per_shot", "total_steps")
 _BY_EPOCHS = Condition("no steps_per_shot or total_steps", _BUDGETS, lambda params: not any(map(params.get, _BUDGETS)))
 
 
-class Schedule(Part):
+class Schedule(SchedulePart):
     """The parameters of every trained method."""
 
     name = "schedule"
@@ -68,7 +68,7 @@ class Schedule(Part):
     warm_up_rate = Parameter(WARM_UP_RATE, "The learning rate of the first epoch.", when=_BY_EPOCHS, kind=Real(0))
     one_class_batches = Parameter(False, "Fill each batch from one class, if every class has that many shots.")
 
-    def pace(self, labels: Tensor, paced_as: int) -> Pace:
+    def schedule(self, labels: Tensor, paced_as: int) -> StepSchedule:
         if self.total_steps or self.steps_per_shot:
             steps = self.total_steps or self.steps_per_shot * shots_a_class(labels.bincount())
             return _ByBudget(self, labels, math.ceil(steps / self.epochs))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from pretune.features.needs import Needs
 from pretune.kinds import Integer
-from pretune.parts.core.arguments import Towers
+from pretune.parts.core.arguments import Replacements, Towers
 from pretune.parts.core.lazy import Module, Tensor, functional, nn
 from pretune.parts.core.parameter import PROMPTED, Parameter
 from pretune.parts.core.part import Part
@@ -58,6 +58,9 @@ class Tcp(Part):
             nn.Linear(hidden, shape[0] * shape[1]),
             nn.Unflatten(1, shape),
         )
+
+    def replacements(self) -> Replacements:
+        return Replacements(class_vectors=self.class_vectors)
 
     def class_vectors(self, frozen_text: dict[str, Tensor]) -> "OwnVectors":
         from pretune.backbone.text_tower import OwnVectors

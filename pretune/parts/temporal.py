@@ -23,7 +23,7 @@ import math
 
 from pretune.features.needs import Needs
 from pretune.kinds import Integer, Real
-from pretune.parts.core.arguments import Towers
+from pretune.parts.core.arguments import Replacements, Towers
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
 from pretune.parts.core.parameter import TRAINED, VIDEO_HEADS, Condition, Parameter, Params
 from pretune.parts.core.part import Part
@@ -61,6 +61,9 @@ class Temporal(Part):
         blocks = nn.Sequential(*(_block(width) for _ in range(self.temporal_layers)))
         blocks.positions = nn.Parameter(self.temporal_spread * torch.randn(towers.frames, width))
         return blocks
+
+    def replacements(self) -> Replacements:
+        return Replacements(pool=self.pool)
 
     def pool(self, frames: Tensor) -> Tensor:
         """The positions lose their mean, so that training starts at mean pooling whatever their spread."""

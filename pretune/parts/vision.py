@@ -34,15 +34,12 @@ class Vision(Part):
     )
     depth = DEPTH
 
-    def enters_towers(self) -> bool:
-        return True
-
     def check(self, towers: Towers) -> list[str]:
         blocks = towers.image and towers.image.blocks
         return too_deep(self.params, "image", len(blocks.layers)) if blocks else []
 
     def needs(self) -> Needs:
-        return Needs(pixels=True)
+        return Needs(pixels=True, enters_towers=True)
 
 
 class Independent(Vision):

@@ -12,7 +12,7 @@ from pretune.features.sentences import template_sentences
 from pretune.kinds import Text, Value
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.parameter import ALWAYS, UNPROMPTED, VIDEO_HEADS, Condition, Parameter
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import SentencePart
 
 
 def template_parameter(when: Mapping[str, Value] | Condition = ALWAYS) -> Parameter:
@@ -25,7 +25,7 @@ def template_parameter(when: Mapping[str, Value] | Condition = ALWAYS) -> Parame
     )
 
 
-class ZeroShot(Part):
+class ZeroShot(SentencePart):
     """Each class's sentence is the template."""
 
     name = "zeroshot"

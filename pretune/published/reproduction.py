@@ -8,16 +8,16 @@ from statistics import fmean
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
 from pretune.data.sources import dataset_names
-from pretune.parts.core.parameter import Params, same_configuration
+from pretune.decision.groups import GroupSummary, Spread, spread
+from pretune.observer import Observer
+from pretune.parts.core.parameter import Params
 from pretune.published.request import TableRequest, benchmark_name
 from pretune.published.tables import AVERAGE
 from pretune.published.transfer import Transfer
-from pretune.runs.decision.figures import Spread, Standing, spread
-from pretune.runs.naming import settings_text
-from pretune.runs.observer import Observer
+from pretune.results import Score
 from pretune.search import driver
 from pretune.search.results import RunResult, SearchResult
-from pretune.training.scores import Score
+from pretune.store.run import settings_text
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Reproduction:
 def reproduce(
     request: TableRequest, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
 ) -> Reproduction:
-    result, table = driver.search(request.spec, out, tracking_uri, observer, address), request.table
+    result, table = driver.search(request.definition, out, tracking_uri, observer, address), request.table
     # Of the zero-shot baselines, papers give the first: that with the data's own template.
     standings = [each for each in result.table if each.kind == "zeroshot"][:1]
     standings += [each for each in result.table if each.kind == "trial"]
     provenances = [result.provenance]
     if request.targets and result.finished:
-        transfer = Transfer(request.targets, request.spec, tracking_uri or result.tracking_uri, observer)
+        transfer = Transfer(request.targets, request.definition, tracking_uri or result.tracking_uri, observer)
         rows = [*_target_rows(request, result, standings, transfer)]
         provenances += transfer.provenances.values()
     else:
@@ -111,13 +111,13 @@ def _doubts(request: TableRequest, result: SearchResult) -> Iterator[str]:
         yield "The search stopped early, so runs are missing. The same command goes on from here."
 
 
-def _name(request: TableRequest, standing: Standing) -> str:
+def _name(request: TableRequest, standing: GroupSummary) -> str:
     is_cell = standing.kind == "trial"
-    return settings_text(standing.params, request.spec.space.searched or ["method"]) if is_cell else "zero-shot"
+    return settings_text(standing.params, request.definition.space.searched or ["method"]) if is_cell else "zero-shot"
 
 
-def _rows(request: TableRequest, standing: Standing) -> Iterator[Row]:
-    sources = request.spec.settings.sources
+def _rows(request: TableRequest, standing: GroupSummary) -> Iterator[Row]:
+    sources = request.definition.settings.sources
     parts = standing.datasets or {dataset_names(sources)[0]: standing.test}
     scored = [(name, benchmark_name(source), parts[name], None) for name, source in zip(parts, sources, strict=False)]
     average = (AVERAGE, AVERAGE if request.on_the_papers_data else "", standing.test, standing.mean_of_hs)
@@ -131,10 +131,10 @@ def _rows(request: TableRequest, standing: Standing) -> Iterator[Row]:
 
 
 def _target_rows(
-    request: TableRequest, result: SearchResult, standings: list[Standing], transfer: Transfer
+    request: TableRequest, result: SearchResult, standings: list[GroupSummary], transfer: Transfer
 ) -> Iterator[Row]:
-    def is_of(run: RunResult, standing: Standing) -> bool:
-        same = same_configuration(run.params, standing.params) and standing.shots in (None, run.shots)
+    def is_of(run: RunResult, standing: GroupSummary) -> bool:
+        same = run.params == standing.params and standing.shots in (None, run.shots)
         return same and run.state == "complete"
 
     runs = [run for run in (*result.baselines, *result.trials) if any(is_of(run, each) for each in standings)]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pretune.config.spec import Spec, load_spec
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
 from pretune.kinds import spell
 from pretune.published.tables import AVERAGE, PublishedTable, find_table
-from pretune.search.resuming import find_search
+from pretune.search.resolving import resolve
 
 # A result's provenance judges these by what they turn out to be.
 _JUDGED_LATER = ("data", "backbone", "views", "augment", "resize")
@@ -23,42 +24,46 @@ class TableRequest:
     """A published table with the user's changes, resolved into the search that runs it."""
 
     table: PublishedTable
-    spec: Spec
+    definition: Definition
     targets: list[str]
     folder: Path
 
     @classmethod
     def of(cls, name: str, overrides: Mapping[str, object], targets: list[str] | None, out: Path | None = None) -> Self:
         table = find_table(name)
-        spec, folder = find_search(table.file, overrides, [out] if out else [])
-        if spec.settings.sampler != "grid":
-            raise InputError(f"A table is a grid. To search its space, use: pretune search --space tables/{spec.name}")
+        definition, folder = resolve(table.file, overrides, out)
+        if definition.settings.sampler != "grid":
+            raise InputError(
+                f"A table is a grid. To search its space, use: pretune search --space tables/{definition.name}"
+            )
         if targets and not table.targets:
             raise InputError(f"--target is for the tables that score prompts on other data, and {name} does not.")
-        if table.targets and spec.settings.sources[1:]:
+        if table.targets and definition.settings.sources[1:]:
             raise InputError(f"{name} trains on one data set. Give one --data, and the others as --target.")
-        request = cls(table, spec, [*dict.fromkeys(targets or table.targets)], folder)
-        for source in (*spec.settings.sources, *request.targets):  # now, and not after hours of training
+        request = cls(table, definition, [*dict.fromkeys(targets or table.targets)], folder)
+        for source in (*definition.settings.sources, *request.targets):  # now, and not after hours of training
             find_source(source)
         return request
 
     @property
-    def as_published(self) -> Spec:
-        return load_spec(self.table.file, {})
+    def as_published(self) -> Definition:
+        return load_definition(self.table.file, {})
 
     @property
     def on_the_papers_data(self) -> bool:
         """Whether an average over the data sets is over the same ones as the paper's."""
-        return sorted(map(benchmark_name, self.spec.settings.sources)) == sorted(self.as_published.settings.sources)
+        return sorted(map(benchmark_name, self.definition.settings.sources)) == sorted(
+            self.as_published.settings.sources
+        )
 
     @property
     def has_the_papers_figures(self) -> bool:
         """Whether the paper ran this very list of data sets, or gives figures for each of them apart."""
-        ours = set(map(benchmark_name, self.spec.settings.sources))
+        ours = set(map(benchmark_name, self.definition.settings.sources))
         return self.on_the_papers_data or ours <= self.table.figures.keys() - {AVERAGE}
 
     def changes(self) -> Iterator[str]:
-        theirs, ours = self.as_published.identity(), self.spec.identity()
+        theirs, ours = self.as_published.identity(), self.definition.identity()
         if ours["precision"] == "float32":  # never less exact than what the papers used
             ours["precision"] = theirs["precision"]
         for key in {**theirs, **ours}:

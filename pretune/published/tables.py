@@ -17,7 +17,7 @@ from typing import Any
 
 from pretune.config.layers import SHIPPED
 from pretune.errors import InputError, suggest
-from pretune.training.scores import Score
+from pretune.results import Score
 
 AVERAGE = "average"
 

@@ -1,6 +1,6 @@
 """Values as they appear in tables."""
 
-from pretune.training.scores import Score
+from pretune.results import Score
 
 UNTRAINED = "* The prompt was never trained on this class."
 SCORE_HEADINGS = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}

@@ -10,8 +10,8 @@ from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES, percent
 from pretune.report.tables import printable, table
 
 if TYPE_CHECKING:
-    from pretune.comparing.differences import Difference
     from pretune.comparing.driver import HeadToHead, Side
+    from pretune.decision.comparison import Comparison
 
 
 def comparison_summary(result: "HeadToHead", first: str, second: str) -> Iterator[RenderableType]:
@@ -50,7 +50,7 @@ def _findings(result: "HeadToHead") -> Iterator[str]:
         )
 
 
-def _row(name: str, each: "Difference") -> list[str]:
+def _row(name: str, each: "Comparison") -> list[str]:
     return [name, percent(each.a), percent(each.b), f"{each.difference:+.1f}", f"{each.low:+.1f} to {each.high:+.1f}"]
 
 

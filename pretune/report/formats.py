@@ -5,9 +5,9 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
+from pretune.decision.groups import Spread
 from pretune.report.sheets import Cell, Number, Sheet, cell_text
 from pretune.report.tables import printable, spreadsheet_text
-from pretune.runs.decision.figures import Spread
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
 _LATEX = str.maketrans(

@@ -7,6 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.config.space import Space
+from pretune.decision.search import Search
+from pretune.decision.verdict import Verdict
 from pretune.report import wording
 from pretune.report.arms import arms_caption, arms_sheet
 from pretune.report.cells import percent
@@ -15,17 +17,14 @@ from pretune.report.runs import heading, objective, ruled_out_remarks, ruled_out
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
 from pretune.report.spaces import is_edited, outside_remarks, whole_space
 from pretune.report.tables import printable, table
-from pretune.runs.decision.verdict import Verdict
-from pretune.runs.naming import brief, settings_text
-from pretune.runs.records import Record, fitted, ranked
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5
 _HALVES = (">Test\nBase", ">Test\nNew", ">Test\nH", ">Test\nAll")
 _ALL_CLASSES = (">Test\nbalanced", ">Test\naccuracy")
 
 
-def summary(search: StoredSearch, *, exhausted: bool = False) -> Iterator[RenderableType]:
+def summary(search: Search, *, exhausted: bool = False) -> Iterator[RenderableType]:
     verdict, space = search.verdict, whole_space(search)
     yield terminal_table(datasets_sheet(search.table, space)) if search.table else _leaders(search, space)
     yield _paragraph([*_remarks(search, exhausted), *wording.stamp(search)])
@@ -61,7 +60,7 @@ def _paragraph(lines: list[str]) -> Text:
     return Text("\n" + "\n".join(map(printable, lines)))
 
 
-def _conclusion(search: StoredSearch, verdict: Verdict) -> Iterator[str]:
+def _conclusion(search: Search, verdict: Verdict) -> Iterator[str]:
     best = verdict.best
     comparisons = [f"  {wording.comparison_text(each, verdict)}" for each in verdict.comparisons]
     is_classifier = len(search.qualities) == 1
@@ -75,8 +74,8 @@ def _conclusion(search: StoredSearch, verdict: Verdict) -> Iterator[str]:
     yield from wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
 
 
-def _leaders(search: StoredSearch, space: Space) -> Table:
-    leaders, chosen = ranked(search.records)[:_LEADERS], search.chosen
+def _leaders(search: Search, space: Space) -> Table:
+    leaders, chosen = ranked(search.runs)[:_LEADERS], search.chosen
     leaders += [chosen] if chosen and chosen not in leaders else []
     val = ">" + heading(search).replace(" ", "\n")
     grid = table(["Run", val, *(_ALL_CLASSES if search.on_all_classes else _HALVES), "Settings"])
@@ -90,20 +89,20 @@ def _leaders(search: StoredSearch, space: Space) -> Table:
     return grid
 
 
-def _ended(search: StoredSearch, role: str) -> list[Record]:
-    return [record for record in search.current if record.role == role and record.state != "running"]
+def _ended(search: Search, role: str) -> list[Run]:
+    return [run for run in search.current if run.role == role and run.state != "running"]
 
 
-def _scores(run: Record, search: StoredSearch) -> tuple[float | None, ...]:
-    outcome = (fitted(run, search.records) or run).outcome
-    if not outcome:
+def _scores(run: Run, search: Search) -> tuple[float | None, ...]:
+    result = (fitted(run, search.runs) or run).result
+    if not result:
         return (None,) * (1 + len(_ALL_CLASSES if search.on_all_classes else _HALVES))
     if search.on_all_classes:
-        return objective(run), outcome.balanced.test if outcome.balanced else None, outcome.test.base
-    return objective(run), outcome.test.base, outcome.test.new, outcome.test.h, outcome.test.all
+        return objective(run), result.balanced.test if result.balanced else None, result.test.base
+    return objective(run), result.test.base, result.test.new, result.test.h, result.test.all
 
 
-def _remarks(search: StoredSearch, exhausted: bool) -> Iterator[str]:
+def _remarks(search: Search, exhausted: bool) -> Iterator[str]:
     yield f"Trials: {states_text(search)}." + (" Every configuration in the space has run." if exhausted else "")
     if is_edited(search):
         yield f"They are from {len(search.manifest.spaces)} versions of the space, which the report lists."
@@ -116,7 +115,7 @@ def _remarks(search: StoredSearch, exhausted: bool) -> Iterator[str]:
         yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
-def _label(run: Record) -> str:
+def _label(run: Run) -> str:
     if run.role == "baseline":
         return "zero-shot" if run.params["method"] == "zeroshot" else f"{run.params['method']} defaults"
     return "linear probe" if run.role == "probe" else f"{run.role} {run.number}"

@@ -10,7 +10,7 @@ from typing import TextIO
 from rich.console import RenderableType
 from rich.text import Text
 
-from pretune.inference.predictions import Prediction, Question
+from pretune.inference.predictions import Prediction, PredictOptions
 from pretune.kinds import spell
 from pretune.report.cells import UNTRAINED, marked, percent
 from pretune.report.tables import spreadsheet_text, table
@@ -37,9 +37,9 @@ def prediction_table(rows: Rows, top: int, untrained: list[str]) -> Iterator[Ren
         yield Text("\n" + "\n".join(notes))
 
 
-def write_csv(rows: Rows, question: Question, file: TextIO, *, is_calibrated: bool) -> None:
+def write_csv(rows: Rows, options: PredictOptions, file: TextIO, *, is_calibrated: bool) -> None:
     """Without calibration or a `top`, the columns after the probabilities would say nothing more."""
-    names, top = question.names, question.top
+    names, top = options.names, options.top
     of_ranks = (f"{column}_{rank}" for rank in range(1, min(top or 0, len(names)) + 1) for column in ("label", "p"))
     last = ["confidence", "unknown"] if is_calibrated or top else []
     writer = csv.writer(file, lineterminator="\n")

@@ -2,7 +2,7 @@
 
 from pretune.published.reproduction import Row
 from pretune.report.sheets import Cell, Sheet
-from pretune.training.scores import Score
+from pretune.results import Score
 
 
 def reproduction_sheet(rows: list[Row]) -> Sheet:

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import fmean
 
-from pretune.parts.core.parameter import same_configuration
+from pretune.decision.comparison import compare
+from pretune.decision.confirmation import confirmation_runs, finished_confirmation
+from pretune.decision.groups import GroupSummary
+from pretune.decision.search import Search
 from pretune.report.cells import percent
 from pretune.report.runs import RULED_OUT, heading, metric, objective, state_of, tested
 from pretune.report.sheets import Cell, Sheet, signed
-from pretune.runs.decision.confirmation import confirmation_runs, finished_confirmation
-from pretune.runs.decision.figures import Standing
-from pretune.runs.naming import subject
-from pretune.runs.records import Record, ranked
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, ranked, subject
 
 _SPLITS = {"val": "validation", "test": "test"}
 
@@ -20,17 +18,17 @@ _SPLITS = {"val": "validation", "test": "test"}
 class Reruns:
     """Sets each of them against its configuration's run in the search, and against the best's on the same seed."""
 
-    def __init__(self, search: StoredSearch) -> None:
+    def __init__(self, search: Search) -> None:
         self._search, verdict = search, search.verdict
         self._ended = [run for run in confirmation_runs(search.current) if state_of(run) not in ("running", RULED_OUT)]
         groups = finished_confirmation(search.current, search.leaders) if verdict and verdict.confirmed else []
         counted = {run.number for group in groups for run in group}
         self.uncounted = [run for run in self._ended if run.number not in counted]
         self._names = {each.trial: each.name for each in verdict.standings if each.kind == "trial"} if verdict else {}
-        self._trials = {trial.number: trial for trial in ranked(search.records)}
+        self._trials = {trial.number: trial for trial in ranked(search.runs)}
 
     def sheet(self) -> Sheet:
-        def row(run: Record) -> list[Cell]:
+        def row(run: Run) -> list[Cell]:
             cells: list[Cell] = [self._name(run), run.seed, run.state]
             for split in _SPLITS:
                 change = self._change(run, split)
@@ -63,13 +61,13 @@ class Reruns:
                 yield f"From the search to the rerun, {self._score_name(split)} changed by {extent} points."
                 return
 
-    def _reversals(self, best: Standing) -> Iterator[str]:
+    def _reversals(self, best: GroupSummary) -> Iterator[str]:
         """Compare over all the fresh seeds that both have had, those in the verdict included."""
         complete = [run for run in self._ended if run.state == "complete"]
-        ours = {run.draw: run for run in complete if same_configuration(run.params, best.params)}
-        pairs_by_rival = defaultdict[str, list[tuple[Record, Record]]](list)
+        ours = {run.draw: run for run in complete if run.params == best.params}
+        pairs_by_rival = defaultdict[str, list[tuple[Run, Run]]](list)
         for run in complete:
-            if run.draw in ours and not same_configuration(run.params, best.params):
+            if run.draw in ours and run.params != best.params:
                 pairs_by_rival[self._name(run)].append((run, ours[run.draw]))
         uncounted = {run.number for run in self.uncounted}
         for rival, pairs in pairs_by_rival.items():
@@ -78,34 +76,31 @@ class Reruns:
                 seeds = "the one fresh seed" if len(pairs) == 1 else f"the {len(pairs)} fresh seeds"
                 yield f"On {seeds} that both have had, {rival} is ahead of {best.name} {' and '.join(leads)}."
 
-    def _leads(self, pairs: list[tuple[Record, Record]]) -> Iterator[str]:
+    def _leads(self, pairs: list[tuple[Run, Run]]) -> Iterator[str]:
         for split in _SPLITS:
-            differences = [self._difference(theirs, ours, split) for theirs, ours in pairs]
-            lead = fmean([each for each in differences if each is not None] or [0])
-            if float(percent(lead)) > 0:
+            scores = [(self._score(theirs, split), self._score(ours, split)) for theirs, ours in pairs]
+            both = [(theirs, ours) for theirs, ours in scores if theirs is not None and ours is not None]
+            if both and float(percent(lead := compare([], split, scores=both).difference)) > 0:
                 yield f"by {percent(lead)} in {self._score_name(split)}"
 
-    def _change(self, run: Record, split: str) -> float | None:
+    def _change(self, run: Run, split: str) -> float | None:
         original = self._original(run)
-        return self._difference(run, original, split) if original else None
+        now, then = self._score(run, split), self._score(original, split) if original else None
+        return None if now is None or then is None else now - then
 
-    def _difference(self, run: Record, other: Record, split: str) -> float | None:
-        ours, theirs = self._score(run, split), self._score(other, split)
-        return None if ours is None or theirs is None else ours - theirs
-
-    def _original(self, run: Record) -> Record | None:
+    def _original(self, run: Run) -> Run | None:
         if run.source is not None:
             return self._trials[run.source]
         baselines = (record for record in self._search.current if record.role == "baseline")
-        return next((each for each in baselines if same_configuration(each.params, run.params)), None)
+        return next((each for each in baselines if each.params == run.params), None)
 
-    def _score(self, run: Record, split: str) -> float | None:
-        if not run.outcome:
+    def _score(self, run: Run, split: str) -> float | None:
+        if not run.result:
             return None
         return objective(run) if split == "val" else tested(run, self._search)
 
     def _score_name(self, split: str) -> str:
         return f"{_SPLITS[split]} {metric(self._search, split)}"
 
-    def _name(self, run: Record) -> str:
+    def _name(self, run: Run) -> str:
         return self._names.get(run.source) or subject(run)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pretune.config.space import Space
+from pretune.decision.groups import Figures, GroupSummary, Spread
+from pretune.decision.verdict import Verdict
 from pretune.report.cells import SCORE_HEADINGS, percent
-from pretune.runs.decision.figures import Figures, Spread, Standing
-from pretune.runs.decision.verdict import Verdict
-from pretune.runs.naming import settings_text
+from pretune.store.run import settings_text
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def signed(points: float) -> Number:
     return Number(stored, f"{stored:+.1f}")
 
 
-def is_numbered(standing: Standing) -> bool:
+def is_numbered(standing: GroupSummary) -> bool:
     """Tell whether a trial is known only by its number. With an equal budget, each value's best has that name."""
     return standing.name == f"trial {standing.trial}"
 
@@ -75,7 +75,7 @@ def standings_sheet(verdict: Verdict, space: Space) -> Sheet:
     return Sheet(["Configuration", "Runs", val, *tests, "Settings"], rows)
 
 
-def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
+def datasets_sheet(standings: list[GroupSummary], space: Space) -> Sheet:
     """Return test scores as papers give them: a row for each configuration on each data set, and for its average."""
     balanced, several = any(each.test.balanced for each in standings), any(each.datasets for each in standings)
     shots = len({each.shots for each in standings} - {None}) > 1
@@ -83,7 +83,7 @@ def datasets_sheet(standings: list[Standing], space: Space) -> Sheet:
     wanted = {"Shots": shots, "Data": several, "Mean of Hs": several}
     headings = [name for name in ("Configuration", "Shots", "Data", "Runs", *scores) if wanted.get(name, True)]
 
-    def rows(each: Standing) -> Iterator[list[Cell]]:
+    def rows(each: GroupSummary) -> Iterator[list[Cell]]:
         name = (settings_text(each.params, space.searched) if is_numbered(each) else "") or each.name
         parts: list[tuple[str, Figures, float | None]] = [(data, part, None) for data, part in each.datasets.items()]
         for data, part, mean_of_hs in [*parts, ("average", each.test, each.mean_of_hs)]:

@@ -4,33 +4,33 @@ from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from pretune.config.space import Choice, Dimension, Range, Space
+from pretune.decision.search import Search
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
-from pretune.runs.naming import settings_text
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import settings_text
 
 
-def is_edited(search: StoredSearch) -> bool:
-    return len(search.manifest.space_versions) > 1
+def is_edited(search: Search) -> bool:
+    return len(search.manifest.spaces) > 1
 
 
-def documents(search: StoredSearch) -> list[dict[str, Any]]:
+def documents(search: Search) -> list[dict[str, Any]]:
     """Return each version's parameters, with the backbone or the augmentation that only later became a choice."""
-    return [search.manifest.unvaried | version.parameters for version in search.manifest.space_versions]
+    return [search.manifest.unvaried | version.parameters for version in search.manifest.spaces]
 
 
-def whole_space(search: StoredSearch) -> Space:
+def whole_space(search: Search) -> Space:
     """Return a space that searches whatever any version searched or any edit changed, over all the values it had."""
     if not is_edited(search):
         return search.space
     versions = [*map(Space.of_document, reversed(documents(search)))]
-    trials = [record.params for record in search.records if record.role == "trial"]
+    trials = [run.params for run in search.runs if run.role == "trial"]
     names = dict.fromkeys(name for version in versions for name in (*version.searched, *version.fixed))
     searched = {name: _covering(name, versions, trials) for name in names if _has_varied(name, versions)}
     return Space({name: value for name, value in search.space.fixed.items() if name not in searched}, searched)
 
 
-def given_up(params: Params, search: StoredSearch) -> list[str]:
+def given_up(params: Params, search: Search) -> list[str]:
     """Return the parameters whose values in this configuration an edit has taken out of the space."""
     if not is_edited(search):
         return []
@@ -39,7 +39,7 @@ def given_up(params: Params, search: StoredSearch) -> list[str]:
     return [each for each in given if not space.holds(each, params[each])]
 
 
-def outside_remarks(name: str, params: Params, search: StoredSearch) -> Iterator[str]:
+def outside_remarks(name: str, params: Params, search: Search) -> Iterator[str]:
     if outside := given_up(params, search):
         yield f"The latest version of the space no longer holds {name}, which has {settings_text(params, outside)}."
 

@@ -3,34 +3,25 @@
 from collections.abc import Collection, Iterator
 
 from pretune.config.settings import Settings
+from pretune.decision.quality import Estimate, Quality
+from pretune.decision.search import Search
+from pretune.decision.verdict import Rivalry, Verdict
 from pretune.errors import some
 from pretune.report.cells import SCORE_NAMES, percent
 from pretune.report.sheets import cell_text, signed
-from pretune.runs.decision.quality import Estimate, Quality
-from pretune.runs.decision.verdict import Comparison, Verdict
-from pretune.runs.precisions import precision_remarks
-from pretune.runs.stored import StoredSearch
-
-_SELECTION = {
-    "val": "Chosen on validation images of all the classes (select_on: val).",
-    "base": "Chosen on validation images of the base classes, without any new class (select_on: base).",
-    "base_folds": "Chosen on folds of the base classes, without any new class (select_on: base_folds).",
-    "cross_validation": "Chosen by cross-validation, in which no test image had a say (select_on: cross_validation).",
-    "none": "Nothing was chosen (select_on: none).",
-}
 
 
 def selection(settings: Settings) -> str:
     if isinstance(settings.shots, list):
         return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
-    return _SELECTION[settings.select_on]
+    return f"{settings.validation.statement} (select_on: {settings.select_on})."
 
 
-def stamp(search: StoredSearch) -> list[str]:
+def stamp(search: Search) -> list[str]:
     """Return what must go wherever these results go."""
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
-    return [selection(settings), *objective, *precision_remarks(search.current), *search.manifest.provenance.remarks()]
+    return [selection(settings), *objective, *search.precision_remarks, *search.manifest.provenance.remarks()]
 
 
 def seeds_text(verdict: Verdict) -> str:
@@ -95,7 +86,7 @@ def in_groups(estimate: Estimate) -> str:
     return f" in {estimate.groups:,} group{'s' * (estimate.groups > 1)}" if estimate.groups < estimate.images else ""
 
 
-def comparison_text(comparison: Comparison, verdict: Verdict) -> str:
+def comparison_text(comparison: Rivalry, verdict: Verdict) -> str:
     start = f"Against {comparison.rival}: {signed(comparison.difference)}"
     if comparison.low is None or comparison.high is None:
         return f"{start}, with too little to tell it from noise."

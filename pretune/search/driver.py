@@ -1,9 +1,9 @@
-"""A whole search, from a spec to its result."""
+"""The one flow: open, prepare, and do the stages that are owed. A training is a search with one run and no manifest."""
 
 import errno
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,142 +11,148 @@ from pathlib import Path
 from pretune.cache import cache_in_use
 from pretune.cluster.executor import RayExecutor
 from pretune.cluster.joined_ray import check_address
-from pretune.config.spec import Spec
-from pretune.data.sources import dataset_names
-from pretune.errors import InputError
+from pretune.config.definition import Definition
+from pretune.config.keys import apart_from
+from pretune.decision.plan import owed, runs_left
+from pretune.decision.search import Search
+from pretune.errors import InputError, cause_of
 from pretune.kinds import spell
+from pretune.observer import Observer
 from pretune.paths import user_path
-from pretune.runs.editing import space_changes
-from pretune.runs.folder import LOG_FILE, SearchFolder
-from pretune.runs.foreign import check_folder
-from pretune.runs.observer import Observer
-from pretune.runs.records import Manifest
-from pretune.runs.stored import StoredSearch
-from pretune.search.mending import is_winner_damaged, reopen_damaged_winner
-from pretune.search.plan import planned_trials
+from pretune.search.inputs import Inputs
+from pretune.search.place import Place, is_winner_damaged
 from pretune.search.preparation import announce_device
 from pretune.search.queue import SearchQueue
-from pretune.search.results import SearchResult
-from pretune.search.resuming import continuing, left_behind
-from pretune.search.rounds import Round
-from pretune.search.stages import Stages
-from pretune.search.variants import Variants
+from pretune.search.results import RunResult, SearchResult
+from pretune.search.single import TrainingFolder, TrainingQueue
+from pretune.search.workshop import Workshop
+from pretune.store.folder import LOG_FILE
+from pretune.store.run import Run, subject
 from pretune.tracking.buffered import BufferedTracker
-from pretune.tracking.store import check_own_store, folder_uri
+from pretune.tracking.runs import create_run, describe, log_run
+from pretune.tracking.store import Store, check_own_store, connect, folder_uri, without_password
 from pretune.training.execution import Executor
+from pretune.training.in_process import InProcessExecutor
+
+_UNLOGGED = ("objective", "max_gflops", "sampler", "asha", "seeds", "distinct_leaders")
 
 
 def search(
-    spec: Spec,
+    definition: Definition,
     out: Path | None,
     tracking_uri: str | None,
     observer: Observer,
     address: str | None = None,
     executor: Executor | None = None,
 ) -> SearchResult:
-    """Run, resume or extend a search, on Ray unless another `executor` is given.
+    """Do whatever a folder still owes to a definition, on Ray unless another `executor` is given.
 
     Ray is not needed until the data and the backbone have proved good.
     """
-    deadline = time.monotonic() + (spec.settings.time_limit or math.inf)
-    latest = Round.latest(spec, user_path(out or spec.default_folder()))
-    folder = latest.folder
-    folder.check_unused()
-    if earlier := latest.manifest():
-        folder.check_settings(spec.identity(), earlier)
-        spec = continuing(spec, earlier, folder.records())
-    _check_rounds(spec, latest, earlier)
+    deadline = time.monotonic() + (definition.settings.time_limit or math.inf)
+    path = user_path(out or definition.default_folder())
+    place = Place.latest(definition.settings, path)
+    definition, is_resumed = place.admitted(definition), bool(place.manifest())
+    tracker = _checked_tracker(definition, path, tracking_uri, address, observer)
+    inputs = Inputs(definition, observer, place.listings())
+    ray = RayExecutor(inputs.definition, address, path / LOG_FILE, observer)
+
+    with _naming_a_full_disk(path), place.folder.locked(), cache_in_use(), ray:
+        place, begun = Place.latest(definition.settings, path).entered(inputs, observer)
+        inputs.serve(begun)
+        workshop = Workshop(inputs, observer, executor or ray, ray if address else None)
+        begun = workshop.in_one_precision(begun)
+        workshop.encode(begun.settings.draws)
+        place.save(begun)  # only now, so that a start that was given up during the long encoding binds nobody
+        keepers = [place.storage.send] if place.storage else []
+        queue = SearchQueue(begun, inputs.fill, keepers, [observer.update, tracker.update], observer.note, deadline)
+        observer.begin(queue.search)
+        with tracker.following(lambda: queue.search) as open_mlflow:
+            _run(queue, workshop, observer, open_mlflow)
+        _note_extent(begun, queue, observer, is_resumed=is_resumed)
+        if is_winner_damaged(ended := queue.search):
+            raise InputError(f"The winner's prompt in {path} is damaged. The same command trains that run again.")
+    return SearchResult.of(ended, tracker)
+
+
+def train(definition: Definition, out: Path | None, tracking_uri: str | None, observer: Observer) -> RunResult:
+    """Train one configuration in this process. It replaces an earlier one in its folder, and any failure is raised."""
+    method = definition.registry.configure(definition.space.fixed)["method"]
+    folder = TrainingFolder.checked(user_path(out or replace(definition, name=method).default_folder()))
+    store = connect(tracking_uri) if tracking_uri else None
+    announce_device(definition.settings, observer)
+    inputs = Inputs(definition, observer)
+    begun = Search(folder, inputs.manifest(), [], registry=definition.registry, is_a_search=False)
+
+    with folder.locked(), cache_in_use():
+        queue = TrainingQueue(begun, inputs.fill, [], [observer.update], observer.note)
+        _run(queue, Workshop(inputs, observer, InProcessExecutor(gpu=definition.settings.may_use_gpu)), observer)
+    [run] = queue.finished
+    run_id = _logged(store, queue.search, run, observer) if store else None
+    return RunResult.of(run, folder, lambda *_: run_id)
+
+
+def _run(
+    queue: SearchQueue, workshop: Workshop, observer: Observer, open_mlflow: Callable[[], None] = lambda: None
+) -> None:
+    """A classifier's untrained runs wait for neither Ray nor MLflow."""
+    for stage in queue.stages():
+        if not stage.is_untrained:
+            open_mlflow()
+        if stage.title:
+            observer.stage(stage.title)
+        workshop.do(stage, queue)
+        if stage.is_untrained and queue.search.best and runs_left(queue.search)["trial"]:
+            observer.stage("A classifier is ready to use. Stopping from here on leaves the best so far.")
+
+
+def _checked_tracker(
+    definition: Definition, path: Path, tracking_uri: str | None, address: str | None, observer: Observer
+) -> BufferedTracker:
+    """Refuse a store, a cluster or a device that cannot be used, before anything slow is loaded."""
     if not tracking_uri:
-        check_own_store("pretune search", folder.path)
+        check_own_store("pretune search", path)
     if address:
         check_address(address)
     else:
-        announce_device(spec.settings, observer)
-    tracker = BufferedTracker(tracking_uri or folder_uri(folder.path), observer)
+        announce_device(definition.settings, observer)
+    tracker = BufferedTracker(tracking_uri or folder_uri(path), observer)
     if tracking_uri:
         tracker.connect()
-    variants = Variants(spec, observer, latest.listings())
-    spec = variants.spec
-    ray = RayExecutor(spec, address, folder.path / LOG_FILE, observer)
-
-    with _naming_a_full_disk(folder), folder.locked(), cache_in_use(), ray:
-        current, manifest = Round.latest(spec, folder.path).entered(variants, observer)
-        folder, storage = current.folder, current.storage
-        records = reopen_damaged_winner(StoredSearch(folder, manifest, folder.records_under(manifest)), observer)
-        variants.admit(left_behind(spec, manifest, records))
-        variants.first.rename(manifest.datasets)
-        _note_edit(earlier, manifest, observer)
-        manifest = replace(manifest, planned=planned_trials(spec, variants.fill, records))
-        stages = Stages(variants, observer, executor or ray, ray if address else None)
-        manifest = stages.settle_precision(manifest, records)
-        stages.encode(spec.settings.draws)
-        # Only now, so that a start that was given up during the long encoding binds nobody.
-        folder.save_manifest(manifest, variants.first.listings())
-        if storage:
-            storage.send_manifest()
-        keepers = [storage.send] if storage else []
-        watchers = [observer.update, tracker.update]
-        queue = SearchQueue(spec, folder, manifest, variants.fill, keepers, watchers, observer.note, deadline)
-        observer.begin(StoredSearch(folder, manifest, queue.records))
-        stages.open(queue)
-        observer.stage("Opening MLflow")
-        status = "FAILED"
-        try:
-            tracker.open(StoredSearch(folder, manifest, queue.records))
-            stages.run(queue)
-            extent = "equal_time" if spec.settings.equal_time else "--trials"
-            if not stages.has_trained and not queue.remaining:
-                more = "" if spec.settings.sampler == "grid" else f" A larger {extent} extends the search."
-                observer.note(f"{folder.path} already holds every trial asked for.{more}")
-            for given in queue.sampling.unrun if earlier else ():
-                observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise {extent}.")
-            if any((run.role, run.state) == ("trial", "complete") for run in queue.records):
-                status = "FINISHED"
-        except KeyboardInterrupt:
-            status = "KILLED"
-            raise
-        finally:
-            stored = StoredSearch(folder, manifest, queue.records)
-            tracker.close(stored, status)
-        if is_winner_damaged(stored):
-            raise InputError(
-                f"The winner's prompt in {folder.path} is damaged. The same command trains that run again."
-            )
-    return SearchResult.of(stored, tracker, exhausted=queue.sampling.exhausted, finished=not queue.remaining)
+    return tracker
 
 
-def _check_rounds(spec: Spec, latest: Round, manifest: Manifest | None) -> None:
-    """Refuse to overwrite others' files, in this round and in the one that changed data would begin."""
-    names = dataset_names(spec.settings.sources)
-    rounds = [(latest, manifest.datasets if manifest else names)]
-    if manifest and spec.settings.cross_validates:
-        rounds.append((Round.of(spec, latest.folder.next_round()), names))
-    for each, datasets in rounds:
-        check_folder(each.folder, datasets, each.storage)
-        if each.storage:
-            each.storage.check_replaceable(datasets)
+def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_resumed: bool) -> None:
+    settings = begun.settings
+    extent = "equal_time" if settings.equal_time else "--trials"
+    if not owed(begun):
+        more = "" if settings.sampler == "grid" else f" A larger {extent} extends the search."
+        observer.note(f"{begun.folder.path} already holds every trial asked for.{more}")
+    for given in queue.sampling.unrun if is_resumed else ():
+        observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise {extent}.")
 
 
-def _note_edit(earlier: Manifest | None, manifest: Manifest, observer: Observer) -> None:
-    if (
-        earlier
-        and earlier.round == manifest.round
-        and (changes := space_changes(earlier.parameters, manifest.parameters))
-    ):
-        observer.note(
-            f"This is version {len(manifest.spaces)} of the space: {'; '.join(changes)}. "
-            "Earlier trials stay, inform the sampler, and can still win."
-        )
+def _logged(store: Store, training: Search, run: Run, observer: Observer) -> str | None:
+    manifest, run_id = training.manifest, None
+    settings = {key: value for key, value in manifest.shaping_settings.items() if not key.startswith(_UNLOGGED)}
+    try:
+        run_id = create_run(store, run, subject(run), {})
+        describe(store, run_id, training.definition.as_document(), manifest, apart_from(run.params, settings))
+        log_run(store, run_id, run, training.folder.prompt_path(run))
+    except Exception as error:  # whatever MLflow raises, the result must still reach the user
+        cause = without_password(cause_of(error))
+        observer.note(f"MLflow failed ({cause}). The result is safe in {training.folder.path}.")
+    return run_id
 
 
 @contextmanager
-def _naming_a_full_disk(folder: SearchFolder) -> Iterator[None]:
+def _naming_a_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise OSError(
-            f"The disk of {folder.path}, or that of the temporary folder, is full. Make room, and the same command "
+            f"The disk of {path}, or that of the temporary folder, is full. Make room, and the same command "
             "resumes. Finished trials are saved."
         ) from error

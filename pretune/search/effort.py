@@ -22,5 +22,5 @@ def effort(params: Params, registry: Registry) -> float:
     steps = given or params["epochs"] * (_SHOTS // batch)
     parts = registry.parts_of(params)
     text = (_NAME_TOKENS + (params.get("context_length") or 4)) * (batch if parts.having(Part.fuse) else 1)
-    through_tower = params.get("vision", "none") != "none" or bool(parts.having(Part.changes))
+    through_tower = params.get("vision", "none") != "none" or bool(parts.replacements.changes)
     return float(steps * (text + through_tower * batch * _IMAGE_TOKENS))

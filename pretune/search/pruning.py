@@ -5,24 +5,24 @@ from collections import defaultdict
 import numpy as np
 
 from pretune.config.settings import Settings
-from pretune.runs.records import Record
-from pretune.runs.rungs import rung_objectives
+from pretune.decision.budget import rung_objectives
+from pretune.store.run import Run
 
 
 class Asha:
     """A trial passes a rung if it would be among the best 1 / `reduction` of those that reached it earlier."""
 
-    def __init__(self, settings: Settings, earlier: list[Record]) -> None:
+    def __init__(self, settings: Settings, earlier: list[Run]) -> None:
         """The curves of runs that were interrupted must end at their checkpoints."""
         self._percentile = 100 * (1 - 1 / settings.reduction)
         self._objectives = defaultdict[int, dict[int, float]](dict)
         """By rung, and then by trial."""
         self._decisions: dict[tuple[int, int], bool] = {}
-        for record in earlier:
-            if record.state == "failed":
+        for run in earlier:
+            if run.state == "failed":
                 continue
-            for rung, objective in rung_objectives(record, settings).items():
-                self.passes(record.number, rung, objective)
+            for rung, objective in rung_objectives(run, settings).items():
+                self.passes(run.number, rung, objective)
 
     def passes(self, trial: int, rung: int, objective: float) -> bool:
         """A trial that comes to a rung again, after its worker died, gets the same answer."""

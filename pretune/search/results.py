@@ -7,16 +7,16 @@ from typing import Self
 
 from pretune.data.draw import Shots
 from pretune.data.provenance import Provenance
+from pretune.decision.groups import GroupSummary
+from pretune.decision.plan import owed
+from pretune.decision.quality import Quality
+from pretune.decision.search import Search
+from pretune.decision.verdict import Verdict
 from pretune.parts.core.parameter import Params
-from pretune.runs.decision.figures import Standing
-from pretune.runs.decision.quality import Quality
-from pretune.runs.decision.verdict import Verdict
-from pretune.runs.folder import SearchFolder
-from pretune.runs.records import Record, fitted
-from pretune.runs.stored import StoredSearch
+from pretune.results import Balanced, Cost, Score
+from pretune.store.folder import SearchFolder
+from pretune.store.run import Run, fitted
 from pretune.tracking.buffered import BufferedTracker
-from pretune.training.history import Cost
-from pretune.training.scores import Balanced, Score
 
 
 @dataclass(frozen=True)
@@ -86,45 +86,43 @@ class RunResult:
     chosen: dict[str, float]
     """What its parameters that were `auto` came to. With several data sets, each one's prompt has its own."""
     seconds: float | None
-    """Its own training time, with its part of any shared pass. It is `null` for a probe, and for a run of a release
-    that did not time it.
-    """
+    """Its own training time, with its part of any shared pass. It is `null` if it was not timed, as a probe is not."""
     space: int
     """The version of the search's space under which it started, counted from 1."""
 
     @classmethod
-    def of(cls, record: Record, folder: SearchFolder, run_id: Callable[[Record, str | None], str | None]) -> Self:
-        outcome = record.outcome
+    def of(cls, run: Run, folder: SearchFolder, run_id: Callable[[Run, str | None], str | None]) -> Self:
+        result = run.result
         parts = {
             name: DatasetResult(
-                each.val, each.test, each.balanced, _text(folder.prompt_path(record, name)), run_id(record, name)
+                each.val, each.test, each.balanced, _text(folder.prompt_path(run, name)), run_id(run, name)
             )
-            for name, each in record.datasets.items()
+            for name, each in run.datasets.items()
         }
         return cls(
-            record.role,
-            record.number,
-            record.state,
-            record.params,
-            record.seed,
-            record.shots,
-            record.source,
-            record.epochs,
-            outcome.val if outcome else Score(),
-            outcome.test if outcome else Score(),
-            outcome.balanced if outcome else None,
-            round(outcome.objective, 2) if outcome else None,
+            run.role,
+            run.number,
+            run.state,
+            run.params,
+            run.seed,
+            run.shots,
+            run.source,
+            run.epochs,
+            result.val if result else Score(),
+            result.test if result else Score(),
+            result.balanced if result else None,
+            round(result.objective, 2) if result else None,
             parts,
-            outcome.provenance if outcome else None,
-            outcome.trainable_parameters if outcome else None,
-            outcome.cost if outcome else None,
-            outcome.views if outcome else None,
-            _text(folder.prompt_path(record)),
-            run_id(record, None),
-            record.error,
-            outcome.chosen if outcome else {},
-            round(record.seconds, 2) or None,
-            record.space,
+            result.provenance if result else None,
+            result.trainable_parameters if result else None,
+            result.cost if result else None,
+            result.views if result else None,
+            _text(folder.prompt_path(run)),
+            run_id(run, None),
+            run.error,
+            result.chosen if result else {},
+            round(run.seconds, 2) or None,
+            run.space,
         )
 
 
@@ -158,7 +156,7 @@ class SearchResult:
     """The runs that trained a trial's configuration on all the base classes, after it had run on folds."""
     probes: list[RunResult]
     """The linear probes that were fitted for comparison."""
-    table: list[Standing]
+    table: list[GroupSummary]
     """For a grid, each configuration's scores over its seeds."""
     provenance: Provenance
     """The conditions behind the results. Unlike a run's, they name no `device`."""
@@ -174,16 +172,16 @@ class SearchResult:
     """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
 
     @classmethod
-    def of(cls, search: StoredSearch, tracker: BufferedTracker, *, exhausted: bool, finished: bool) -> Self:
-        def trial(record: Record) -> RunResult:
-            return RunResult.of(record, search.folder, tracker.run_id_of)
+    def of(cls, search: Search, tracker: BufferedTracker) -> Self:
+        def trial(run: Run) -> RunResult:
+            return RunResult.of(run, search.folder, tracker.run_id_of)
 
         def ended(role: str) -> list[RunResult]:
-            return [trial(record) for record in search.current if record.role == role and record.state != "running"]
+            return [trial(run) for run in search.current if run.role == role and run.state != "running"]
 
         best, qualities = None, [*search.qualities.values()]
         if search.best:
-            whole = trial(fitted(search.best, search.records) or search.best)
+            whole = trial(fitted(search.best, search.runs) or search.best)
             best = replace(
                 trial(search.best), test=whole.test, prompt=whole.prompt, datasets=whole.datasets, chosen=whole.chosen
             )
@@ -202,8 +200,8 @@ class SearchResult:
             probes=ended("probe"),
             table=search.table,
             provenance=search.manifest.provenance,
-            exhausted=exhausted,
-            finished=finished,
+            exhausted=search.is_exhausted,
+            finished=not owed(search),
             round=search.manifest.round,
             classifier=qualities[0] if len(qualities) == 1 else None,
         )

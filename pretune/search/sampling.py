@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 from pretune.config.settings import Settings
 from pretune.config.space import Space
+from pretune.decision.budget import Arm, Budget, arm_of
 from pretune.parts.core.parameter import Params
-from pretune.runs.budget import Arm, Budget, arm_of
-from pretune.runs.records import Proposer, Record
 from pretune.search.pruning import Asha
 from pretune.search.study import Study
+from pretune.store.run import Proposer, Run
 
 
 class Sampling:
     """Gives the next trial to the arm that has had least. It hears of every run as it starts, trains and ends."""
 
-    def __init__(self, space: Space, settings: Settings, records: list[Record], leaders: Sequence[Params] = ()) -> None:
+    def __init__(self, space: Space, settings: Settings, runs: list[Run], leaders: Sequence[Params] = ()) -> None:
         """An earlier round's `leaders` go first, and then what the settings enqueue."""
-        self._settings, self._budget = settings, Budget(settings, space, records)
+        self._settings, self._budget = settings, Budget(settings, space, runs)
         self._studies: dict[Arm, Study] = {}
         searched = [{name: each[name] for name in space.searched if name in each} for each in leaders]
         enqueued = [*searched, *(settings.enqueue or [])]
@@ -26,20 +26,15 @@ class Sampling:
             self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, self._budget.quota)
         self._exhausted: set[Arm] = set()
         self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
-        for arm in {arm_of(record, settings) for record in records if record.role == "trial"}:
+        for arm in {arm_of(run, settings) for run in runs if run.role == "trial"}:
             self._rungs[arm] = Asha(settings, self._budget.trials_of(arm))
-        for record in records:
-            if record.role == "baseline":
-                self.hear(record)
+        for run in runs:
+            if run.role == "baseline":
+                self.hear(run)
 
     @property
     def remaining(self) -> int:
         return sum(map(self._budget.left, self._open_arms))
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether every configuration has run."""
-        return bool(self._studies) and self._exhausted == self._studies.keys()
 
     @property
     def unrun(self) -> list[Params]:
@@ -58,19 +53,19 @@ class Sampling:
             self._exhausted.add(arm)
         return None
 
-    def passes(self, trial: Record, rung: int, objective: float) -> bool:
+    def passes(self, trial: Run, rung: int, objective: float) -> bool:
         return self._rungs[arm_of(trial, self._settings)].passes(trial.number, rung, objective) or trial.is_retrained
 
-    def hear(self, record: Record) -> None:
-        self._budget.count(record)
-        arm = arm_of(record, self._settings)
-        if (record.role, record.state) == ("trial", "failed"):
-            self._rungs[arm].forget(record.number)
+    def hear(self, run: Run) -> None:
+        self._budget.count(run)
+        arm = arm_of(run, self._settings)
+        if (run.role, run.state) == ("trial", "failed"):
+            self._rungs[arm].forget(run.number)
         study = self._studies.get(arm)
-        if study and record.role == "trial" and record.state != "running":
-            study.tell(record)
-        elif study and record.role == "baseline" and record.outcome and record.params["method"] != "zeroshot":
-            study.learn_from(record)
+        if study and run.role == "trial" and run.state != "running":
+            study.tell(run)
+        elif study and run.role == "baseline" and run.result and run.params["method"] != "zeroshot":
+            study.learn_from(run)
 
     @property
     def _open_arms(self) -> list[Arm]:

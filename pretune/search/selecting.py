@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 
+from pretune.config.definition import Definition
 from pretune.config.settings import PAPER_VAL_SHOTS
-from pretune.config.spec import Spec
 from pretune.data import problems
 from pretune.data.check import DataCheck
 from pretune.data.classes import alike_warnings, arrange, is_code
@@ -14,28 +14,29 @@ from pretune.data.dataset import Example, Placement
 from pretune.data.draw import Draw, draw_shots
 from pretune.data.groups.splitting import split_by_groups
 from pretune.data.inspection import Picture
-from pretune.data.pixel_range import EACH
+from pretune.data.listing import Listing
 from pretune.data.selection import Selection, select
 from pretune.data.sources import DIGITS, dataset_names, load_dataset
+from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.runs.observer import Observer
-from pretune.runs.records import Listing
+from pretune.observer import Observer
+from pretune.store.manifest import draw_key, joined
 
 
 def select_all(
-    spec: Spec, observer: Observer, earlier: Sequence[Listing | None] = ()
+    definition: Definition, observer: Observer, earlier: Sequence[Listing | None] = (), draws: Sequence[Draw] = ()
 ) -> dict[str, dict[Draw, Selection]]:
-    """Return every draw that may be needed of every data set, by name, or refuse them all.
+    """Return some draws, or else all that may be needed, of every data set, by name, or refuse them all.
 
     A search that goes on gives its `earlier` listing of each, so that no image changes sides or brightness.
     """
-    settings = spec.settings
-    draws, selections = [*settings.draws, *settings.fresh_draws], {}
+    settings = definition.settings
+    draws, selections = [*draws] or [*settings.draws, *settings.fresh_draws], {}
     listings = chain(earlier, repeat(None))
     for name, source, listing in zip(dataset_names(settings.sources), settings.sources, listings, strict=False):
         prefix = f"{name}: " if settings.sources[1:] else ""
         try:
-            found = dict(zip(draws, _checked_draws(spec, source, draws, observer, listing), strict=True))
+            found = dict(zip(draws, _checked_draws(definition, source, draws, observer, listing), strict=True))
             # Other seeds' draws would repeat these warnings, with other counts.
             first = [each for draw, each in found.items() if draw.seed == draws[0].seed]
             for text in dict.fromkeys(text for each in first for text in (*each.notes, *each.warnings)):
@@ -50,10 +51,26 @@ def select_all(
     return selections
 
 
+def drawn_again(search: Search, dataset: str, source: str, draws: Sequence[Draw]) -> list[Selection]:
+    """Return some of a search's draws of a data set, or none if `source` does not hold the images that it had."""
+    manifest = search.manifest
+    checked = [draw for draw in draws if draw_key(draw) in manifest.draws]
+    keys = [*map(draw_key, checked)]
+    places = dict(zip(manifest.datasets, search.settings.sources, strict=True)) | {dataset: source}
+    own = manifest.fingerprints.get(dataset, {})
+    # Without a fingerprint of its own, it is known only together with the others.
+    names, known = ([dataset], own) if own.keys() >= {*keys} else (manifest.datasets, manifest.draws)
+    settings = replace(search.settings, data=[places[name] for name in names])
+    definition = replace(search.definition, settings=settings, descriptions=None)
+    found = [*select_all(definition, Observer(), [*map(search.listings.get, names)], draws).values()]
+    fingerprints = [joined([drawn[draw].fingerprint() for drawn in found]) for draw in checked]
+    return [*found[names.index(dataset)].values()] if checked and fingerprints == [*map(known.get, keys)] else []
+
+
 def _checked_draws(
-    spec: Spec, source: str, draws: list[Draw], observer: Observer, earlier: Listing | None = None
+    definition: Definition, source: str, draws: list[Draw], observer: Observer, earlier: Listing | None = None
 ) -> Iterator[DataCheck]:
-    settings = spec.settings
+    settings = definition.settings
     observer.stage(f"Reading {source}")
     dataset = load_dataset(source, settings.reading)
     classes = arrange(dataset.classes, settings.class_names or {}, settings.base_classes, dataset.words)
@@ -61,7 +78,7 @@ def _checked_draws(
         dataset,
         source,
         settings.grouping,
-        pooled=settings.cross_validates,
+        pooled=settings.validation.makes_classifier,
         earlier=earlier.placement if earlier else Placement(),
         steps=observer.images,
         tested=settings.test_images or (),
@@ -73,16 +90,16 @@ def _checked_draws(
     if source != DIGITS and all(map(is_code, classes.names)):
         notes.append("The model reads the class names, and these are numbers. class_names can give it words.")
     is_own_data = source != DIGITS and not dataset.benchmark
-    if "base_classes" not in spec.given and classes.new and is_own_data and not settings.protocol:
+    if "base_classes" not in definition.given and classes.new and is_own_data and not settings.protocol:
         notes.append(
             f"Only {classes.base_count} of the {len(classes.names)} classes are trained on, to see how the prompt does "
             "on new ones. For a classifier of them all, use --space classifier or --set base_classes=all."
         )
 
-    of_descriptions = [*spec.descriptions.warnings(classes)] if spec.descriptions else []
+    of_descriptions = [*definition.descriptions.warnings(classes)] if definition.descriptions else []
 
     opened: dict[Example, Picture] = {}
-    pixels = replace(settings.pixels, pixel_range=EACH) if spec.edition == 1 else settings.pixels
+    pixels = settings.pixels
     for shots, seed in draws:
         # CoOp validates on no more images than it trains on.
         val_shots = min(shots, PAPER_VAL_SHOTS) if settings.protocol and shots != "all" else settings.val_shots
@@ -102,27 +119,27 @@ def _checked_draws(
         pixels = selection.pixels  # measured once, for all the draws
         yield DataCheck(
             selection,
-            [*problems.broken_errors(selection)] or [*problems.training_errors(selection, settings.select_on)],
+            [*problems.broken_errors(selection)] or [*problems.training_errors(selection, settings.validation)],
             [*problems.image_warnings(selection), *problems.training_warnings(selection, shots), *of_descriptions],
             [*notes, *problems.scale_notes(selection)],
         )
 
 
-def check_data(spec: Spec, observer: Observer) -> DataCheck:
+def check_data(definition: Definition, observer: Observer) -> DataCheck:
     """Judge the class names too: by the backbone's tokenizer if one was named, and else by their spelling."""
-    [found] = _checked_draws(spec, spec.settings.sources[0], spec.settings.draws[:1], observer)
+    [found] = _checked_draws(definition, definition.settings.sources[0], definition.settings.draws[:1], observer)
     names, errors = found.selection.classes.names, list(found.errors)
     warnings = alike_warnings(names)
-    if "backbone" in spec.given:
+    if "backbone" in definition.given:
         from pretune.backbone.loading import load_backbone
         from pretune.features.sentences import name_warnings
         from pretune.model.feasibility import check_configurations
 
-        observer.stage(f"Loading {spec.settings.backbone}")
+        observer.stage(f"Loading {definition.settings.backbone}")
         try:
-            backbone = load_backbone(spec.settings.backbone)
+            backbone = load_backbone(definition.settings.backbone)
             warnings = name_warnings(names, backbone.text.tokenizer)
-            check_configurations(spec.space.part_by_part(), spec.registry, backbone, found.selection)
+            check_configurations(definition.space.part_by_part(), definition.registry, backbone, found.selection)
         except InputError as error:
             errors.append(str(error))
     return replace(found, errors=errors, warnings=[*found.warnings, *warnings])

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
+from pretune.decision.pace import seconds_left
+from pretune.decision.plan import owed, runs_left
+from pretune.decision.search import Search
 from pretune.parts.core.parameter import Params
-from pretune.runs.folder import SearchFolder
-from pretune.runs.naming import label
-from pretune.runs.occupancy import is_in_use
-from pretune.runs.records import Record, Role
-from pretune.runs.stored import StoredSearch
-from pretune.search.outlook import Outlook
+from pretune.store.folder import SearchFolder
+from pretune.store.guarding import is_in_use
+from pretune.store.run import Role, Run, label
 
 _ROLES: tuple[Role, ...] = ("baseline", "probe", "trial", "refit", "confirmation")
 _State = Literal["running", "stopped", "finished"]
@@ -32,7 +32,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class RunProgress:
     """One run, as far as it has come."""
 
     name: str
@@ -49,7 +49,7 @@ class Glimpse:
     """Its latest validation score."""
 
     @classmethod
-    def of(cls, run: Record) -> Self:
+    def of(cls, run: Run) -> Self:
         return cls(label(run), run.role, run.number, run.params, run.epochs, latest_objective(run))
 
 
@@ -60,7 +60,7 @@ class Status:
     out: str
     """The path of the search's folder."""
     state: _State
-    """One of `running`, `stopped` and `finished`. A stopped search has runs left, and the same `search` command would
+    """One of `running`, `stopped` and `finished`. A stopped search has runs left, and `pretune search --out` would
     go on with them.
     """
     metric: str | None = None
@@ -69,11 +69,11 @@ class Status:
     """The counts for each role. Refits and confirmations count from the start, and their number may change with the
     leading trials.
     """
-    begun: list[Glimpse] = field(default_factory=list)
+    begun: list[RunProgress] = field(default_factory=list)
     """The runs that are running or were interrupted, as of their latest checkpoints."""
-    best: Glimpse | None = None
+    best: RunProgress | None = None
     """The best complete trial so far, or `null`."""
-    winner: Glimpse | None = None
+    winner: RunProgress | None = None
     """The run with the best prompt so far, or `null`."""
     seconds_left: int | None = None
     """An estimate of the training time that is left, summed over the workers. It is `null` until an epoch has been
@@ -81,24 +81,23 @@ class Status:
     """
 
     @classmethod
-    def of(cls, search: StoredSearch) -> Self:
-        outlook = Outlook(search)
-        states = Counter((run.role, run.state) for run in search.records)
-        left = outlook.left
+    def of(cls, search: Search) -> Self:
+        states = Counter((run.role, run.state) for run in search.runs)
+        left = runs_left(search)
         counts: dict[str, Counts] = {
             role: Counts(states[role, "complete"], states[role, "pruned"], states[role, "failed"], left[role])
             for role in _ROLES
         }
-        seconds = outlook.seconds_left if left else 0
+        seconds = seconds_left(search, owed(search)) if left else 0
         state: _State = "stopped" if left else "finished"
         return cls(
             str(search.folder.path),
             "running" if is_in_use(search.folder.path) else state,
             search.val_metric,
             counts,
-            [Glimpse.of(run) for run in search.records if run.state == "running"],
-            Glimpse.of(search.best) if search.best else None,
-            Glimpse.of(search.winner) if search.winner else None,
+            [RunProgress.of(run) for run in search.runs if run.state == "running"],
+            RunProgress.of(search.best) if search.best else None,
+            RunProgress.of(search.winner) if search.winner else None,
             None if seconds is None else round(seconds),
         )
 
@@ -108,7 +107,7 @@ def is_starting(path: Path) -> bool:
     return is_in_use(path) and not SearchFolder.latest(path).manifest()
 
 
-def latest_objective(run: Record) -> float | None:
-    if run.outcome:
-        return round(run.outcome.objective, 2)
+def latest_objective(run: Run) -> float | None:
+    if run.result:
+        return round(run.result.objective, 2)
     return next((round(point.objective, 2) for point in reversed(run.curve) if point.objective is not None), None)

@@ -14,12 +14,12 @@ from optuna.trial import TrialState
 
 from pretune.config.settings import Settings
 from pretune.config.space import ALIKE_WITHIN, Choice, Dimension, Space
+from pretune.decision.budget import rung_objectives
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
-from pretune.runs.records import Proposer, Record
-from pretune.runs.rungs import rung_objectives
 from pretune.search.effort import effort
 from pretune.seeds import derive_seed
+from pretune.store.run import Proposer, Run
 
 _ATTEMPTS = 12
 _CANDIDATES = 1000
@@ -36,7 +36,7 @@ class Study:
     """Proposes trials, and hears how they ended."""
 
     def __init__(
-        self, space: Space, settings: Settings, records: list[Record], enqueued: Sequence[Params], trials: int
+        self, space: Space, settings: Settings, runs: list[Run], enqueued: Sequence[Params], trials: int
     ) -> None:
         """The `enqueued` configurations go first, of about so many `trials` in all."""
         self._space, self._settings, self._trials = space, settings, trials
@@ -48,10 +48,10 @@ class Study:
         """Those that have not run yet."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.optuna = optuna.create_study(direction="maximize")
-        for record in records:
-            self._reopen(record.number, record.params, was_enqueued=record.proposer == "enqueue")
-            if record.state != "running":
-                self.tell(record)
+        for run in runs:
+            self._reopen(run.number, run.params, was_enqueued=run.proposer == "enqueue")
+            if run.state != "running":
+                self.tell(run)
 
     def ask(self, number: int) -> tuple[Params, Proposer] | None:
         """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
@@ -108,24 +108,24 @@ class Study:
         enqueued = self._next_enqueued(number)
         return enqueued is not None and "epochs" not in enqueued
 
-    def tell(self, record: Record) -> None:
-        trial = self._open.pop(record.number)
+    def tell(self, run: Run) -> None:
+        trial = self._open.pop(run.number)
         self._ended += 1
-        if record.outcome is None:
+        if run.result is None:
             # TPE ignores failed trials, and so would keep exploring where they fail. This it ranks last.
             self.optuna.tell(trial, state=TrialState.PRUNED)
             return
-        for rung, objective in rung_objectives(record, self._settings).items():
+        for rung, objective in rung_objectives(run, self._settings).items():
             trial.report(objective, rung)
-        if record.state == "pruned":
+        if run.state == "pruned":
             self.optuna.tell(trial, state=TrialState.PRUNED)
         else:
-            self.optuna.tell(trial, record.outcome.objective)
+            self.optuna.tell(trial, run.result.objective)
 
-    def learn_from(self, baseline: Record) -> None:
+    def learn_from(self, baseline: Run) -> None:
         """A method's defaults are no trial, but show the sampler a point that its authors found good."""
-        assert baseline.outcome
-        self.optuna.tell(self._trial_of(baseline.params), baseline.outcome.objective)
+        assert baseline.result
+        self.optuna.tell(self._trial_of(baseline.params), baseline.result.objective)
 
     def _next_enqueued(self, number: int) -> Params | None:
         """What it leaves out is drawn at random, until all that it gives applies."""
@@ -144,11 +144,11 @@ class Study:
 
     def _trial_of(self, params: Params) -> optuna.Trial:
         """A run from outside the space tells the sampler about those of its values that lie inside."""
-        values, space = self._space.registry.configure(params) | params, self._space
-        inside = [name for name in space.searched if values.get(name) is not None and space.holds(name, values[name])]
+        space = self._space
+        inside = [name for name in space.searched if params.get(name) is not None and space.holds(name, params[name])]
         self._tried.append(params)
         self.optuna.sampler = optuna.samplers.RandomSampler()
-        self.optuna.enqueue_trial({name: values[name] for name in inside})
+        self.optuna.enqueue_trial({name: params[name] for name in inside})
         return self.optuna.ask({name: distribution(space.searched[name]) for name in inside})
 
     def _strike_off(self, params: Params, was_enqueued: bool) -> None:

@@ -43,11 +43,9 @@ class Agreement:
 
 
 def agreements(backbone: Backbone, best: Compute) -> Iterator[Agreement]:
-    """Train each in full precision, in the device's own, in a shared pass and, on a GPU, as a captured graph."""
+    """Train each in full precision, in the device's own, and in a shared pass."""
     full = replace(best, dtype=torch.float32)
     ways = {"float32": (full, False), best.precision: (best, False), "shared passes": (full, True)}
-    if best.device == "cuda":
-        ways["CUDA graphs"] = replace(full, graphs=True), False
     for name, given in ({name: {"method": name} for name in PRESETS} | _OTHERS).items():
         schedule = {
             key: value for key, value in _SHORT.items() if key != "steps_per_shot" or key in PRESETS[given["method"]]
@@ -75,5 +73,5 @@ def _test_logits(params: Params, task: Task, backbone: Backbone, compute: Comput
 
     SharedPasses(trainer.tower).finish(training())
     logits = trainer.evaluator.test_logits()  # before any free choice, which rounding could tip
-    trainer.product(trainer.advance())
+    trainer.finish(trainer.advance())
     return logits - logits.mean(dim=1, keepdim=True)

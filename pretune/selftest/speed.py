@@ -18,13 +18,13 @@ from pretune.data.draw import Draw
 from pretune.data.inspection import DECODING_THREADS, Picture
 from pretune.features.reader import BATCH, Job
 from pretune.features.variant import UNVARIED
-from pretune.features.views import Framing, View
+from pretune.features.views import View, ViewTransform
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
+from pretune.results import EpochScore
 from pretune.selftest.models import eurosat_sized_task, random_clip, random_files
 from pretune.training.execution import Assignment, EpochReport, Workload
 from pretune.training.failure import RunFailure
-from pretune.training.history import Point
 from pretune.training.in_process import InProcessExecutor
 
 _DRAW, _EPOCHS, _RUNGS = Draw(16, 1), 50, (17, 33)
@@ -39,10 +39,10 @@ _ENCODERS: dict[str, list[Any]] = {
 
 def images_a_second(backbone: Backbone, compute: Compute, batches: int) -> tuple[float, float]:
     """Return the rate from JPEG files of 256 pixels, with augmentation, and that of the tower on ready pixels."""
-    files, framing = random_files(64, 256), Framing(backbone.image.preprocess, 1, as_published=False)
+    files, transform = random_files(64, 256), ViewTransform(backbone.image.preprocess, 1, as_published=False)
     pictures = [Picture(file, hashlib.sha256(file.read()).hexdigest()) for file in files]
     views = [View(pictures[at % len(pictures)], "reference", at) for at in range(batches * BATCH[compute.device])]
-    clips = [*map(framing.clip, views[: BATCH[compute.device]])]
+    clips = [*map(transform.clip, views[: BATCH[compute.device]])]
 
     def bare() -> None:
         features, _ = backbone.image.frozen_pass(clips, compute, (), to_the_end=True)
@@ -52,7 +52,7 @@ def images_a_second(backbone: Backbone, compute: Compute, batches: int) -> tuple
     bare()
     start = time.perf_counter()
     with ThreadPoolExecutor(DECODING_THREADS) as decoders:
-        Job(views, ("features",)).encoded(framing, backbone.image, compute, decoders)
+        Job(views, ("features",)).encoded(transform, backbone.image, compute, decoders)
     middle = time.perf_counter()
     for _ in range(batches):
         bare()
@@ -82,7 +82,7 @@ def _worker(compute: Compute, trials: int, seed: int, barrier: Any) -> float:
 
 def _warm_workload(backbone: Backbone, compute: Compute) -> Workload:
     tasks = {_DRAW: {"data": eurosat_sized_task(backbone)}}
-    workload = Workload(tasks, backbone.text.to(compute), BUILT_IN, compute.precision, compute.graphs)
+    workload = Workload(tasks, backbone.text.to(compute), BUILT_IN, compute.precisions)
     few = [{"encoder": encoder, "epochs": 2} for encoder in _ENCODERS["encoder"]]
     InProcessExecutor(gpu=compute.device == "cuda").run(_Trials(few, workload, shares=True), {UNVARIED: workload})
     return workload
@@ -116,7 +116,7 @@ class _Trials:
     def checkpoint_of(self, run: Assignment) -> bytes | None:
         return None
 
-    def goes_on(self, run: Assignment, point: Point) -> bool:
+    def goes_on(self, run: Assignment, point: EpochScore) -> bool:
         return point.epoch not in _RUNGS or run.key[1] % 2 ** (_RUNGS.index(point.epoch) + 1) == 0
 
     def report(self, run: Assignment, report: EpochReport) -> None:

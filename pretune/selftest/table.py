@@ -4,7 +4,6 @@ import os
 import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -47,9 +46,6 @@ def _speeds(compute: Compute) -> Iterator[tuple[str, str]]:
         return f"{trials:,.1f} a minute"
 
     yield "EuroSAT trials, one at a time", rate(trials_a_minute(backbone, compute, few, shares=False))
-    if on_gpu:
-        captured = replace(compute, graphs=True)
-        yield "The same as CUDA graphs", rate(trials_a_minute(backbone, captured, few, shares=False))
     yield "The same in shared passes", rate(trials_a_minute(backbone, compute, many, shares=True))
     if on_gpu:
         yield f"The same on {_WORKERS} workers", rate(trials_a_minute_on_workers(compute, many, _WORKERS))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pretune.runs.records import Record
+from pretune.store.run import Run
 from pretune.tracking.runs import (
     NAME_TAG,
     STATUS,
@@ -22,7 +22,7 @@ from pretune.tracking.runs import (
 from pretune.tracking.store import Store
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from mlflow.entities import Run as MlflowRun
 
 _WINNER_TAG = "pretune.is_winner"
 _WINNER_MARK = "★ winner: "
@@ -32,7 +32,7 @@ _WINNER_MARK = "★ winner: "
 class Contents:
     """What a child should hold."""
 
-    record: Record
+    run: Run
     """While it runs, with only the part of its curve that no restart will repeat."""
     name: str
     params: dict[str, str]
@@ -55,11 +55,11 @@ class Child:
 
     @classmethod
     def create(cls, store: Store, contents: Contents) -> Self:
-        run_id = create_run(store, contents.record, contents.name, contents.tags)
+        run_id = create_run(store, contents.run, contents.name, contents.tags)
         return cls(store, run_id, tags=contents.tags | {NAME_TAG: contents.name})
 
     @classmethod
-    def found(cls, store: Store, run: "Run") -> Self:
+    def found(cls, store: Store, run: "MlflowRun") -> Self:
         is_deleted = run.info.lifecycle_stage != "active"
         child = cls(store, run.info.run_id, run.info.status, is_deleted, dict(run.data.params), dict(run.data.tags))
         if not child.is_whole:
@@ -73,24 +73,24 @@ class Child:
         """Whether it needs nothing more of its record. One that the user has deleted is left alone."""
         return self.is_deleted or (self.status != "RUNNING" and self.tags.get("pretune.state") in STATUS)
 
-    def contradicts(self, record: Record) -> bool:
+    def contradicts(self, run: Run) -> bool:
         """Tell whether it holds what the record does not, as it may when a run had to start over."""
-        if any(self.params.get(name, value) != value for name, value in params_of(record).items()):
+        if any(self.params.get(name, value) != value for name, value in params_of(run).items()):
             return True
-        strays = self.curve.difference(curve_readings(record.curve))
-        return any(record.state != "running" or stray.step <= record.epochs for stray in strays)
+        strays = self.curve.difference(curve_readings(run.curve))
+        return any(run.state != "running" or stray.step <= run.epochs for stray in strays)
 
     def advance(self, contents: Contents) -> None:
         """Bring a run that is training up to date, or end it."""
-        record = contents.record
+        run = contents.run
         with self._unless_deleted():
             if self.status != "RUNNING":
                 self.store.client.update_run(self.run_id, "RUNNING")
                 self.status = "RUNNING"
             self._send(contents)
-            if record.state != "running":
-                end_run(self.store, self.run_id, record, contents.prompt)
-                self.status, self.curve = STATUS[record.state], set()
+            if run.state != "running":
+                end_run(self.store, self.run_id, run, contents.prompt)
+                self.status, self.curve = STATUS[run.state], set()
 
     def interrupt(self, contents: Contents, when: float) -> None:
         with self._unless_deleted():
@@ -122,11 +122,11 @@ class Child:
 
     def _send(self, contents: Contents) -> None:
         """The time stamps come from the record, so that a request that arrives twice adds nothing."""
-        record = contents.record
-        points = [reading for reading in curve_readings(record.curve) if reading not in self.curve]
-        readings = dict.fromkeys(points, record.started)
-        if record.state != "running":
-            readings |= dict.fromkeys(final_readings(record), record.ended)
+        run = contents.run
+        points = [reading for reading in curve_readings(run.curve) if reading not in self.curve]
+        readings = dict.fromkeys(points, run.started)
+        if run.state != "running":
+            readings |= dict.fromkeys(final_readings(run), run.ended)
         self._log(readings, contents.params, contents.tags | {NAME_TAG: contents.name})
         self.curve.update(points)
 

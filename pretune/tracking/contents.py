@@ -18,65 +18,63 @@ parent's settings, versions and fingerprints.
 from dataclasses import replace
 
 from pretune.config.space import Dimension, Range
-from pretune.runs.naming import label, settings_text
-from pretune.runs.records import Record
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
+from pretune.results import EpochScore
+from pretune.store.run import Run, label, settings_text
 from pretune.tracking.child import Contents
 from pretune.tracking.parent import SEARCH_TAG
 from pretune.tracking.runs import PARENT_TAG, params_of, tags_of
-from pretune.training.history import Point
 
 _LONGEST_NAME = 240  # MLflow's limit, less the winner's mark
 
 
 def contents_of(
-    search: StoredSearch, parent_id: str, record: Record, dataset: str | None, *, is_interrupted: bool = False
+    search: Search, parent_id: str, run: Run, dataset: str | None, *, is_interrupted: bool = False
 ) -> Contents:
     """With a `dataset`, return the record's part on that one."""
-    state = "interrupted" if is_interrupted else record.state
-    shown = _part(record, dataset) if dataset else search.folder.rewound(record)
-    params = child_params(search, record)
-    tags = tags_of(shown) | search_tags(search, record)
-    tags |= {PARENT_TAG: parent_id, "pretune.number": str(record.number), "pretune.state": state}
+    state = "interrupted" if is_interrupted else run.state
+    shown = _part(run, dataset) if dataset else search.folder.rewound(run)
+    params = child_params(search, run)
+    tags = tags_of(shown) | search_tags(search, run)
+    tags |= {PARENT_TAG: parent_id, "pretune.number": str(run.number), "pretune.state": state}
     if dataset:
         params["data"] = dataset
-        tags |= {"pretune.role": "dataset", "pretune.part_of": record.role, "pretune.dataset": dataset}
-    name = _name(search, record, dataset, state)
-    return Contents(shown, name, params, tags, search.folder.prompt_path(record, dataset))
+        tags |= {"pretune.role": "dataset", "pretune.part_of": run.role, "pretune.dataset": dataset}
+    name = _name(search, run, dataset, state)
+    return Contents(shown, name, params, tags, search.folder.prompt_path(run, dataset))
 
 
-def child_params(search: StoredSearch, record: Record) -> dict[str, str]:
-    draw = search.settings.draw_of(record.shots, record.draw)
+def child_params(search: Search, run: Run) -> dict[str, str]:
+    draw = run.drawn
     idle = {name: _idle(dimension) for name, dimension in search.space.searched.items()}
-    return idle | {"shots": str(draw.shots), "draw": str(draw.seed)} | params_of(record)
+    return idle | {"shots": str(draw.shots), "draw": str(draw.seed)} | params_of(run)
 
 
-def search_tags(search: StoredSearch, record: Record) -> dict[str, str]:
+def search_tags(search: Search, run: Run) -> dict[str, str]:
     return {
         SEARCH_TAG: search.manifest.search_id,
         "pretune.select_on": search.settings.select_on,
         "pretune.objective": search.settings.objective,
-        "pretune.space": str(record.space),
+        "pretune.space": str(run.space),
     }
 
 
-def _part(record: Record, dataset: str) -> Record:
-    outcome = record.datasets[dataset]
-    return replace(
-        record, outcome=outcome, curve=[Point(record.epochs, None, outcome.val, outcome.objective)], seconds=0
-    )
+def _part(run: Run, dataset: str) -> Run:
+    result = run.datasets[dataset]
+    curve = [EpochScore(run.epochs, None, result.val, result.objective)]
+    return replace(run, results={dataset: result}, curve=curve, seconds=0)
 
 
-def _name(search: StoredSearch, record: Record, dataset: str | None, state: str) -> str:
-    parts = [label(record), f"on {dataset}" if dataset else ""]
+def _name(search: Search, run: Run, dataset: str | None, state: str) -> str:
+    parts = [label(run), f"on {dataset}" if dataset else ""]
     if state in ("pruned", "interrupted"):  # the UI draws a stopped run like a failed one
         parts.append(f"({state})")
-    if record.role == "trial" or record.params["method"] == "zeroshot":
-        parts.append(settings_text(record.params, search.space.searched))
-    if record.role in ("trial", "probe") and isinstance(search.settings.shots, list):
-        parts.append(f"shots={record.shots}")
-    if record.role == "trial" and search.settings.seeds:
-        parts.append(f"seed={record.seed}")
+    if run.role == "trial" or run.params["method"] == "zeroshot":
+        parts.append(settings_text(run.params, search.space.searched))
+    if run.role in ("trial", "probe") and isinstance(search.settings.shots, list):
+        parts.append(f"shots={run.shots}")
+    if run.role == "trial" and search.settings.seeds:
+        parts.append(f"seed={run.seed}")
     return " ".join(filter(None, parts))[:_LONGEST_NAME]
 
 

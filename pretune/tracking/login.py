@@ -12,6 +12,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from werkzeug import Request, Response
 from werkzeug.http import dump_cookie
+from werkzeug.utils import redirect
 
 QUERY_KEY = "token"
 _REFUSAL = (
@@ -29,7 +30,9 @@ class Login:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = Request(environ, populate_request=False)
         if self._is_secret(request.args.get(QUERY_KEY)):
-            return self._app(environ, self._leaving_a_cookie(request, start_response))
+            # The front page is asked for again without the secret, which so leaves the address bar.
+            answer = redirect("/") if request.path == "/" else self._app
+            return answer(environ, self._leaving_a_cookie(request, start_response))
         if request.authorization and self._is_secret(request.authorization.token):
             return self._app(environ, start_response)
         if self._is_secret(request.cookies.get(_cookie_name(request))) and _is_from_our_page(request):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.runs.folder import SearchFolder
-from pretune.runs.stored import StoredSearch
+from pretune.store.folder import SearchFolder
 from pretune.tracking.parent import find_parent
 from pretune.tracking.store import DATABASE_FILE, check_own_store, connect, folder_uri, load_mlflow, usable
 from pretune.tracking.tracker import SearchTracker
@@ -22,7 +22,7 @@ def prepare(path: Path, note: Callable[[str], None]) -> str:
     """Return its URI once it holds the search: from the driver if one is running, and otherwise from the records."""
     folder, uri = SearchFolder(path), folder_uri(path)
     if not (path / ".lock").exists():
-        StoredSearch.open(path)  # which refuses any other folder, before a lock is left in it
+        Search.open(path)  # which refuses any other folder, before a lock is left in it
     if not os.access(path, os.W_OK):
         return uri
     check_own_store("pretune ui", path)
@@ -50,16 +50,16 @@ def _brought_up_to_date(folder: SearchFolder) -> bool:
             stack.enter_context(folder.locked())
         except InputError:
             return False
-        search, uri = StoredSearch.open(folder.path), folder_uri(folder.path)
+        search, uri = Search.open(folder.path), folder_uri(folder.path)
         store = connect(uri)
         with usable(uri):
             parent = find_parent(store, search.manifest)
             status = parent.info.status if parent else "FINISHED"
-            ended = [record for record in search.records if record.state != "running"]
-            is_cut_short = status == "RUNNING" or len(ended) < len(search.records)
+            ended = [run for run in search.runs if run.state != "running"]
+            is_cut_short = status == "RUNNING" or len(ended) < len(search.runs)
             tracker = SearchTracker(store, search)
-            for record in ended:
-                tracker.log(record)
+            for run in ended:
+                tracker.log(run)
             tracker.close(search, "KILLED" if is_cut_short else status)
     return True
 

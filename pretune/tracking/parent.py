@@ -16,9 +16,9 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from pretune.config.keys import apart_from
-from pretune.config.spec import document_of
-from pretune.runs.records import Manifest, fitted
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
+from pretune.store.manifest import Manifest
+from pretune.store.run import fitted
 from pretune.tracking.runs import (
     PARENT_TAG,
     Reading,
@@ -27,19 +27,19 @@ from pretune.tracking.runs import (
     find_runs,
     log_batch,
     log_yaml,
-    outcome_metrics,
+    result_metrics,
 )
 from pretune.tracking.store import Store
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from mlflow.entities import Run as MlflowRun
 
 SEARCH_TAG = "pretune.search"
 """A child's search, by which it is found if its parent is gone for good."""
 _SPACE_TAG = "pretune.space"
 
 
-def find_parent(store: Store, manifest: Manifest) -> "Run | None":
+def find_parent(store: Store, manifest: Manifest) -> "MlflowRun | None":
     """A parent that was deleted still counts, unless all its children were deleted too."""
     parents = [*find_runs(store, _parents_query(manifest), deleted_too=True)]
     for parent in sorted(parents, key=_is_deleted):
@@ -52,7 +52,7 @@ def find_parent(store: Store, manifest: Manifest) -> "Run | None":
 class Parent:
     """Finds a search's parent run, or else creates it, and keeps it up to date."""
 
-    def __init__(self, store: Store, search: StoredSearch) -> None:
+    def __init__(self, store: Store, search: Search) -> None:
         self._store, self._search = store, search
         self.run_id: str = (find_parent(store, search.manifest) or self._create()).info.run_id
         self._adopt_orphans()
@@ -64,24 +64,24 @@ class Parent:
         self._store.client.update_run(self.run_id, "RUNNING")
         self._stop_earlier_round()
 
-    def end(self, search: StoredSearch, status: str, winner_id: str | None, last_news: float) -> None:
+    def end(self, search: Search, status: str, winner_id: str | None, last_news: float) -> None:
         """It ends when its last run did, or at the `last_news` of one, however much later this is called."""
         run = self._current()
-        if _SPACE_TAG not in run.data.tags or int(run.data.tags[_SPACE_TAG]) < len(search.manifest.space_versions):
+        if _SPACE_TAG not in run.data.tags or int(run.data.tags[_SPACE_TAG]) < len(search.manifest.spaces):
             self._describe(run)
         # A request that timed out and was sent again may have made it twice.
         for twin in [*find_runs(self._store, f"{_parents_query(search.manifest)} AND attributes.status = 'RUNNING'")]:
             if twin.info.run_id != self.run_id:
                 abandon(self._store, twin.info.run_id)
         self._conclude(run, search, winner_id)
-        latest = max([last_news, *(record.ended for record in search.records)])
+        latest = max([last_news, *(record.ended for record in search.runs)])
         ended = max(int(latest * 1000), run.info.start_time, run.info.end_time or 0)
         if (run.info.status, run.info.end_time) != (status, ended):
             self._store.client.set_terminated(self.run_id, status, ended)
 
-    def _create(self) -> "Run":
+    def _create(self) -> "MlflowRun":
         search = self._search
-        started = min([time.time(), *(record.started for record in search.records if record.started)])
+        started = min([time.time(), *(run.started for run in search.runs if run.started)])
         tags = {"pretune.role": "search", "pretune.search_id": search.manifest.search_id}
         return self._store.client.create_run(self._store.experiment_id, int(started * 1000), tags, search.name)
 
@@ -99,38 +99,38 @@ class Parent:
             for run in [*find_runs(self._store, f"{query} AND attributes.status = 'RUNNING'")]:
                 self._store.client.update_run(run.info.run_id, "KILLED")
 
-    def _current(self) -> "Run":
+    def _current(self) -> "MlflowRun":
         """Return the run as it is now, and bring it back if it was deleted."""
         run = self._store.client.get_run(self.run_id)
         if _is_deleted(run):
             self._store.client.restore_run(self.run_id)
         return run
 
-    def _describe(self, run: "Run") -> None:
-        search, versions = self._search, self._search.manifest.space_versions
+    def _describe(self, run: "MlflowRun") -> None:
+        search, versions = self._search, self._search.manifest.spaces
         new = {key: value for key, value in _params(search.manifest).items() if key not in run.data.params}
-        describe(self._store, self.run_id, document_of(search.settings, search.space), search.manifest, new)
+        describe(self._store, self.run_id, search.definition.as_document(), search.manifest, new)
         logged = int(run.data.tags.get(_SPACE_TAG, 0))
         for number, version in enumerate(versions[logged:], logged + 1):
             log_yaml(self._store, self.run_id, {"parameters": version.parameters}, f"spaces/{number}.yaml")
             self._store.client.set_tag(self.run_id, _SPACE_TAG, str(number))
 
-    def _conclude(self, run: "Run", search: StoredSearch, winner_id: str | None) -> None:
+    def _conclude(self, run: "MlflowRun", search: Search, winner_id: str | None) -> None:
         scores, tags = [], {}
-        if (best := search.best) and (outcome := (fitted(best, search.records) or best).outcome):
-            scores += outcome_metrics("best", outcome)
+        if (best := search.best) and (result := (fitted(best, search.runs) or best).result):
+            scores += result_metrics("best", result)
             tags["pretune.best"] = str(best.number)
-        if (winner := search.winner) and winner.outcome:
-            scores += outcome_metrics("winner", winner.outcome)
+        if (winner := search.winner) and winner.result:
+            scores += result_metrics("winner", winner.result)
             tags["pretune.winner"] = winner_id or ""
-        step = sum(record.state != "running" for record in search.records)
+        step = sum(record.state != "running" for record in search.runs)
         changed = [Reading(name, value, step) for name, value in scores if run.data.metrics.get(name) != value]
         log_batch(self._store, self.run_id, dict.fromkeys(changed, time.time()), tags=tags)
 
 
 def _params(manifest: Manifest) -> dict[str, Any]:
     """Return the search as it began, and what each later version changed. MLflow lets no parameter change."""
-    versions = [version.parameters for version in manifest.space_versions]
+    versions = [version.parameters for version in manifest.spaces]
     settings = apart_from(manifest.once_given, manifest.shaping_settings)
     params = settings | manifest.unvaried | versions[0]
     for number, (old, new) in enumerate(pairwise(versions), 2):
@@ -143,5 +143,5 @@ def _parents_query(manifest: Manifest) -> str:
     return f"tags.`pretune.search_id` = '{manifest.search_id}'"
 
 
-def _is_deleted(run: "Run") -> bool:
+def _is_deleted(run: "MlflowRun") -> bool:
     return bool(run.info.lifecycle_stage != "active")

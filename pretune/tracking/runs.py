@@ -29,14 +29,13 @@ import yaml
 
 from pretune.data.provenance import Provenance
 from pretune.kinds import spell
-from pretune.runs.naming import OWN_TEMPLATE
-from pretune.runs.records import Manifest, Record
+from pretune.results import EpochScore, Result, Score
+from pretune.store.manifest import Manifest
+from pretune.store.run import OWN_TEMPLATE, Run
 from pretune.tracking.store import Store
-from pretune.training.history import Outcome, Point
-from pretune.training.scores import Score
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from mlflow.entities import Run as MlflowRun
 
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
@@ -56,12 +55,12 @@ class Reading(NamedTuple):
     step: int
 
 
-def create_run(store: Store, record: Record, name: str, tags: dict[str, str]) -> str:
-    tags = {"pretune.role": record.role, **tags}
-    return str(store.client.create_run(store.experiment_id, int(record.started * 1000), tags, name).info.run_id)
+def create_run(store: Store, run: Run, name: str, tags: dict[str, str]) -> str:
+    tags = {"pretune.role": run.role, **tags}
+    return str(store.client.create_run(store.experiment_id, int(run.started * 1000), tags, name).info.run_id)
 
 
-def find_runs(store: Store, query: str, *, deleted_too: bool = False) -> Iterator["Run"]:
+def find_runs(store: Store, query: str, *, deleted_too: bool = False) -> Iterator["MlflowRun"]:
     from mlflow.entities import ViewType
 
     kinds, token = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY, None
@@ -91,38 +90,38 @@ def log_yaml(store: Store, run_id: str, document: dict[str, Any], path: str) -> 
     store.client.log_text(run_id, yaml.safe_dump(document, sort_keys=False, allow_unicode=True), path)
 
 
-def log_record(store: Store, run_id: str, record: Record, prompt: Path | None) -> None:
+def log_run(store: Store, run_id: str, run: Run, prompt: Path | None) -> None:
     """Fill a run at one go, and end it."""
-    readings = [*curve_readings(record.curve), *final_readings(record)]
-    log_batch(store, run_id, dict.fromkeys(readings, record.ended), params_of(record), tags_of(record))
-    end_run(store, run_id, record, prompt)
+    readings = [*curve_readings(run.curve), *final_readings(run)]
+    log_batch(store, run_id, dict.fromkeys(readings, run.ended), params_of(run), tags_of(run))
+    end_run(store, run_id, run, prompt)
 
 
-def end_run(store: Store, run_id: str, record: Record, prompt: Path | None) -> None:
+def end_run(store: Store, run_id: str, run: Run, prompt: Path | None) -> None:
     """The status comes last, so that a run that has it lacks nothing."""
     if prompt:
         store.client.log_artifact(run_id, str(prompt))
-    store.client.set_terminated(run_id, STATUS[record.state], int(record.ended * 1000))
+    store.client.set_terminated(run_id, STATUS[run.state], int(run.ended * 1000))
 
 
-def params_of(record: Record) -> dict[str, str]:
-    return {name: OWN_TEMPLATE if value is None else spell(value) for name, value in record.params.items()}
+def params_of(run: Run) -> dict[str, str]:
+    return {name: OWN_TEMPLATE if value is None else spell(value) for name, value in run.params.items()}
 
 
-def tags_of(record: Record) -> dict[str, str]:
-    tags = {"pretune.state": record.state, "pretune.seed": str(record.seed)}
-    if record.outcome:
-        tags |= {"pretune.views": str(record.outcome.views), **_provenance_tags(record.outcome.provenance)}
-    if record.source is not None:
-        tags["pretune.source"] = str(record.source)
-    if record.proposer:
-        tags["pretune.proposer"] = record.proposer
-    if record.error:
-        tags["pretune.error"] = record.error[:1000]
+def tags_of(run: Run) -> dict[str, str]:
+    tags = {"pretune.state": run.state, "pretune.seed": str(run.seed)}
+    if run.result:
+        tags |= {"pretune.views": str(run.result.views), **_provenance_tags(run.result.provenance)}
+    if run.source is not None:
+        tags["pretune.source"] = str(run.source)
+    if run.proposer:
+        tags["pretune.proposer"] = run.proposer
+    if run.error:
+        tags["pretune.error"] = run.error[:1000]
     return tags
 
 
-def curve_readings(points: Iterable[Point]) -> Iterator[Reading]:
+def curve_readings(points: Iterable[EpochScore]) -> Iterator[Reading]:
     for point in points:
         if point.loss is not None:
             yield Reading("train/loss", point.loss, point.epoch)
@@ -136,34 +135,34 @@ def is_curve(metric: str) -> bool:
     return metric.startswith(("train/", "val/"))
 
 
-def final_readings(record: Record) -> Iterator[Reading]:
+def final_readings(run: Run) -> Iterator[Reading]:
     """Yield what is known only once a run has ended."""
-    if record.seconds:
-        yield Reading("seconds", round(record.seconds, 2), 0)
-    if not (outcome := record.outcome):
+    if run.seconds:
+        yield Reading("seconds", round(run.seconds, 2), 0)
+    if not (result := run.result):
         return
-    yield from (Reading(name, value, record.epochs) for name, value in _scores("test", outcome.test))
-    if (balanced := _balanced(outcome).get("test")) is not None:
-        yield Reading("test/balanced", balanced, record.epochs)
-    yield Reading("epochs", record.epochs, 0)
-    yield Reading("trainable_parameters", outcome.trainable_parameters, 0)
-    yield from (Reading(f"chosen/{name}", value, 0) for name, value in outcome.chosen.items())
-    if outcome.cost:
-        yield Reading("flops_per_image", outcome.cost.flops, 0)
-        yield Reading("milliseconds_per_image", outcome.cost.milliseconds, 0)
+    yield from (Reading(name, value, run.epochs) for name, value in _scores("test", result.test))
+    if (balanced := _balanced(result).get("test")) is not None:
+        yield Reading("test/balanced", balanced, run.epochs)
+    yield Reading("epochs", run.epochs, 0)
+    yield Reading("trainable_parameters", result.trainable_parameters, 0)
+    yield from (Reading(f"chosen/{name}", value, 0) for name, value in result.chosen.items())
+    if result.cost:
+        yield Reading("flops_per_image", result.cost.flops, 0)
+        yield Reading("milliseconds_per_image", result.cost.milliseconds, 0)
 
 
-def outcome_metrics(prefix: str, outcome: Outcome) -> list[tuple[str, float]]:
-    scores = [*_scores(f"{prefix}/val", outcome.val), *_scores(f"{prefix}/test", outcome.test)]
-    return scores + [(f"{prefix}/{split}/balanced", value) for split, value in _balanced(outcome).items()]
+def result_metrics(prefix: str, result: Result) -> list[tuple[str, float]]:
+    scores = [*_scores(f"{prefix}/val", result.val), *_scores(f"{prefix}/test", result.test)]
+    return scores + [(f"{prefix}/{split}/balanced", value) for split, value in _balanced(result).items()]
 
 
 def _scores(prefix: str, score: Score) -> list[tuple[str, float]]:
     return [(f"{prefix}/{name}", value) for name, value in vars(score).items() if value is not None]
 
 
-def _balanced(outcome: Outcome) -> dict[str, float]:
-    by_split = asdict(outcome.balanced) if outcome.balanced else {}
+def _balanced(result: Result) -> dict[str, float]:
+    by_split = asdict(result.balanced) if result.balanced else {}
     return {split: value for split, value in by_split.items() if value is not None}
 
 

@@ -1,15 +1,14 @@
 """MLflow's web interface on a search's runs, whether it has ended or is still running."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
-from pretune.config.spec import RUNS
+from pretune.config.definition import RUNS
+from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.paths import user_path
-from pretune.runs.folder import MANIFEST_FILE
-from pretune.runs.stored import StoredSearch
+from pretune.store.folder import MANIFEST_FILE
 from pretune.tracking import own_store
 from pretune.tracking.parent import find_parent
 from pretune.tracking.server import run_server
@@ -35,18 +34,11 @@ def serve(
     if (database := database_file(tracking_uri)) and not database.is_file():
         raise InputError(f"There is no MLflow database at {database}. Give the --tracking-uri that the search had.")
     store = connect(tracking_uri)
-    view = _view(store, folder)
+    page = _page(store, _saved(store, _view(store, folder), note))
     if tracking_uri.startswith(("http://", "https://")):
-        ready(store.uri.rstrip("/") + "/" + _page(store, _saved(store, view, note)))
-        return
-
-    def latest_view() -> View:
-        with suppress(InputError):
-            return _view(store, folder)
-        return view
-
-    page = _page(store, view.rows)
-    run_server(tracking_uri, store.experiment_id, latest_view, port, lambda address: ready(address + page))
+        ready(f"{store.uri.rstrip('/')}/{page}")
+    else:
+        run_server(tracking_uri, port, lambda address: ready(address + page))
 
 
 def _latest_folder() -> Path:
@@ -61,7 +53,7 @@ def _view(store: Store, folder: Path | None) -> View:
     if folder is None:
         with usable(store.uri):
             return View.of_store(store)
-    search = StoredSearch.open(folder)
+    search = Search.open(folder)
     with usable(store.uri):
         parent = find_parent(store, search.manifest)
     if parent is None:
@@ -73,7 +65,7 @@ def _view(store: Store, folder: Path | None) -> View:
 
 
 def _saved(store: Store, view: View, note: Callable[[str], None]) -> dict[str, str]:
-    """Return the query of a link to another's server, where only a saved view can name columns and charts."""
+    """Return the query of a link. Only a saved view can name columns and charts."""
     if not view.layout:
         return view.rows
     try:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pretune.runs.stored import StoredSearch
+from pretune.decision.search import Search
 from pretune.tracking.runs import PARENT_TAG
 from pretune.tracking.store import Store
 
@@ -28,8 +28,8 @@ class View:
     layout: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of_search(cls, search: StoredSearch, parent_id: str) -> Self:
-        objective, versions = search.settings.objective, len(search.manifest.space_versions)
+    def of_search(cls, search: Search, parent_id: str) -> Self:
+        objective, versions = search.settings.objective, len(search.manifest.spaces)
         ranked_by = f"val/{search.val_metric}"
         tests = ["balanced"] if search.on_all_classes else dict.fromkeys([objective, "h", "base", "new", "all"])
         params = [*search.space.searched, *(["shots"] if isinstance(search.settings.shots, list) else [])]

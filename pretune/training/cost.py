@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretune.training.history import TOO_COSTLY, Cost
+from pretune.backbone.compute import Compute
+from pretune.backbone.image_tower import ImageTower
+from pretune.results import Cost
 
 
 def measure(compute: Callable[[], object]) -> Cost:
@@ -25,9 +28,18 @@ def measure(compute: Callable[[], object]) -> Cost:
         return Cost(counter.get_total_flops(), 1000 * (_now() - start))
 
 
+def encoding_cost(tower: ImageTower, compute: Compute) -> Cost:
+    """Return that of one image's pass through an unprompted tower."""
+    width, height = tower.preprocess.size
+    blank = np.zeros((1, 3, height, width), np.uint8)
+    return measure(lambda: tower.encode([blank], compute.for_images))
+
+
 def cost_refusal(cost: Cost, max_gflops: float) -> str | None:
     gflops = cost.flops / 1e9
-    return f"{TOO_COSTLY}: {gflops:.4g} GFLOPs an image, against {max_gflops:g}." if gflops > max_gflops else None
+    if gflops <= max_gflops:
+        return None
+    return f"It takes more than max_gflops allows: {gflops:.4g} GFLOPs an image, against {max_gflops:g}."
 
 
 def _now() -> float:

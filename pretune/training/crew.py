@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from pretune.training.dispatch import Orders
-from pretune.training.execution import EpochReport, News, RunKey, Workloads
+from pretune.training.dispatch import WorkerInstructions
+from pretune.training.execution import EpochReport, Reports, RunKey, Workloads
 from pretune.training.runner import Runner
 from pretune.training.sharing import SharedPasses, Step, Work
 
@@ -27,7 +27,7 @@ class _Member:
         return sum(len(step.chunk.frozen) for step in self.waiting)
 
 
-class Crew:
+class WorkerRuns:
     """Its runs need not be at the same epoch, so one can join whenever another has left."""
 
     def __init__(self, workloads: Workloads) -> None:
@@ -39,14 +39,14 @@ class Crew:
     def __len__(self) -> int:
         return len(self._members)
 
-    def step(self, orders: Orders) -> News:
+    def step(self, instructions: WorkerInstructions) -> Reports:
         """Train until some run's news cannot wait. The others are left waiting for the next pass."""
-        for key in orders.prune:
+        for key in instructions.prune:
             self._members[key].is_pruned = True
-        for run, checkpoint in orders.add:
+        for run, checkpoint in instructions.add:
             runner = Runner(run, self._workloads[run.variant], checkpoint)
             self._members[run.key] = _Member(runner, run.variant.backbone, run.patience)
-        news, due = News(), time.monotonic() + min(member.patience for member in self._members.values())
+        news, due = Reports(), time.monotonic() + min(member.patience for member in self._members.values())
         while True:
             news += (latest := self._advance())
             if not latest:
@@ -69,8 +69,8 @@ class Crew:
                 member.seconds += member.tokens * seconds_a_token
                 member.waiting = []
 
-    def _advance(self) -> News:
-        news = News()
+    def _advance(self) -> Reports:
+        news = Reports()
         for key, member in self._members.items():
             member.epoch = member.epoch or member.runner.epoch(pruned=member.is_pruned)
             start = time.perf_counter()

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from pretune.model.scorer import final_logits
 from pretune.parts.core.arguments import Scored
+from pretune.results import Cost, CurvePoint, EpochScore, FullResult, Predictions, mean_epoch_score, objective
 from pretune.training.calibrating import calibration_of, fit_temperature
 from pretune.training.choosing import choose_among
 from pretune.training.evaluation import Evaluation, evaluate
-from pretune.training.history import Cost, CurvePoint, HeldOut, Point, Product, mean_point
 from pretune.training.image_folds import ImageFold, image_folds, with_spare_images
-from pretune.training.scores import objective
 from pretune.training.sharing import Work, side_by_side
 from pretune.training.task import Task
 from pretune.training.trainer import Trainer
@@ -44,10 +43,10 @@ class CrossValidation:
     def cost(self) -> Cost:
         return self._final.evaluator.cost
 
-    def advancing(self, *, validate: bool, shares: bool) -> Work[Point]:
+    def advancing(self, *, validate: bool, shares: bool) -> Work[EpochScore]:
         """Its own trainers always share passes, which repeats exactly as long as no other run joins them."""
         points = yield from side_by_side([each.advancing(validate=False, shares=True) for each in self.trainers])
-        point = mean_point(points)
+        point = mean_epoch_score(points)
         if not validate:
             return point
         scored = [*map(_scored, self.validated)]
@@ -62,7 +61,7 @@ class CrossValidation:
         assert result.base
         return replace(point, val=result.score, objective=objective(result.base, None))
 
-    def product(self, point: Point) -> Product:
+    def finish(self, point: EpochScore) -> FullResult:
         """The prompt has seen every image. No score comes from it."""
         task, final = self._task, self._final
         test_logits, test_labels = self._tested.evaluator.test_logits(), torch.tensor(task.test.labels)
@@ -75,11 +74,14 @@ class CrossValidation:
         calibration = calibration_of(temperature, features, labels, groups, marks)
         prompt = replace(final.prompt(), calibration=calibration)
 
-        outcome = replace(
-            self._tested.outcome(point, test), fitted_images=len(plain.labels), learning_curve=self._learning_curve()
-        )
         logits, labels = torch.cat([self._logits, test_logits]), torch.cat([self._labels, test_labels])
-        return Product(outcome, prompt.to_bytes(), test.predicted, _held_out(logits / temperature, labels))
+        return replace(
+            self._tested.result(point, test),
+            fitted_images=len(plain.labels),
+            learning_curve=self._learning_curve(),
+            prompt=prompt.to_bytes(),
+            held_out=_held_out(logits / temperature, labels),
+        )
 
     def _sibling(self, task: Task) -> Trainer:
         trainer = self._trainer_on(task, candidates=self._tested.evaluator.base_candidates)
@@ -117,8 +119,8 @@ def _in_order(trainers: Sequence[Trainer], scored: Sequence[list[Scored]], folds
     return logits[np.concatenate([fold.held_out for fold in folds]).argsort()]
 
 
-def _held_out(logits: Tensor, labels: Tensor) -> HeldOut:
+def _held_out(logits: Tensor, labels: Tensor) -> Predictions:
     probabilities = logits.softmax(dim=1)
     confidence, predicted = probabilities.max(dim=1)
     of_label = probabilities.gather(1, labels[:, None])[:, 0]
-    return HeldOut(predicted.int().numpy(), confidence.numpy(), of_label.numpy())
+    return Predictions(predicted.numpy(), confidence=confidence.numpy(), of_label=of_label.numpy())

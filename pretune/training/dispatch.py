@@ -1,11 +1,11 @@
-"""Which of a queue's runs train together. A `Shift` is the driver's side of a worker's `Crew`."""
+"""Which of a queue's runs train together. A `WorkerLease` is the driver's side of a worker's `WorkerRuns`."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from pretune.backbone.compute import tokens_a_chunk
-from pretune.training.execution import Assignment, News, RunKey, RunQueue, Workload
+from pretune.training.execution import Assignment, Reports, RunKey, RunQueue, Workload
 from pretune.training.failure import RunFailure
 
 # On a CPU, a pass of so many tokens keeps the cores busy, and more would only cost memory.
@@ -27,8 +27,8 @@ def places_for(workload: Workload, device: str) -> int:
 
 
 @dataclass(frozen=True)
-class Orders:
-    """What a crew is to do before its next step."""
+class WorkerInstructions:
+    """What a worker is to do before its next step."""
 
     prune: list[RunKey] = field(default_factory=list)
     add: list[tuple[Assignment, bytes | None]] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Orders:
 
 
 class Dispatcher:
-    """Begins a shift for each worker, and keeps all of them within the queue's limit."""
+    """Begins a lease for each worker, and keeps all of them within the queue's limit."""
 
     def __init__(self, queue: RunQueue, workers: int, most_places: int, cards: int = 0) -> None:
         """Runs share passes only as far as there are more of them than workers."""
@@ -44,14 +44,14 @@ class Dispatcher:
         self.places = min(most_places, math.ceil(self.limit / max(1, workers)))
         self.running = 0
         self._held: Assignment | None = None
-        """A run that must train alone, and waits for a shift to end."""
+        """A run that must train alone, and waits for a lease to end."""
 
-    def next_shift(self) -> "Shift | None":
+    def next_lease(self) -> "WorkerLease | None":
         run, self._held = self._held or self._start_next(), None
-        return Shift(self, run) if run else None
+        return WorkerLease(self, run) if run else None
 
     def companion(self) -> Assignment | None:
-        """Return the next run, if it can join a shift."""
+        """Return the next run, if it can join a lease."""
         run = None if self._held else self._start_next()
         if run and not run.shares:
             self._held = run
@@ -64,18 +64,18 @@ class Dispatcher:
         return run and replace(run, shares=run.shares and self.places > 1)
 
 
-class Shift:
+class WorkerLease:
     """The runs of one worker, from its first until none is left."""
 
     def __init__(self, dispatcher: Dispatcher, first: Assignment) -> None:
         self._dispatcher, self._queue, self._first = dispatcher, dispatcher.queue, first
         self.runs = {first.key: first}
 
-    def begin(self) -> Orders:
+    def begin(self) -> WorkerInstructions:
         """Companions are taken only now, so that none waits for a worker that is yet to come."""
-        return Orders(add=[(self._first, self._queue.checkpoint_of(self._first)), *self._companions()])
+        return WorkerInstructions(add=[(self._first, self._queue.checkpoint_of(self._first)), *self._companions()])
 
-    def hear(self, news: News) -> Orders:
+    def hear(self, news: Reports) -> WorkerInstructions:
         pruned = []
         for key, report in news:
             self._queue.report(self.runs[key], report)
@@ -83,7 +83,7 @@ class Shift:
                 self._leave(key)
             elif report.point and not self._queue.goes_on(self.runs[key], report.point):
                 pruned.append(key)
-        return Orders(pruned, [*self._companions()] if self.runs else [])
+        return WorkerInstructions(pruned, [*self._companions()] if self.runs else [])
 
     def lose(self, failure: RunFailure) -> None:
         """Of several runs, any may have been the cause. So each gets another try, in which it trains alone."""

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pretune.training.history import DivergedError
-from pretune.training.scores import HalfResult, Score, objective, score, tie_broken
+from pretune.results import DivergedError, HalfResult, Score, objective, score, tie_broken
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from pretune.model.model import Model
 from pretune.model.scorer import Scorer, final_logits
 from pretune.parts.core.arguments import Shots, Towers
 from pretune.parts.core.part import Part, Parts
+from pretune.results import Cost
 from pretune.seeds import derive_seed
 from pretune.training.choosing import choose
 from pretune.training.cost import measure
 from pretune.training.evaluation import Evaluation, evaluate
-from pretune.training.history import Cost
 from pretune.training.seeding import seeded
 from pretune.training.task import Split, Task
 
@@ -62,11 +62,11 @@ class Evaluator:
 
     def validate(self) -> Evaluation:
         """Make the free choices, and then score the images that they were made on."""
-        classes, select_on = self._task.classes, self._task.provenance.select_on
-        if select_on == "base":
+        classes, validation = self._task.classes, self._task.validation
+        if not validation.has_new_scores:
             result = self._validated(self._task.val, with_new=False, choose_unseen=False)
             return replace(result, score=replace(result.score, all=None)) if classes.new else result
-        return self._validated(self._task.val, with_new=True, choose_unseen=select_on != "none")
+        return self._validated(self._task.val, with_new=True, choose_unseen=validation.chooses)
 
     def settle(self, for_unseen: Mapping[str, float]) -> None:
         """Unless it was validated, make the free choices on base images alone, and take the others as given."""
@@ -97,7 +97,9 @@ class Evaluator:
         frozen, share = self._task.frozen_cost, float(forms.features or forms.patches)
         if forms.hidden and not share:
             share = max(forms.hidden) / self._towers.transformer("image").layers
-        return Cost(own.flops + round(share * frozen.flops), round(own.milliseconds + share * frozen.milliseconds, 2))
+        whole = [own, *(self._task.further_costs[key] for key in forms.encoders)]
+        flops = sum(each.flops for each in whole) + round(share * frozen.flops)
+        return Cost(flops, round(sum(each.milliseconds for each in whole) + share * frozen.milliseconds, 2))
 
     def _validated(self, split: Split, *, with_new: bool, choose_unseen: bool) -> Evaluation:
         classes, labels = self._task.classes, torch.tensor(split.labels)
@@ -118,12 +120,17 @@ class Evaluator:
         for part in self._parts.having(Part.fit):
             its_views = features[: part.needs().views]
             shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
+            shots = replace(shots, further={key: self._further(key, part) for key in part.needs().encoders})
             if part.follows_text:
                 with torch.no_grad():
                     shots = replace(shots, text=scorer.shared_text[: len(sizes)])
             with seeded(derive_seed(self._seed, "fit"), self._device), torch.enable_grad():
                 part.fitted = {name: tensor.detach() for name, tensor in part.fit(shots).items()}
         self._is_fitted = True
+
+    def _further(self, key: str, part: Part) -> Tensor:
+        views = self._task.train.views[: max(1, part.needs().views)]
+        return torch.tensor(np.stack([view.further[key] for view in views]), device=self._device)
 
     def _fit_goes_stale(self, scorer: Scorer) -> bool:
         return scorer.changes_image_features or any(part.follows_text for part in self._parts)

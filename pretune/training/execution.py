@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from pretune.backbone.compute import best_compute
+from pretune.backbone.names import Precisions
 from pretune.backbone.text_tower import TextTower
 from pretune.data.draw import Draw
 from pretune.features.stored_arrays import StoredArray
 from pretune.features.variant import UNVARIED, Variant
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
+from pretune.results import EpochScore, Failure, FullResult
 from pretune.training.failure import RunFailure
-from pretune.training.history import Point, Product
 from pretune.training.task import Tasks
 
 RunKey = tuple[str, int]
@@ -26,13 +27,11 @@ class Workload:
     tasks: Tasks
     tower: TextTower
     registry: Registry
-    precision: str | None
-    cuda_graphs: bool
+    precisions: Precisions
 
     def placed(self, *, gpu: bool) -> Self:
         """Return it with its tower on this machine's best device."""
-        compute = best_compute(self.precision, self.cuda_graphs, gpu)
-        return replace(self, tower=self.tower.to(compute))
+        return replace(self, tower=self.tower.to(best_compute(self.precisions, gpu)))
 
     def stored_arrays(self) -> list[StoredArray]:
         """Return what must be in a machine's cache before it can train."""
@@ -60,8 +59,6 @@ class Assignment:
     draw: Draw
     rungs: Sequence[int] = ()
     """The epochs after which it may be pruned."""
-    on_folds: bool = False
-    """Whether folds of the base classes, or of the images, give its validation scores."""
     whole: bool = True
     """Whether it trains on all the base classes, besides any folds."""
     resumable: bool = False
@@ -77,11 +74,12 @@ class Assignment:
 
 @dataclass(frozen=True)
 class EpochReport:
-    """A run's news. Its last report has either products or an error."""
+    """A run's news. Its last report has either results, by data set, or an error."""
 
-    point: Point | None = None
-    products: dict[str, Product] = field(default_factory=dict)
+    point: EpochScore | None = None
+    results: dict[str, FullResult] = field(default_factory=dict)
     error: str | None = None
+    failure: Failure | None = None
     checkpoint: bytes | None = None
     note: str | None = None
     seconds: float = 0.0
@@ -89,10 +87,10 @@ class EpochReport:
 
     @property
     def is_last(self) -> bool:
-        return bool(self.products or self.error)
+        return bool(self.results or self.error)
 
 
-News = list[tuple[RunKey, EpochReport]]
+Reports = list[tuple[RunKey, EpochReport]]
 """Some runs' reports, in the order in which they were made."""
 
 
@@ -105,16 +103,16 @@ class RunQueue(Protocol):
     def start_next(self) -> Assignment | None:
         """Return the next run, or `None` if none is to start now."""
 
-    def checkpoint_of(self, run: Assignment) -> bytes | None:
+    def checkpoint_of(self, assignment: Assignment) -> bytes | None:
         """Return what an interrupted run goes on from."""
 
-    def goes_on(self, run: Assignment, point: Point) -> bool:
+    def goes_on(self, assignment: Assignment, point: EpochScore) -> bool:
         """Tell whether a run that has reached this point should train on."""
 
-    def report(self, run: Assignment, report: EpochReport) -> None:
+    def report(self, assignment: Assignment, report: EpochReport) -> None:
         """Take a run's news."""
 
-    def lose(self, run: Assignment, failure: RunFailure) -> None:
+    def lose(self, assignment: Assignment, failure: RunFailure) -> None:
         """Take back a run that broke off without a last report. It may be handed out again."""
 
 

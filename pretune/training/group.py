@@ -10,9 +10,9 @@ import torch
 from pretune.backbone.text_tower import TextTower
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.results import Cost, EpochScore, FullResult, mean_epoch_score
 from pretune.training.cross_validation import CrossValidation
 from pretune.training.folds import folds_of
-from pretune.training.history import Cost, Point, Product, mean_point
 from pretune.training.sharing import SharedPasses, Work, side_by_side
 from pretune.training.task import Task
 from pretune.training.trainer import Trainer
@@ -37,16 +37,16 @@ class TrainerGroup:
         After folds of the classes, test scores and the prompt come from one more training on them all, if `whole`.
         If not, there are no test scores, and the prompt is the first fold's.
         """
-        self._members: dict[str, _Validation | CrossValidation] = {}
+        self._members: dict[str, _Trainers | CrossValidation] = {}
         for name, task in tasks.items():
             filled = registry.fill(params, tower.tokenizer, task.template)
             trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
             if fold_seed is not None and task.is_pooled:
                 self._members[name] = CrossValidation(trainer_on, task, fold_seed)
             else:
-                self._members[name] = _Validation(trainer_on, task, fold_seed, whole=whole)
+                self._members[name] = _Trainers(trainer_on, task, fold_seed, whole=whole)
         self._lead = self._trainers[0]
-        self._latest: dict[str, Point] = {}
+        self._latest: dict[str, EpochScore] = {}
 
     @property
     def epoch(self) -> int:
@@ -56,10 +56,10 @@ class TrainerGroup:
     def finished(self) -> bool:
         return self._lead.finished
 
-    def advance(self, validate_at: Collection[int] = ()) -> Point:
+    def advance(self, validate_at: Collection[int] = ()) -> EpochScore:
         return SharedPasses(self._lead.tower).finish(self.advancing(validate_at, shares=False))
 
-    def advancing(self, validate_at: Collection[int], *, shares: bool) -> Work[Point]:
+    def advancing(self, validate_at: Collection[int], *, shares: bool) -> Work[EpochScore]:
         """Train an epoch, unless there are none to train. Validate at the given epochs, the last, and a few more."""
         epoch = self.epoch + 1
         due = epoch >= self._lead.epochs or epoch in validate_at or epoch % self._lead.epochs_between_points == 0
@@ -67,11 +67,11 @@ class TrainerGroup:
             [each.advancing(validate=due, shares=shares) for each in self._members.values()]
         )
         self._latest = dict(zip(self._members, points, strict=True))
-        return mean_point(points)
+        return mean_epoch_score(points)
 
-    def products(self) -> dict[str, Product]:
+    def results(self) -> dict[str, FullResult]:
         """Return what each data set's training has come to. The latest epoch must have been validated."""
-        return {name: member.product(self._latest[name]) for name, member in self._members.items()}
+        return {name: member.finish(self._latest[name]) for name, member in self._members.items()}
 
     @cached_property
     def cost(self) -> Cost:
@@ -101,7 +101,7 @@ class TrainerGroup:
         return [*dict.fromkeys([*validated, *(trainer for member in members for trainer in member.trainers)])]
 
 
-class _Validation:
+class _Trainers:
     """One data set's trainers: one alone, or one for each fold of the base classes and perhaps one for them all."""
 
     def __init__(
@@ -118,11 +118,11 @@ class _Validation:
         whole = self._tested if self._tested.task is self._task else self._trainer_on(self._task)
         return whole.evaluator.cost
 
-    def advancing(self, *, validate: bool, shares: bool) -> Work[Point]:
+    def advancing(self, *, validate: bool, shares: bool) -> Work[EpochScore]:
         epochs = [each.advancing(validate=validate and each in self.validated, shares=shares) for each in self.trainers]
         points = yield from side_by_side(epochs)
-        return mean_point(points[: len(self.validated)])
+        return mean_epoch_score(points[: len(self.validated)])
 
-    def product(self, point: Point) -> Product:
+    def finish(self, point: EpochScore) -> FullResult:
         choices = [trainer.parts.chosen() for trainer in self.validated]
-        return self._tested.product(point, {name: fmean(each[name] for each in choices) for name in choices[0]})
+        return self._tested.finish(point, {name: fmean(each[name] for each in choices) for name in choices[0]})

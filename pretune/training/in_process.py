@@ -1,7 +1,7 @@
 """The executor that needs no Ray."""
 
-from pretune.training.crew import Crew
-from pretune.training.dispatch import Dispatcher, Shift, places_for
+from pretune.training.crew import WorkerRuns
+from pretune.training.dispatch import Dispatcher, WorkerLease, places_for
 from pretune.training.execution import RunQueue, Workloads, all_placed
 from pretune.training.failure import RunFailure
 
@@ -16,16 +16,16 @@ class InProcessExecutor:
         workloads = all_placed(workloads, gpu=self._gpu)
         places = min(places_for(each, each.tower.compute.device) for each in workloads.values())
         dispatcher = Dispatcher(queue, 1, places)
-        while shift := dispatcher.next_shift():
-            _train(shift, Crew(workloads))
+        while lease := dispatcher.next_lease():
+            _train(lease, WorkerRuns(workloads))
 
 
-def _train(shift: Shift, crew: Crew) -> None:
-    orders = shift.begin()
-    while shift.runs:
+def _train(lease: WorkerLease, worker_runs: WorkerRuns) -> None:
+    instructions = lease.begin()
+    while lease.runs:
         try:
-            news = crew.step(orders)
-        except Exception as error:  # it ends this shift alone, as it would on a worker
-            shift.lose(RunFailure.of(error))
+            news = worker_runs.step(instructions)
+        except Exception as error:  # it ends this lease alone, as it would on a worker
+            lease.lose(RunFailure.of(error))
             return
-        orders = shift.hear(news)
+        instructions = lease.hear(news)

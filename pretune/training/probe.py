@@ -1,17 +1,17 @@
 """The obvious rival to a prompt: logistic regression on the same cached features, which ignores the class names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.features.logistic import fit_logistic, with_ones
+from pretune.results import Balanced, FullResult, Predictions, objective, score
 from pretune.training.evaluation import evaluate_half
-from pretune.training.history import Outcome, Product
 from pretune.training.image_folds import image_folds
-from pretune.training.scores import Balanced, objective, score
 from pretune.training.task import Split, Task
 
 # From strong to weak, so that each fit starts near its end. The features have unit length.
@@ -19,7 +19,7 @@ _PENALTIES = [10.0**-power for power in range(2, 9)]
 _ITERATIONS = 200
 
 
-def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> Product:
+def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
     """Train on every view of every shot, with all classes weighing alike. Validation chooses the L2 penalty."""
     validated = [fold.task for fold in image_folds(task, fold_seed)] if task.is_pooled else [task]
     labels = torch.cat([torch.tensor(each.val.labels) for each in validated])
@@ -37,8 +37,17 @@ def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> Product:
     balanced = Balanced(round(val.balanced, 2), round(test.balanced, 2) if test else None)
     provenance = compute.stamp(task.provenance)
     scores = [score(each, None, each.accuracy if each else None) for each in (val, test)]
-    outcome = Outcome(scores[0], scores[1], best, weight.numel(), len(task.train.views), balanced, provenance)
-    return Product(outcome, None, test.predicted if test else [])
+    tested = Predictions(np.array(test.predicted)) if test else None
+    views = len(task.train.views)
+    return FullResult(scores[0], scores[1], best, weight.numel(), views, balanced, provenance, tested=tested)
+
+
+def fit_probes(tasks: Mapping[str, Task], compute: Compute, fold_seed: int) -> dict[str, FullResult]:
+    return {name: fit_probe(task, compute, fold_seed) for name, task in tasks.items()}
+
+
+WITHOUT_TRAINER = {"probe": fit_probes}
+"""By role, what computes the runs that need neither a `Trainer` nor a worker."""
 
 
 def _path(task: Task, compute: Compute) -> Iterator[Tensor]:

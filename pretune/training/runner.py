@@ -4,10 +4,10 @@ import time
 from dataclasses import replace
 from functools import cached_property
 
+from pretune.results import DivergedError
 from pretune.training.cost import cost_refusal
 from pretune.training.execution import Assignment, EpochReport, Workload
 from pretune.training.group import TrainerGroup
-from pretune.training.history import DivergedError
 from pretune.training.sharing import Work
 
 # A checkpoint is sent at the end of an epoch, at most so often and at most at this rate.
@@ -26,10 +26,10 @@ class Runner:
     def epoch(self, *, pruned: bool = False) -> Work[EpochReport]:
         """Train an epoch. If the run is `pruned`, only score it as it stands, in a last report."""
         try:
-            report = EpochReport(products=self._group.products()) if pruned else (yield from self._epoch())
+            report = EpochReport(results=self._group.results()) if pruned else (yield from self._epoch())
         except DivergedError as error:
             # Any other error may have left the process unsound, which is for the executor to handle.
-            report = EpochReport(error=str(error))
+            report = EpochReport(error=str(error), failure="diverged")
         note, self._note = self._note, None
         return replace(report, note=note)
 
@@ -39,10 +39,10 @@ class Runner:
 
     def _epoch(self) -> Work[EpochReport]:
         if self._run.max_gflops and (refusal := cost_refusal(self._group.cost, self._run.max_gflops)):
-            return EpochReport(error=refusal)
+            return EpochReport(error=refusal, failure="too_costly")
         point = yield from self._group.advancing(self._run.rungs, shares=self._run.shares)
         if self._group.finished:
-            return EpochReport(point, self._group.products())
+            return EpochReport(point, self._group.results())
         # Never at a rung, or a trial that was pruned there could go on.
         if not self._run.resumable or point.epoch in self._run.rungs or not self._is_checkpoint_due:
             return EpochReport(point)
@@ -67,8 +67,8 @@ class Runner:
 
     def _new_group(self) -> TrainerGroup:
         run, workload = self._run, self._workload
-        fold_seed = run.draw.seed if run.on_folds else None
         tasks = workload.tasks[run.draw]
+        fold_seed = run.draw.seed if any(task.validation.folds for task in tasks.values()) else None
         return TrainerGroup(
             run.params, tasks, workload.tower, run.seed, workload.registry, fold_seed=fold_seed, whole=run.whole
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 from pretune.backbone.compute import tokens_a_chunk
 from pretune.backbone.text_tower import Chunk, TextTower
 
-Result = TypeVar("Result")
+_Returned = TypeVar("_Returned")
 
 # A search's few lengths of context recur in few orders.
 _JOINED_KEPT = 8
@@ -30,7 +30,7 @@ class Step:
     """From its sentences' raw features to what is differentiated."""
 
 
-Work = Generator[list[Step], None, Result]
+Work = Generator[list[Step], None, _Returned]
 """It yields steps, and goes on once they are taken. Work that shares nothing never yields."""
 
 
@@ -47,13 +47,13 @@ class SharedPasses:
             features = self._tower.encode([chunk], context).split([len(step.chunk.read) for step in group])
             torch.autograd.backward([step.loss_of(own) for step, own in zip(group, features, strict=True)])
 
-    def finish(self, work: Work[Result]) -> Result:
+    def finish(self, work: Work[_Returned]) -> _Returned:
         """Do some work without waiting for any other."""
         while True:
             try:
                 steps = next(work)
             except StopIteration as end:
-                result: Result = end.value
+                result: _Returned = end.value
                 return result
             self.take(steps)
 
@@ -79,9 +79,9 @@ class SharedPasses:
         return self._joined[key][1]
 
 
-def side_by_side(works: Sequence[Work[Result]]) -> Work[list[Result]]:
+def side_by_side(works: Sequence[Work[_Returned]]) -> Work[list[_Returned]]:
     """Return several pieces of work as one, whose steps come together."""
-    results: dict[int, Result] = {}
+    results: dict[int, _Returned] = {}
     while len(results) < len(works):
         steps = []
         for at, work in enumerate(works):

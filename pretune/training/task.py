@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretune.backbone.image_tower import ImageTower
+from pretune.backbone.loading import Backbone
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
 from pretune.data.dataset import PLAIN_TEMPLATE, UNGROUPED, Grouping
@@ -16,14 +17,15 @@ from pretune.data.inspection import Picture, Progress
 from pretune.data.pixel_range import USUAL_RULES, PixelRules
 from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, group_numbers
+from pretune.data.validation import VALIDATIONS, Validation
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader
 from pretune.features.texts import Described, template_features
 from pretune.features.views import View
 from pretune.parts.core.part import Part
-from pretune.training.cost import measure
-from pretune.training.history import Cost
+from pretune.results import Cost
+from pretune.training.cost import encoding_cost
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Task:
     """The base classes' frozen features under each set of templates that some part needs."""
     frozen_cost: Cost = field(default_factory=Cost)
     """Of one image's pass through the unprompted tower."""
+    encoders: dict[str, BackboneIdentity] = field(default_factory=dict)
+    """By key, the further encoders whose features its images have."""
+    further_costs: dict[str, Cost] = field(default_factory=dict)
+    """Of one image's pass through each of those."""
     template: str = PLAIN_TEMPLATE
     """The data's own."""
     plain_shots: Images | None = None
@@ -81,6 +87,10 @@ class Task:
     grouping: Grouping = UNGROUPED
     objective: str = "h"
     """The setting of that name."""
+
+    @property
+    def validation(self) -> Validation:
+        return VALIDATIONS[self.provenance.select_on]
 
     @property
     def is_pooled(self) -> bool:
@@ -105,6 +115,7 @@ Tasks = dict[Draw, dict[str, Task]]
 
 def build_task(
     selection: Selection,
+    backbone: Backbone,
     reader: Reader,
     needs: Collection[Needs],
     *,
@@ -118,7 +129,7 @@ def build_task(
 
     `like` is another draw of the same data, which lends what no draw changes.
     """
-    backbone, compute, forms = reader.backbone, reader.compute, Needs.of_all(needs)
+    compute, forms = reader.compute, Needs.of_all(needs)
     *groups, tested = view_groups(selection, augment, views, folds=folds)
     *augmented, plain_shots, val, test = reader.read([*groups, [] if like else tested], forms, progress)
     drawn: dict[str, Any] = {
@@ -137,12 +148,11 @@ def build_task(
     if like:
         backbone.image.module.cpu()
         return replace(like, **drawn)
-    [clip] = next(reader.clips([View(selection.validated[0])]))
     texts = {}
     if wanted := {each.templates for each in needs if each.templates}:
         tower = backbone.text.to(compute)
         texts = {each: template_features(each, selection.classes.base, tower).cpu().numpy() for each in wanted}
-    frozen_cost = measure(lambda: backbone.image.encode([clip[:1]], compute))
+    frozen_cost = encoding_cost(backbone.image, compute)
     backbone.image.module.cpu()  # so that workers without a GPU can unpickle it
     return Task(
         selection.classes,
@@ -153,6 +163,8 @@ def build_task(
         image_tower=backbone.image if forms.has_large_forms else None,
         texts=texts,
         frozen_cost=frozen_cost,
+        encoders={key: reader.further[key].identity for key in forms.encoders},
+        further_costs={key: encoding_cost(reader.further[key].tower, compute) for key in forms.encoders},
         template=selection.dataset.template,
         **drawn,
     )

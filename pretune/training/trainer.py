@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,18 +17,16 @@ from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.model.candidates import Candidates, adjusted, described_rows
 from pretune.model.model import Model
-from pretune.model.saved import Prompt
+from pretune.model.saved import Member, Prompt
 from pretune.model.scorer import Scorer
-from pretune.parts.core.arguments import LabelledBatch, Output, Pace, Towers
+from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, StepSchedule, Towers
 from pretune.parts.core.parameter import Params
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import OptimizerPart, Part, SchedulePart
 from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions
 from pretune.seeds import derive_seed
-from pretune.training.capture import CapturedStep
 from pretune.training.evaluation import Evaluation
 from pretune.training.evaluator import Evaluator
-from pretune.training.history import DivergedError, Outcome, Point, Product
-from pretune.training.scores import Balanced
 from pretune.training.seeding import seeded, seeded_work
 from pretune.training.sharing import SharedPasses, Step, Work
 from pretune.training.task import Task
@@ -62,7 +62,7 @@ class Trainer:
         self._trainable = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
         scales_gradients = tower.compute.dtype == torch.float16
         if self.epochs and not (self._has_added_parts or scales_gradients):
-            self.model.lighten(self.epochs * self._pace.steps)
+            self.model.lighten(self.epochs * self._schedule.steps)
         self.model.to(device)
         for part in self.parts:
             if part.needs().templates:
@@ -71,7 +71,6 @@ class Trainer:
         self._weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         # The usual first scale overflows for several steps, which a run of a few dozen cannot spare.
         self._scaler = torch.GradScaler(device, init_scale=256, enabled=tower.compute.dtype == torch.float16)
-        self._rates = [torch.zeros((), device=device) for _ in self._by_rate_factor]
         self._labels = torch.tensor(task.train.labels, device=device)
         self._class_sizes = self._labels.bincount(minlength=task.classes.base_count)
         self._views_seen = 0
@@ -81,8 +80,7 @@ class Trainer:
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        [part] = self.parts.having(Part.optimizer_for)
-        optimizer = part.optimizer_for(self._weights)
+        optimizer = self.parts.the(OptimizerPart).optimizer_for(self._weights)
         [group] = optimizer.param_groups
         optimizer.param_groups = [
             group | {"params": weights, "lr": factor * group["lr"]} for factor, weights in self._by_rate_factor.items()
@@ -98,23 +96,23 @@ class Trainer:
         """Validating costs about a step. Or, if each image passes a tower, a third of training on as many images."""
         if images := self.evaluator.images_through_networks:
             return math.ceil(_TRAINING_A_VALIDATION * images / 3 / self._images_an_epoch)
-        return math.ceil(_TRAINING_A_VALIDATION / self._pace.steps)
+        return math.ceil(_TRAINING_A_VALIDATION / self._schedule.steps)
 
-    def advance(self, *, validate: bool = True) -> Point:
+    def advance(self, *, validate: bool = True) -> EpochScore:
         return SharedPasses(self.tower).finish(self.advancing(validate=validate, shares=False))
 
-    def advancing(self, *, validate: bool, shares: bool) -> Work[Point]:
+    def advancing(self, *, validate: bool, shares: bool) -> Work[EpochScore]:
         """Train an epoch, unless there are none to train."""
         loss = None if self.finished else (yield from self._train_epoch(shares))
         if not validate:
-            return Point(self.epoch, loss)
+            return EpochScore(self.epoch, loss)
         result = self.evaluator.validate()
-        return Point(self.epoch, loss, result.score, result.objective(self.task.objective))
+        return EpochScore(self.epoch, loss, result.score, result.objective(self.task.objective))
 
     def step(self, images: Images, labels: Tensor) -> Tensor:
         """Take one optimiser step, and return the loss."""
         scorer, batch = self._begin_step(images, labels)
-        output = scorer.score(batch, *self.parts.having(Part.step_classes))
+        output = scorer.score(batch, self.parts.replacements)
         loss = self._loss(output, batch)
         changing_gradients = self.parts.having(Part.gradients)
         self._scaler.scale(loss).backward(retain_graph=bool(changing_gradients))
@@ -145,29 +143,30 @@ class Trainer:
         return Scorer(self.model(), self._inference_parts, self.evaluator.base_candidates, self._towers), batch
 
     def _loss(self, output: Output, batch: LabelledBatch) -> Tensor:
-        logits, targets = output.logits, batch.labels
+        inputs = CrossEntropy(output.logits, batch.labels)
         for part in self.parts:
-            logits, targets = part.cross_entropy_inputs(logits, targets, batch)
+            inputs = part.cross_entropy(inputs, batch)
+        logits, targets = inputs.logits, inputs.targets
         if output.kept is not None:
             logits, targets = _among(output.kept, logits, targets)
-        loss = math.prod(part.cross_entropy_factor() for part in self.parts) * functional.cross_entropy(logits, targets)
+        loss = inputs.weight * functional.cross_entropy(logits, targets)
         for part in self.parts.having(Part.loss):
             loss = loss + part.loss(output, batch)
         return loss
 
-    def product(self, point: Point, for_unseen: Mapping[str, float] = {}) -> Product:
+    def finish(self, point: EpochScore, for_unseen: Mapping[str, float] = {}) -> FullResult:
         """Add the test scores and the prompt to a validated point: its own latest, or its folds' with their choices."""
         self.evaluator.settle(for_unseen)
         test = self.evaluator.test()
-        among_all = test.among_all.predicted if test.among_all and self.task.objective == "all" else []
-        return Product(self.outcome(point, test), self.prompt().to_bytes(), test.predicted, among_all=among_all)
+        return replace(self.result(point, test), prompt=self.prompt().to_bytes())
 
-    def outcome(self, point: Point, test: Evaluation) -> Outcome:
+    def result(self, point: EpochScore, test: Evaluation) -> FullResult:
         assert point.val
         assert point.objective is not None
         balanced = Balanced(round(point.objective, 2), round(test.base.balanced, 2) if test.base else None)
         fitted = (part.fitted[name] for part in self.parts for name in part.learns)
-        return Outcome(
+        among_all = np.array(test.among_all.predicted) if test.among_all and self.task.objective == "all" else None
+        return FullResult(
             point.val,
             test.score,
             point.objective,
@@ -177,28 +176,26 @@ class Trainer:
             provenance=self.tower.compute.stamp(self.task.provenance),
             cost=self.evaluator.cost,
             chosen=self.parts.chosen(),
+            tested=Predictions(np.array(test.predicted), among_all) if test.predicted else None,
         )
 
     def prompt(self) -> Prompt:
         self.evaluator.scorer(with_new=False)  # which fits the parts
-        task, tensors = self.task, self.model.tensors()
-        halves = {"base": task.classes.base, "new": task.classes.new}
+        task, parts = self.task, self.parts.for_inference()
         return Prompt(
-            tensors,
-            self.params | self.parts.chosen(),
+            [Member(self.model.tensors(), self.params | self.parts.chosen(), parts.names(), self._code)],
             task.backbone,
-            halves,
+            {"base": task.classes.base, "new": task.classes.new},
             task.classes.own,
             task.resize,
             task.frames,
             task.provenance.select_on,
             self.tower.tokenizer.cleans,
             task.pixels,
-            self.parts.for_inference().names(),
-            task.described if self.parts.having(Part.frozen_features) else {},
+            task.described if parts.replacements.frozen_features else {},
             grouping=task.grouping,
-            precision=self.tower.compute.precision,
-            code=self._code,
+            precisions=self.tower.compute.precisions,
+            encoders={key: task.encoders[key] for part in parts for key in part.needs().encoders},
         )
 
     def save(self) -> dict[str, Any]:
@@ -233,29 +230,19 @@ class Trainer:
             part.after_epoch(self.epoch, self._weights)
         return loss
 
-    @cached_property
-    def _captured_step(self) -> CapturedStep | None:
-        forms = Needs.of_all(self.parts.needs())
-        # cuDNN replaces a recurrent layer's dropout state after each epoch's seed, which a graph would not follow.
-        reseeded = any(isinstance(module, torch.nn.RNNBase) and module.dropout for module in self.model.modules())
-        varies = self.parts.having(Part.changes, Part.step_classes)
-        # A user's hook may do in Python what a graph would do only once.
-        suits = not (forms.has_large_forms or forms.frames or varies or reseeded or self._has_added_parts)
-        return CapturedStep(self.step) if self.tower.compute.graphs and suits else None
-
     def _steps(self, *, shares: bool) -> Work[list[Tensor]]:
         """Take an epoch's steps, and return their losses."""
         views, losses = self._views, list[Tensor]()
-        for view, rows in self._pace.passes(self.epoch):
+        for view, rows in self._schedule.passes(self.epoch):
             self._views_seen = view + 1
             images = views[view % len(views)].take(rows.flatten().tolist())
             batches = images.batches(rows.shape[1], self.tower.compute.device)
             for batch, labels in zip(batches, self._labels[rows], strict=True):
-                self._set_rate(self._pace.rate(self.epoch, len(losses)))
+                self._set_rate(self._schedule.rate(self.epoch, len(losses)))
                 if shares:
                     losses.append((yield from self._shared_step(batch, labels)))
                 else:
-                    losses.append((self._captured_step or self.step)(batch, labels))
+                    losses.append(self.step(batch, labels))
         return losses
 
     @cached_property
@@ -264,13 +251,13 @@ class Trainer:
         return self.task.train.views[: max(self.epochs, Needs.of_all(self.parts.needs()).views)]
 
     @cached_property
-    def _pace(self) -> Pace:
-        [part], labels = self.parts.having(Part.pace), torch.tensor(self.task.train.labels)
-        return part.pace(labels, self.task.paced_as or len(labels))
+    def _schedule(self) -> StepSchedule:
+        labels = torch.tensor(self.task.train.labels)
+        return self.parts.the(SchedulePart).schedule(labels, self.task.paced_as or len(labels))
 
     @property
     def _images_an_epoch(self) -> int:
-        return max(len(self._labels), self._pace.steps * min(self.params["batch_size"], len(self._labels)))
+        return max(len(self._labels), self._schedule.steps * min(self.params["batch_size"], len(self._labels)))
 
     def _gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(self._scaler.scale(loss), self._weights, retain_graph=True, materialize_grads=True)
@@ -286,9 +273,8 @@ class Trainer:
         return groups
 
     def _set_rate(self, rate: float) -> None:
-        for group, factor, tensor in zip(self.optimizer.param_groups, self._by_rate_factor, self._rates, strict=True):
-            # A graph reads the rate from the tensor that it was captured with.
-            group["lr"] = tensor.fill_(factor * rate) if self.tower.compute.graphs else factor * rate
+        for group, factor in zip(self.optimizer.param_groups, self._by_rate_factor, strict=True):
+            group["lr"] = factor * rate
 
 
 def _among(kept: Tensor, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,9 @@ import textwrap
 from dataclasses import dataclass
 
 from pretune.cli.reference.examples import example_of
+from pretune.config.definition import Definition
 from pretune.config.keys import PARAMETER_PREFIX, SETTING_PREFIX, advice_for, as_setting, key_of, keyed
 from pretune.config.settings import SETTINGS
-from pretune.config.spec import Spec
 from pretune.errors import InputError
 from pretune.features.variant import VARIED
 from pretune.kinds import spell
@@ -67,21 +67,21 @@ class Explanation:
         return "\n".join([*lines, "Or in a search file:", textwrap.indent(self.in_file, "  ")])
 
 
-def explain_key(typed: str, spec: Spec | None) -> list[Explanation]:
+def explain_key(typed: str, definition: Definition | None) -> list[Explanation]:
     """Explain a key and, if it is a map such as `asha`, those inside it. A search adds its plugins' parameters."""
-    registry = spec.registry if spec else BUILT_IN
+    registry = definition.registry if definition else BUILT_IN
     key, known = typed.removeprefix(PARAMETER_PREFIX).removeprefix(SETTING_PREFIX), [*SETTINGS, *registry.parameters]
     found = [each for each in SETTINGS if key in (each, each.partition(".")[0])]
     found += [key_of(key)] if key in registry.parameters else []
     if found:
-        return [_explained(each, registry, spec) for each in found]
+        return [_explained(each, registry, definition) for each in found]
     if key in _OF_THE_FILE:
         raise InputError(f"{key} is neither a setting nor a parameter, but part of a search file. {_OF_THE_FILE[key]}")
-    hint = "" if spec else " For a plugin's parameter, add --space FILE."
+    hint = "" if definition else " For a plugin's parameter, add --space FILE."
     raise InputError(f"{typed}: unknown key. {advice_for(key, known)}{hint}")
 
 
-def _explained(key: str, registry: Registry, spec: Spec | None) -> Explanation:
+def _explained(key: str, registry: Registry, definition: Definition | None) -> Explanation:
     name = key.removeprefix(PARAMETER_PREFIX)
     declared, example = SETTINGS.get(key) or registry.parameters[name], example_of(key, registry)
     typed = {as_setting(each) if each in registry.parameters else each: value for each, value in example.items()}
@@ -100,7 +100,7 @@ def _explained(key: str, registry: Registry, spec: Spec | None) -> Explanation:
         {each["method"]: spell(each[key]) for each in presets if each.get(key, declared.default) != declared.default},
         " ".join(f"--set {shlex.quote(f'{each}={value}')}" for each, value in typed.items()),
         _as_file(example),
-        _value_in(spec, key) if spec else None,
+        _value_in(definition, key) if definition else None,
     )
 
 
@@ -126,14 +126,14 @@ def _as_file(example: dict[str, str]) -> str:
     return "\n".join([*lines, "parameters:", *parameters] if parameters else lines)
 
 
-def _value_in(spec: Spec, key: str) -> str:
-    given, name = keyed(spec.space.as_document()), key.removeprefix(PARAMETER_PREFIX)
+def _value_in(definition: Definition, key: str) -> str:
+    given, name = keyed(definition.space.as_document()), key.removeprefix(PARAMETER_PREFIX)
     if key in given:
-        return f"{'searched over' if name in spec.space.searched else 'fixed at'} {spell(given[key])}"
+        return f"{'searched over' if name in definition.space.searched else 'fixed at'} {spell(given[key])}"
     if key in SETTINGS:
-        value = getattr(spec.settings, SETTINGS[key].attribute)
+        value = getattr(definition.settings, SETTINGS[key].attribute)
         return "not set" if value is None else spell(value)
-    values = dict.fromkeys(params[name] for params in spec.space.corners() if name in params)
+    values = dict.fromkeys(params[name] for params in definition.space.corners() if name in params)
     if not values:
         return "it applies to no trial"
     defaults = " or ".join(spell(value) for value in values if value is not None)

@@ -18,10 +18,10 @@ from pretune.inference.predictions import Prediction
 from pretune.model import saved
 from pretune.published.reproduction import Reproduction
 from pretune.report.overview import overview_document
-from pretune.runs import folder
-from pretune.runs.records import Manifest
 from pretune.search.results import RunResult, SearchResult
 from pretune.search.status import Status
+from pretune.store import folder
+from pretune.store.manifest import Manifest
 from pretune.tracking import contents, parent, runs, store
 
 _DOCUMENTS: dict[str, tuple[type, str]] = {

@@ -17,9 +17,8 @@ def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
         raise InputError(f"{part!r} is not a part. Give a subclass of pretune.Part that has a name.")
     if part.fuse is not Part.fuse and part.family != "fusion":
         raise InputError(f"the part '{part.name}' has a fuse, and only one can act. Give it the family 'fusion'.")
-    for hook in (Part.pace, Part.changes, Part.pool, Part.step_classes, Part.class_vectors):
-        if Parts([part({})]).having(hook):
-            raise InputError(f"the part '{part.name}' has a {hook.__name__}, which only pretune's own may. Remove it.")
+    if not part.replacements.__module__.startswith("pretune."):
+        raise InputError(f"the part '{part.name}' has replacements, which only pretune's own may. Remove them.")
     relatives = [each for each in known if part.family and each.family == part.family]
     _check_names(part, relatives, known)
 

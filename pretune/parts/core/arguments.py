@@ -1,16 +1,17 @@
 """What a part's hooks receive and return."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from pretune.parts.core.lazy import Tensor, torch
 
 if TYPE_CHECKING:
     from pretune.backbone.image_tower import ImageTower
-    from pretune.backbone.text_tower import TextTower
-    from pretune.backbone.transformer import Transformer
+    from pretune.backbone.text_tower import OwnVectors, TextTower
+    from pretune.backbone.transformer import Changes, Transformer
     from pretune.features.images import Images
 
 
@@ -65,7 +66,7 @@ class Vectors:
         return type(self)(**{name: tensor.detach() for name, tensor in self.by_name().items()})
 
 
-class Pace(Protocol):
+class StepSchedule(Protocol):
     """The steps of one training. Epochs count from 1."""
 
     @property
@@ -94,6 +95,11 @@ class Batch:
         if self.images.features is None:
             raise _not_asked_for("features")
         return torch.tensor(self.images.features, device=self.device)
+
+    @cached_property
+    def further(self) -> dict[str, Tensor]:
+        """By key, the further encoders' unit features: [images, that encoder's width]."""
+        return {key: torch.tensor(features, device=self.device) for key, features in self.images.further.items()}
 
     @cached_property
     def patches(self) -> Tensor:
@@ -146,6 +152,43 @@ class Output:
 
 
 @dataclass(frozen=True)
+class CrossEntropy:
+    """What goes into a step's cross-entropy."""
+
+    logits: Tensor
+    targets: Tensor
+    """Labels, or rows of probabilities."""
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class Replacements:
+    """The steps of the forward pass that one of pretune's own parts may take over."""
+
+    frozen_features: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Changes some classes' frozen text features, given their descriptions' unit ones, or zeros."""
+    changes: "Callable[[str], Changes | None] | None" = None
+    """Returns what differs inside the `image` or the `text` tower."""
+    pool: Callable[[Tensor], Tensor] | None = None
+    """Returns each video's feature from its frames' raw ones, in place of their mean."""
+    class_vectors: "Callable[[dict[str, Tensor]], OwnVectors] | None" = None
+    """Returns vectors of each class's own for one text layer, given `Scored.frozen_text`."""
+    step_classes: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    """Returns the classes that a step with these images and labels encodes, and the features that the others keep."""
+    lighter_weights: Callable[[int], Any] | None = None
+    """Returns the part's `weights`, or what does the same in less time over so many steps of a linear optimiser."""
+
+    @property
+    def act_in_inference(self) -> bool:
+        return bool(self.frozen_features or self.changes or self.pool or self.class_vectors)
+
+    @property
+    def are_in_a_pass(self) -> bool:
+        """Whether any lies on a step's way through the towers."""
+        return bool(self.changes or self.pool or self.class_vectors or self.step_classes)
+
+
+@dataclass(frozen=True)
 class Shots:
     """All that was trained on, as the image side now sees it."""
 
@@ -158,6 +201,8 @@ class Shots:
     """The base classes' raw features, by the `template` of some part's `needs`."""
     text: Tensor | None = None
     """Their unit features as the text side now has them, for a part that `follows_text`."""
+    further: dict[str, Tensor] = field(default_factory=dict)
+    """By key, the unit features from the further encoders that the part needs: [views, shots, width]."""
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """Return features and labels with each view of each shot as a row of its own."""
@@ -178,6 +223,8 @@ class Scored:
     frozen_image: Tensor | None
     """The frozen tower's unit features, if some part needs `features`."""
     second_logits: Tensor | None = None
+    further: dict[str, Tensor] = field(default_factory=dict)
+    """As in `Batch`."""
 
     def cut(self, images: Tensor, classes: slice) -> Self:
         return type(self)(
@@ -188,6 +235,7 @@ class Scored:
             {template: text[classes] for template, text in self.frozen_text.items()},
             None if self.frozen_image is None else self.frozen_image[images],
             None if self.second_logits is None else self.second_logits[images, classes],
+            {key: features[images] for key, features in self.further.items()},
         )
 
     def redivided(self, among: Tensor, logits: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ A plugin is under its file's name, and a passed class under `part:NAME`. All tha
 from collections.abc import Mapping
 
 from pretune.parts.core.class_code import ITSELF
-from pretune.parts.core.digests import Digests, differing
+from pretune.parts.core.digests import Digests, differing, digest
 from pretune.parts.core.outline import outline_digest
 from pretune.parts.core.part import Part
 from pretune.parts.core.plugins import Plugin
@@ -41,6 +41,12 @@ def changed_pieces(owner: str, stored: Mapping[str, str], now: Mapping[str, str]
     if stored[owner] == now[owner] or (is_passed and is_whole):
         return pieces
     return [ITSELF if is_passed else owner, *pieces]
+
+
+def digest_of(owner: str, digests: Mapping[str, str]) -> str:
+    """Return one that changes exactly when `changed_pieces` finds any."""
+    own = {} if owner.startswith(PASSED) else {owner: digests[owner]}
+    return digest(repr(sorted((own | _pieces(owner, digests)).items())).encode())
 
 
 def in_words(owner: str) -> str:

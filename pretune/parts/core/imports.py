@@ -35,11 +35,6 @@ class OwnModule:
         """Its file's path from the folder that it is imported from."""
         return self.name.replace(".", "/") + (f"/{_INIT}" if self.is_package else ".py")
 
-    @property
-    def folder(self) -> Path:
-        """That from which it is imported."""
-        return Path(self.file).parents[self.path.count("/")]
-
 
 def own_modules(source: bytes, first: Sequence[Path], last: Sequence[Path]) -> tuple[OwnModule, ...]:
     """Follow every import, wherever it stands. Look in the `first` folders, where Python would, and in the `last`."""

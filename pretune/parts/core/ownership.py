@@ -43,4 +43,4 @@ def _has_record_of(folder: Path, path: Path) -> bool:
 
 @cache
 def _records_in(folder: Path) -> list[bytes]:
-    return [line for record in folder.glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines()]
+    return [line for run in folder.glob("*.dist-info/RECORD") for line in run.read_bytes().splitlines()]

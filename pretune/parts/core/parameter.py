@@ -1,8 +1,8 @@
 """How a part declares a parameter. Validation, sampling, `--help` and the reference page all read this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.errors import InputError
@@ -87,13 +87,12 @@ class Parameter:
         return part.chosen[self._name] if self.tries and value == AUTO else value
 
 
-def same_configuration(one: Params, other: Params) -> bool:
-    """Tell whether two runs of one search have the same configuration, whichever releases ran them.
+class Configuration(frozenset[tuple[str, Any]]):
+    """Some complete `Params`, as a value that can be a key."""
 
-    Two that differ do so in a parameter that both have, if only in the one that makes another apply. A parameter that
-    just one has is therefore unknown to the other's release, and stands at the default that means what that did.
-    """
-    return all(one[name] == other[name] for name in one.keys() & other.keys())
+    @classmethod
+    def of(cls, params: Params, *, but: Collection[str] = ()) -> Self:
+        return cls((name, value) for name, value in params.items() if name not in but)
 
 
 def _equal_to(values: Mapping[str, Value]) -> Condition:

@@ -1,16 +1,28 @@
 """The one interface through which an idea acts."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from pretune.backbone.tokenizer import Ids, Tokenizer
+from pretune.errors import InputError
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Pace, Scored, Shots, Towers, Vectors
+from pretune.parts.core.arguments import (
+    Batch,
+    CrossEntropy,
+    LabelledBatch,
+    Output,
+    Replacements,
+    Scored,
+    Shots,
+    StepSchedule,
+    Towers,
+    Vectors,
+)
 from pretune.parts.core.lazy import Tensor, torch
 from pretune.parts.core.parameter import AUTO, TRAINED, Condition, Parameter, Params
 
 if TYPE_CHECKING:
-    from pretune.backbone.text_tower import OwnVectors
     from pretune.backbone.transformer import Changes
 
 
@@ -38,11 +50,9 @@ class Part:
     learns: ClassVar[tuple[str, ...]] = ()
     """Those of them that come from gradient steps, and so count as trained."""
     merges: ClassVar[bool] = False
-    """Whether its `changes` are only weights once it is trained, and so fit into a checkpoint of the backbone."""
+    """Whether it changes only the towers' weights, which so fit into a checkpoint of the backbone."""
     follows_text: ClassVar[bool] = False
     """Whether `fit` reads the learned text, and so must be repeated whenever that changes."""
-    is_linear: ClassVar[bool] = False
-    """Whether its optimiser's steps are linear in the weights and their gradients."""
 
     weights: Any = None
     """What `build` returned."""
@@ -82,28 +92,8 @@ class Part:
         """Say what must be computed before training. A fusion gets the features unless it says otherwise."""
         return Needs(features=type(self).fuse is not Part.fuse)
 
-    def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
-        """Return what the text tower reads for each class. One part does this."""
-        raise NotImplementedError
-
-    def frozen_features(self, features: Tensor, described: Tensor) -> Tensor:
-        """Change some classes' frozen text features, given their descriptions' unit ones, or zeros."""
-        return features
-
     def build(self, towers: Towers, classes: list[str]) -> Any:
         """Return what to train on these classes: a `torch.nn.Module`, a `torch.nn.Parameter`, or nothing."""
-
-    def lightened(self, steps: int) -> Any:
-        """Return `weights`, or what does the same in less time over so many steps of a linear optimiser."""
-        return self.weights
-
-    def optimizer_for(self, weights: list[Tensor]) -> "torch.optim.Optimizer":
-        """Return the optimiser. One part does this."""
-        raise NotImplementedError
-
-    def pace(self, labels: Tensor, paced_as: int) -> Pace:
-        """Return how these shots are trained on, in epochs as long as for so many. One part does this."""
-        raise NotImplementedError
 
     def rate_factor(self, weight_name: str) -> float:
         """Return at how many times the learning rate one of its weights trains."""
@@ -113,25 +103,9 @@ class Part:
         """Change what the towers receive. A saved prompt holds the result, and needs this part no more."""
         return vectors
 
-    def enters_towers(self) -> bool:
-        """Tell whether its `vectors` has `deep` or `vision` ones."""
-        return False
-
-    def changes(self, side: str) -> "Changes | None":
-        """Return what differs inside the `image` or the `text` tower. One part may do this."""
-        raise NotImplementedError
-
-    def pool(self, frames: Tensor) -> Tensor:
-        """Return each video's feature from its frames' raw ones, in place of their mean. One part may do this."""
-        raise NotImplementedError
-
-    def step_classes(self, image: Tensor, labels: Tensor) -> Tensor:
-        """Return the classes that a step encodes, in order. The others keep `frozen_text`. One part may do this."""
-        raise NotImplementedError
-
-    def class_vectors(self, frozen_text: dict[str, Tensor]) -> "OwnVectors":
-        """Return vectors of each class's own for one text layer, given `Scored.frozen_text`. One part may do this."""
-        raise NotImplementedError
+    def replacements(self) -> Replacements:
+        """Return the steps of the forward pass that it takes over."""
+        return Replacements()
 
     def fuse(self, context: Tensor, batch: Batch) -> Tensor:
         """Return a context for each image: [images, context_length, text width]."""
@@ -141,12 +115,9 @@ class Part:
         """Return other logits, for whichever classes the output has."""
         return output.logits
 
-    def cross_entropy_inputs(self, logits: Tensor, targets: Tensor, batch: LabelledBatch) -> tuple[Tensor, Tensor]:
-        """Change what the cross-entropy compares. Targets are labels, or rows of probabilities."""
-        return logits, targets
-
-    def cross_entropy_factor(self) -> float:
-        return 1
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        """Change what the cross-entropy compares, or its weight in the loss."""
+        return inputs
 
     def loss(self, output: Output, batch: LabelledBatch) -> Tensor | float:
         """Return a term to add to the cross-entropy."""
@@ -169,6 +140,35 @@ class Part:
         return scored.logits
 
 
+class SentencePart(Part):
+    """Exactly one of these is on."""
+
+    def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
+        """Return what the text tower reads for each class."""
+        raise NotImplementedError
+
+
+class OptimizerPart(Part):
+    """Exactly one of these is on in a method with epochs."""
+
+    is_linear: ClassVar[bool] = False
+    """Whether its steps are linear in the weights and their gradients."""
+
+    def optimizer_for(self, weights: list[Tensor]) -> "torch.optim.Optimizer":
+        raise NotImplementedError
+
+
+class SchedulePart(Part):
+    """Exactly one of these is on in a method with epochs."""
+
+    def schedule(self, labels: Tensor, paced_as: int) -> StepSchedule:
+        """Return how these shots are trained on, in epochs as long as for so many."""
+        raise NotImplementedError
+
+
+_Sole = TypeVar("_Sole", SentencePart, OptimizerPart, SchedulePart)
+
+
 def variant_of(part: type[Part], params: Params) -> tuple[object, ...]:
     """Return all of a configuration that this part's checks and needs depend on."""
     names = ["method", *part.parameters, *part.also_reads]
@@ -182,13 +182,28 @@ class Parts(tuple[Part, ...]):
         """Return those that override any of these hooks."""
         return type(self)(part for part in self if any(getattr(type(part), hook.__name__) != hook for hook in hooks))
 
+    def the(self, kind: type[_Sole]) -> _Sole:
+        [part] = [part for part in self if isinstance(part, kind)]
+        return part
+
+    @cached_property
+    def replacements(self) -> Replacements:
+        """Those of all the parts. No step can be taken over twice."""
+        steps: dict[str, Any] = {}
+        for part in self.having(Part.replacements):
+            own = {name: step for name, step in vars(part.replacements()).items() if step}
+            if twice := own.keys() & steps.keys():
+                raise InputError(f"'{part.name}' and another part both replace {min(twice)}. Use only one of them.")
+            steps |= own
+        return Replacements(**steps)
+
     def for_inference(self) -> Self:
         """Return those that see images or classes, and so cannot be folded into a prompt's vectors."""
-        hooks = (Part.frozen_features, Part.changes, Part.pool, Part.class_vectors, Part.fuse, Part.logits, Part.scores)
-        return self.having(*hooks)
+        hooked = self.having(Part.fuse, Part.logits, Part.scores)
+        return type(self)(part for part in self if part in hooked or part.replacements().act_in_inference)
 
     def changes(self, side: str) -> "Changes | None":
-        return next((part.changes(side) for part in self.having(Part.changes)), None)
+        return self.replacements.changes(side) if self.replacements.changes else None
 
     def chosen(self) -> dict[str, float]:
         return {name: value for part in self for name, value in part.chosen.items()}
@@ -202,5 +217,4 @@ class Parts(tuple[Part, ...]):
         return needs | {Needs(features=not Needs.of_all(needs).passes_image_tower)}
 
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
-        [part] = self.having(Part.sentences)
-        return part.sentences(classes, tokenizer)
+        return self.the(SentencePart).sentences(classes, tokenizer)

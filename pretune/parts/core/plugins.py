@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 from pretune.atomic import write_atomically
 from pretune.errors import InputError, cause_of
@@ -29,8 +29,8 @@ class Plugin:
     """Those of the user's that it imports, directly or not."""
 
     @classmethod
-    def read(cls, path: Path, folders: Sequence[Path] = ()) -> Self:
-        """Its modules are sought where `write` put them, in the `folders`, where Python looks, and last beside it."""
+    def read(cls, path: Path) -> Self:
+        """Its modules are sought where `write` put them, where Python looks, and last beside it."""
         try:
             source = path.read_bytes()
         except OSError as error:
@@ -38,14 +38,29 @@ class Plugin:
         copies, beside = _folder_of_modules(path), [path.parent]
         bare = cls(path.name, source, str(path.absolute()))
         if not copies.is_dir():
-            return replace(bare, modules=own_modules(source, folders, beside))
-        copied = replace(bare, modules=own_modules(source, [copies, *folders], beside))
+            return replace(bare, modules=own_modules(source, [], beside))
+        copied = replace(bare, modules=own_modules(source, [copies], beside))
         # Unchanged originals are better than their copies, which lack any data files that lie beside them.
         with suppress(InputError):
-            usual = replace(bare, modules=own_modules(source, folders, beside))
+            usual = replace(bare, modules=own_modules(source, [], beside))
             if usual.module_digests == copied.module_digests:
                 return usual
         return copied
+
+    @classmethod
+    def of_document(cls, document: dict[str, Any]) -> Self:
+        def fields(each: dict[str, Any]) -> tuple[str, bytes, str]:
+            return each["name"], each["source"].encode("latin-1"), each["file"]
+
+        return cls(*fields(document), tuple(OwnModule(*fields(each)) for each in document["modules"]))
+
+    def as_document(self) -> dict[str, Any]:
+        """Return a copy that JSON can hold. Each character of a source stands for one of its bytes."""
+
+        def fields(each: Plugin | OwnModule) -> dict[str, Any]:
+            return {"name": each.name, "source": each.source.decode("latin-1"), "file": each.file}
+
+        return fields(self) | {"modules": [*map(fields, self.modules)]}
 
     def write(self, path: Path) -> None:
         """Copy it, with its modules."""

@@ -8,13 +8,14 @@ from typing import Any, Self
 
 import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
+from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.errors import InputError, some
 from pretune.features.variant import Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import admitted
 from pretune.parts.core.class_code import ClassCode
 from pretune.parts.core.digests import Digests
-from pretune.parts.core.identities import digests_of_class, digests_of_plugin
+from pretune.parts.core.identities import PASSED, digests_of_class, digests_of_plugin
 from pretune.parts.core.merging import merged_parameters
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part, Parts
@@ -44,6 +45,7 @@ class Registry:
         self._code: dict[type[Part], PartCode] = {}
         """Of each added part that a prompt may have to run."""
         self._of_passed: dict[type[Part], ClassCode] = {}
+        self._owners: dict[type[Part], str] = {}
         namespace = shared_namespace(plugins)
         origins = {part: plugin for plugin in plugins for part in plugin.parts(namespace)}
         for part in dict.fromkeys([*origins, *passed]):
@@ -54,15 +56,24 @@ class Registry:
         self.parameters: dict[str, Parameter] = {"method": METHOD} | merged_parameters([*_SHIPPED, *self.added])
 
     @classmethod
-    def of_files(cls, paths: Sequence[Path], passed: Sequence[type[Part]] = ()) -> Self:
-        """A plugin may add to `sys.path` as it runs, so its modules are sought again once it has."""
-        registry = cls([*map(Plugin.read, paths)], passed)
-        plugins = tuple(map(Plugin.read, paths))
+    def of_files(cls, paths: Sequence[Path], passed: Sequence[type[Part]] = (), copies: Sequence[Plugin] = ()) -> Self:
+        """One of the `copies` stands in for a file that is gone.
+
+        A plugin may add to `sys.path` as it runs, so its modules are sought again once it has.
+        """
+        by_name = {copy.name: copy for copy in copies}
+
+        def read(path: Path) -> Plugin:
+            return by_name[path.name] if path.name in by_name and not path.exists() else Plugin.read(path)
+
+        registry = cls([*map(read, paths)], passed)
+        plugins = tuple(map(read, paths))
         return registry if plugins == registry.plugins else cls(plugins, passed)
 
     def _add(self, part: type[Part], plugin: Plugin | None) -> None:
         switched = admitted(part, [*_SHIPPED, *self.added])
         self.added.append(switched)
+        self._owners[switched] = plugin.name if plugin else PASSED + part.name
         if plugin is None:
             self._of_passed[part] = ClassCode.of(part)
         if Parts([part({})]).for_inference():
@@ -96,10 +107,9 @@ class Registry:
             digests |= digests_of_class(part, code.digests)
         return digests
 
-    @property
-    def module_folders(self) -> list[str]:
-        """Those from which the plugins' own modules were imported."""
-        return [*dict.fromkeys(str(module.folder) for plugin in self.plugins for module in plugin.modules)]
+    def owners_in(self, params: Params) -> set[str]:
+        """Return the plugins and the passed classes that a configuration runs, by their keys in `digests`."""
+        return {owner for part, owner in self._owners.items() if part.is_on(params)}
 
     def code_of(self, parts: Parts) -> dict[str, PartCode]:
         """Return that of the user's own parts among these that inference must run, by their keys."""
@@ -137,12 +147,10 @@ class Registry:
 
     def can_share(self, params: Params) -> bool:
         """Tell whether a step only sends one context through the text tower, so that others' can go with it."""
-        parts = self.parts_of(params)
-        in_towers = parts.having(
-            Part.changes, Part.pool, Part.step_classes, Part.class_vectors, Part.fuse, Part.gradients
-        )
+        parts = self.parts_of(params | {"template": PLAIN_TEMPLATE})  # which several data sets may leave open
+        in_towers = parts.replacements.are_in_a_pass or parts.having(Part.fuse, Part.gradients)
         # A user's hook may draw random numbers, or differentiate, where a shared pass does not expect it.
-        is_apart = any(part.enters_towers() or type(part) in self.added for part in parts)
+        is_apart = any(type(part) in self.added or part.needs().enters_towers for part in parts)
         return PROMPTED.holds(params) and not (in_towers or is_apart)
 
     def parts_of(self, params: Params) -> Parts:

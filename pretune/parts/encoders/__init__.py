@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from pretune.kinds import Integer, Real
-from pretune.parts.core.arguments import Towers, Vectors
+from pretune.parts.core.arguments import Replacements, Towers, Vectors
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
 from pretune.parts.core.parameter import ALWAYS, PROMPTED, Condition, Parameter
 from pretune.parts.core.part import Part
@@ -56,7 +56,10 @@ class Encoder(Part):
         count = 1 if self.shared else self.params["context_length"]
         return nn.ModuleList(self.network(towers.text_width) for _ in range(count))
 
-    def lightened(self, steps: int) -> Module:
+    def replacements(self) -> Replacements:
+        return Replacements(lighter_weights=self._lighter)
+
+    def _lighter(self, steps: int) -> Module:
         lone = None if self.shared or steps > _MOST_LONE_STEPS else self.for_lone_tokens(steps)
         return self.weights if lone is None else lone
 

@@ -5,8 +5,10 @@ the prompt, on both image and text features. The paper uses raw features. The ca
 multiplies them by 10, which is about the length of CLIP's raw ones.
 """
 
+from dataclasses import replace
+
 from pretune.features.needs import Needs
-from pretune.parts.core.arguments import LabelledBatch, Output, Towers
+from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, Towers
 from pretune.parts.core.lazy import Module, Tensor, functional, nn, torch
 from pretune.parts.core.parameter import TRAINED
 from pretune.parts.heads import SHARES, Head, strength_parameter
@@ -43,8 +45,8 @@ class Dept(Head):
     def rate_factor(self, weight_name: str) -> float:
         return _RATE_FACTOR
 
-    def cross_entropy_factor(self) -> float:
-        return 1 - _LOSS_SHARE
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        return replace(inputs, weight=inputs.weight * (1 - _LOSS_SHARE))
 
     def loss(self, output: Output, batch: LabelledBatch) -> Tensor:
         labels = batch.labels

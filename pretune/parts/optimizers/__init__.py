@@ -1,11 +1,11 @@
 """The optimiser turns gradients into steps. Every optimiser follows the same schedule of learning rates."""
 
 from pretune.parts.core.parameter import Parameter
-from pretune.parts.core.part import Part
+from pretune.parts.core.part import OptimizerPart
 
 
-class Optimizer(Part):
-    """Its `optimizer_for` must accept a rate that is a tensor, which is what a CUDA graph reads."""
+class Optimizer(OptimizerPart):
+    """A subclass says which."""
 
     family = "optimizer"
     order = 65

@@ -15,5 +15,5 @@ class Adam(Optimizer):
     name = "adam"
 
     def optimizer_for(self, weights: list[Tensor]) -> "torch.optim.Optimizer":
-        rate, decay, on_gpu = self.params.get("lr", 0), self.params["weight_decay"], weights[0].is_cuda
-        return torch.optim.Adam(weights, rate, eps=_EPSILON, weight_decay=decay, fused=True, capturable=on_gpu)
+        rate, decay = self.params.get("lr", 0), self.params["weight_decay"]
+        return torch.optim.Adam(weights, rate, eps=_EPSILON, weight_decay=decay, fused=True)

@@ -14,4 +14,4 @@ class AdamW(Optimizer):
 
     def optimizer_for(self, weights: list[Tensor]) -> "torch.optim.Optimizer":
         rate, decay = self.params.get("lr", 0), self.params["weight_decay"]
-        return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True, capturable=weights[0].is_cuda)
+        return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)

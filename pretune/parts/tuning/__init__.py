@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING
 
 from pretune.features.needs import Needs
 from pretune.kinds import Integer, Real
-from pretune.parts.core.arguments import Towers
+from pretune.parts.core.arguments import Replacements, Towers
 from pretune.parts.core.lazy import Module, Tensor, nn
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
@@ -107,6 +107,9 @@ class Tuning(Part):
     def rate_factor(self, weight_name: str) -> float:
         further = self.tuning_image_rate if weight_name.startswith("image.") else None
         return float(self.tuning_rate * (further or 1))
+
+    def replacements(self) -> Replacements:
+        return Replacements(changes=self.changes)
 
     def changes(self, side: str) -> "Changes | None":
         return self.changes_from(side) if side in self.sides else None

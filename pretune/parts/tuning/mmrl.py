@@ -9,11 +9,12 @@ For the authors' crops, add `--set augment=mild`. On SigLIP, the tokens are drop
 
 import copy
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pretune.kinds import Integer
 from pretune.parts.context import PUBLISHED_RANDOM_STD
-from pretune.parts.core.arguments import LabelledBatch, Output, Scored, Towers
+from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, Scored, Towers
 from pretune.parts.core.lazy import Module, Tensor, functional, nn, torch
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.tuning import Tuning, first_layer_parameter
@@ -57,8 +58,8 @@ class Mmrl(Tuning):
         tokens = torch.stack([layer(self.weights.shared) for layer in self.weights[side]])
         return Changes(self.first, tokens=tokens, token_head=self.weights.projection if side == "image" else None)
 
-    def cross_entropy_factor(self) -> float:
-        return 1 - _SECOND_SHARE if "image" in self.sides else 1
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        return replace(inputs, weight=inputs.weight * (1 - _SECOND_SHARE)) if "image" in self.sides else inputs
 
     def loss(self, output: Output, batch: LabelledBatch) -> Tensor | float:
         if output.second_logits is None:

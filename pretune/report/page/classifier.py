@@ -5,29 +5,28 @@ from collections import Counter
 import numpy as np
 from matplotlib.axes import Axes
 
+from pretune.decision.quality import Review, calibration_error, recalls, reliability
+from pretune.decision.search import Search
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Mark, Matrix, Paragraph, Section, Strips, Table
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.report.wording import interval_text
-from pretune.runs.decision.quality import Answers, calibration_error, recalls, reliability
-from pretune.runs.naming import subject
-from pretune.runs.records import ranked
-from pretune.runs.stored import StoredSearch
-from pretune.training.history import CurvePoint
+from pretune.results import CurvePoint
+from pretune.store.run import ranked, subject
 
 _MOST_CLASSES = 24
 # In points of balanced accuracy, from doubling the images.
 _CLEAR_GAIN = 1.0
 
 
-def confusion_section(answers: Answers) -> Section:
-    names, pairs = answers.listing.classes, answers.confusions()
+def confusion_section(review: Review) -> Section:
+    names, pairs = review.listing.classes, review.confusions()
     involved = Counter[int]()
     for (true, taken), count in pairs.items():
         involved.update({true: count, taken: count} if true != taken else {})
     shown = sorted(sorted(range(len(names)), key=lambda label: -involved[label])[:_MOST_CLASSES])
     caption = (
-        f"All {len(answers.images):,} images, each classified by a model that never saw it. "
+        f"All {len(review.images):,} images, each classified by a model that never saw it. "
         "A row is a class, and a column is what its images were taken for."
     )
     if len(shown) < len(names):
@@ -36,16 +35,16 @@ def confusion_section(answers: Answers) -> Section:
     matrix = Matrix(
         [names[label] for label in shown],
         counts,
-        np.bincount(answers.labels, minlength=len(names))[shown].tolist(),
+        np.bincount(review.labels, minlength=len(names))[shown].tolist(),
         caption,
     )
     rows: list[list[Cell]] = [[names[true], names[taken], count] for (true, taken), count in sorted(pairs.items())]
     return Section("Confusion matrix", [matrix], {"confusions": Sheet(["Class", "Taken for", "Images"], rows)})
 
 
-def classes_section(answers: Answers) -> Section:
-    names, labels, predicted = answers.listing.classes, answers.labels, answers.predicted
-    found = recalls(predicted, labels, answers.groups)
+def classes_section(review: Review) -> Section:
+    names, labels, predicted = review.listing.classes, review.labels, review.predicted
+    found = recalls(predicted, labels, review.groups)
     given, hits = (
         np.bincount(each, minlength=len(names)).tolist() for each in (predicted, labels[labels == predicted])
     )
@@ -77,8 +76,8 @@ def classes_section(answers: Answers) -> Section:
     return Section("Each class", [table], {"classes": sheet})
 
 
-def reliability_section(answers: Answers) -> Section:
-    confidence, is_right = answers.held_out.confidence, answers.predicted == answers.labels
+def reliability_section(review: Review) -> Section:
+    confidence, is_right = review.confidence, review.predicted == review.labels
     bins = reliability(confidence, is_right)
     xs, ys = [100 * each.confidence for each in bins], [100 * each.accuracy for each in bins]
 
@@ -97,10 +96,10 @@ def reliability_section(answers: Answers) -> Section:
     return Section("Reliability", [chart], {"reliability": Sheet(["Confidence", "Accuracy", "Images"], rows)}, "half")
 
 
-def learning_section(search: StoredSearch, dataset: str) -> Section:
+def learning_section(search: Search, dataset: str) -> Section:
     title = "Would more images help?"
-    runs = [*filter(None, [search.answered_by]), *ranked(search.records)]
-    curves = ((run, run.datasets.get(dataset, run.outcome).learning_curve) for run in runs if run.outcome)
+    runs = [*filter(None, [search.answered_by]), *ranked(search.runs)]
+    curves = ((run, run.datasets.get(dataset, run.result).learning_curve) for run in runs if run.result)
     run, curve = next((found for found in curves if len(found[1]) > 1), (None, []))
     if not run:
         why = "It takes a few images a class, and a trial of a method without epochs, to draw this curve."

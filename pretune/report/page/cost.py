@@ -3,14 +3,13 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from pretune.decision.search import Search
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Columns, Paragraph, Section, Table
 from pretune.report.runs import baselines, heading, metric, objective, ruled_out_remarks
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.report.spaces import whole_space
-from pretune.runs.naming import settings_text, subject
-from pretune.runs.records import Record, ended_trials
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, ended_trials, settings_text, subject
 
 _TITLE = "Score against cost"
 # Ratios of the dearest to the cheapest.
@@ -18,8 +17,8 @@ _ALIKE = 1.01
 _FAR_APART = 20
 
 
-def cost_section(search: StoredSearch) -> Section:
-    trials = _costed(ended_trials(search.records))
+def cost_section(search: Search) -> Section:
+    trials = _costed(ended_trials(search.runs))
     defaults, zero_shot = (_costed(baselines(search, zero_shot=each)) for each in (False, True))
     if not (runs := [*trials, *defaults, *zero_shot]):
         return Section.absent(_TITLE, " ".join(["No run has a measured cost.", *ruled_out_remarks(search)]))
@@ -54,7 +53,7 @@ def cost_section(search: StoredSearch) -> Section:
     return Section(_TITLE, [blocks], {"costs": _sheet(sorted(complete, key=_gflops), search)})
 
 
-def _limit_remarks(search: StoredSearch) -> list[str]:
+def _limit_remarks(search: Search) -> list[str]:
     limit = search.settings.max_gflops
     remarks = [*ruled_out_remarks(search)] or ([f"The limit is {limit:g} GFLOPs."] if limit else [])
     if len(search.settings.sources) > 1:
@@ -72,37 +71,37 @@ def _scale(axes: Axes, ratio: float) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
-def _front(runs: list[Record]) -> list[Record]:
+def _front(runs: list[Run]) -> list[Run]:
     """Return those that beat all that cost no more, the cheapest first."""
-    front: list[Record] = []
+    front: list[Run] = []
     for run in sorted(runs, key=lambda run: (_gflops(run), -objective(run))):
         if not front or objective(run) > objective(front[-1]):
             front.append(run)
     return front
 
 
-def _sheet(runs: list[Record], search: StoredSearch) -> Sheet:
+def _sheet(runs: list[Run], search: Search) -> Sheet:
     searched = whole_space(search).searched
 
-    def row(run: Record) -> list[Cell]:
+    def row(run: Run) -> list[Cell]:
         settings = "" if run.params["method"] == "zeroshot" else settings_text(run.params, searched)
         return [subject(run), Number(_gflops(run), _text(_gflops(run))), objective(run), settings]
 
     return Sheet(["Run", "GFLOPs", heading(search), "Settings"], [*map(row, runs)])
 
 
-def _costed(runs: list[Record]) -> list[Record]:
-    return [run for run in runs if run.outcome and run.outcome.cost and run.outcome.cost.flops]
+def _costed(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.result and run.result.cost and run.result.cost.flops]
 
 
-def _point(run: Record) -> tuple[float, float]:
+def _point(run: Run) -> tuple[float, float]:
     return _gflops(run), objective(run)
 
 
-def _gflops(run: Record) -> float:
-    assert run.outcome
-    assert run.outcome.cost
-    return run.outcome.cost.flops / 1e9
+def _gflops(run: Run) -> float:
+    assert run.result
+    assert run.result.cost
+    return run.result.cost.flops / 1e9
 
 
 def _text(gflops: float) -> str:

@@ -8,32 +8,32 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
+from pretune.decision.budget import rung_epochs, rung_objectives
+from pretune.decision.search import Search
 from pretune.report.cells import duration
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Section, Table
 from pretune.report.runs import baselines, metric, objective
 from pretune.report.sheets import Cell, Sheet
-from pretune.runs.records import Record, ended_trials
-from pretune.runs.rungs import rung_epochs, rung_objectives
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, ended_trials
 
 _CURVES = 120
 
 
-def working_times(records: list[Record]) -> list[tuple[float, Record]]:
+def working_times(runs: list[Run]) -> list[tuple[float, Run]]:
     """Return each ended run with the seconds up to its end in which any run was going, the earliest first."""
-    ended = sorted((record for record in records if record.state != "running"), key=lambda record: record.started)
+    ended = sorted((run for run in runs if run.state != "running"), key=lambda run: run.started)
     idle, reached, times = 0.0, 0.0, []
-    for record in ended:
-        idle += max(0.0, record.started - reached)
-        reached = max(reached, record.started, record.ended)
-        times.append((max(record.started, record.ended) - idle, record))
+    for run in ended:
+        idle += max(0.0, run.started - reached)
+        reached = max(reached, run.started, run.ended)
+        times.append((max(run.started, run.ended) - idle, run))
     return sorted(times, key=lambda pair: pair[0])
 
 
-def progress_section(search: StoredSearch) -> Section:
+def progress_section(search: Search) -> Section:
     title = "Progress over time"
-    times = [(at, run) for at, run in working_times(search.records) if run.role == "trial" and run.outcome]
+    times = [(at, run) for at, run in working_times(search.runs) if run.role == "trial" and run.result]
     if not times:
         return Section.absent(title, "No trial has a score.", "half")
     total = times[-1][0]
@@ -64,19 +64,19 @@ def progress_section(search: StoredSearch) -> Section:
     return Section(title, [Chart(svg, "The best validation score so far", caption)], layout="half")
 
 
-def curves_section(search: StoredSearch) -> Section:
+def curves_section(search: Search) -> Section:
     title, settings = "Learning curves", search.settings
-    trials = [trial for trial in ended_trials(search.records) if trial.outcome and trial.epochs]
+    trials = [trial for trial in ended_trials(search.runs) if trial.result and trial.epochs]
     if not trials:
         return Section.absent(title, "No trained trial has a score.")
     alike = len({trial.params["epochs"] for trial in trials}) == 1
     shown = trials[:: math.ceil(len(trials) / _CURVES)]
     best = search.best if search.best and search.best.epochs else None
 
-    def place(trial: Record, epoch: int) -> float:
+    def place(trial: Run, epoch: int) -> float:
         return float(epoch if alike else 100 * epoch / trial.params["epochs"])
 
-    def curve(trial: Record) -> list[tuple[float, float]]:
+    def curve(trial: Run) -> list[tuple[float, float]]:
         return [(place(trial, point.epoch), point.objective) for point in trial.curve if point.objective is not None]
 
     def paint(axes: Axes) -> None:
@@ -115,7 +115,7 @@ def curves_section(search: StoredSearch) -> Section:
     return Section(title, [Columns(blocks)], {"rungs": rungs})
 
 
-def _rungs(search: StoredSearch, trials: list[Record]) -> Sheet:
+def _rungs(search: Search, trials: list[Run]) -> Sheet:
     reached, cut, epochs = Counter[int](), Counter[int](), dict[int, set[int]]()
     for trial in trials:
         rungs = rung_objectives(trial, search.settings)

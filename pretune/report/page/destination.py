@@ -23,7 +23,7 @@ def table_files(table: str) -> list[str]:
 
 
 def _named_by_the_page(out: Path) -> list[Path]:
-    """Recognise a report that has no receipt, such as one of pretune 0.1.0. Its page names its tables."""
+    """Recognise a report that has no receipt. Its page names its tables."""
     page = out / PAGE_FILE
     html = page.read_bytes() if page.is_file() else b""
     if _FOOTER not in html:

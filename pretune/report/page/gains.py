@@ -3,38 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pretune.decision.comparison import Paired
+from pretune.decision.search import Search
+from pretune.decision.verdict import paired
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table
 from pretune.report.runs import baselines, merit, why_no_winner
 from pretune.report.sheets import Cell, Sheet, signed
-from pretune.runs.naming import label, subject
-from pretune.runs.records import Listing
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import label, subject
 
 _TITLE = "Gains by class"
 _CLASSES = 24
 
 
 @dataclass(frozen=True)
-class Answers:
-    """The class that the prompt and zero-shot each gave a data set's test images."""
-
-    listing: Listing
-    prompt: NDArray[np.int64]
-    zero_shot: NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class PairedAnswers:
+class AgainstZeroShot:
     """The best prompt and the best zero-shot by name, with their answers on each data set."""
 
     prompt: str
     zero_shot: str
-    answers: dict[str, Answers]
+    answers: dict[str, Paired]
 
 
-def paired_answers(search: StoredSearch) -> PairedAnswers | str:
+def against_zero_shot(search: Search) -> AgainstZeroShot | str:
     """Set the best prompt against its backbone's best zero-shot template on validation, or say why that cannot be."""
     if not (winner := search.winner):
         return why_no_winner(search)
@@ -42,17 +33,12 @@ def paired_answers(search: StoredSearch) -> PairedAnswers | str:
     zero_shot = [run for run in baselines(search, zero_shot=True) if run.params.get("backbone") == backbone]
     if not (rival := max(zero_shot, key=lambda run: merit(run, search.settings), default=None)):
         return "Zero-shot has not run yet, so finish the search."
-    answers = {}
-    for name, listing in search.listings.items():
-        ours, theirs = (search.folder.predictions(record, name) for record in (winner, rival))
-        if ours is not None and theirs is not None and len(ours) == len(theirs) == len(listing.labels):
-            answers[name] = Answers(listing, ours, theirs)
-    if not answers:
+    if not (answers := paired([(winner, rival)], search.folder, search.listings)):
         return "This folder holds no predictions for test images."
-    return PairedAnswers(label(winner), subject(rival), answers)
+    return AgainstZeroShot(label(winner), subject(rival), answers)
 
 
-def gains_section(pair: PairedAnswers | str) -> Section:
+def gains_section(pair: AgainstZeroShot | str) -> Section:
     if isinstance(pair, str):
         return Section.absent(_TITLE, pair)
     several = len(pair.answers) > 1
@@ -79,11 +65,11 @@ def gains_section(pair: PairedAnswers | str) -> Section:
     return Section(_TITLE, blocks, {"class-gains": Sheet(["Data", *headings] if several else headings, whole)})
 
 
-def _classes(answers: Answers) -> list[tuple[float, list[Cell]]]:
+def _classes(answers: Paired) -> list[tuple[float, list[Cell]]]:
     """Return the gain and the row of each class that has test images, the largest gain first."""
     listing, labels = answers.listing, np.array(answers.listing.labels)
     sizes = np.bincount(labels)
-    ours, theirs = (np.bincount(labels, given == labels) for given in (answers.prompt, answers.zero_shot))
+    ours, theirs = (np.bincount(labels, given == labels) for given in (answers.a[0].predicted, answers.b[0].predicted))
     classes: list[tuple[float, list[Cell]]] = []
     for at in np.flatnonzero(sizes):
         before, after = (float(100 * right[at] / sizes[at]) for right in (theirs, ours))

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from pretune.config.space import Choice, Dimension, Range
+from pretune.decision.search import Search
 from pretune.kinds import Value
 from pretune.report.page import charts
 from pretune.report.page.blocks import Block, Chart, Columns, Mark, Paragraph, Section, Strips, Table, TableName, Tone
@@ -16,8 +17,7 @@ from pretune.report.page.importance import VarianceAnalysis
 from pretune.report.runs import RULED_OUT, merit, metric, objective, state_of, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.report.spaces import is_edited, is_number, whole_space
-from pretune.runs.records import Record, ended_trials
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, ended_trials
 
 _TITLE = "Parameters"
 _TONES: dict[str, Tone] = {"pruned": "muted", "complete": "accent"}
@@ -25,14 +25,14 @@ _DOTS = 40
 _BINS = 5
 
 
-def parameters_section(search: StoredSearch) -> Section:
+def parameters_section(search: Search) -> Section:
     searched = dict(whole_space(search).searched)
-    trials = [trial for trial in ended_trials(search.records) if state_of(trial) != RULED_OUT]
+    trials = [trial for trial in ended_trials(search.runs) if state_of(trial) != RULED_OUT]
     if isinstance(search.settings.shots, list):
         searched["shots"] = Choice(tuple(search.settings.shots))
     if not searched:
         return Section.absent(_TITLE, "No parameter was searched.")
-    if not (scores := [objective(trial) for trial in trials if trial.outcome]):
+    if not (scores := [objective(trial) for trial in trials if trial.result]):
         return Section.absent(_TITLE, "No trial has a score.")
 
     importance = _importance(search, searched, trials)
@@ -62,7 +62,7 @@ def parameters_section(search: StoredSearch) -> Section:
     )
 
 
-def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: list[Record]) -> Table | Paragraph:
+def _importance(search: Search, searched: dict[str, Dimension], trials: list[Run]) -> Table | Paragraph:
     analysis = VarianceAnalysis(searched, [_values(trial, searched) for trial in trials])
     if len(trials) < analysis.trials_needed:
         return Paragraph(
@@ -97,14 +97,14 @@ def _importance(search: StoredSearch, searched: dict[str, Dimension], trials: li
     return Table(Sheet(["Parameter", "Importance (%)", "Trials", "Finding"], rows), caption, Strips.around_zero(bars))
 
 
-def _values(trial: Record, searched: dict[str, Dimension]) -> dict[str, Value]:
+def _values(trial: Run, searched: dict[str, Dimension]) -> dict[str, Value]:
     """Leave out a word, such as `auto`, that a parameter had before an edit made it a range."""
     values = trial.params | ({"shots": trial.shots} if trial.shots else {})
     ranges = {name for name, dimension in searched.items() if isinstance(dimension, Range)}
     return {name: value for name, value in values.items() if name not in ranges or is_number(value)}
 
 
-def _groups(name: str, searched: dict[str, Dimension], trials: list[Record]) -> list[tuple[Cell, list[Record]]]:
+def _groups(name: str, searched: dict[str, Dimension], trials: list[Run]) -> list[tuple[Cell, list[Run]]]:
     """Return the trials of each value of a choice, or of each fifth of a range, where there are any."""
     dimension = searched[name]
     having = [(value, trial) for trial in trials if (value := _values(trial, searched).get(name)) is not None]
@@ -115,23 +115,23 @@ def _groups(name: str, searched: dict[str, Dimension], trials: list[Record]) -> 
         edges = (np.geomspace if dimension.log else np.linspace)(dimension.low, dimension.high, _BINS + 1)
         labels = [f"{edges[at]:.3g} to {edges[at + 1]:.3g}" for at in range(_BINS)]
         places = np.digitize(np.array([value for value, _ in having], float), edges[1:-1]).tolist()
-    groups: list[list[Record]] = [
+    groups: list[list[Run]] = [
         [trial for (_, trial), place in zip(having, places, strict=True) if place == at] for at in range(len(labels))
     ]
     return [(label, group) for label, group in zip(labels, groups, strict=True) if group]
 
 
-def _summary(group: list[Record]) -> list[Cell]:
+def _summary(group: list[Run]) -> list[Cell]:
     states, scores = Counter(trial.state for trial in group), _scores(group, "complete")
     counts = [len(group), states["complete"], states["pruned"], states["failed"]]
     return [*counts, median(scores) if scores else None, max(scores, default=None)]
 
 
-def _scores(group: list[Record], state: str) -> list[float]:
+def _scores(group: list[Run], state: str) -> list[float]:
     return sorted(objective(trial) for trial in group if trial.state == state)
 
 
-def _strips(name: str, groups: list[tuple[Cell, list[Record]]], low: float, high: float) -> Table:
+def _strips(name: str, groups: list[tuple[Cell, list[Run]]], low: float, high: float) -> Table:
     rows: list[list[Cell]] = []
     marks: list[list[Mark]] = []
     for value, group in groups:
@@ -144,7 +144,7 @@ def _strips(name: str, groups: list[tuple[Cell, list[Record]]], low: float, high
     return Table(Sheet([name, "Complete", "Median"], rows), strips=Strips(marks, round(low, 2), round(high, 2)))
 
 
-def _scatter(name: str, dimension: Range, trials: list[Record], search: StoredSearch) -> Chart:
+def _scatter(name: str, dimension: Range, trials: list[Run], search: Search) -> Chart:
     def paint(axes: Axes) -> None:
         for state, colour in (("pruned", charts.MUTED), ("complete", charts.ACCENT)):
             charts.dots(axes, [(each.params[name], objective(each)) for each in trials if each.state == state], colour)

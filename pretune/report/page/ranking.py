@@ -2,6 +2,7 @@
 
 from matplotlib.axes import Axes
 
+from pretune.decision.search import Search
 from pretune.errors import some
 from pretune.report.page import charts
 from pretune.report.page.blocks import Chart, Section, Table
@@ -9,18 +10,16 @@ from pretune.report.page.widths import fits_the_page
 from pretune.report.runs import baselines, heading, merit, metric, objective, state_of, value_cell
 from pretune.report.sheets import Cell, Sheet
 from pretune.report.spaces import given_up, is_edited, whole_space
-from pretune.runs.naming import settings_text, subject
-from pretune.runs.records import Record, ended_trials, fitted, ranked
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import Run, ended_trials, fitted, ranked, settings_text, subject
 
 _LEADERS = 10
 
 
-def leaderboard_section(search: StoredSearch) -> Section:
-    settings, trials = search.settings, ended_trials(search.records)
+def leaderboard_section(search: Search) -> Section:
+    settings, trials = search.settings, ended_trials(search.runs)
     if settings.chooses:
         trials.sort(key=lambda trial: merit(trial, settings), reverse=True)
-    probes = [each for each in search.records if each.role == "probe" and each.draw == settings.draws[0].seed]
+    probes = [each for each in search.runs if each.role == "probe" and each.draw == settings.draws[0].seed]
     rivals = [*baselines(search, zero_shot=False), *baselines(search, zero_shot=True), *probes]
     if not trials and not rivals:
         return Section.absent("Leaderboard", "No run has ended yet.")
@@ -35,8 +34,8 @@ def leaderboard_section(search: StoredSearch) -> Section:
     return Section("Leaderboard", [table], {"leaderboard": _sheet([*trials, *rivals], ranks, search)})
 
 
-def pareto_section(search: StoredSearch) -> Section:
-    title, trials = "Base against New", ranked(search.records)
+def pareto_section(search: Search) -> Section:
+    title, trials = "Base against New", ranked(search.runs)
     if not search.validates_new:
         return Section.absent(title, "No new class was validated on (select_on: base).", "half")
     if not trials:
@@ -54,7 +53,7 @@ def pareto_section(search: StoredSearch) -> Section:
     caption = "Validation scores, not test. No trial beats one on the front at both Base and New. "
     caption += f"From left to right it has trial{'s' if len(front) > 1 else ''} {', '.join(names[:12])}"
     caption += " and more." if names[12:] else "."
-    if search.settings.select_on == "base_folds":
+    if search.settings.validation.needs_refit:
         caption += " Held-out base classes stand in for New here."
     svg = charts.draw(paint, "Validation Base (%)", "Validation New (%)")
     scores = [*dict.fromkeys(["Val Base", "Val New", "Val H", heading(search)])]
@@ -67,16 +66,16 @@ def pareto_section(search: StoredSearch) -> Section:
     return Section(title, [Chart(svg, "Each trial's Base and New", caption)], {"pareto-front": sheet}, "half")
 
 
-def pareto_front(trials: list[Record]) -> list[Record]:
+def pareto_front(trials: list[Run]) -> list[Run]:
     """Return those that no other beats on one half and matches on the other, by rising Base."""
-    front: list[Record] = []
+    front: list[Run] = []
     for trial in sorted(trials, key=_halves, reverse=True):
         if not front or _halves(trial)[1] > _halves(front[-1])[1] or _halves(trial) == _halves(front[-1]):
             front.append(trial)
     return front[::-1]
 
 
-def _sheet(runs: list[Record], ranks: dict[int, int], search: StoredSearch, *, joins_settings: bool = False) -> Sheet:
+def _sheet(runs: list[Run], ranks: dict[int, int], search: Search, *, joins_settings: bool = False) -> Sheet:
     """Each searched parameter has a column, unless they are joined in one that can wrap."""
     settings, searched = search.settings, whole_space(search).searched
     wanted = {
@@ -88,7 +87,7 @@ def _sheet(runs: list[Record], ranks: dict[int, int], search: StoredSearch, *, j
     possible = ["Rank", "Run", "State", "Epochs", *_score_headings(search), "Shots", "Seed", "Space"]
     headings = [name for name in possible if wanted.get(name, True)]
 
-    def row(run: Record) -> list[Cell]:
+    def row(run: Run) -> list[Cell]:
         cells = _scores(run, search)
         cells["Rank"] = ranks.get(run.number) if run.role == "trial" else None
         cells |= {"Run": subject(run), "State": state_of(run), "Epochs": run.epochs or None}
@@ -102,12 +101,12 @@ def _sheet(runs: list[Record], ranks: dict[int, int], search: StoredSearch, *, j
     return Sheet([*headings, *(["Settings"] if joins_settings else searched)], [*map(row, runs)])
 
 
-def _halves(record: Record) -> tuple[float, float]:
-    assert record.outcome
-    return record.outcome.val.base or 0.0, record.outcome.val.new or 0.0
+def _halves(run: Run) -> tuple[float, float]:
+    assert run.result
+    return run.result.val.base or 0.0, run.result.val.new or 0.0
 
 
-def _score_headings(search: StoredSearch) -> list[str]:
+def _score_headings(search: Search) -> list[str]:
     if search.on_all_classes:
         return ["Val balanced", "Test balanced", "Test accuracy"]
     val = ["Val H", "Val Base", "Val New"] if search.validates_new else []
@@ -115,11 +114,11 @@ def _score_headings(search: StoredSearch) -> list[str]:
     return [*dict.fromkeys([heading(search), *val, heading(search, "test"), *test])]
 
 
-def _scores(record: Record, search: StoredSearch) -> dict[str, Cell]:
-    tested = fitted(record, search.records) or record
-    if not (record.outcome and tested.outcome):
+def _scores(run: Run, search: Search) -> dict[str, Cell]:
+    tested = fitted(run, search.runs) or run
+    if not (run.result and tested.result):
         return {}
-    val, test, balanced = record.outcome.val, tested.outcome.test, tested.outcome.balanced
+    val, test, balanced = run.result.val, tested.result.test, tested.result.balanced
     return {
         "Val H": val.h,
         "Val Base": val.base,
@@ -131,11 +130,11 @@ def _scores(record: Record, search: StoredSearch) -> dict[str, Cell]:
         "Test New": test.new,
         "Test All": test.all,
         # Last, to replace the same score above: over several data sets, the two means can round apart.
-        heading(search): objective(record),
+        heading(search): objective(run),
     }
 
 
-def _caption(search: StoredSearch, trials: list[Record]) -> str:
+def _caption(search: Search, trials: list[Run]) -> str:
     settings = search.settings
     outside = [subject(trial) for trial in trials[:_LEADERS] if given_up(trial.params, search)]
     sentences = {

@@ -6,20 +6,21 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from pretune.data.listing import Listing
 from pretune.data.reading import Reading
+from pretune.decision.comparison import Paired
 from pretune.errors import InputError
+from pretune.observer import Observer
 from pretune.report.page.blocks import Block, Gallery, Paragraph, Section
-from pretune.report.page.gains import Answers, PairedAnswers
+from pretune.report.page.gains import AgainstZeroShot
 from pretune.report.page.tiles import examples_in, left_out, tile_of
-from pretune.runs.observer import Observer
-from pretune.runs.records import Listing
 
 _TITLE = "Mended and broken"
 _TILES = 16
 
 
 def thumbnails_section(
-    pair: PairedAnswers | str, sources: dict[str, str], reading: Reading, observer: Observer
+    pair: AgainstZeroShot | str, sources: dict[str, str], reading: Reading, observer: Observer
 ) -> Section:
     if isinstance(pair, str):
         return Section.absent(_TITLE, pair)
@@ -41,13 +42,13 @@ def thumbnails_section(
     return Section(_TITLE, blocks)
 
 
-def _galleries(answers: Answers, source: str, reading: Reading, count: int, observer: Observer) -> list[Gallery]:
+def _galleries(answers: Paired, source: str, reading: Reading, count: int, observer: Observer) -> list[Gallery]:
     examples, listing = examples_in(source, reading, observer), answers.listing
     names = listing.classes
     labels, galleries = np.array(listing.labels), []
     for title, loser, right, wrong in (
-        ("Mended", "zero-shot", answers.prompt, answers.zero_shot),
-        ("Broken", "prompt", answers.zero_shot, answers.prompt),
+        ("Mended", "zero-shot", answers.a[0].predicted, answers.b[0].predicted),
+        ("Broken", "prompt", answers.b[0].predicted, answers.a[0].predicted),
     ):
         places = _by_turns(np.flatnonzero((right == labels) & (wrong != labels)), listing)
         found = [at for at in places if listing.images[at] in examples]

@@ -11,8 +11,8 @@ from pretune.data.reading import Reading
 from pretune.data.sources import is_path, load_dataset
 from pretune.data.video import decode_video
 from pretune.errors import InputError, cause_of
+from pretune.observer import Observer
 from pretune.report.page.blocks import Paragraph, Tile
-from pretune.runs.observer import Observer
 
 _SIDE = 160
 # JPEG would smear an image as small as a digit.

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from pretune.decision.search import Search
 from pretune.errors import InputError, cause_of
+from pretune.observer import Observer
 from pretune.report.page.destination import PAGE_FILE
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
 from pretune.tracking.database import artifact_root, is_own
 from pretune.tracking.parent import find_parent
 from pretune.tracking.store import DATABASE_FILE, EXPERIMENT, connect, database_file, folder_uri, without_password
@@ -17,7 +17,7 @@ _LEFT_OUT = '<p class="quiet">The images are left out of this copy. <code>--uplo
 
 
 def log_report(
-    search: StoredSearch,
+    search: Search,
     files: list[Path],
     tracking_uri: str | None,
     observer: Observer,
@@ -32,9 +32,7 @@ def log_report(
         return None
 
 
-def _log(
-    search: StoredSearch, files: list[Path], tracking_uri: str | None, observer: Observer, upload_images: bool
-) -> str:
+def _log(search: Search, files: list[Path], tracking_uri: str | None, observer: Observer, upload_images: bool) -> str:
     folder = search.folder.path.resolve()
     uri, remedy = tracking_uri or folder_uri(folder), "Give the --tracking-uri that the search ran with, if any"
     # Connecting would create the database, or add an experiment to another's.

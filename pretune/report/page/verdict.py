@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pretune.decision.search import Search
+from pretune.decision.verdict import Rivalry, Verdict
 from pretune.report import wording
 from pretune.report.arms import arm_standings, arms_caption, arms_sheet, arms_text, with_budgets
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, TableName, Tone
@@ -10,14 +12,12 @@ from pretune.report.reruns import Reruns
 from pretune.report.runs import ruled_out_standings, why_no_winner
 from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
 from pretune.report.spaces import outside_remarks, whole_space
-from pretune.runs.decision.verdict import Comparison, Verdict
-from pretune.runs.naming import label, settings_text
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import label, settings_text
 
 _PAPER_ROWS = 150
 
 
-def verdict_section(search: StoredSearch) -> Section:
+def verdict_section(search: Search) -> Section:
     notice = unfinished(search)
     blocks: list[Block] = [Paragraph(notice, "notice")] if notice else []
     files: dict[TableName, Sheet] = {}
@@ -42,7 +42,7 @@ def verdict_section(search: StoredSearch) -> Section:
     return Section("Verdict", blocks, files)
 
 
-def paper_sections(search: StoredSearch) -> Iterator[Section]:
+def paper_sections(search: Search) -> Iterator[Section]:
     """A grid has one, and so has any search with an equal budget or on several data sets."""
     verdict, space = search.verdict, whole_space(search)
     budget = ""
@@ -70,10 +70,10 @@ def paper_sections(search: StoredSearch) -> Iterator[Section]:
     yield Section("Table for a paper", [Table(sheet, caption, limit=_PAPER_ROWS)], {"paper-table": sheet})
 
 
-def _differences(search: StoredSearch, verdict: Verdict) -> Table | Paragraph:
+def _differences(search: Search, verdict: Verdict) -> Table | Paragraph:
     if not verdict.comparisons:
         return Paragraph("No rival has ended yet, so there is nothing to compare it with.")
-    is_classifier = search.settings.cross_validates
+    is_classifier = search.settings.validation.makes_classifier
     caveats = wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
     sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict)] for each in verdict.comparisons]
     split = "test" if verdict.compared_on == "test" else "validation"
@@ -82,7 +82,7 @@ def _differences(search: StoredSearch, verdict: Verdict) -> Table | Paragraph:
     return Table(Sheet([heading], sentences), " ".join(caveats), strips)
 
 
-def _headline(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
+def _headline(search: Search, verdict: Verdict) -> Iterator[Paragraph]:
     qualities, best_trial = search.qualities, search.best.number if search.best else None
     if not qualities:
         yield Paragraph(wording.headline(verdict), "lead")
@@ -93,7 +93,7 @@ def _headline(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
         yield Paragraph(" ".join(wording.classifier_facts(quality, verdict, best_trial)))
 
 
-def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
+def _winner(search: Search, verdict: Verdict) -> Iterator[Paragraph]:
     best = verdict.best
     settings = settings_text(best.params, whole_space(search).searched)
     sentences = [f"Its settings: {settings}."] if settings else []
@@ -103,14 +103,14 @@ def _winner(search: StoredSearch, verdict: Verdict) -> Iterator[Paragraph]:
         files = ", ".join(path.relative_to(search.folder.path).as_posix() for path in paths if path)
         sentences.append(
             f"The model is in {files}."
-            if search.answers
+            if search.reviews
             else f"Best prompt on validation: {label(winner)}, in {files}."
         )
     if sentences:
         yield Paragraph(" ".join(sentences))
 
 
-def _marks(comparison: Comparison) -> list[Mark]:
+def _marks(comparison: Rivalry) -> list[Mark]:
     tone: Tone = "good" if comparison.difference > 0 else "bad"
     if comparison.within_noise:
         tone = "muted"

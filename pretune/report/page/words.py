@@ -1,19 +1,19 @@
 """The best prompt's context, as the words nearest to it. This alone needs the backbone."""
 
+from pretune.decision.search import Search
 from pretune.errors import InputError
+from pretune.observer import Observer
 from pretune.parts.core.parameter import UNPROMPTED
 from pretune.report.page.blocks import Section, Table
 from pretune.report.runs import why_no_winner
 from pretune.report.sheets import Cell, Number, Sheet
-from pretune.runs.naming import label
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
+from pretune.store.run import label
 
 _TITLE = "Nearest words"
 _WORDS = 5
 
 
-def words_section(search: StoredSearch, backbone: str | None, observer: Observer) -> Section:
+def words_section(search: Search, backbone: str | None, observer: Observer) -> Section:
     if not (winner := search.winner):
         return Section.absent(_TITLE, why_no_winner(search))
     if UNPROMPTED.holds(winner.params):

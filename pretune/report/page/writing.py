@@ -7,7 +7,9 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from pretune.decision.search import Search
 from pretune.errors import InputError
+from pretune.observer import Observer
 from pretune.report import wording
 from pretune.report.arms import arms_text
 from pretune.report.formats import as_csv, as_latex, as_markdown
@@ -17,7 +19,7 @@ from pretune.report.page.classifier import classes_section, confusion_section, l
 from pretune.report.page.cost import cost_section
 from pretune.report.page.course import curves_section, progress_section
 from pretune.report.page.destination import PAGE_FILE, report_receipt, table_files
-from pretune.report.page.gains import gains_section, paired_answers
+from pretune.report.page.gains import against_zero_shot, gains_section
 from pretune.report.page.mistakes import mistake_sections
 from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
@@ -28,13 +30,11 @@ from pretune.report.page.words import words_section
 from pretune.report.reruns import Reruns
 from pretune.report.sheets import Sheet, cell_text
 from pretune.report.tables import printable
-from pretune.runs.observer import Observer
-from pretune.runs.stored import StoredSearch
 from pretune.version import __version__
 
 
 def write_report(
-    search: StoredSearch, out: Path | None, observer: Observer, data: Sequence[str] = (), backbone: str | None = None
+    search: Search, out: Path | None, observer: Observer, data: Sequence[str] = (), backbone: str | None = None
 ) -> list[Path]:
     """Return the files, the page first. `data` and `backbone` say where those are now, if they have moved."""
     sources, out = search.settings.sources, out or search.folder.path / "report"
@@ -46,7 +46,7 @@ def write_report(
     places = dict(zip(search.manifest.datasets, data or sources, strict=False))
     receipt = report_receipt(out, [*sources, *data])
     receipt.check_files([PAGE_FILE, *(name for table in _usual_tables(search) for name in table_files(table))])
-    if search.settings.cross_validates:
+    if search.settings.validation.makes_classifier:
         middle = _classifier_sections(search, places, observer)
     else:
         middle = _search_sections(search, places, backbone, observer)
@@ -60,19 +60,17 @@ def write_report(
     return [out / name for name in texts]
 
 
-def _usual_tables(search: StoredSearch) -> list[TableName]:
+def _usual_tables(search: Search) -> list[TableName]:
     """Return those that are checked before the work. Which others there are shows only before the first is written."""
     if not search.winner:
         return []
-    if search.settings.cross_validates:
+    if search.settings.validation.makes_classifier:
         return ["standings", "leaderboard", "confusions", "classes", "reliability", "suspected-labels"]
     return ["standings", "leaderboard", "nearest-words", "class-gains"]
 
 
-def _search_sections(
-    search: StoredSearch, places: dict[str, str], backbone: str | None, observer: Observer
-) -> list[Section]:
-    pair = paired_answers(search)
+def _search_sections(search: Search, places: dict[str, str], backbone: str | None, observer: Observer) -> list[Section]:
+    pair = against_zero_shot(search)
     return [
         leaderboard_section(search),
         *([] if search.on_all_classes else [pareto_section(search)]),
@@ -86,16 +84,16 @@ def _search_sections(
     ]
 
 
-def _classifier_sections(search: StoredSearch, places: dict[str, str], observer: Observer) -> list[Section]:
+def _classifier_sections(search: Search, places: dict[str, str], observer: Observer) -> list[Section]:
     by_data = {
         name: [
-            confusion_section(answers),
-            classes_section(answers),
-            reliability_section(answers),
+            confusion_section(review),
+            classes_section(review),
+            reliability_section(review),
             learning_section(search, name),
-            *mistake_sections(answers, name, places[name], search.settings.reading, observer),
+            *mistake_sections(review, name, places[name], search.settings.reading, observer),
         ]
-        for name, answers in search.answers.items()
+        for name, review in search.reviews.items()
     }
     alike = zip(*by_data.values(), strict=True)
     joined = [Section.joined(dict(zip(by_data, each, strict=True))) for each in alike]
@@ -103,7 +101,7 @@ def _classifier_sections(search: StoredSearch, places: dict[str, str], observer:
     return [*joined, leaderboard_section(search), *([cost_section(search)] if is_cost_at_stake else [])]
 
 
-def _notes(search: StoredSearch) -> list[str]:
+def _notes(search: Search) -> list[str]:
     """Return what a reader of any one table must know."""
     notes = wording.stamp(search)
     if search.settings.equal_budget:
@@ -113,7 +111,7 @@ def _notes(search: StoredSearch) -> list[str]:
     return [*notes, *Reruns(search).findings()]
 
 
-def _tables(search: StoredSearch, sections: list[Section]) -> dict[str, str]:
+def _tables(search: Search, sections: list[Section]) -> dict[str, str]:
     notes, texts = _notes(search), {}
     for section in sections:
         for name, sheet in section.files.items():
@@ -124,7 +122,7 @@ def _tables(search: StoredSearch, sections: list[Section]) -> dict[str, str]:
     return texts
 
 
-def _page(search: StoredSearch, sections: list[Section]) -> str:
+def _page(search: Search, sections: list[Section]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pretune.report.page"),
         autoescape=True,

@@ -1,0 +1,215 @@
+"""Runs, grouped by the configuration that they are runs of, and each group's means and spreads over its seeds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Literal
+
+from pretune.config.settings import Settings
+from pretune.data.draw import Shots
+from pretune.decision.budget import arm_of
+from pretune.decision.confirmation import finished_confirmation
+from pretune.parts.core.parameter import Configuration, Params
+from pretune.results import Result, harmonic_mean, mean_accuracy
+from pretune.store.run import Run, arm_name, ended_trials, fitted, ranked, subject
+
+GroupKind = Literal["trial", "defaults", "zeroshot", "probe"]
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """The runs of one configuration, which are ranked and compared as one."""
+
+    ended: list[Run]
+    """One for each seed, the failed ones included."""
+    title: str | None = None
+    """With an equal budget, that of the arm whose best it is."""
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for run in self.ended if run.state == "complete"]
+
+    @property
+    def params(self) -> Params:
+        return self.ended[0].params
+
+    @property
+    def name(self) -> str:
+        return self.title or subject(self.ended[0])
+
+    @property
+    def trial(self) -> int | None:
+        first = self.ended[0]
+        return first.number if first.role == "trial" else first.source
+
+    @property
+    def kind(self) -> GroupKind:
+        if self.trial is not None:
+            return "trial"
+        if self.ended[0].role == "probe":
+            return "probe"
+        return "zeroshot" if self.params["method"] == "zeroshot" else "defaults"
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """The highest is best. Diverging on some seed is worse than any score."""
+        objectives = [run.result.objective for run in self.runs if run.result]
+        return len(objectives), fmean(objectives or [0])
+
+
+def grid_cells(settings: Settings, runs: list[Run]) -> list[RunGroup]:
+    """Return each configuration at each number of shots, in the grid's order, and then what was not searched."""
+    cells = _grouped(ended_trials(runs), lambda trial: (trial.shots, Configuration.of(trial.params)))
+    return [*cells, *_unsearched(runs, {draw.seed for draw in settings.draws})]
+
+
+def on_equal_seeds(runs: list[Run], is_in_space: Callable[[Run], bool]) -> list[Run]:
+    """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
+    ended = Counter(run.draw for run in ended_trials(runs) if is_in_space(run))
+    most = max(ended.values(), default=0)
+    kept = [run for run in runs if run.role != "trial" or ended[run.draw] == most]
+    return kept if ranked(kept) else runs
+
+
+def confirmed(runs: list[Run], leaders: list[Run]) -> list[RunGroup]:
+    """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
+    groups = finished_confirmation(runs, leaders)
+    if not groups:
+        return []
+    return [*map(RunGroup, groups), *_unsearched(runs, {run.draw for run in groups[0]})]
+
+
+def unconfirmed(settings: Settings, runs: list[Run], trials: list[Run]) -> list[RunGroup]:
+    """Return the chosen trials and the baselines, each on the search's own seed."""
+    chosen = [RunGroup([fitted(trial, runs) or trial]) for trial in trials]
+    defaults = [each for each in _baselines(runs) if each.kind == "defaults"]
+    return [*chosen, *defaults, *_unsearched(runs, {settings.draws[0].seed})]
+
+
+def titled(groups: list[RunGroup], settings: Settings) -> list[RunGroup]:
+    """Name the first configuration of each arm after that arm."""
+    found: list[RunGroup] = []
+    for group in groups:
+        arm = arm_of(group.ended[0], settings) if group.kind == "trial" else None
+        title = None if arm is None else arm_name(settings.equal_budget or "", arm)
+        found.append(group if any(each.title == title for each in found) else replace(group, title=title))
+    return found
+
+
+def _unsearched(runs: list[Run], seeds: Collection[int | None]) -> list[RunGroup]:
+    """Zero-shot depends on no seed, and the test images on no draw, so its one run serves for all."""
+    zero_shot = [each for each in _baselines(runs) if each.kind == "zeroshot"]
+    probes = (each for each in runs if each.role == "probe" and each.draw in seeds)
+    return [*zero_shot, *_grouped(probes, lambda probe: probe.shots)]
+
+
+def _baselines(runs: list[Run]) -> list[RunGroup]:
+    return _grouped((each for each in runs if each.role == "baseline"), lambda baseline: baseline.number)
+
+
+def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[RunGroup]:
+    groups = defaultdict(list)
+    for run in runs:
+        if run.state != "running":
+            groups[key(run)].append(run)
+    return [*map(RunGroup, groups.values())]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A score's mean and standard deviation over seeds."""
+
+    mean: float
+    """The mean over the seeds."""
+    sd: float | None
+    """The sample standard deviation, which is `null` for one seed."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A configuration's test scores over its seeds."""
+
+    base: Spread | None
+    """The accuracy on the base classes. Without new classes, it is the accuracy on all."""
+    new: Spread | None
+    """The accuracy on the new classes."""
+    h: Spread | None
+    """The mean and spread of each seed's own H."""
+    h_of_means: float | None
+    """The H of the mean Base and the mean New, which is what papers print for a data set."""
+    balanced: Spread | None
+    """The balanced accuracy, if there are no new classes."""
+    all: Spread | None
+    """The accuracy with all the class names competing."""
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    """One configuration's results over its seeds."""
+
+    name: str
+    """What the tables call it."""
+    kind: GroupKind
+    """One of `trial`, `defaults`, `zeroshot` and `probe`."""
+    trial: int | None
+    """The number of the trial that it comes from, if any."""
+    params: Params
+    """The value of every parameter that applies."""
+    shots: Shots | None
+    """The most training images that it drew from each class. It is `null` for zero-shot."""
+    runs: int
+    """The number of its runs that completed."""
+    failed: int
+    """The number of its runs that failed."""
+    val: Spread | None
+    """The validation score that it was ranked by."""
+    test: Figures
+    """Its test scores. With several data sets, each seed counts with its mean over them."""
+    datasets: dict[str, Figures]
+    """With several data sets, the test scores on each, by name. Otherwise it is empty."""
+    mean_of_hs: float | None
+    """The mean of the data sets' `h_of_means`. Some papers average so, and others as `test.h_of_means` does."""
+
+
+def summary_of(group: RunGroup) -> GroupSummary:
+    runs = group.runs
+    results = [run.result for run in runs if run.result]
+    names = runs[0].datasets if runs else {}
+    datasets = {name: _on_one_dataset([run.datasets[name] for run in runs]) for name in names}
+    return GroupSummary(
+        group.name,
+        group.kind,
+        group.trial,
+        group.params,
+        None if group.kind == "zeroshot" else group.ended[0].shots,
+        len(runs),
+        len(group.ended) - len(runs),
+        spread([round(result.objective, 2) for result in results]),
+        figures_of(results) if datasets else _on_one_dataset(results),
+        datasets,
+        mean_accuracy([each.h_of_means for each in datasets.values()]),
+    )
+
+
+def figures_of(results: Sequence[Result]) -> Figures:
+    base, new, h = (spread([getattr(result.test, part) for result in results]) for part in ("base", "new", "h"))
+    balanced = spread([result.balanced.test for result in results if result.balanced])
+    h_of_means = round(harmonic_mean(base.mean, new.mean), 2) if base and new else None
+    among_all = [result.test.all for result in results]
+    # If some runs lack it, a mean over the others would not compare.
+    return Figures(base, new, h, h_of_means, balanced, None if None in among_all else spread(among_all))
+
+
+def _on_one_dataset(results: Sequence[Result]) -> Figures:
+    """One run has one H. Working it out again from its rounded halves could give another."""
+    figures = figures_of(results)
+    return replace(figures, h_of_means=results[0].test.h) if len(results) == 1 else figures
+
+
+def spread(values: Sequence[float | None]) -> Spread | None:
+    present = [value for value in values if value is not None]
+    if not present:
+        return None
+    sd = round(stdev(present), 2) if len(present) > 1 else None
+    return Spread(round(fmean(present), 2), sd)

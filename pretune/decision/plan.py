@@ -1,0 +1,235 @@
+"""Which runs a search still owes. Searching, `status`, the forecast and every "unfinished" read this one answer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+
+from pretune.data.draw import Draw
+from pretune.decision.budget import Budget
+from pretune.decision.confirmation import confirmation_runs
+from pretune.decision.search import Search
+from pretune.features.variant import Variant
+from pretune.parts.core.parameter import Configuration, Params
+from pretune.store.run import PROBE, Role, Run, ended_trials, ranked
+
+_Key = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Runs that can train side by side, once those of the earlier stages have ended."""
+
+    name: str
+    runs: list[Run]
+    """Those that are known. They may change while an earlier stage is owed, as the leaders do."""
+    draws: list[Draw]
+    """Those whose images must be encoded first."""
+    role: Role = "trial"
+    open: int = 0
+    """How many more runs of that role it has, whose configurations depend on results that are not there yet."""
+    proposes: bool = False
+    """Whether the sampler gives it trials."""
+    is_untrained: bool = False
+    """Whether it ends at the first run that has epochs."""
+    needs_workers: bool = True
+    """If not, it is too little work to start Ray for."""
+    title: str | None = None
+    """What the user is told when it begins."""
+
+    @property
+    def counts(self) -> Counter[Role]:
+        return Counter(run.role for run in self.runs) + Counter({self.role: self.open})
+
+
+def owed(search: Search) -> list[Stage]:
+    """Return the missing runs in order. That takes no data, no model, no plugin and no clock."""
+    rules = (_untrained, _trials, _zero_shot_rivals, _refits, _confirmations) if search.is_a_search else (_training,)
+    numbering = _Numbering(search)
+    stages = [replace(stage, runs=numbering.missing(stage.runs)) for rule in rules if (stage := rule(search))]
+    may_propose = _unproposed(search) > 0
+    return [stage for stage in stages if stage.counts or (stage.proposes and may_propose)]
+
+
+def runs_left(search: Search) -> Counter[Role]:
+    """Count the runs that have not ended, those that are running included."""
+    return sum((stage.counts for stage in owed(search)), Counter())
+
+
+def what_is_lacking(search: Search) -> str | None:
+    """Say how a search is unfinished, if it is."""
+    left, verdict, seeds = runs_left(search), search.verdict, search.settings.confirm_seeds
+    if left["trial"]:
+        ended = len(ended_trials(search.runs))
+        return f"{ended:,} of its {ended + left['trial']:,} trials have ended"
+    if left["confirmation"] and verdict:
+        if verdict.confirmed and not verdict.unconfirmed_leaders and len(search.confirmed[0].ended) < seeds:
+            return f"its leaders are confirmed on {len(search.confirmed[0].ended)} of {seeds} seeds"
+        return "its leaders are not yet confirmed"
+    if left["refit"]:
+        return "its best trial is not yet refitted"
+    return "some of its runs have not ended" if left else None
+
+
+def planned_trials(search: Search) -> int:
+    """Return how many there will be in the end. Only a search that has run its plugins can count its space."""
+    if search.settings.sampler != "grid":
+        return Budget(search.settings, search.space, search.runs).planned()
+    missing = _Numbering(search).missing(_cells(search))
+    return len({run.number for run in (*search.runs, *missing) if run.role == "trial"})
+
+
+def _training(search: Search) -> Stage:
+    [params], [draw] = search.manifest.cells, search.settings.draws
+    return Stage("training", [replace(_run("train", params, draw), seed=search.settings.seed_to_train_with)], [draw])
+
+
+def _untrained(search: Search) -> Stage | None:
+    """A classifier's runs without epochs come first, so that one is ready to use before Ray has started."""
+    settings = search.settings
+    if not settings.validation.makes_classifier:
+        return None
+    runs = [*takewhile(lambda run: "epochs" not in run.params, _opening(search))]
+    proposes = settings.sampler != "grid"
+    return Stage("untrained", runs, settings.draws, proposes=proposes, is_untrained=True, needs_workers=False)
+
+
+def _trials(search: Search) -> Stage:
+    draws, proposes = search.settings.draws, search.settings.sampler != "grid"
+    runs = [*_probes(search, draws), *_opening(search)]
+    return Stage("trials", runs, draws, open=_unproposed(search), proposes=proposes)
+
+
+def _zero_shot_rivals(search: Search) -> Stage | None:
+    """Zero-shot runs on each backbone that has a complete trial, whose images are therefore encoded."""
+    if "backbone" not in search.space.searched:
+        return None
+    listed = search.definition.backbones if _trials_left(search) else []
+    variants = {name: {"backbone": name} for name in listed}
+    variants |= {trial.params["backbone"]: Variant.of(trial.params).as_params() for trial in ranked(search.runs)}
+    zero_shot, draws = (
+        [each for each in search.manifest.baselines if each["method"] == "zeroshot"],
+        search.settings.draws,
+    )
+    runs = [_run("baseline", params | variant, draws[0]) for variant in variants.values() for params in zero_shot]
+    return Stage("rivals", runs, draws[:1], needs_workers=False)
+
+
+def _refits(search: Search) -> Stage | None:
+    settings = search.settings
+    if not settings.validation.needs_refit or settings.sampler == "grid":
+        return None
+    wanted = _places(search) if settings.equal_budget and not settings.confirm else 1
+    numbers: set[int | None] = {leader.number for leader in search.leaders[:wanted]}
+    unfound = min(wanted - len(numbers), _trials_left(search))
+    # A refit that was interrupted is finished, even if its trial no longer leads.
+    numbers |= {run.source for run in search.runs if (run.role, run.state) == ("refit", "running")}
+    trials = [trial for trial in ranked(search.runs) if trial.number in numbers]
+    runs = [replace(_run("refit", trial.params, trial.drawn, trial), seed=trial.seed) for trial in trials]
+    title = "Refitting the best trial"
+    return Stage("refits", runs, settings.draws[:1], "refit", unfound, needs_workers=False, title=title)
+
+
+def _confirmations(search: Search) -> Stage | None:
+    draws, defaults, trials = search.settings.fresh_draws, search.manifest.defaults, ranked(search.runs)
+    if not (draws and (trials or _trials_left(search))):
+        return None
+    # A trial that was rerun once stays in the contest, and so gets any further seeds too.
+    entered = {run.source for run in confirmation_runs(search.runs)} | {leader.number for leader in search.leaders}
+    entrants = [trial for trial in trials if trial.number in entered and trial.params not in defaults]
+    runs = _probes(search, draws)
+    for draw in draws:
+        runs += [_run("confirmation", params, draw) for params in defaults]
+        runs += [_run("confirmation", trial.params, draw, trial) for trial in entrants]
+    unfound = max(0, min(_places(search) - len(search.leaders), _trials_left(search)))
+    encoded = [search.settings.draws[0], *draws]
+    return Stage("confirmations", runs, encoded, "confirmation", unfound * len(draws), title="Confirming the leaders")
+
+
+def _opening(search: Search) -> list[Run]:
+    """Return the baselines, a grid's cells, and whatever was interrupted, under any version of the space.
+
+    Baselines have the search's own seed, so `pretune train` repeats them.
+    """
+    settings = search.settings
+    baselines = [_run("baseline", params, settings.draws[0]) for params in search.manifest.baselines]
+    has_no_limit = settings.equal_budget or settings.sampler == "grid"
+
+    def goes_on(run: Run) -> bool:
+        is_wanted = has_no_limit or run.number < settings.trials or run.is_retrained
+        return run.state == "running" and (run.role == "baseline" or (run.role == "trial" and bool(is_wanted)))
+
+    return [*baselines, *_cells(search), *filter(goes_on, search.runs)]
+
+
+def _cells(search: Search) -> list[Run]:
+    return [_run("trial", params, draw) for draw in search.settings.draws for params in search.manifest.cells]
+
+
+def _probes(search: Search, draws: list[Draw]) -> list[Run]:
+    return [_run("probe", PROBE, draw) for draw in draws] if search.on_all_classes else []
+
+
+def _places(search: Search) -> int:
+    """Return how many leaders there will be."""
+    settings = search.settings
+    return len(Budget(settings, search.space).spaces) if settings.equal_budget else settings.confirm_top
+
+
+def _trials_left(search: Search) -> int:
+    return max(0, search.planned - len(ended_trials(search.runs)))
+
+
+def _unproposed(search: Search) -> int:
+    """Count the trials whose configurations are not known yet. All of a grid's are."""
+    if search.manifest.cells:
+        return 0
+    return max(0, search.planned - sum(run.role == "trial" for run in search.runs))
+
+
+def _run(role: Role, params: Params, draw: Draw, *sources: Run) -> Run:
+    """Return one that is wanted, and has no number yet."""
+    return Run(role, -1, params, draw.seed, shots=draw.shots, draw=draw.seed, sources=[each.key for each in sources])
+
+
+class _Numbering:
+    """Tells which wanted runs are missing, and gives each the lowest free number of its role.
+
+    Numbers decide seeds and MLflow's runs, so a run gets the same one however often the search was interrupted.
+    """
+
+    def __init__(self, search: Search) -> None:
+        self._runs, self._given = search.runs, set[Hashable]()
+        self._taken = {run.key for run in (*search.runs, *search.outdated)}
+        self._numbers = defaultdict[Role, Iterator[int]](count)
+        self._stored: dict[Role, dict[_Key, Run]] = {}
+
+    def missing(self, wanted: list[Run]) -> list[Run]:
+        """Leave out those that have ended, or that an earlier call has returned. One that has begun stands as it is."""
+        runs = []
+        for run in wanted:
+            stored = run if run.number >= 0 else self._stored_as(run)
+            identity = stored.key if stored else _identity(run)
+            if identity not in self._given and (stored is None or stored.state == "running"):
+                self._given.add(identity)
+                runs.append(stored or replace(run, number=self._free_number(run.role)))
+        return runs
+
+    def _stored_as(self, wanted: Run) -> Run | None:
+        if wanted.role not in self._stored:
+            self._stored[wanted.role] = {_identity(run): run for run in self._runs if run.role == wanted.role}
+        return self._stored[wanted.role].get(_identity(wanted))
+
+    def _free_number(self, role: Role) -> int:
+        return next(number for number in self._numbers[role] if (role, number) not in self._taken)
+
+
+def _identity(run: Run) -> _Key:
+    """Return what makes two runs that count the same one."""
+    idle = []
+    if run.role == "trial":  # two presets that were overridden into agreement are one cell
+        idle.append("method")
+    elif run.params["method"] == "zeroshot":  # which sees no shots
+        idle.append("augment")
+    draw = None if run.role == "baseline" else run.drawn
+    return run.role, Configuration.of(run.params, but=idle), draw, *run.sources

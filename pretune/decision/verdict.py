@@ -1,0 +1,155 @@
+"""The choice, made on validation images, and then how it compares on test images that had no say in it."""
+
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from pretune.data.listing import Listing
+from pretune.decision.comparison import Paired, compare
+from pretune.decision.groups import GroupKind, GroupSummary, RunGroup, summary_of
+from pretune.store.folder import SearchFolder
+from pretune.store.run import Run, ranked
+
+Metric = Literal["h", "base", "new", "all", "balanced"]
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    """The best configuration against one rival, paired by seed and by image.
+
+    A verdict's intervals are so wide that all of them together hold 95% of the time.
+    """
+
+    rival: str
+    """The rival's name."""
+    kind: GroupKind
+    """What the rival is. One of `trial`, `defaults`, `zeroshot` and `probe`."""
+    difference: float
+    """The best configuration's score less the rival's, in points."""
+    low: float | None
+    """The lower end of the 95% interval, or `null` if there is too little to estimate one."""
+    high: float | None
+    """The upper end of the 95% interval, or `null` if there is too little to estimate one."""
+    within_noise: bool
+    """Whether the difference could be chance: its interval includes 0 or is not known, or the rival was trained too and
+    there is only one seed.
+    """
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a search concludes: its best configuration, and how surely that beats each rival."""
+
+    confirmed: bool
+    """Whether it rests on several seeds. If not, the intervals leave out seed noise, which is often the larger part."""
+    metric: Metric
+    """The score that is compared: `h`, `base`, `new`, `all` or `balanced`."""
+    val_metric: Metric
+    """The validation score that chose. It differs from `metric` where only base classes were validated on."""
+    compared_on: Literal["test", "val"]
+    """This is `test`, or `val` if there are no test scores. Validation images flatter whatever was chosen on them."""
+    best: GroupSummary
+    """The configuration that won."""
+    standings: list[GroupSummary]
+    """The configurations that were weighed, with the winner first."""
+    comparisons: list[Rivalry]
+    """The winner against each of its rivals."""
+    redrawn: list[str]
+    """Which of the splits `train` and `val` have images that differ between the seeds."""
+    unconfirmed_leaders: list[int]
+    """The trials that have come to lead since the confirmation, and so had no part in it."""
+
+
+def in_order(groups: list[RunGroup]) -> list[RunGroup]:
+    """Put first, from the best down, those that can be chosen. The defaults can, unless one seed is all there is."""
+    confirmed = any(len(each.ended) > 1 for each in groups)
+    eligible = [each for each in groups if each.kind == "trial" or (confirmed and each.kind == "defaults")]
+    others = [each for each in groups if each not in eligible]
+    return sorted(eligible, key=lambda each: each.rank, reverse=True) + others
+
+
+def verdict_of(
+    groups: list[RunGroup],
+    folder: SearchFolder,
+    listings: dict[str, Listing],
+    redrawn: list[str],
+    unconfirmed_leaders: list[int],
+    objective: str,
+) -> Verdict:
+    """The groups are `in_order`. The best meets the next trial, each arm's best, and all that needed no search."""
+    best, *others = groups
+    runner_up = next((each for each in others if each.kind == "trial"), None)
+    rivals = [each for each in others if each.runs and (each.kind != "trial" or each.title or each is runner_up)]
+    results = [run.result for run in best.runs if run.result]
+    metric = cast(Metric, "balanced" if any(each.balanced for each in results) else objective)
+    tested, confirmed = _tested(best.runs[0], metric) is not None, len(best.ended) > 1
+
+    def figure(run: Run) -> float:
+        return _tested(run, metric) or 0 if tested else _validated(run)
+
+    def against(rival: RunGroup) -> Rivalry | None:
+        by_draw = {run.draw: run for run in rival.runs}
+        only = rival.runs[0] if len(rival.ended) == 1 else None
+        pairs = [(run, other) for run in best.runs if (other := by_draw.get(run.draw, only))]
+        if not pairs:
+            return None
+        has_interval = tested and (len(pairs) > 1 or not confirmed)
+        datasets = paired(pairs, folder, listings) if has_interval else {}
+        is_whole = len(datasets) == len(listings) and all(each.can_score(metric) for each in datasets.values())
+        scores = [(figure(run), figure(other)) for run, other in pairs]
+        found = compare([*datasets.values()] if is_whole else [], metric, scores=scores, among=len(rivals))
+        could_be_the_seed = not confirmed and rival.kind != "zeroshot"
+        within_noise = could_be_the_seed or found.within_noise
+        return Rivalry(rival.name, rival.kind, found.difference, found.low, found.high, within_noise)
+
+    standings = [*map(summary_of, groups)]
+    return Verdict(
+        confirmed=confirmed,
+        metric=metric,
+        val_metric="balanced" if any(each.val.h is None for each in results) else metric,
+        compared_on="test" if tested else "val",
+        best=standings[0],
+        standings=standings,
+        comparisons=[*filter(None, map(against, rivals))],
+        redrawn=redrawn if confirmed else [],
+        unconfirmed_leaders=unconfirmed_leaders,
+    )
+
+
+def standing_trial(runs: list[Run], folder: SearchFolder, listings: dict[str, Listing]) -> Run | None:
+    """Return the best trial whose cross-validated lead over a classifier's first is more than noise, or else the first.
+
+    Among many close candidates, the top one is mostly lucky.
+    """
+    trials = ranked(runs)
+    first = min(trials, key=lambda trial: trial.number, default=None)
+
+    def leads(trial: Run, rival: Run) -> bool:
+        datasets = []
+        for name, listing in listings.items():
+            ours, theirs = (folder.held_out(run, name).take(range(len(listing.pool))) for run in (trial, rival))
+            datasets.append(Paired(listing.only_pool, [ours], [theirs]))
+        found = compare(datasets, "balanced", mcnemar=True)
+        return found.difference > 0 and not found.within_noise
+
+    return first and next(trial for trial in trials if trial is first or leads(trial, first))
+
+
+def paired(pairs: list[tuple[Run, Run]], folder: SearchFolder, listings: dict[str, Listing]) -> dict[str, Paired]:
+    """Return some pairs of runs' predictions, on each data set whose test images all of them have answered."""
+    datasets = {}
+    for name, listing in listings.items():
+        stored = (folder.predictions(run, name) for pair in pairs for run in pair)
+        found = [each for each in stored if each and len(each.predicted) == len(listing.labels)]
+        if len(found) == 2 * len(pairs):
+            datasets[name] = Paired(listing, found[::2], found[1::2])
+    return datasets
+
+
+def _tested(run: Run, metric: Metric) -> float | None:
+    assert run.result
+    return run.result.balanced.test if run.result.balanced else getattr(run.result.test, metric)
+
+
+def _validated(run: Run) -> float:
+    assert run.result
+    return round(run.result.objective, 2)

@@ -1,0 +1,217 @@
+"""What a run comes to: its scores, its cost and its predictions. Importing this imports neither NumPy nor torch."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, fields, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pretune.data.provenance import Provenance
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# Scores have two decimals, so a tie-break under 0.01 can never overturn a difference in H.
+_TIE_BREAK = 0.001
+
+
+@dataclass(frozen=True)
+class Score:
+    """Accuracies in percent. Each is `null`, or in Python `None`, where there is no image to score."""
+
+    base: float | None = None
+    """The accuracy on the base classes' images, among the base names."""
+    new: float | None = None
+    """The accuracy on the new classes' images, among the new names."""
+    h: float | None = None
+    """The harmonic mean of those two: 2 Base New / (Base + New)."""
+    all: float | None = None
+    """The accuracy on all the images, with all the names competing, if that was scored."""
+
+
+@dataclass(frozen=True)
+class Balanced:
+    """Balanced accuracies in percent, for a run with no new classes."""
+
+    val: float
+    """The mean of the classes' recalls on the validation images."""
+    test: float | None
+    """The mean of the classes' recalls on the test images, if there are any."""
+
+
+@dataclass(frozen=True)
+class HalfResult:
+    """How one half's images fared among that half's names."""
+
+    accuracy: float
+    confidence: float
+    """The mean probability given to the right class."""
+    balanced: float
+    """The mean of the classes' recalls, over those that have images."""
+    predicted: list[int] = field(default_factory=list)
+
+
+def harmonic_mean(a: float, b: float) -> float:
+    return 2 * a * b / (a + b) if a + b else 0.0
+
+
+def score(base: HalfResult | None, new: HalfResult | None, among_all: float | None = None) -> Score:
+    h = harmonic_mean(base.accuracy, new.accuracy) if base and new else None
+    accuracies = (base.accuracy if base else None, new.accuracy if new else None, h, among_all)
+    return Score(*(None if accuracy is None else round(accuracy, 2) for accuracy in accuracies))
+
+
+def mean_accuracy(accuracies: Sequence[float | None]) -> float | None:
+    """Return `None` if any is missing, since a mean of the others would compare with nothing."""
+    present = [accuracy for accuracy in accuracies if accuracy is not None]
+    return round(fmean(present), 2) if present and len(present) == len(accuracies) else None
+
+
+def mean_score(scores: Sequence[Score]) -> Score:
+    """H is the mean of the Hs, and not the H of the means."""
+    return Score(*(mean_accuracy(column) for column in zip(*map(astuple, scores), strict=True)))
+
+
+def objective(base: HalfResult, new: HalfResult | None) -> float:
+    """Return H, or without a new half the balanced accuracy. Rounding to two decimals gives that figure back."""
+    if new is None:
+        return tie_broken(base.balanced, base.confidence)
+    return tie_broken(harmonic_mean(base.accuracy, new.accuracy), harmonic_mean(base.confidence, new.confidence))
+
+
+def tie_broken(accuracy: float, confidence: float) -> float:
+    """A few validation images tie often, and ASHA lets ties through."""
+    return round(accuracy, 2) + _TIE_BREAK * confidence
+
+
+PROMPT_FILE = "prompt.safetensors"
+
+
+Failure = Literal["diverged", "too_costly", "broke_off"]
+"""Why a run has no result."""
+
+
+class DivergedError(ArithmeticError):
+    """Training produced a number that is not finite."""
+
+
+@dataclass(frozen=True)
+class EpochScore:
+    """The state after an epoch. Zero-shot has one point, at epoch 0."""
+
+    epoch: int
+    loss: float | None
+    val: Score | None = None
+    objective: float | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What it takes to classify one more image among all the classes.
+
+    That is the image tower, and any pass through the text tower for that image. A video counts as one frame.
+    """
+
+    flops: int = 0
+    """The floating-point operations in matrix products and convolutions. A multiply-add counts as two."""
+    milliseconds: float = 0.0
+    """One measurement on a batch of one, beside whatever else was running. In a search, the unprompted image tower is
+    timed only once, on all the cores of the search's own process. So compare methods by `flops`.
+    """
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The cross-validated balanced accuracy of a fit to so many images."""
+
+    images: int
+    balanced: float
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run's scores and costs on one data set when it ended, or their means over several."""
+
+    val: Score
+    test: Score
+    objective: float
+    trainable_parameters: int
+    views: int
+    """How many views of each shot were seen. Fewer than the epochs approximates a fresh view every epoch."""
+    balanced: Balanced | None
+    provenance: Provenance
+    cost: Cost | None = None
+    chosen: dict[str, float] = field(default_factory=dict)
+    """What the parameters that were `auto` came to. A mean over data sets has none."""
+    fitted_images: int | None = None
+    """After cross-validation, how many the prompt was fitted to."""
+    learning_curve: list[CurvePoint] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The classes that one run gave some images, as places among all the classes."""
+
+    predicted: "NDArray[np.int64]"
+    """Each among the classes of its image's half."""
+    among_all: "NDArray[np.int64] | None" = None
+    confidence: "NDArray[np.float32] | None" = None
+    """After cross-validation, the calibrated probability of each."""
+    of_label: "NDArray[np.float32] | None" = None
+    """After cross-validation, that of the label which the data gives each image."""
+
+    def take(self, places: Sequence[int]) -> Self:
+        taken: dict[str, Any] = {name: each[[*places]] for name, each in vars(self).items() if each is not None}
+        return type(self)(**taken)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullResult(Result):
+    """A result as training leaves it, with what a folder keeps in files of their own."""
+
+    prompt: bytes | None = None
+    tested: Predictions | None = None
+    """Of the test images, if there are any. They are among all the classes too if that is the objective."""
+    held_out: Predictions | None = None
+    """After cross-validation, of the shots and then the test images, each by a model that never saw it."""
+
+    @property
+    def summary(self) -> Result:
+        return Result(**{each.name: getattr(self, each.name) for each in fields(Result)})
+
+
+def mean_epoch_score(points: Sequence[EpochScore]) -> EpochScore:
+    losses = [point.loss for point in points if point.loss is not None]
+    scores = [point.val for point in points if point.val]
+    objectives = [point.objective for point in points if point.objective is not None]
+    return EpochScore(
+        points[0].epoch,
+        fmean(losses) if losses else None,
+        mean_score(scores) if scores else None,
+        fmean(objectives) if objectives else None,
+    )
+
+
+def mean_result(results: Sequence[Result]) -> Result:
+    """Sum up one configuration's outcomes on several data sets."""
+    balanced = [each.balanced for each in results if each.balanced]
+    costs = [each.cost for each in results if each.cost]
+    return replace(
+        results[0],
+        val=mean_score([each.val for each in results]),
+        test=mean_score([each.test for each in results]),
+        objective=fmean(each.objective for each in results),
+        views=max(each.views for each in results),
+        balanced=Balanced(
+            round(fmean(each.val for each in balanced), 2), mean_accuracy([each.test for each in balanced])
+        )
+        if balanced
+        else None,
+        chosen=results[0].chosen if len(results) == 1 else {},
+        fitted_images=results[0].fitted_images if len(results) == 1 else None,
+        learning_curve=results[0].learning_curve if len(results) == 1 else [],
+        provenance=Provenance.of_all([each.provenance for each in results]),
+        cost=Cost(round(fmean(each.flops for each in costs)), round(fmean(each.milliseconds for each in costs), 2))
+        if costs
+        else None,
+    )

@@ -1,1 +1,0 @@
-"""What a search's records add up to: which configuration is best, by how much, and how surely."""

@@ -1,0 +1,1 @@
+"""What a search keeps on disk, and which changes to it a folder takes."""

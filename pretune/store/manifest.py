@@ -1,0 +1,229 @@
+"""What a folder's runs are results of: the search's definition, and the data and the weights that it met."""
+
+import hashlib
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from pretune.config.definition import Definition
+from pretune.config.descriptions import Descriptions
+from pretune.config.settings import DEFAULTS, SETTINGS, Settings
+from pretune.config.space import Space
+from pretune.data.draw import Draw
+from pretune.data.provenance import Provenance
+from pretune.features.variant import VARIED
+from pretune.migrate import FORMAT_VERSION
+from pretune.parts.core.identities import digest_of, owners
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.plugins import Plugin
+from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.store.run import Run
+from pretune.version import __version__
+
+
+@dataclass(frozen=True)
+class SpaceVersion:
+    """One version of a search's space, which lasts from one edit to the next."""
+
+    parameters: dict[str, Any]
+    """Its parameters, as a search file has them."""
+    began: float
+    """The Unix time at which it began, or 0 if that is not known."""
+
+
+@dataclass(frozen=True)
+class Implied:
+    """A parameter that came after some runs, as a plugin's switch may, with the value that they had in effect."""
+
+    name: str
+    """The parameter's name."""
+    value: Any
+    """Its value in those runs."""
+    when: dict[str, Any]
+    """The values of other parameters under which it applies."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The content of `search.json`. It holds the search's definition as of the latest start."""
+
+    search_id: str
+    """The id by which the search is known in MLflow."""
+    begun_by: str = __version__
+    """The release of pretune that began the search."""
+    name: str
+    """The name of its search file."""
+    settings: dict[str, Any]
+    """Every setting, by key."""
+    spaces: list[SpaceVersion]
+    """Each version of the space."""
+    plugins: list[dict[str, Any]] = field(default_factory=list)
+    """A copy of each plugin, with the user's modules that it imports."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The digests of the plugins and the passed classes, and of the user's code that they use."""
+    is_code_whole: bool = True
+    """If not, `code` has only the plugins and the classes themselves."""
+    descriptions: dict[str, list[str]] | None = None
+    """A copy of the sentences about each class."""
+    descriptions_digest: str | None = None
+    """A hash of those sentences."""
+    baselines: list[Params] = field(default_factory=list)
+    """The configurations of the baselines. Like the next two, they have what the data and the backbone filled in."""
+    defaults: list[Params] = field(default_factory=list)
+    """Each method's preset, under the latest version's fixed values."""
+    cells: list[Params] = field(default_factory=list)
+    """A grid's configurations."""
+    planned: int = 0
+    """The number of trials that there will be in the end, those of earlier versions of the space included."""
+    leaders: list[Params] = field(default_factory=list)
+    """The best configurations of the round before, which are tried first."""
+    unvaried: Params = field(default_factory=dict)
+    """The backbone or the augmentation of the runs from before an edit made it a choice."""
+    implied: list[Implied] = field(default_factory=list)
+    """The other parameters that some runs' records lack."""
+    datasets: list[str]
+    """The names that the data sets' results are stored under."""
+    fingerprints: dict[str, dict[str, str]]
+    """By data set, a hash of its images in each draw that was ever planned, by `shots/seed`."""
+    joint_fingerprints: dict[str, str] = field(default_factory=dict)
+    """One hash over all the data sets, for each draw in which their own are not known until the search is resumed."""
+    backbones: dict[str, str]
+    """A hash of the weights of each backbone that the search has ever had, by name."""
+    encoders: dict[str, str] = field(default_factory=dict)
+    """The same of each further frozen encoder, by key."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """The versions of the libraries, by name."""
+    provenance: Provenance
+    """The conditions behind the results."""
+    redrawn: list[str] | None = None
+    """Which of `train` and `val` have images that differ between seeds, once a start has had several seeds."""
+    round: int = 1
+    """The number of the round. A cross-validated search begins another whenever its data has changed."""
+    format_version: int = FORMAT_VERSION
+    """The version of this format."""
+
+    @classmethod
+    def of(cls, definition: Definition, **found: Any) -> Self:
+        """Return that of a new search, with what was `found` in preparing it."""
+        registry, descriptions = definition.registry, definition.descriptions
+        return cls(
+            search_id=uuid.uuid4().hex,
+            name=definition.name,
+            settings=definition.settings.by_key(),
+            spaces=[SpaceVersion(definition.space.as_document(), time.time())],
+            plugins=[plugin.as_document() for plugin in registry.plugins],
+            code=registry.digests(),
+            descriptions=descriptions.sentences if descriptions else None,
+            descriptions_digest=descriptions.digest if descriptions else None,
+            **found,
+        )
+
+    def definition(self, registry: Registry = BUILT_IN) -> Definition:
+        """This runs no plugin, so its space knows the parameters of none unless their registry is given."""
+        descriptions = Descriptions(self.descriptions) if self.descriptions else None
+        space = Space.of_document(self.parameters, registry)
+        return Definition(self.name, Settings.of_keys(self.settings), space, descriptions=descriptions)
+
+    @property
+    def plugin_copies(self) -> list[Plugin]:
+        return [*map(Plugin.of_document, self.plugins)]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The latest version's. A backbone or an augmentation is among them if it is a choice."""
+        return self.spaces[-1].parameters
+
+    @property
+    def once_given(self) -> set[str]:
+        """The parameters that any version of the space has fixed or searched."""
+        return {name for version in self.spaces for name in version.parameters}
+
+    @property
+    def shaping_settings(self) -> dict[str, Any]:
+        """Those that shape the results and are no choice, with digests in place of the user's files."""
+        settings = DEFAULTS | self.settings | {"plugins": self.code or None, "descriptions": self.descriptions_digest}
+        choices = {*VARIED} & self.parameters.keys()
+        return {key: settings[key] for key, each in SETTINGS.items() if each.shapes_results and key not in choices}
+
+    @property
+    def draws(self) -> dict[str, str]:
+        """The fingerprint of all the data in each draw."""
+        known = self.fingerprints.get(self.datasets[0], {})
+        own = {draw: joined([self.fingerprints[name][draw] for name in self.datasets]) for draw in known}
+        return own | self.joint_fingerprints
+
+    @property
+    def data_fingerprint(self) -> str:
+        return next(iter(self.draws.values()))
+
+    @property
+    def backbone_fingerprint(self) -> str:
+        return self.backbones[self.settings["backbone"]]
+
+    @cached_property
+    def facts(self) -> dict[str, str]:
+        """All that a run may depend on besides its configuration and its seeds."""
+        precisions = {"text": self.provenance.precision, "image": self.provenance.image_precision}
+        return {
+            **{f"data/{name}/{draw}": each for name, own in self.fingerprints.items() for draw, each in own.items()},
+            **{f"backbone/{name}": each for name, each in self.backbones.items()},
+            **{f"encoder/{key}": each for key, each in self.encoders.items()},
+            **{f"precision/{tower}": each for tower, each in precisions.items() if each},
+            **{f"code/{owner}": digest_of(owner, self.code) for owner in owners(self.code)},
+        }
+
+    def basis_of(self, run: Run, registry: Registry) -> dict[str, str]:
+        keys = [
+            *(f"data/{name}/{draw_key(run.drawn)}" for name in self.datasets),
+            f"backbone/{run.params.get('backbone', self.settings['backbone'])}",
+            *(f"encoder/{key}" for key in self.encoders),
+            "precision/text",
+            "precision/image",
+            *(f"code/{owner}" for owner in sorted(registry.owners_in(run.params))),
+        ]
+        return {key: self.facts[key] for key in keys if key in self.facts}
+
+    def counts(self, run: Run) -> bool:
+        """Tell whether all that a run depends on is still as it was, and whether it has had every data set."""
+        is_whole = not run.results or run.results.keys() >= {*self.datasets}
+        return is_whole and all(self.facts.get(key, value) == value for key, value in run.basis.items())
+
+    def completed(self, run: Run) -> Run:
+        """Give a run the parameters that came after it, and its backbone the name that those weights have now."""
+        if run.role == "probe":
+            return run
+        params = self.unvaried | run.params
+        for each in self.implied:
+            if all(params.get(name) == value for name, value in each.when.items()):
+                params.setdefault(each.name, each.value)
+        listed = self.parameters.get("backbone", [])
+        if "backbone" in params and params["backbone"] not in listed:
+            names = {self.backbones.get(name): name for name in listed}
+            params["backbone"] = names.get(self.backbones.get(params["backbone"], ""), params["backbone"])
+        return replace(run, params=params)
+
+    def is_superseded(self, run: Run) -> bool:
+        """Tell whether this is a run of a method's defaults that an edit has since changed or removed."""
+        if run.role not in ("baseline", "confirmation") or run.sources or not self.spaces[1:]:
+            return False
+        return run.params not in self.defaults and run.params["method"] != "zeroshot"
+
+    def is_behind(self, other: Self) -> bool:
+        """Tell whether another copy of this search has seen more edits."""
+        return self.search_id == other.search_id and len(self.spaces) < len(other.spaces)
+
+    def has_data_of(self, other: Self) -> bool:
+        ours, theirs = self.draws, other.draws
+        shared = ours.keys() & theirs.keys()
+        return bool(shared) and all(ours[draw] == theirs[draw] for draw in shared)
+
+
+def draw_key(draw: Draw) -> str:
+    return f"{draw.shots}/{draw.seed}"
+
+
+def joined(fingerprints: list[str]) -> str:
+    """Return one fingerprint for several data sets."""
+    return hashlib.sha256("".join(fingerprints).encode()).hexdigest()[:16] if fingerprints[1:] else fingerprints[0]
