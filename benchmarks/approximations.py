@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import cache
 from statistics import fmean, stdev
 
-from pretune.allocator import keep_freed_memory
 from pretune.config.request import load_definition
 from pretune.observer import Observer
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
-from pretune.search.inputs import Inputs
+from pretune.process import keep_freed_memory
+from pretune.search.preparation import Inputs
 from pretune.training.trainer import Trainer
 
 # The anchor makes runs steady enough for a few seeds to show a difference.

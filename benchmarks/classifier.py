@@ -32,8 +32,7 @@ from pretune.data.sources import load_dataset
 from pretune.decision.quality import calibration_error
 from pretune.decision.search import Search
 from pretune.features.needs import Needs
-from pretune.features.reader import Reader
-from pretune.features.views import View
+from pretune.features.reader import Reader, View
 
 _FEW, _SWAPPED, _SUSPECTED = 8, 0.10, 0.15
 

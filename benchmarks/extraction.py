@@ -16,14 +16,13 @@ import onnxruntime
 import torch
 from workload import median_seconds, saved_model
 
-from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.config.request import load_definition
 from pretune.features.needs import Needs
-from pretune.features.reader import BATCH, Reader
-from pretune.features.views import View
+from pretune.features.reader import BATCH, Reader, View
 from pretune.observer import Observer
+from pretune.process import keep_freed_memory
 from pretune.search.selecting import check_data
 
 _ROUNDS, _BATCHES = 7, 3

@@ -9,8 +9,8 @@ import sys
 
 from workload import ARCHITECTURES, median_seconds, random_model, step_of, trainer_for
 
-from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
+from pretune.process import keep_freed_memory
 
 assert sys.platform != "win32"  # which has no `resource`
 

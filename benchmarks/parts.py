@@ -7,8 +7,8 @@ import torch
 from baseline import PlainLoop
 from workload import FRAMES, class_names, median_seconds, random_model, step_of, trainer_for
 
-from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import CPU
+from pretune.process import keep_freed_memory
 from pretune.training.trainer import Trainer
 
 _CLASSES, _SHOTS = 50, 16

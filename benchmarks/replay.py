@@ -18,10 +18,9 @@ from run_table import RATES, SPACE, read_table
 from pretune.config.definition import Definition
 from pretune.config.request import load_definition
 from pretune.config.settings import Settings
-from pretune.data.provenance import Provenance
 from pretune.decision.budget import rung_epochs
 from pretune.parts.core.parameter import Params
-from pretune.results import EpochScore, Result, Score
+from pretune.results import EpochScore, Provenance, Result, Score
 from pretune.search.sampling import Sampling
 from pretune.store.run import Run, State
 

@@ -13,7 +13,6 @@ import numpy as np
 from pretune.config.request import load_definition
 from pretune.config.space import Choice, Dimension
 from pretune.data.listing import Listing
-from pretune.data.provenance import Provenance
 from pretune.data.sources import DIGITS, load_dataset
 from pretune.decision.budget import rung_epochs
 from pretune.decision.search import Search
@@ -21,7 +20,7 @@ from pretune.kinds import Value
 from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.page.writing import write_report
-from pretune.results import EpochScore, FullResult, Predictions, Score, harmonic_mean
+from pretune.results import EpochScore, FullResult, Predictions, Provenance, Score, harmonic_mean
 from pretune.store.folder import SearchFolder
 from pretune.store.manifest import Manifest
 from pretune.store.run import Run

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from pretune.allocator import keep_freed_memory
 from pretune.config.request import load_definition
 from pretune.config.space import Choice
 from pretune.observer import Observer
+from pretune.process import keep_freed_memory
 from pretune.results import DivergedError
-from pretune.search.inputs import Inputs
+from pretune.search.preparation import Inputs
 from pretune.seeds import derive_seed
 from pretune.training.trainer import Trainer
 

@@ -23,13 +23,13 @@ from torch import Tensor
 from workload import class_names, median_seconds, saved_model, trainer_for
 
 from pretune import cli
-from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import best_compute
 from pretune.config.request import load_definition
 from pretune.data.inspection import Picture
-from pretune.features.views import View, ViewTransform
+from pretune.features.reader import View, ViewTransform
 from pretune.observer import Observer
 from pretune.parts.schedule import scheduled_rate
+from pretune.process import keep_freed_memory
 from pretune.results import EpochScore
 from pretune.search.queue import SearchQueue
 from pretune.search.selecting import check_data

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from pretune.allocator import keep_freed_memory
 from pretune.config.request import load_definition
 from pretune.config.space import Choice
 from pretune.observer import Observer
-from pretune.search.inputs import Inputs
+from pretune.process import keep_freed_memory
+from pretune.search.preparation import Inputs
 from pretune.seeds import derive_seed
 from pretune.training.group import TrainerGroup
 

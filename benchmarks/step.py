@@ -14,11 +14,10 @@ from torch.nn import functional
 from tuned_baseline import PlainTuning
 from workload import class_names, median_seconds, random_clips, random_model, step_of, trainer_for
 
-from pretune.allocator import keep_freed_memory
-from pretune.backbone.compute import CPU, best_compute
-from pretune.backbone.linear import FrozenLinear
+from pretune.backbone.compute import CPU, FrozenLinear, best_compute
 from pretune.backbone.names import Precisions
-from pretune.training.cost import measure
+from pretune.process import keep_freed_memory
+from pretune.training.task import measure
 
 CASES = (("clip", "pre", 5), ("clip", "pre", 50), ("clip", "cocoop", 50), ("clip", "maple", 50), ("siglip", "pre", 5))
 TUNED = ("mmrl", "skip_tuning", "lora")

@@ -19,11 +19,11 @@ from pretune.backbone.image_tower import Clip
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.dataset import PLAIN_TEMPLATE
-from pretune.data.provenance import Provenance
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.features.texts import template_features
 from pretune.parts.core.registry import BUILT_IN
+from pretune.results import Provenance
 from pretune.training.task import Split, Task
 from pretune.training.trainer import Trainer
 

@@ -8,7 +8,7 @@ from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
-from pretune.parts.encoders.registered import register_encoder
+from pretune.parts.encoders import register_encoder
 from pretune.version import __version__ as __version__
 
 __all__ = [

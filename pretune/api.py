@@ -14,9 +14,9 @@ from pretune.observer import Observer
 from pretune.parts.core.part import Part
 
 if TYPE_CHECKING:
-    from pretune.analysis.loaded import LoadedSearch
     from pretune.inference.loaded import LoadedPrompt
-    from pretune.search.results import RunResult, SearchResult
+    from pretune.report.loaded import LoadedSearch
+    from pretune.search.views import RunResult, SearchResult
 
 
 def run_search(
@@ -73,7 +73,7 @@ def load_prompt(
 
 def load_search(folder: str | Path) -> "LoadedSearch":
     """Read a search's folder as it now stands, finished or not. That needs neither its data nor its model."""
-    from pretune.analysis.loaded import LoadedSearch
+    from pretune.report.loaded import LoadedSearch
 
     return LoadedSearch(folder)
 

@@ -12,10 +12,9 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from pretune.atomic import partials_in, write_atomically
 from pretune.errors import InputError, cause_of
 from pretune.ownership import foreign, refuse
-from pretune.paths import user_path
+from pretune.paths import partials_in, user_path, write_atomically
 
 # `PRETUNE_CACHE` may name a folder that holds other things, which `clear` must spare.
 _OWN_FILE = re.compile(r"(features|pictures|tokens)-v\d+[\w-]*\.sqlite")

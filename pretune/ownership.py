@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import TypeAdapter
 
-from pretune.atomic import partials_in, write_atomically
 from pretune.errors import InputError, bullets, cause_of
+from pretune.paths import partials_in, write_atomically
 
 IsOwn = Callable[[Path], bool]
 """Tells whether pretune wrote an ordinary file, and for the purpose at hand."""

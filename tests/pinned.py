@@ -74,7 +74,7 @@ def runs_of(name, data, backbone, out, tracking_uri):
 
 if __name__ == "__main__":
     from pretune.cluster.executor import RayExecutor
-    from pretune.training.in_process import InProcessExecutor
+    from pretune.training.workers import InProcessExecutor
 
     RayExecutor.run = InProcessExecutor(gpu=False).run
     warnings.simplefilter("ignore")

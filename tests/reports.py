@@ -13,9 +13,8 @@ from watching import Spy
 
 from pretune.config.settings import DEFAULTS, SETTINGS
 from pretune.data.listing import Listing
-from pretune.data.provenance import Provenance
 from pretune.decision.search import Search
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 from pretune.parts.core.registry import BUILT_IN
 from pretune.report.leaderboard import summary
 from pretune.report.page.writing import write_report
@@ -25,6 +24,7 @@ from pretune.results import (
     EpochScore,
     FullResult,
     Predictions,
+    Provenance,
     Score,
     harmonic_mean,
     tie_broken,
@@ -32,7 +32,7 @@ from pretune.results import (
 from pretune.store.folder import SearchFolder
 from pretune.store.manifest import Manifest, SpaceVersion
 from pretune.store.run import Run
-from pretune.training.cost import cost_refusal
+from pretune.training.task import cost_refusal
 
 ZERO_SHOT = {"method": "zeroshot", "template": "a <i>{}</i> $^$"}
 LISTING = Listing(list("abcd"), 2, [f"{at}.png" for at in range(8)], [0, 0, 1, 1, 2, 2, 3, 3])

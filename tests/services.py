@@ -14,7 +14,7 @@ from pathlib import Path
 
 from processes import Program, free_port, listens
 
-from pretune.cluster.ray_patches import RAY_ENVIRONMENT
+from pretune.cluster.connecting import RAY_ENVIRONMENT
 from pretune.paths import PACKAGE
 
 BIN = Path(sys.executable).parent

@@ -20,13 +20,12 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
-from pretune.allocator import keep_freed_memory
 from pretune.backbone import loading
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.cli import main
+from pretune.cluster.connecting import local_ray
 from pretune.cluster.executor import RayExecutor
-from pretune.cluster.local_ray import local_ray
 from pretune.config.request import load_definition
 from pretune.data.classes import plain
 from pretune.features.needs import Needs
@@ -34,13 +33,14 @@ from pretune.features.reader import Reader
 from pretune.features.texts import description_features
 from pretune.observer import Observer
 from pretune.parts.core.registry import BUILT_IN
+from pretune.process import keep_freed_memory
 from pretune.search.selecting import check_data
-from pretune.tracking import database
+from pretune.tracking import store
 from pretune.tracking.store import MLFLOW_ENVIRONMENT
 from pretune.training.execution import Assignment
-from pretune.training.in_process import InProcessExecutor
 from pretune.training.task import build_task
 from pretune.training.trainer import Trainer
+from pretune.training.workers import InProcessExecutor
 
 keep_freed_memory()
 os.environ.update(MLFLOW_ENVIRONMENT)
@@ -96,7 +96,7 @@ def _shared(name):
 @pytest.fixture(scope="session", autouse=True)
 def _one_empty_database(tmp_path_factory):
     """MLflow takes seconds to build its tables, so each process does that once."""
-    create, empty = database.create, tmp_path_factory.mktemp("empty") / "mlflow.db"
+    create, empty = store.create, tmp_path_factory.mktemp("empty") / "mlflow.db"
 
     def copy(file):
         if not empty.exists():
@@ -105,7 +105,7 @@ def _one_empty_database(tmp_path_factory):
         shutil.copy(empty, file)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(database, "create", copy)
+        patch.setattr(store, "create", copy)
         yield
 
 

@@ -10,13 +10,12 @@ import timm
 from open_clip.push_to_hf_hub import save_for_hf
 from torch import Tensor, nn
 
-from pretune.backbone.anatomy import Anatomy, named_weights, split_attention
-from pretune.backbone.image_tower import Blocks, ImageTower
+from pretune.backbone.image_tower import Blocks, ImageTower, Preprocess
+from pretune.backbone.loading import StockModel, UnsupportedModelError
 from pretune.backbone.names import HUB, LOCAL
-from pretune.backbone.preprocess import Preprocess
-from pretune.backbone.stock import StockModel, UnsupportedModelError
 from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
+from pretune.backbone.transformer import Anatomy, named_weights, split_attention
 from pretune.errors import InputError, suggest
 
 # Text settings that turn the tower into something other than a plain pre-norm Transformer.

@@ -13,13 +13,11 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from pretune.backbone.anatomy import Anatomy, named_weights
-from pretune.backbone.image_tower import Blocks, ImageTower
-from pretune.backbone.preprocess import Preprocess
-from pretune.backbone.stock import StockModel, UnsupportedModelError
+from pretune.backbone.image_tower import Blocks, ImageTower, Preprocess
+from pretune.backbone.loading import StockModel, UnsupportedModelError
 from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
-from pretune.backbone.transformer import ACTIVATIONS
+from pretune.backbone.transformer import ACTIVATIONS, Anatomy, named_weights
 
 _CLASSES = {"clip": ("CLIPModel", "CLIPImageProcessor"), "siglip": ("SiglipModel", "SiglipImageProcessor")}
 

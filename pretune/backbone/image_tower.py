@@ -1,27 +1,173 @@
-"""The image tower. Frozen or with prompts, it is the source library's own module. With changes, it is pretune's."""
+"""The image tower. Frozen or with prompts, it is the source library's own module. With changes, it is pretune's.
 
+A plain Vision Transformer in pretune's own layers, which can start at any layer and take changed weights.
+
+It counts images by `shape[0]`, since `len` would fix their number in an ONNX export.
+"""
+
+import math
+import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from pretune.backbone.anatomy import Anatomy
-from pretune.backbone.compute import CPU, Compute, tokens_a_chunk, tokens_without_gradients
-from pretune.backbone.linear import FrozenProducts
-from pretune.backbone.preprocess import Preprocess
-from pretune.backbone.transformer import UNCHANGED, Changes
-from pretune.backbone.vision_transformer import VisionTransformer
+from pretune.backbone.compute import CPU, Compute, FrozenProducts, tokens_a_chunk, tokens_without_gradients
+from pretune.backbone.packing import Attention
+from pretune.backbone.transformer import UNCHANGED, Anatomy, Changes, Transformer
+
+_SMALLEST_CROP = {"reference": 0.08, "mild": 0.5}  # as a share of the area
+_LIGHT_ZOOM = 0.85
+
+_EVERY_TOKEN = Attention(groups=1)
 
 Clip = NDArray[Any]
 """An image or a video as pixels, [frames, 3, height, width], or as a hidden state, [frames, tokens, width]."""
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """How pictures are sized and normalised for one image tower."""
+
+    size: tuple[int, int]
+    """Width and height."""
+    fit: str
+    """`crop` fills the frame and cuts off the rest, `squash` ignores the proportions, `pad` adds black margins."""
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def with_resize(self, resize: str) -> Self:
+        return replace(self, fit="pad") if resize == "pad" else self
+
+    def __call__(self, image: Image.Image, augment: str = "none", seed: int = 0) -> NDArray[np.uint8]:
+        """Return [3, height, width] for an RGB picture."""
+        generator = random.Random(seed)
+        if augment in _SMALLEST_CROP:
+            image = self._squash(image.crop(_reference_box(*image.size, generator, _SMALLEST_CROP[augment])))
+        elif augment == "light":
+            # Under `pad` nothing may be cut off, so the view zooms out instead of in.
+            image = self._fit(image.crop(_light_box(*image.size, generator, outward=self.fit == "pad")))
+        else:
+            image = self._fit(image)
+        if augment != "none" and generator.random() < 0.5:
+            image = ImageOps.mirror(image)
+        return np.asarray(image).transpose(2, 0, 1)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        # Not torchvision's, which waits for the GPU to check the spreads.
+        mean, std = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)[..., None, None]
+        return (pixels.contiguous() / 255).sub(mean).div(std)
+
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def _squash(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.size, self._resampling)
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        """It rounds as torchvision does, which takes seconds to import."""
+        width, height = self.size
+        if self.fit == "crop":
+            across, down = (int(max(self.size) * side / min(image.size)) for side in image.size)
+            left, top = round((across - width) / 2), round((down - height) / 2)
+        elif self.fit == "pad":
+            # Shrunk before it is padded: a panorama's square would not fit in memory.
+            scale = min(width / image.width, height / image.height)
+            across, down = (max(1, round(scale * side)) for side in image.size)
+            left, top = -((width - across) // 2), -((height - down) // 2)
+        else:
+            return self._squash(image)
+        return image.resize((across, down), self._resampling).crop((left, top, left + width, top + height))
+
+
+def _reference_box(width: int, height: int, generator: random.Random, smallest: float) -> tuple[int, int, int, int]:
+    """The random resized crop: 8% to 100% of the area, in proportions from 3:4 to 4:3.
+
+    torchvision's own draws from torch's global generator, which the threads that decode images would share.
+    """
+    for _ in range(10):
+        area = width * height * generator.uniform(smallest, 1)
+        ratio = math.exp(generator.uniform(math.log(3 / 4), math.log(4 / 3)))
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = generator.randint(0, width - across), generator.randint(0, height - down)
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def _light_box(width: int, height: int, generator: random.Random, *, outward: bool) -> tuple[int, int, int, int]:
+    zoom = generator.uniform(_LIGHT_ZOOM, 1) ** (-1 if outward else 1)
+    across, down = round(width * zoom), round(height * zoom)
+    left, top = round(generator.random() * (width - across)), round(generator.random() * (height - down))
+    return left, top, left + across, top + down
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionTransformer(Transformer):
+    """Its weights also have the convolution `patches` and, where the model does, `class` and `entry_norm`."""
+
+    pool: nn.Module | None
+    """The library's attention pooling of all the tokens, as in SigLIP. Without it, the class token is read."""
+
+    def to(self, compute: Compute) -> Self:
+        if self.pool:
+            self.pool.to(compute.device)
+        return super().to(compute)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """Return the tokens of normalised pixels, before the entry norm."""
+        kernel = self.weights["patches.weight"]
+        x = functional.conv2d(pixels, kernel, self.weights.get("patches.bias"), kernel.shape[2:]).flatten(2).mT
+        if "class" in self.weights:
+            x = torch.cat([self.weights["class"].expand(x.shape[0], 1, -1), x], dim=1)
+        return x + self.weights["positions"]
+
+    def encode(self, x: Tensor, start: int, changes: Changes, prompts: Tensor | None = None) -> Tensor:
+        """Take the tokens that enter layer `start` to raw features [images, readings, feature width].
+
+        There is a second reading if the changes have a `token_head`. `prompts` are those of `ImageTower`.
+        """
+        changes, inserted = self._ready(changes), changes.inserted
+        own_tokens = x.shape[1]
+        for layer in range(start, self.layers):
+            if prompts is not None and layer < len(prompts):
+                before = inserted if layer > changes.first else 0
+                x = torch.cat([x[:, : before + own_tokens], prompts[layer].expand(x.shape[0], -1, -1)], dim=1)
+            if layer == 0 and "entry_norm.weight" in self.weights:
+                x = self._norm("entry_norm", x, changes)
+            if changes.tokens is not None and layer >= changes.first:
+                rest = x if layer == changes.first else x[:, inserted:]
+                x = torch.cat([changes.tokens[layer - changes.first].expand(x.shape[0], -1, -1), rest], dim=1)
+            read = None
+            if layer == self.layers - 1:
+                read = torch.arange(inserted + (own_tokens if self.pool else 1), device=x.device)
+            x = self._layer(layer, x, _EVERY_TOKEN, changes, read)
+
+        x = self._norm("norm", x, changes)
+        readings = [self._projected(self._pooled(x[:, inserted:]), changes)]
+        if changes.token_head is not None:
+            readings.append(x[:, :inserted].mean(dim=1) @ changes.token_head.T)
+        return torch.stack(readings, dim=1)
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        if not self.pool:
+            return x[:, 0]
+        with FrozenProducts():
+            pooled: Tensor = self.pool(x)
+        return pooled
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +11,38 @@ from typing import Self
 import huggingface_hub
 import torch
 from huggingface_hub.errors import EntryNotFoundError
+from torch import Tensor, nn
 
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.names import HUB, LOCAL, BackboneIdentity
-from pretune.backbone.stock import StockModel, UnsupportedModelError
 from pretune.backbone.text_tower import TextTower
+from pretune.backbone.transformer import Anatomy
 from pretune.errors import InputError, cause_of
 
 _OPEN_CLIP_CONFIG, _TRANSFORMERS_CONFIG = "open_clip_config.json", "config.json"
+
+
+class UnsupportedModelError(Exception):
+    """The model is of a kind that pretune cannot prompt. The message says in what way."""
+
+
+@dataclass(frozen=True)
+class StockModel:
+    """A library's own model beside the towers that were made of it, so that they can be checked against it."""
+
+    model: nn.Module
+    text: TextTower
+    image: ImageTower
+    encode_text: Callable[[str], Tensor]
+    """The library's own way from a sentence to its feature, against which `text` is checked."""
+    text_anatomy: Anatomy
+
+    def overwrite(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Write the `image` and `text` towers' changed weights into the library's model."""
+        self.text_anatomy.overwrite(weights.get("text", {}))
+        if "image" in weights:
+            assert self.image.blocks
+            self.image.blocks.anatomy(self.image.module).overwrite(weights["image"])
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,15 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from pretune.atomic import replacing_atomically
 from pretune.backbone.compute import CPU, Compute
-from pretune.backbone.image_tower import Clip, ImageTower
+from pretune.backbone.image_tower import Clip, ImageTower, Preprocess, VisionTransformer
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL, BackboneIdentity
-from pretune.backbone.preprocess import Preprocess
 from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.backbone.transformer import UNCHANGED, Transformer
-from pretune.backbone.vision_transformer import VisionTransformer
 from pretune.cache import cache_folder, label_folder, open_cache
+from pretune.paths import replacing_atomically
 
 _IDS = TypeAdapter(list[int])
 _FRAME = ("start", "end", "pad", "positions", "unknown")

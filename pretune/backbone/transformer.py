@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
-from pretune.backbone.compute import CPU, Compute
-from pretune.backbone.linear import FrozenLinear, linear
+from pretune.backbone.compute import CPU, Compute, FrozenLinear, linear
 from pretune.backbone.packing import Attention
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -130,3 +130,53 @@ class Transformer:
     def _norm(self, name: str, x: Tensor, changes: Changes) -> Tensor:
         weight, bias = (changes.weights.get(each, self.weights[each]) for each in (f"{name}.weight", f"{name}.bias"))
         return functional.layer_norm(x, weight.shape, weight, bias, self.norm_eps)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """One tower of a library's model."""
+
+    views: dict[str, Tensor]
+    """They share the model's memory, and have `Transformer`'s names, except that `key` and `value` are apart."""
+    layers: int
+    heads: int
+    activation: str
+    norm_eps: float
+    pool: nn.Module | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Return those of a `Transformer` that computes the same."""
+        weights = {}
+        for name, view in self.views.items():
+            if ".key." in name:
+                value = self.views[name.replace(".key.", ".value.")]
+                weights[name.replace(".key.", ".key_value.")] = torch.cat([view, value])
+            elif ".value." not in name:
+                weights[name] = view.contiguous()
+        shape = {"layers": self.layers, "heads": self.heads, "norm_eps": self.norm_eps}
+        return shape | {"weights": folded(weights, self.activation), "activation": self.activation}
+
+    def overwrite(self, weights: Mapping[str, Tensor]) -> None:
+        """Write `Changes.weights` into the library's model, which must be one that nothing else uses."""
+        for name, weight in weights.items():
+            names = [name.replace("key_value", half) for half in ("key", "value")] if "key_value" in name else [name]
+            for own, rows in zip(names, weight.chunk(len(names)), strict=True):
+                self.views[own].copy_(rows)
+
+
+def named_weights(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Tensor]:
+    """Return views of the modules' weights and biases."""
+    return {
+        f"{prefix}{name}.{kind}": weight.detach()
+        for name, module in modules.items()
+        for kind, weight in module.named_parameters()
+    }
+
+
+def split_attention(weight: Tensor, bias: Tensor, prefix: str) -> dict[str, Tensor]:
+    """Return views of the query, key and value projections, of which a library has made one."""
+    return {
+        f"{prefix}{name}.{kind}": rows
+        for kind, fused in (("weight", weight), ("bias", bias))
+        for name, rows in zip(("query", "key", "value"), fused.detach().chunk(3), strict=True)
+    }

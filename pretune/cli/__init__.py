@@ -1,4 +1,4 @@
-"""The command line: a module for each verb, which parses and prints and does nothing else."""
+"""The command line: a function for each verb, which parses and prints and does nothing else."""
 
 import atexit
 import gc
@@ -12,28 +12,15 @@ from typing import Annotated
 import typer
 
 from pretune import __version__
-from pretune.allocator import keep_freed_memory
-from pretune.cli.cache import cache
-from pretune.cli.check import check
-from pretune.cli.compare import compare
-from pretune.cli.data import data
-from pretune.cli.evaluate import evaluate
-from pretune.cli.explain import explain
-from pretune.cli.export import export
-from pretune.cli.fetch import fetch
-from pretune.cli.import_checkpoint import import_checkpoint
 from pretune.cli.jobs import stop, submit
-from pretune.cli.predict import predict
-from pretune.cli.reference.keys import help_text
-from pretune.cli.report import report
-from pretune.cli.reproduce import reproduce
-from pretune.cli.search import search
-from pretune.cli.selftest import selftest
-from pretune.cli.status import status
-from pretune.cli.train import train
-from pretune.cli.ui import ui
-from pretune.data.sizes import allow_large_images
+from pretune.cli.keys import help_text
+from pretune.cli.looking import compare, report, status, ui
+from pretune.cli.machine import cache, data, fetch, selftest
+from pretune.cli.prompts import evaluate, explain, export, import_checkpoint, predict
+from pretune.cli.training import check, reproduce, search, train
+from pretune.data.formats import allow_large_images
 from pretune.errors import InputError
+from pretune.process import keep_freed_memory
 from pretune.results import DivergedError
 
 app = typer.Typer(

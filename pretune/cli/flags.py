@@ -1,6 +1,9 @@
 """The flags that several verbs share."""
 
 import csv
+import re
+import shlex
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +11,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE
-from pretune.cluster.joined_ray import host_and_port
-from pretune.config.descriptions import Descriptions
+from pretune.cluster.connecting import host_and_port
+from pretune.config.definition import Descriptions
 from pretune.config.keys import as_setting
 from pretune.config.settings import DATA, DEFAULTS, SETTINGS
 from pretune.errors import InputError
@@ -174,3 +177,11 @@ def class_list(typed: list[str] | None) -> list[str] | None:
     """Read each `--classes` as CSV, so that a name may hold a comma."""
     rows = csv.reader("\n".join(typed or []).splitlines(), skipinitialspace=True)
     return None if typed is None else [name for row in rows for name in row]
+
+
+def quoted(argument: str) -> str:
+    """cmd.exe knows no single quotes. Double ones serve both it and PowerShell."""
+    if sys.platform != "win32":
+        return shlex.quote(argument)
+    is_plain = re.fullmatch(r"[\w./:\\-]+", argument)
+    return argument if is_plain else f'"{argument}"'

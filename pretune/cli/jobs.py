@@ -9,9 +9,8 @@ import typer
 from typer import Argument, Option
 
 from pretune.cli import flags
-from pretune.cli.quoting import quoted
-from pretune.cluster.jobs import Job, Jobs
-from pretune.cluster.submission import JobSubmission
+from pretune.cli.flags import quoted
+from pretune.cluster.jobs import Job, Jobs, JobSubmission
 from pretune.config.request import load_definition
 
 ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"

@@ -10,8 +10,8 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.exceptions import RayError
 from ray.util import placement_group, remove_placement_group
 
-from pretune.cluster.failures import failure_of
-from pretune.cluster.resources import Nodes, Share, allocate, count_cards
+from pretune.cluster.executor import Nodes, Share, allocate, count_cards
+from pretune.cluster.worker import failure_of
 from pretune.config.settings import Settings
 from pretune.observer import Observer
 

@@ -1,23 +1,87 @@
-"""The executor that trains on Ray. Its imports wait until Ray's environment is set, which Ray reads only once."""
+"""The executor that trains on Ray, and each trial's share of it. Imports of Ray wait until its environment is set."""
 
+import math
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretune.backbone.devices import gpu_fault, has_a_card, uses_gpu
+from pretune.backbone.compute import gpu_fault, has_a_card, uses_gpu
 from pretune.backbone.image_tower import ImageTower
-from pretune.cluster.joined_ray import joined_ray
-from pretune.cluster.local_ray import local_ray
+from pretune.cluster.connecting import joined_ray, local_ray
 from pretune.config.definition import Definition
 from pretune.config.settings import Settings
+from pretune.errors import InputError
 from pretune.observer import Observer
 from pretune.training.execution import RunQueue, Workloads
 
 if TYPE_CHECKING:
     from pretune.cluster.capacity import Capacity
     from pretune.cluster.extraction import ClusterExtractors
+
+Nodes = list[dict[str, float]]
+"""Each one's resources, by Ray's names."""
+
+_WORKERS_A_CARD = 4
+_CORES = 2
+_MOST_CORES = 8
+
+
+@dataclass(frozen=True)
+class Share:
+    """The cores and the part of a GPU that one trial gets."""
+
+    cpu: float
+    gpu: float
+
+    def slots(self, nodes: Nodes) -> int:
+        """Return how many such shares the nodes hold. None spans two GPUs."""
+        by_cores = [int(cores / self.cpu + 1e-6) for cores, _ in _sizes(nodes)]
+        by_gpus = [int(gpus) * int(1 / self.gpu) for _, gpus in _sizes(nodes)] if self.gpu else by_cores
+        return sum(map(min, by_cores, by_gpus))
+
+    def unmet(self, nodes: Nodes) -> InputError:
+        cores, gpus = max(_sizes(nodes), key=lambda size: size[::-1] if self.gpu else size, default=(0, 0))
+        remedy = "Lower resources, or leave it unset" if cores else "Start a worker"
+        return InputError(
+            f"A trial asks for {self.cpu:g} cores and {self.gpu:g} GPUs, but the largest node has {cores:g} cores and "
+            f"{gpus:g} GPUs. {remedy}."
+        )
+
+
+def allocate(settings: Settings, nodes: Nodes) -> Share:
+    """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
+    sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
+    gpu = settings.gpu if settings.may_use_gpu else 0.0
+    if gpu is None:
+        gpu = _share_of_a_card(settings, count_cards(nodes))
+    usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
+    cpu = settings.cpu
+    if cpu is None and gpu:
+        cpu = min([_CORES, *(cores / (gpus * int(1 / gpu)) for cores, gpus in usable)])
+        cpu = min(cpu, max(1, int(cpu)))  # whole cores, or a part of one
+    elif cpu is None:
+        spare = sum(cores for cores, _ in usable) // settings.trials_at_once()
+        fewest = 1 if settings.concurrency else _CORES
+        cpu = min(max(fewest, spare), _MOST_CORES, max((cores for cores, _ in usable), default=1))
+    return Share(cpu, gpu)
+
+
+def count_cards(nodes: Nodes) -> int:
+    return sum(int(gpus) for cores, gpus in _sizes(nodes) if cores)
+
+
+def _share_of_a_card(settings: Settings, cards: int) -> float:
+    """Ray fills one card before the next, so a share is as large as it takes for the trials to cover them all."""
+    if not cards:
+        return 1 / _WORKERS_A_CARD if settings.device == "cuda" else 0.0  # a cluster may yet bring one
+    workers = min(max(1, settings.trials_at_once(cards) // cards), _WORKERS_A_CARD)
+    return math.floor(100 / workers) / 100
+
+
+def _sizes(nodes: Nodes) -> list[tuple[float, float]]:
+    return [(node.get("CPU", 0.0), node.get("GPU", 0.0)) for node in nodes]
 
 
 class RayExecutor(ExitStack):

@@ -11,20 +11,19 @@ import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
 
-from pretune.allocator import keep_freed_memory
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.capacity import Capacity
-from pretune.cluster.failures import failure_of
-from pretune.cluster.resources import Share
+from pretune.cluster.executor import Share
+from pretune.cluster.worker import failure_of
 from pretune.config.settings import Settings
+from pretune.data.formats import allow_large_images
 from pretune.data.inspection import DECODING_THREADS
-from pretune.data.sizes import allow_large_images
 from pretune.errors import InputError
 from pretune.features.needs import Form
-from pretune.features.reader import Job
-from pretune.features.views import View, ViewTransform, unchanged_file
-from pretune.training.failure import ATTEMPTS
+from pretune.features.reader import Job, View, ViewTransform, unchanged_file
+from pretune.process import keep_freed_memory
+from pretune.training.execution import ATTEMPTS
 
 
 class Extractor:

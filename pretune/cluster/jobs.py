@@ -1,24 +1,177 @@
-"""Ray's Jobs API, with its failures turned into messages."""
+"""A search as a Ray job: what goes to the cluster, with only the credentials that it needs, and the Jobs API."""
 
 import logging
+import os
 import re
+import shlex
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pretune.cluster.credentials import safe_variables
-from pretune.cluster.joined_ray import TOKEN_REMEDY
-from pretune.cluster.ray_patches import RAY_ENVIRONMENT, environment, replaced
-from pretune.cluster.submission import JobSubmission
-from pretune.errors import InputError, cause_of
+import yaml
+
+from pretune.backbone.names import HUB, PUBLISHED_BACKBONES
+from pretune.cluster.connecting import RAY_ENVIRONMENT, TOKEN_REMEDY, environment, replaced
+from pretune.config.definition import DESCRIPTIONS_FILE, Definition
+from pretune.config.keys import key_of
+from pretune.config.layers import SENT_AS_SHIPPED
+from pretune.config.settings import S3, SETTINGS
+from pretune.errors import InputError, cause_of, some
+from pretune.paths import PACKAGE, write_atomically
+from pretune.tracking.store import TRACKING_VARIABLE, shown_uri, without_password
+
+_HUB_TOKEN = "HF_TOKEN"
+_MLFLOW_LOGIN = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+_S3_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_S3_PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+# Before it, every node writes each job's variables to runtime_env_agent.log, which the dashboard shows.
+_FIRST_DISCREET_RAY = (2, 61)
+_HUB_SECONDS = 10
+_ON_THE_HEAD = "in the head's environment before Ray starts there"
+
+# Ray would follow SIGTERM with SIGKILL after 3 s, which is too soon to close MLflow's run.
+_SECONDS_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
 
 _OUT = "pretune.out"
 _SECONDS_BETWEEN_LOOKS = 1
+
+
+def needed_variables(
+    definition: Definition, tracking_uri: str | None, given: Collection[str], note: Callable[[str], None]
+) -> dict[str, str]:
+    """Return those that are set here. The hub is not asked if the user has `given` the token anyway."""
+    needed: list[str] = []
+    if os.environ.get(_HUB_TOKEN) and _HUB_TOKEN not in given and _any_needs_a_token(definition.backbones, note):
+        needed.append(_HUB_TOKEN)
+    if tracking_uri:
+        needed += _MLFLOW_LOGIN
+    if definition.settings.storage and definition.settings.storage.startswith(S3):
+        needed += [*_S3_LOGIN, *_S3_PLACE]
+    return {name: os.environ[name] for name in needed if name in os.environ}
+
+
+def safe_variables(variables: Mapping[str, str], ray_version: str, note: Callable[[str], None]) -> dict[str, str]:
+    """Leave out every credential, if that Ray would log it."""
+    withheld = [name for name, value in variables.items() if _is_credential(name, value)]
+    if not withheld or _is_discreet(ray_version):
+        return dict(variables)
+    first = ".".join(map(str, _FIRST_DISCREET_RAY))
+    note(
+        f"Ray {ray_version} on the cluster may write a job's variables to its logs, so these are not sent: "
+        f"{some(withheld, 10)}. Set them {_ON_THE_HEAD}, or upgrade it to Ray {first}."
+    )
+    return {name: value for name, value in variables.items() if name not in withheld}
+
+
+def _any_needs_a_token(backbones: Iterable[str], note: Callable[[str], None]) -> bool:
+    """The models that open_clip lists are public."""
+    repositories = [name for name in backbones if name.startswith(HUB) and name not in PUBLISHED_BACKBONES]
+    return any(_is_restricted(name.removeprefix(HUB), note) for name in repositories)
+
+
+def _is_restricted(repository: str, note: Callable[[str], None]) -> bool:
+    """Ask the hub as a stranger, for whom a private model does not exist."""
+    from huggingface_hub import model_info
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    try:
+        return bool(model_info(repository, token=False, timeout=_HUB_SECONDS).gated)
+    except RepositoryNotFoundError:
+        return True
+    except Exception as error:  # its HTTP library's errors have no base in common with its own
+        note(
+            f"The hub did not say whether {repository} is public ({cause_of(error)}), so {_HUB_TOKEN} is not sent "
+            f"for it. If it is gated or private, add --env {_HUB_TOKEN}, or set that {_ON_THE_HEAD}."
+        )
+        return False
+
+
+def _is_credential(name: str, value: str) -> bool:
+    return name in (_HUB_TOKEN, *_MLFLOW_LOGIN, *_S3_LOGIN) or without_password(value) != value
+
+
+def _is_discreet(ray_version: str) -> bool:
+    """Nightly builds of any age call themselves 3.0.0.dev0, so only a release is trusted."""
+    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+", ray_version)
+    return release is not None and (int(release[1]), int(release[2])) >= _FIRST_DISCREET_RAY
+
+
+@dataclass(frozen=True)
+class JobSubmission:
+    """A search made ready to run as a Ray job: its command, its files and its variables."""
+
+    definition: Definition
+    out: Path
+    """On the head. Unless it is absolute, it lies in the home folder there."""
+    variables: dict[str, str]
+
+    @classmethod
+    def of(
+        cls,
+        definition: Definition,
+        out: Path | None,
+        tracking_uri: str | None,
+        more: Sequence[str],
+        note: Callable[[str], None] = lambda _: None,
+    ) -> Self:
+        """`more` has variables as NAME=VALUE, or as NAME for its value here."""
+        given = dict(map(_variable, more))
+        variables = needed_variables(definition, tracking_uri, given, note)
+        if tracking_uri:
+            shown_uri(tracking_uri)
+            variables[TRACKING_VARIABLE] = tracking_uri  # it may hold a password, and the command is shown to all
+        variables |= given
+        return cls(definition, out or definition.default_folder(), variables)
+
+    @property
+    def command(self) -> str:
+        """A job starts in a folder that Ray deletes, so this leaves it. The shell is the head's, on Linux."""
+        file = shlex.quote(self._file)
+        out = shlex.quote(f"--out={self.out.as_posix()}")
+        return f'space="$PWD"/{file} && cd && exec python -P -m pretune search --address auto --space "$space" {out}'
+
+    def runtime_env(self, folder: Path) -> dict[str, Any]:
+        """Fill the folder with the files to send."""
+        for plugin in self.definition.registry.plugins:
+            plugin.write(folder / "plugins" / plugin.name)
+        if self.definition.descriptions:
+            write_atomically(folder / DESCRIPTIONS_FILE, self.definition.descriptions.to_json())
+        for name, document in zip((SENT_AS_SHIPPED, self._file), _search_files(self.definition), strict=True):
+            write_atomically(folder / name, yaml.safe_dump(document, sort_keys=False).encode())
+        return {"working_dir": str(folder), "py_modules": [str(PACKAGE)], "env_vars": _SECONDS_TO_STOP | self.variables}
+
+    @property
+    def _file(self) -> str:
+        return f"{self.definition.name}.yaml"
+
+
+def _search_files(definition: Definition) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what came from shipped files, and the user's own values on top. Defaults are in neither.
+
+    Only the head can tell whether it holds a search that keeps its own in place of the first and of the defaults.
+    """
+    given = {key for key, setting in SETTINGS.items() if setting.attribute in definition.given}
+    keys = given | {*map(key_of, definition.space.as_document())}
+    shipped, own = definition.as_document(keys & definition.shipped), definition.as_document(keys - definition.shipped)
+    if definition.registry.plugins:
+        own["plugins"] = [f"plugins/{plugin.name}" for plugin in definition.registry.plugins]
+    if definition.descriptions:
+        own["descriptions"] = DESCRIPTIONS_FILE
+    return shipped, {"extends": SENT_AS_SHIPPED, **own}
+
+
+def _variable(typed: str) -> tuple[str, str]:
+    name, equals, value = typed.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise InputError(f"--env needs NAME=VALUE, or the NAME of a variable that is set here, but got '{name}'.")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env {name}: no such variable is set here. Set it, or give {name}=VALUE.")
+    return name, value if equals else os.environ[name]
 
 
 @dataclass(frozen=True)

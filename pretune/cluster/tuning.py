@@ -18,15 +18,13 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from pretune.cluster.capacity import Capacity
-from pretune.cluster.copying import DriverCache
-from pretune.cluster.failures import failure_of
-from pretune.cluster.ray_patches import replaced
-from pretune.cluster.resources import Share
-from pretune.cluster.worker import Worker
+from pretune.cluster.connecting import replaced
+from pretune.cluster.executor import Share
+from pretune.cluster.worker import DriverCache, Worker, failure_of
 from pretune.errors import InputError
-from pretune.interrupts import deferred_interrupts
-from pretune.training.dispatch import Dispatcher, WorkerInstructions, WorkerLease, places_for
+from pretune.process import deferred_interrupts
 from pretune.training.execution import RunQueue, Workloads
+from pretune.training.workers import Dispatcher, WorkerInstructions, WorkerLease, places_for
 
 
 def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share: Share) -> None:

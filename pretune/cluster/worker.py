@@ -1,19 +1,74 @@
-"""A Ray worker, which trains one lease after another and keeps its text tower and features between them."""
+"""A Ray worker: it trains one lease after another, gets large arrays from the driver's cache, and may die."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
+import filelock
+import numpy as np
 import ray
 import torch
+from numpy.typing import NDArray
 from ray import tune
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pretune.allocator import keep_freed_memory
-from pretune.backbone.devices import gpu_fault
-from pretune.cluster.copying import DriverCache
-from pretune.training.crew import WorkerRuns
-from pretune.training.dispatch import WorkerInstructions
-from pretune.training.execution import Workloads, all_placed
+from pretune.backbone.compute import gpu_fault
+from pretune.cache import cache_folder
+from pretune.errors import is_out_of_memory
+from pretune.features.images import StoredArray, check_room, missing
+from pretune.process import keep_freed_memory
+from pretune.training.execution import LESS_MEMORY, RunFailure, Workload, Workloads, all_placed
+from pretune.training.workers import WorkerInstructions, WorkerRuns
+
+_BYTES_A_CALL = 32_000_000
+
+
+@dataclass(frozen=True)
+class DriverCache:
+    """Where the arrays were computed."""
+
+    node: str
+    folder: Path
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(ray.get_runtime_context().get_node_id(), cache_folder())
+
+    def copy_for(self, workload: Workload) -> None:
+        """Fetch what this machine lacks. Of its workers, one does so while the others wait."""
+        if not (wanted := missing(workload.stored_arrays())):
+            return
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(cache_folder() / "copying.lock"):
+            wanted = missing(wanted)
+            check_room(wanted)
+            on_driver = NodeAffinitySchedulingStrategy(self.node, soft=False)
+            read: Any = ray.remote(_read).options(num_cpus=0, scheduling_strategy=on_driver)
+            size = max(1, _BYTES_A_CALL // max((array.bytes for array in wanted), default=1))
+            for first in range(0, len(wanted), size):
+                arrays = wanted[first : first + size]
+                for array, content in zip(arrays, ray.get(read.remote(arrays, self.folder)), strict=True):
+                    array.write(content)
+
+
+def _read(arrays: Sequence[StoredArray], cache: Path) -> list[NDArray[Any]]:
+    return [np.fromfile(array.path_in(cache), array.folder.dtype).reshape(array.shape) for array in arrays]
+
+
+def failure_of(error: RayError | None) -> RunFailure:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, OutOfMemoryError) or is_out_of_memory(cause):
+        return RunFailure.of(MemoryError())
+    if isinstance(error, RayTaskError):
+        return RunFailure.of(error.cause)
+    if getattr(error, "actor_init_failed", False):
+        last_line = str(error).strip().splitlines()[-1].rstrip(".")
+        text = f"A worker could not start: {last_line}. Every node needs pretune's dependencies."
+        return RunFailure(text, may_pass=False, of_the_node=True)
+    return RunFailure(f"Its worker process died, perhaps for want of memory. {LESS_MEMORY}", may_pass=True)
 
 
 class Worker(tune.Trainable):

@@ -8,19 +8,16 @@ import numpy as np
 import torch
 
 from pretune.backbone.compute import Compute, compute_on
-from pretune.comparing.contender import ComparedModel
-from pretune.comparing.originals import draws_from, source_of
-from pretune.comparing.sittings import SideTest
+from pretune.comparing.sides import ComparedModel, SideTest, draws_from, source_of
 from pretune.config.definition import Definition
 from pretune.data.listing import Listing
 from pretune.data.selection import Selection
 from pretune.inference.assessment import select_test_images
-from pretune.inference.classifier import Classifier
-from pretune.inference.locating import load_saved
+from pretune.inference.classifier import Classifier, load_saved
 from pretune.observer import Observer
 from pretune.parts.core.registry import Registry
 from pretune.results import Predictions
-from pretune.training.evaluation import evaluate
+from pretune.training.evaluator import evaluate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pretune.config.settings import SETTINGS
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 
 PARAMETER_PREFIX, SETTING_PREFIX = "parameters.", "settings."
 

@@ -10,7 +10,7 @@ from pretune.config.settings import DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
 from pretune.data.validation import VALIDATIONS, NoChoice, OnClassFolds, Validation
 from pretune.errors import suggest
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 from pretune.kinds import spell
 
 MOST_CELLS = 100_000

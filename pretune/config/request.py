@@ -9,17 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from pretune.backbone.names import LOCAL
-from pretune.config.definition import Definition
-from pretune.config.descriptions import Descriptions
+from pretune.config.definition import Definition, Descriptions
 from pretune.config.keys import PARAMETER_PREFIX, RESERVED, as_setting, key_of, keyed
-from pretune.config.layers import Entry, Layer, file_layers, find_search_file, override_layers, stored_layer
+from pretune.config.layers import (
+    Entry,
+    Layer,
+    file_layers,
+    find_search_file,
+    override_layers,
+    read_configurations,
+    read_parameter,
+    read_setting,
+    stored_layer,
+)
 from pretune.config.reconciling import Reconciler
 from pretune.config.settings import DEFAULTS, RETIRED, S3, SETTINGS, Settings
 from pretune.config.space import Choice, Dimension, Range, Space
-from pretune.config.values import read_configurations, read_parameter, read_setting
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 from pretune.kinds import SettingValue
 from pretune.parts.core.admission import name_taken
 from pretune.parts.core.part import Part

@@ -7,11 +7,10 @@ from typing import Any, Literal, Self
 
 from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE, Precisions
 from pretune.data.classes import BaseClasses
-from pretune.data.dataset import Grouping
+from pretune.data.dataset import LAYOUTS, Grouping, Reading
 from pretune.data.draw import Draw, Shots
 from pretune.data.files import DEFAULT_FRAMES
 from pretune.data.pixel_range import PixelRules, PixelScale
-from pretune.data.reading import LAYOUTS, Reading
 from pretune.data.sources import DIGITS
 from pretune.data.validation import VALIDATIONS, Validation
 from pretune.kinds import (

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
 
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.part import variant_of

@@ -17,9 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffTags
 
-from pretune.data.heic import is_heic, open_heic
+from pretune.data.formats import is_heic, manageable, open_heic
 from pretune.data.pixel_range import USUAL_RULES, Extent, PixelRules
-from pretune.data.sizes import manageable
 from pretune.errors import UnusableImageError
 
 # At its own limit of 1 MB, Pillow calls a PNG with a printer's colour profile or an editor's history broken.

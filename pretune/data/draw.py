@@ -1,14 +1,83 @@
-"""The few-shot draw, which picks the same images as CoOp's (Zhou et al., 2022) for the same seed."""
+"""Making the splits that data lacks, and the few-shot draw."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
-from pretune.data.cut import cut_off
 from pretune.data.dataset import Dataset, Example
+from pretune.seeds import derive_seed
+
+_SHARES = {"val": 0.2, "test": 0.3}
 
 Shots = int | Literal["all"]
+
+
+def with_cut(dataset: Dataset, missing: list[str]) -> Dataset:
+    parts = {"val": dataset.val, "test": dataset.test} | cut_off(dataset.train, missing)
+    return replace(dataset, train=parts["train"], val=parts["val"], test=parts["test"], cut=missing)
+
+
+def cut_off(examples: list[Example], splits: Sequence[str]) -> dict[str, list[Example]]:
+    """Share each class between `train` and these splits, with a group for each for as long as they last."""
+    if not splits:
+        return {"train": examples}
+    members = defaultdict[str, list[Example]](list)
+    for example in examples:
+        members[example.group or example.name].append(example)
+    # Without the folders, so that the same images are cut alike as folders and as a table, moved or renamed.
+    groups = sorted(members.values(), key=lambda group: derive_seed(normalize("NFC", group[0].name.rpartition("/")[2])))
+    sizes, split_of = Counter(example.label for example in examples), dict[str, str]()
+    for done, split in enumerate(splits):
+        wanted = {label: max(1, round(_SHARES[split] * size)) for label, size in sizes.items()}
+        counts = Counter(label for group in groups for label in {example.label for example in group})
+        keeping = {label: max(1, min(len(splits) - done, count - 1)) for label, count in counts.items()}
+        taken = take_share(groups, wanted, keeping=keeping)
+        split_of |= {example.name: split for at in taken for example in groups[at]}
+        groups = [group for at, group in enumerate(groups) if at not in taken]
+    parts: dict[str, list[Example]] = {split: [] for split in (*splits, "train")}
+    for example in examples:
+        parts[split_of.get(example.name, "train")].append(example)
+    return parts
+
+
+def take_share(
+    groups: Sequence[Sequence[Example]],
+    wanted: Mapping[int, int],
+    *,
+    keeping: Mapping[int, int],
+    first: Sequence[int] = (),
+    barred: Collection[int] = (),
+) -> set[int]:
+    """Return the places of groups that hold about the `wanted` number of each label's images, and some at least.
+
+    Those named `first` are taken whatever their size, and then each that brings the numbers nearer. Every class is
+    left `keeping` so many groups.
+    """
+    labels = [[example.label for example in group] for group in groups]
+    left, got, taken = Counter(label for each in labels for label in {*each}), Counter[int](), set[int]()
+
+    def take(at: int) -> None:
+        if at not in taken and at not in barred and all(left[label] > keeping[label] for label in labels[at]):
+            taken.add(at)
+            left.subtract({*labels[at]})
+            got.update(labels[at])
+
+    def gain(at: int) -> int:
+        lacks = ((wanted[label] - got[label], labels[at].count(label)) for label in {*labels[at]})
+        return sum(abs(lack) - abs(lack - count) for lack, count in lacks)
+
+    for at in first:
+        take(at)
+    for at in range(len(groups)):
+        if gain(at) > 0:
+            take(at)
+    for at in sorted(range(len(groups)), key=lambda at: len(labels[at])):
+        if not all(got[label] for label in labels[at]):
+            take(at)
+    return taken
 
 
 class Draw(NamedTuple):

@@ -8,8 +8,8 @@ from pathlib import Path
 from posixpath import join, normpath
 from typing import Self
 
-from pretune.data.cut import with_cut
 from pretune.data.dataset import SPLITS, Dataset, Example
+from pretune.data.draw import with_cut
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pretune.data.dataset import Reading
 from pretune.data.inventory import Inventory
-from pretune.data.reading import Reading
-from pretune.data.split_names import name_words
+from pretune.data.splits import name_words
 
 _HINTS = ("mask", "seg", "gt", "truth", "label", "annot", "trimap", "matte")
 _MASK_WORD = re.compile(r"(?:mask|seg|segmentation|gt|groundtruth|truth|label|annotation|trimap|matte)s?")

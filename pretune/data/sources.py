@@ -1,5 +1,6 @@
-"""From what the user typed as `data` to a listing of the images."""
+"""From what the user typed as `data` to its images: a folder, a table, a benchmark, or scikit-learn's digits."""
 
+import io
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,23 +9,47 @@ from itertools import count
 from pathlib import Path
 
 from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
-from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmark
-from pretune.data.dataset import SPLITS, Dataset
-from pretune.data.digits import load_digits
-from pretune.data.files import children, is_image
+from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmark, read_split_file
+from pretune.data.dataset import AS_FOUND, SPLITS, Dataset, Example, Reading
+from pretune.data.files import SPREADSHEETS, children, is_image, is_label_file
 from pretune.data.folder_data import list_folder
 from pretune.data.inventory import Inventory
-from pretune.data.label_files import SPREADSHEETS, is_label_file
-from pretune.data.reading import AS_FOUND, Reading
-from pretune.data.split_file import read_split_file
+from pretune.data.labels import doubt_warnings
 from pretune.data.tables.table import read_table, require_classes
-from pretune.data.unlabelled import doubt_warnings
 from pretune.errors import InputError, some, suggest
+from pretune.seeds import derive_seed
+
+_TEST_IMAGES_A_CLASS = 20
 
 DIGITS = "digits"
 _SPLIT_PATTERN = "split*.json"
 _SPLIT_ROWS = re.compile(rb'"(train|val|test)"\s*:\s*\[\s*\[')
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+
+
+def load_digits() -> Dataset:
+    """Cut each class 50/20/30, the same way for every seed, and keep the first test images."""
+    from PIL import Image
+    from sklearn import datasets
+
+    source = datasets.load_digits()
+    names = [str(name) for name in source.target_names]
+    groups: list[list[Example]] = [[] for _ in names]
+    for index, (ink, label) in enumerate(zip(source.images, source.target.tolist(), strict=True)):
+        file = io.BytesIO()
+        # PGM holds nothing but the pixels, so an image's hash does not depend on a compressor's version.
+        Image.fromarray((255 - ink * 255 / 16).round().astype("uint8")).save(file, "PPM")
+        groups[label].append(Example(f"{label}/{index}.pgm", label, file.getvalue()))
+
+    train, val, test = [], [], []
+    for group in groups:
+        group.sort(key=lambda example: derive_seed(example.name))
+        val_start, test_start = round(0.5 * len(group)), round(0.7 * len(group))
+        train += group[:val_start]
+        val += group[val_start:test_start]
+        test += group[test_start:][:_TEST_IMAGES_A_CLASS]
+    # A flipped or tightly cropped digit is another digit, or none.
+    return Dataset(names, train, val, test, template="a handwritten digit {}.", augment="none", keeps_splits=True)
 
 
 def load_dataset(data: str, reading: Reading = AS_FOUND) -> Dataset:

@@ -12,8 +12,7 @@ from pretune.config.space import Space
 from pretune.data.listing import Listing
 from pretune.decision import groups
 from pretune.decision.budget import Budget
-from pretune.decision.confirmation import is_among, leaders_of
-from pretune.decision.groups import GroupSummary, summary_of
+from pretune.decision.groups import GroupSummary, is_among, leaders_of, summary_of
 from pretune.decision.quality import Quality, Review
 from pretune.decision.verdict import Verdict, in_order, standing_trial, verdict_of
 from pretune.errors import InputError

@@ -16,8 +16,8 @@ import onnxruntime
 from PIL import Image
 
 from pretune.data.decoding import decode
+from pretune.data.formats import allow_large_images
 from pretune.data.pixel_range import PixelRules
-from pretune.data.sizes import allow_large_images
 
 
 def classify(paths: Iterable[str], folder: Path = Path(__file__).parent) -> Iterator[dict[str, Any]]:

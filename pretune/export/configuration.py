@@ -1,23 +1,32 @@
-"""The winner's configuration, as a file for `pretune train --config`."""
+"""What is exported: which prompt, how far that choice holds, and the file and the plugins that train it again."""
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from pretune.config.descriptions import DESCRIPTIONS_FILE, Descriptions
+from pretune.config.definition import DESCRIPTIONS_FILE, Descriptions
 from pretune.config.settings import SETTINGS
+from pretune.data.sources import dataset_names, is_path
+from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
-from pretune.errors import InputError
-from pretune.export.choice import Chosen
-from pretune.export.plugins import without_idle_switches
-from pretune.model.saved import Prompt
+from pretune.errors import InputError, some
+from pretune.model.prompt import Prompt
+from pretune.parts.core.admission import NONE
+from pretune.parts.core.identities import PASSED, changed_pieces, digests_of_plugin, owners
+from pretune.parts.core.parameter import Params
+from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN
+from pretune.paths import user_path
+from pretune.store.manifest import Manifest
 from pretune.store.run import Run, label
+
+PLUGINS_FOLDER = "plugins"
 
 CONFIG_FILE = "config.yaml"
 # All other settings are kept, so that one which is added later is not lost.
@@ -41,6 +50,106 @@ _SEARCH_ONLY = {
     "share_passes",
     "storage",
 }
+
+
+@dataclass(frozen=True)
+class Chosen:
+    run: Run
+    dataset: str
+    data: str
+    """Where that data set is now."""
+    moved: bool
+    prompt: Path
+
+
+def choose(search: Search, typed_data: str | None) -> Chosen:
+    settings, run = search.settings, search.required_winner()
+    sources = dict(zip(search.manifest.datasets, settings.sources, strict=True))
+    dataset, data = _data(sources, typed_data)
+    prompt = search.folder.prompt_path(run, dataset)
+    assert prompt
+    return Chosen(run, dataset, data, data != sources[dataset], prompt)
+
+
+def doubts(search: Search) -> Iterator[str]:
+    settings = search.settings
+    if lack := what_is_lacking(search):
+        yield f"The search is unfinished: {lack}. Its winner may yet change."
+    if not (search.verdict and search.verdict.confirmed):
+        if settings.validation.makes_classifier and not settings.confirm:
+            return
+        remedy = "Finish the search" if settings.confirm else "Run the search again with --set confirm=true"
+        # A grid over seeds takes no confirmation.
+        advice = "" if settings.seeds else f" {remedy} to try it on fresh seeds."
+        yield f"The winner is unconfirmed: it led on one seed, which is partly luck.{advice}"
+    elif search.verdict.unconfirmed_leaders and not settings.confirm:
+        yield "Later trials lead on one seed. Run the search again with --set confirm=true to let them compete."
+
+
+def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:
+    """Return a data set's name and its place. What was typed is a name, or a place that may be new."""
+    if typed in sources and not (is_path(typed) and Path(typed).exists()):
+        return typed, sources[typed]
+    place = str(user_path(typed)) if typed and is_path(typed) else typed
+    if len(sources) == 1:
+        [(name, source)] = sources.items()
+        return name, place or source
+    if place:
+        name = next((name for name, source in sources.items() if source == place), dataset_names([place])[0])
+        if name in sources:
+            return name, place
+    raise InputError(
+        f"This search has a winning prompt for each data set. Choose one with --data NAME: {some([*sources], 60)}."
+    )
+
+
+def carry_plugins(search: Search, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
+    """Copy the search's plugins and their modules if the winner needs them, and return their paths from the folder."""
+    if BUILT_IN.knows(without_idle_switches(prompt.params)):
+        return []
+    places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
+    paths = []
+    for name in owners(search.manifest.code):
+        if name.startswith(PASSED):
+            lacking(
+                f"The part '{name.removeprefix(PASSED)}' was passed by a program, and only a plugin can be carried."
+            )
+            continue
+        place, path = places.get(name, Path(name)), f"{PLUGINS_FOLDER}/{name}"
+        paths.append(path)
+        try:
+            _unchanged(place, search.manifest).write(folder / path)
+        except InputError as error:
+            lacking(str(error))
+    return paths
+
+
+def without_idle_switches(params: Params) -> Params:
+    """Return a configuration without the switches of the user's parts if they are all off, so that it needs none."""
+    rest = {name: value for name, value in params.items() if name in BUILT_IN.parameters or value not in (False, NONE)}
+    return rest if BUILT_IN.knows(rest) else params
+
+
+def runs_added_parts(prompt: Prompt) -> bool:
+    return prompt.parts != BUILT_IN.parts_of(prompt.params).for_inference().names()
+
+
+def _unchanged(place: Path, manifest: Manifest) -> Plugin:
+    def refusal(what: str) -> InputError:
+        return InputError(f"{what} is gone or has changed since the search. Restore it, and export again.")
+
+    if copies := [copy for copy in manifest.plugin_copies if copy.name == place.name]:
+        return copies[0]
+    if not place.is_file():
+        raise refusal(f"The plugin {place}")
+    plugin = Plugin.read(place)
+    stored, now = manifest.code, digests_of_plugin(plugin)
+    pieces = changed_pieces(plugin.name, stored, now, is_whole=manifest.is_code_whole)
+    if plugin.name in pieces:
+        raise refusal(f"The plugin {place}")
+    if pieces:
+        raise refusal(f"Code that the plugin {place} imports, in {some(pieces)},")
+    return plugin
 
 
 def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[str]) -> dict[str, Any]:

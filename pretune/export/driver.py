@@ -1,41 +1,121 @@
 """A whole export. Whatever can be refused is refused before the slow steps."""
 
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pretune.backbone.compute import CPU, compute_on
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL, BackboneIdentity
+from pretune.config.keys import as_setting
+from pretune.config.request import load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError, some
-from pretune.export import refit as refitting
-from pretune.export.bundle import bundle_backbone
-from pretune.export.choice import choose, doubts
+from pretune.export.backbone import MERGED_FOLDER, bundle_backbone, can_merge, write_merged
 from pretune.export.configuration import (
     CONFIG_FILE,
+    Chosen,
     carry_descriptions,
+    carry_plugins,
+    choose,
     document_of,
+    doubts,
     may_have_shared_passes,
+    runs_added_parts,
     write_config,
 )
-from pretune.export.destination import replacing
-from pretune.export.merging import MERGED_FOLDER, can_merge, write_merged
 from pretune.export.model import MODEL_FOLDER, write_model
 from pretune.export.onnx_model import ONNX_FOLDER, check_exportable, write_onnx
-from pretune.export.plugins import carry_plugins, runs_added_parts
-from pretune.inference.backbone import matching_backbone
-from pretune.inference.classifier import candidate_names
-from pretune.inference.locating import load_saved
+from pretune.inference.classifier import candidate_names, load_saved, matching_backbone
 from pretune.inference.predictions import false_alarm_rate
-from pretune.model.saved import Prompt
+from pretune.model.prompt import Prompt
 from pretune.observer import Observer
+from pretune.ownership import Receipt
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.paths import user_path
 from pretune.results import PROMPT_FILE, Balanced, Score
+from pretune.search.driver import train
+from pretune.search.selecting import drawn_again
+from pretune.search.views import RunResult
+from pretune.store.folder import SearchFolder, check_outside_runs
 from pretune.store.run import label
+
+
+@contextmanager
+def replacing(out: Path, expected: Collection[str], backbone: str) -> Iterator[Path]:
+    """Yield an empty folder, whose entries then move to `out`. The expected ones are checked before the work.
+
+    The `backbone` may be the copy in an earlier export, which then has to stay.
+    """
+    inputs = [Path(backbone.removeprefix(LOCAL))] if backbone.startswith(LOCAL) else []
+    receipt = Receipt("export", out, inputs)
+    check_outside_runs(out)
+    _replaceable(receipt, expected)
+    with SearchFolder(out).locked():
+        work = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
+        new, old = work / "new", work / "old"
+        try:
+            new.mkdir()
+            old.mkdir()
+            yield new
+            _swap(receipt, new, old)
+            shutil.rmtree(old)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+            for folder in (old, work):
+                with suppress(OSError):  # what could not be moved back stays
+                    folder.rmdir()
+
+
+def _swap(receipt: Receipt, new: Path, old: Path) -> None:
+    out, names = receipt.folder, sorted(entry.name for entry in new.iterdir())
+    earlier = _replaceable(receipt, names)
+    with ExitStack() as undo:
+        with receipt.moving_in(new):
+            for origin, target, moving in ((out, old, earlier), (new, out, names)):
+                for name in moving:
+                    undo.callback(_move_back, origin / name, target / name)
+                    (origin / name).rename(target / name)
+        undo.pop_all()
+
+
+def _move_back(origin: Path, target: Path) -> None:
+    if not origin.exists():
+        target.rename(origin)
+
+
+def _replaceable(receipt: Receipt, names: Iterable[str]) -> list[str]:
+    """Return the entries that must give way, each as a whole."""
+    earlier = (PurePosixPath(path).parts[0] for path in receipt.names())
+    return receipt.check([*names, *earlier])
+
+
+def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
+    try:
+        load_definition(None, {"data": choice.data}, searching=False)
+    except InputError as error:
+        raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
+    observer.stage(f"Comparing {choice.data} with the search's images")
+    if not drawn_again(search, choice.dataset, choice.data, [choice.run.drawn]):
+        raise InputError(
+            f"{choice.data} does not hold the images that the search had. Say where those are: --data D. To train on "
+            "other images, export without --refit and --data, and give them to pretune train --config."
+        )
+
+
+def _refitted(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
+    """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
+    with tempfile.TemporaryDirectory() as folder:
+        definition = load_definition(config, {as_setting("device"): device} if device else {}, searching=False)
+        trial = train(definition, Path(folder), None, observer)
+        assert trial.prompt
+        return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial
 
 
 @dataclass(frozen=True)
@@ -127,7 +207,7 @@ def export(
         if stored.described:
             carry_descriptions(search, new, lacking)
         if refit or choice.moved:
-            refitting.check_data(search, choice, observer)
+            check_data(search, choice, observer)
         copy = new / "backbone" if bundle else None
         if bundle and stored.encoders:
             raise InputError(
@@ -145,7 +225,7 @@ def export(
         write_config(new / CONFIG_FILE, document, choice, refitted=refit, repeats=repeats)
         trial = None
         if refit:
-            prompt, trial = refitting.refit(new / CONFIG_FILE, stored.select_on, device, observer)
+            prompt, trial = _refitted(new / CONFIG_FILE, stored.select_on, device, observer)
         unchanged = not refit and prompt.backbone == stored.backbone
         (new / PROMPT_FILE).write_bytes(choice.prompt.read_bytes() if unchanged else prompt.to_bytes())
         if loaded and can_merge(prompt):

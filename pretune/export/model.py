@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from pretune.data import heic
+from pretune.data import formats
 from pretune.parts.core.plugins import Plugin
 from pretune.paths import PACKAGE
 from pretune.tracking.store import quieten_mlflow
@@ -87,6 +87,6 @@ def write_model(
 
 
 def _pinned() -> list[str]:
-    names = [*_REQUIREMENTS, *(["pillow-heif"] if heic.is_readable() else [])]
+    names = [*_REQUIREMENTS, *(["pillow-heif"] if formats.is_readable() else [])]
     # PyPI has no local versions, such as torch's +cpu.
     return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]

@@ -20,7 +20,7 @@ from pretune.backbone.loading import Backbone
 from pretune.errors import InputError, cause_of
 from pretune.features.images import Images
 from pretune.inference.classifier import candidate_names
-from pretune.model.saved import Prompt
+from pretune.model.prompt import Prompt
 from pretune.model.scorer import Scorer, final_logits
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.part import Part, Parts

@@ -18,11 +18,11 @@ from pretune.data.pixel_range import PixelRules
 from pretune.errors import InputError, UnusableImageError, cause_of
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.predictions import PredictOptions
-from pretune.memory import memory_limit
-from pretune.model.saved import Prompt
+from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import Registry
+from pretune.process import memory_limit
 
 BUNDLED = "backbone"
 """The folder beside the prompt that holds a bundled backbone."""

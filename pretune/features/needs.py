@@ -1,8 +1,8 @@
-"""What a part can ask to have computed before training."""
+"""What must be computed before training: what a part asks for, under each backbone and augmentation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 Form = str | int
 """`features`, `frames`, `pixels` or `patches`; or a number of layers, for the hidden state after them."""
@@ -61,3 +61,25 @@ class Needs:
             encoders=tuple(sorted({key for each in needs for key in each.encoders})),
             views=max((each.views for each in needs), default=0),
         )
+
+
+class Variant(NamedTuple):
+    """A run's backbone and augmentation. Each is `None` unless the search varies it."""
+
+    backbone: str | None = None
+    augment: str | None = None
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> Self:
+        return cls(*map(params.get, VARIED))
+
+    def as_params(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+VARIED = Variant._fields
+UNVARIED = Variant()
+
+
+def without_variant(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if name not in VARIED}

@@ -1,27 +1,168 @@
-"""Views in the forms that prompts need. Each is computed once, and then comes from the cache."""
+"""From a way of seeing an image to the forms that prompts need. Each is computed once, and then cached."""
 
+import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.image_tower import Clip, ImageTower
+from pretune.backbone.image_tower import Clip, ImageTower, Preprocess
 from pretune.backbone.loading import ImageEncoder
-from pretune.cache import Cache, open_cache
-from pretune.data.inspection import DECODING_THREADS, Progress
-from pretune.data.pixel_range import USUAL_RULES, PixelRules
-from pretune.features.images import Images, encoded, hidden_type
+from pretune.cache import Cache, cache_folder, open_cache
+from pretune.data.decoding import decode
+from pretune.data.files import is_video
+from pretune.data.inspection import DECODING_THREADS, Picture, Progress, decode_video
+from pretune.data.pixel_range import EACH, USUAL_RULES, PixelRules
+from pretune.errors import InputError, UnusableImageError
+from pretune.features.images import Folder, Images, StoredArray, encoded, hidden_type
 from pretune.features.needs import Form, Needs
-from pretune.features.shelves import FileStore, RowStore
-from pretune.features.stored_arrays import Folder, StoredArray
-from pretune.features.views import View, ViewTransform
+from pretune.seeds import derive_seed
+
+_GO_ON = (
+    "Restore it, and run the command again. To use the data as it now is, run it again with a new --out, if it has one."
+)
+
+_LARGEST, _ROUNDING = 1e6, 0.01
+
+
+@dataclass(frozen=True)
+class View:
+    """One way of seeing one image or video."""
+
+    picture: Picture
+    augment: str = "none"
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class ViewTransform:
+    """How a view becomes pixels."""
+
+    preprocess: Preprocess
+    frames: int
+    as_published: bool
+    pixels: PixelRules = USUAL_RULES
+
+    def clip(self, view: View) -> Clip:
+        file = unchanged_file(view.picture)
+        try:
+            if is_video(view.picture.example.name):
+                images = decode_video(file, self.frames)
+            else:
+                images = [decode(file, self.pixels, as_published=self.as_published)]
+        except UnusableImageError as error:  # it was found sound on another machine, or with another decoder
+            raise InputError(f"{view.picture.example.location} cannot be used: {error}.") from None
+        # One seed, so that all of a video's frames are cropped and flipped alike.
+        seed = derive_seed(view.picture.digest, view.number)
+        return np.ascontiguousarray([self.preprocess(image, view.augment, seed) for image in images])
+
+    def frames_of(self, view: View) -> int:
+        return self.frames if is_video(view.picture.example.name) else 1
+
+    def key(self, view: View, variant: str = "") -> bytes:
+        """Return what the cache knows it by: all that decides its pixels."""
+        picture = view.picture
+        parts: list[object] = [picture.digest, view.augment, view.number, self._recipe + variant]
+        if is_video(picture.example.name):
+            parts.append(self.frames)
+        for extent in self.pixels.scaled([picture.extent]) if self.pixels.pixel_range != EACH else ():
+            parts += map(float, extent.range_under(self.pixels.pixel_range))
+        if self.pixels.ignores(picture.fourth_band):
+            parts.append("three bands")
+        return hashlib.sha256(repr(tuple(parts)).encode()).digest()
+
+    @cached_property
+    def _recipe(self) -> str:
+        return repr((astuple(self.preprocess), self.as_published))
+
+
+def unchanged_file(picture: Picture) -> bytes:
+    """A file that changed since it was hashed would leave a wrong feature in the cache for good."""
+    place = picture.example.location
+    try:
+        file = picture.example.read()
+    except OSError as error:
+        raise InputError(
+            f"{place} was there at the start, but now cannot be read: {error.strerror}. {_GO_ON}"
+        ) from None
+    if hashlib.sha256(file).hexdigest() != picture.digest:
+        raise InputError(f"{place} changed while pretune was running. {_GO_ON}")
+    return file
+
+
+@dataclass(frozen=True)
+class RowStore:
+    """Features, as rows of a cache file."""
+
+    cache: Cache
+    key: Callable[[View], bytes]
+    shape: tuple[int, ...]
+    _known: dict[bytes, bytes] = field(default_factory=dict)
+
+    def has(self, view: View) -> bool:
+        key = self.key(view)
+        if key not in self._known and (row := self.cache.get(key)):
+            if self._is_sound(row):
+                self._known[key] = row
+            else:
+                self.cache.discard(key)
+        return key in self._known
+
+    def add(self, views: Sequence[View], arrays: Sequence[NDArray[Any]]) -> None:
+        """A still image's one frame stands for all."""
+        rows = (np.broadcast_to(array, self.shape).astype("<f4").tobytes() for array in arrays)
+        new = dict(zip(map(self.key, views), rows, strict=True))
+        self.cache.add(new.items())
+        self._known.update(new)
+
+    def read(self, views: Sequence[View]) -> NDArray[np.float32]:
+        rows = [np.frombuffer(self._known[self.key(view)], "<f4") for view in views]
+        return np.array(rows, np.float32).reshape(-1, *self.shape)
+
+    def _is_sound(self, row: bytes) -> bool:
+        """An image's feature has unit length. Those of its frames are not scaled."""
+        if len(row) != 4 * math.prod(self.shape) or not _is_plausible(values := np.frombuffer(row, "<f4")):
+            return False
+        return len(self.shape) > 1 or abs(float(np.linalg.norm(values)) - 1) < _ROUNDING
+
+
+@dataclass(frozen=True)
+class FileStore:
+    """A large form, as a file for each view."""
+
+    folder: Folder
+    key: Callable[[View], bytes]
+    shape: Callable[[View], tuple[int, ...]]
+
+    def has(self, view: View) -> bool:
+        array = self._array(view)
+        return array.is_in(cache_folder()) and (self.folder.dtype == "uint8" or _is_plausible(np.asarray(array)))
+
+    def add(self, views: Sequence[View], arrays: Sequence[NDArray[Any]]) -> None:
+        for view, array in zip(views, arrays, strict=True):
+            self._array(view).write(array)
+
+    def read(self, views: Sequence[View]) -> list[StoredArray]:
+        return [*map(self._array, views)]
+
+    def _array(self, view: View) -> StoredArray:
+        return StoredArray(self.folder, self.key(view).hex(), self.shape(view))
+
+
+def _is_plausible(values: NDArray[Any]) -> bool:
+    """Damage tends to leave zeros, or bytes that read as vast numbers or as none. What fails is encoded again."""
+    return 0 < float(np.abs(values).max()) < _LARGEST
+
 
 BATCH = {"cpu": 8, "cuda": 128}
 _BATCHES_A_JOB = {"cpu": 1, "cuda": 8}

@@ -4,28 +4,31 @@ PRE's encoder and MaPLe's maps are applied once, and only the vectors that they 
 method and its structure, but no training values such as `lr` or `epochs`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretune.atomic import write_atomically
-from pretune.backbone.loading import load_backbone
+import torch
+from torch import Tensor
+
+from pretune.backbone.loading import Backbone, load_backbone
 from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.data.classes import Classes
 from pretune.data.files import DEFAULT_FRAMES
-from pretune.errors import InputError, some
+from pretune.errors import InputError, bullets, some
 from pretune.importing.checkpoint import read_checkpoint
-from pretune.importing.endings import read_endings
 from pretune.importing.layouts import Layout, recognise
-from pretune.importing.phrase import frozen_words, name_ending, settle_init, spelled
 from pretune.importing.request import ImportRequest
-from pretune.importing.weights import check_keys, prompt_tensors
+from pretune.importing.sentences import frozen_words, name_ending, read_endings, settle_init, spelled
 from pretune.model.feasibility import check_parts
-from pretune.model.saved import Member, Prompt
+from pretune.model.prompt import Member, Prompt
+from pretune.model.scorer import Model
 from pretune.observer import Observer
 from pretune.ownership import check_replaceable, nothing_is_own
+from pretune.parts.core.arguments import Towers
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
-from pretune.paths import user_path
+from pretune.paths import user_path, write_atomically
 from pretune.store.folder import check_outside_runs
 
 # The other parameters bear only on training, and a preset's values need not be the ones that were used.
@@ -34,6 +37,57 @@ _RECORDED = (
     *("encoder", "shared", "residual", "bottleneck", "layers", "fusion", "depth", "vision"),
 )
 _NAME_MAY_MOVE = ("coop", "prograd", "kgcoop", "pre")
+
+
+def check_keys(tensors: Mapping[str, Tensor], layout: Layout) -> None:
+    """Find all that can be found without the backbone, which may take minutes to download."""
+    wanted = [layout.start_key, layout.ending_key]
+    for source in layout.sources.values():
+        wanted += [source] if isinstance(source, str) else source
+    problems = [f"{key} is missing" for key in wanted if key not in tensors]
+    problems += [f"{key} is not known" for key in tensors if key not in wanted and key not in layout.ignored]
+    if problems:
+        raise InputError(
+            f"The keys are not exactly those of {layout.params['method']}, so the prompt would not be the one that was "
+            f"trained. Give a checkpoint of the method's published code, or rename the keys:{bullets(problems, 20)}"
+        )
+    if unusable := [key for key in wanted if not _is_finite(tensors[key])]:
+        raise InputError(
+            "These weights hold NaN or infinity, or are not plain floating-point tensors. If training diverged, "
+            f"import an earlier epoch, or train again at a lower rate:{bullets(unusable, 20)}"
+        )
+
+
+def prompt_tensors(
+    tensors: Mapping[str, Tensor], layout: Layout, params: Params, backbone: Backbone
+) -> dict[str, Tensor]:
+    """Return a prompt's tensors, in float32."""
+    with torch.random.fork_rng(devices=[]):
+        model = Model(BUILT_IN.parts_of(params), Towers(backbone.text, backbone.image), [])
+    problems = []
+    for name, weight in model.state_dict().items():
+        source = layout.sources[name]
+        keys, shape = ([source], weight.shape) if isinstance(source, str) else (source, weight.shape[1:])
+        problems += [
+            f"{key} has shape {[*tensors[key].shape]}, not {[*shape]}" for key in keys if tensors[key].shape != shape
+        ]
+    if problems:
+        raise InputError(
+            f"These weights do not fit {params['method']} on {backbone.identity.name}. "
+            f"Name the model that they were trained on with --backbone:{bullets(problems, 20)}"
+        )
+    model.load_state_dict(
+        {
+            name: tensors[source] if isinstance(source, str) else torch.stack([tensors[key].float() for key in source])
+            for name, source in layout.sources.items()
+        }
+    )
+    return model.tensors()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.is_cpu
+    return plain and bool(tensor.float().isfinite().all())
 
 
 @dataclass(frozen=True)

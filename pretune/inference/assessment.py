@@ -1,5 +1,6 @@
 """A prompt's scores on any labelled data: its own, another data set, or a shifted domain."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
@@ -7,27 +8,75 @@ import numpy as np
 import torch
 
 from pretune.config.definition import Definition
-from pretune.data import problems
-from pretune.data.check import DataCheck
-from pretune.data.classes import arrange
+from pretune.data.classes import Classes, arrange, base_first, plain
 from pretune.data.dataset import Dataset, Grouping, Placement
 from pretune.data.draw import draw_shots
 from pretune.data.groups.splitting import split_by_groups
-from pretune.data.provenance import Provenance
-from pretune.data.selection import Selection, group_numbers, select
+from pretune.data.labels import whole
+from pretune.data.selection import (
+    DataCheck,
+    Selection,
+    broken_errors,
+    group_numbers,
+    half_warnings,
+    image_warnings,
+    scale_notes,
+    select,
+)
 from pretune.data.sources import load_dataset
 from pretune.decision.comparison import effective_count, share_interval
 from pretune.decision.quality import Estimate, recalls
 from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
-from pretune.inference.matching import match_classes
-from pretune.model.saved import Prompt
+from pretune.model.prompt import Prompt
 from pretune.observer import Observer
-from pretune.results import Score
-from pretune.training.evaluation import evaluate
+from pretune.results import Provenance, Score
+from pretune.training.evaluator import evaluate
 from pretune.training.task import provenance
 
 _SETTING_OF = {"level": "group_level", "column": "group_column"}
+
+
+def match_classes(prompt: Prompt, dataset: Dataset, class_names: Mapping[str, str]) -> tuple[Dataset, Classes]:
+    """Give the data's classes the words and the half that they had in the prompt. On unrelated data all are new.
+
+    Data is related if all its classes are the prompt's, or if it has all the prompt's base classes. Unrelated data
+    sets often share a name or a number by chance.
+    """
+    given = arrange(dataset.classes, class_names, "all", dataset.words).names
+    # Another table may number the same classes otherwise.
+    is_worded = bool({*map(plain, dataset.words.values())} & {*map(plain, prompt.names)})
+    places = _places(prompt, given if is_worded else dataset.classes, given)
+    base_count = len(prompt.classes["base"])
+    if len(places) < len(given) and not set(range(base_count)) <= set(places.values()):
+        places = {}
+
+    own, names = list(dataset.classes), list(given)
+    for label, place in places.items():
+        if own[label] not in class_names and prompt.labels[place] != prompt.names[place]:
+            names[label] = prompt.names[place]
+    # A classifier is not excused its other answers. ImageNet-A and ImageNet-R are, by their definition.
+    absent = sorted(set(range(len(prompt.names))) - set(places.values()))
+    if absent and len(places) == len(given) and not dataset.benchmark:
+        places |= dict(enumerate(absent, len(own)))
+        own += [prompt.labels[place] for place in absent]
+        names += [prompt.names[place] for place in absent]
+        warning = (
+            f"These classes of the prompt have no images here, and compete all the same: {some(names[len(given) :])}."
+        )
+        dataset = replace(dataset, classes=own, warnings=[*dataset.warnings, warning])
+    return dataset, base_first(own, names, {label for label, place in places.items() if place < base_count})
+
+
+def _places(prompt: Prompt, own: list[str], names: list[str]) -> dict[int, int]:
+    """Return the place among the prompt's classes of each of the data's that it knows, by label or else by words."""
+    exact = {label: place for place, label in enumerate(prompt.labels)}
+    loose = {plain(whole(text)): place for texts in (prompt.labels, prompt.names) for place, text in enumerate(texts)}
+    found = (
+        exact.get(label, loose.get(plain(whole(label)), loose.get(plain(name))))
+        for label, name in zip(own, names, strict=True)
+    )
+    return {label: place for label, place in enumerate(found) if place is not None}
 
 
 @dataclass(frozen=True)
@@ -102,13 +151,11 @@ def select_test_images(prompt: Prompt, definition: Definition, observer: Observe
             f"Scoring the {len(selection.test)} test images. If the prompt was not learned on this data, "
             f"--all-images adds the {len(others)} that are set aside for training and validation."
         )
-    errors = [*problems.broken_errors(selection)]
-    warnings = [*problems.image_warnings(selection), *problems.half_warnings(classes)]
+    errors = [*broken_errors(selection)]
+    warnings = [*image_warnings(selection), *half_warnings(classes)]
     if selection.pixels.pixel_range not in (None, prompt.pixels.pixel_range):
         warnings.append("The prompt has another pixel range or none, so predict would read these images otherwise.")
-    return DataCheck(selection, errors, warnings, [*dataset.notes, *problems.scale_notes(selection)]).accepted(
-        observer.note
-    )
+    return DataCheck(selection, errors, warnings, [*dataset.notes, *scale_notes(selection)]).accepted(observer.note)
 
 
 def _split_as_in_training(prompt: Prompt, definition: Definition, observer: Observer, *, all_images: bool) -> Dataset:

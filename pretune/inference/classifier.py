@@ -1,8 +1,11 @@
-"""A prompt together with its backbone."""
+"""A prompt, from what the user typed, together with the backbone that it was learned on, wherever that is now."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -10,30 +13,119 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import Clip
-from pretune.config.descriptions import Descriptions
+from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone, load_encoder
+from pretune.backbone.names import BACKBONE_NAME, LOCAL, BackboneIdentity, Precisions
+from pretune.backbone.ready import ready_backbone
+from pretune.config.definition import Descriptions
 from pretune.data.classes import Classes, plain, tidy
 from pretune.data.decoding import Decoded
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelRules
-from pretune.data.problems import unlabelled_warnings
-from pretune.errors import InputError, UnusableImageError
+from pretune.data.selection import unlabelled_warnings
+from pretune.decision.search import Search
+from pretune.errors import InputError, UnusableImageError, bullets
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.features.reader import BATCH, Reader
+from pretune.features.reader import BATCH, Reader, View
 from pretune.features.sentences import name_warnings
 from pretune.features.texts import description_features
-from pretune.features.views import View
-from pretune.inference.backbone import matching_backbone, matching_encoder, quick_backbone
 from pretune.inference.predictions import Prediction, PredictOptions
-from pretune.memory import memory_limit
-from pretune.model.saved import Prompt
+from pretune.model.prompt import Prompt
 from pretune.model.scorer import Scorer, final_logits
 from pretune.observer import Observer
 from pretune.parts.core.arguments import Scored, Towers
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.descriptions import USUAL_WEIGHT, reads_frozen_text_once_saved
+from pretune.paths import user_path
+from pretune.process import memory_limit
+from pretune.results import PROMPT_FILE
+from pretune.store.folder import RECORD_FILE, SearchFolder, parse_run
 
 _BATCHES_AT_ONCE = 4
+
+
+def load_saved(typed: str | Path, note: Callable[[str], None] = lambda text: None) -> Prompt:
+    """A run's folder stands for its prompt, and a search's for its best one."""
+    file = _find(user_path(typed), note)
+    prompt = Prompt.load(file)
+    return prompt if prompt.precisions.text else replace(prompt, precisions=Precisions(_recorded_precision(file)))
+
+
+def _recorded_precision(prompt: Path) -> str | None:
+    """A prompt may lie beside a record that names it. A run on several data sets has a folder for each."""
+    for folder in prompt.parents[:2]:
+        with suppress(OSError, InputError):  # a prompt is of use without any record
+            run = parse_run((folder / RECORD_FILE).read_bytes(), RECORD_FILE)
+            is_its_own = prompt.name == PROMPT_FILE and (folder == prompt.parent or prompt.parent.name in run.datasets)
+            return run.precision if is_its_own else None
+    return None
+
+
+def _find(path: Path, note: Callable[[str], None]) -> Path:
+    if not path.exists():
+        raise InputError(f"There is no prompt at {path}. Give a {PROMPT_FILE}, or the folder of a search or a run.")
+    if not path.is_dir():
+        return path
+    if SearchFolder.latest(path).manifest():
+        return winning_prompt(Search.open(path).with_a_winner(note))
+    if (path / PROMPT_FILE).is_file():
+        return path / PROMPT_FILE
+    raise InputError(f"{path} holds neither a {PROMPT_FILE} nor a search. Give a prompt, or the folder that it is in.")
+
+
+def winning_prompt(search: Search) -> Path:
+    path, winner = search.folder.path, search.required_winner()
+    if prompt := search.folder.prompt_path(winner):
+        return prompt
+    each = [str(search.folder.prompt_path(winner, name)) for name in winner.datasets]
+    raise InputError(f"{path} has a best prompt for each data set. Give one of them:{bullets(each)}")
+
+
+def matching_backbone(prompt: Prompt, given: str | None, observer: Observer) -> Backbone:
+    """Load the given backbone or else the prompt's own, and refuse one with other weights."""
+    name = _backbone_name(prompt, given)
+    observer.stage(f"Loading {name}")
+    backbone = load_backbone(name)
+    if backbone.identity.fingerprint != prompt.backbone.fingerprint:
+        raise InputError(
+            f"This prompt was learned on the backbone {prompt.backbone.name} (weights "
+            f"{prompt.backbone.fingerprint}), and means nothing to {name} (weights "
+            f"{backbone.identity.fingerprint}). Give the first as the backbone, or learn a prompt on this one."
+        )
+    return backbone if prompt.clean_text else backbone.with_text_as_typed()
+
+
+def matching_encoder(key: str, identity: BackboneIdentity, observer: Observer) -> ImageEncoder:
+    observer.stage(f"Loading {identity.name}")
+    encoder = load_encoder(key)
+    if encoder.identity.fingerprint != identity.fingerprint:
+        raise InputError(
+            f"The weights of {identity.name} are not those that this prompt was fitted with. Restore them."
+        )
+    return encoder
+
+
+def quick_backbone(prompt: Prompt, given: str | None, registry: Registry, observer: Observer) -> Backbone:
+    """Do the same, from the cache's ready copy if the prompt needs nothing of the images but their features."""
+    parts = prompt.parts_from(registry)
+    is_plain = not (Needs.of_all(parts.needs()).has_large_forms or parts.replacements.changes or registry.added)
+    if not (is_plain and prompt.clean_text):
+        return matching_backbone(prompt, given, observer)
+    identity = BackboneIdentity(_backbone_name(prompt, given), prompt.backbone.fingerprint)
+    return ready_backbone(identity, partial(matching_backbone, prompt, given, observer))
+
+
+def _backbone_name(prompt: Prompt, given: str | None) -> str:
+    try:
+        name = str(BACKBONE_NAME.parse(given or prompt.backbone.name))
+    except InputError as error:
+        raise InputError(f"backbone: {error}") from None
+    if not name.startswith(LOCAL):
+        return name
+    folder = user_path(name.removeprefix(LOCAL))
+    if not folder.is_dir():
+        raise InputError(f"There is no backbone at {folder}. Say where that model is now: --backbone {LOCAL}PATH")
+    return f"{LOCAL}{folder}"
 
 
 class Classifier:

@@ -3,27 +3,47 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import cast
 
 from PIL import Image
+from torch import Tensor
 
 from pretune.backbone.compute import compute_on
-from pretune.config.descriptions import Descriptions
+from pretune.backbone.text_tower import TextTower
+from pretune.config.definition import Descriptions
 from pretune.data.inspection import Picture, faults
 from pretune.errors import InputError, bullets
 from pretune.inference.assessment import Assessment, assess, select_test_images
-from pretune.inference.classifier import Classifier, candidate_names
+from pretune.inference.classifier import Classifier, candidate_names, load_saved
 from pretune.inference.inputs import open_pictures
-from pretune.inference.locating import load_saved
-from pretune.inference.nearest import Word, nearest_words
-from pretune.inference.predictions import Prediction, PredictOptions, false_alarm_rate
-from pretune.inference.settings import evaluation_definition
+from pretune.inference.predictions import Prediction, PredictOptions, evaluation_definition, false_alarm_rate
 from pretune.observer import Observer
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
+
+
+@dataclass(frozen=True)
+class Word:
+    """A token of the vocabulary, and how far it lies from a context vector."""
+
+    word: str
+    """The token, as text."""
+    distance: float
+    """The Euclidean distance from its embedding to the vector."""
+
+
+def nearest_words(context: Tensor, tower: TextTower, count: int) -> list[list[Word]]:
+    """Return so many words for each context vector, the nearest first."""
+    embeddings, rows = tower.weights["tokens"], []
+    for vector in context:
+        distances, tokens = (embeddings - vector).norm(dim=1).topk(min(count, len(embeddings)), largest=False)
+        spellings = map(tower.tokenizer.spell, tokens.tolist())
+        rows.append([Word(word, round(far, 4)) for word, far in zip(spellings, distances.tolist(), strict=True)])
+    return rows
 
 
 class LoadedPrompt:

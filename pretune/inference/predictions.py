@@ -1,14 +1,31 @@
-"""What a prompt makes of an image, and how much of that the user asks for."""
+"""What the user asks of a finished prompt, and what it makes of an image. This imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
 from pretune.errors import InputError
 
 if TYPE_CHECKING:
-    from pretune.model.saved import Prompt
+    from pretune.model.prompt import Prompt
 
 USUAL_FALSE_ALARMS = 0.05
+
+EVALUATION_KEYS = (
+    "base_classes",
+    "class_names",
+    "columns",
+    "group_level",
+    "layout",
+    "literal",
+    "near_copies",
+    "pixel_range",
+    "skip_broken",
+    "test_shots",
+)
 
 
 @dataclass(frozen=True)
@@ -55,3 +72,9 @@ def false_alarm_rate(share: float | None, prompt: "Prompt") -> float:
     if not 0 <= share < 1:
         raise InputError(f"The rate of false alarms is {share:g}, but it is a share below 1. For 5%, give 0.05.")
     return share
+
+
+def evaluation_definition(data: str | Path, overrides: Mapping[str, object]) -> Definition:
+    if others := [key for key in overrides if key.partition(".")[0] not in EVALUATION_KEYS]:
+        raise InputError(f"evaluate has no use for {', '.join(others)}. It takes {', '.join(EVALUATION_KEYS)}.")
+    return load_definition(None, {**overrides, "data": data}, searching=False)

@@ -10,13 +10,20 @@ from pretune.config.space import Space
 from pretune.decision.search import Search
 from pretune.decision.verdict import Verdict
 from pretune.report import wording
-from pretune.report.arms import arms_caption, arms_sheet
 from pretune.report.cells import percent
-from pretune.report.reruns import Reruns
-from pretune.report.runs import heading, objective, ruled_out_remarks, ruled_out_standings, state_of, states_text
-from pretune.report.sheets import Sheet, cell_text, datasets_sheet, standings_sheet
-from pretune.report.spaces import is_edited, outside_remarks, whole_space
-from pretune.report.tables import printable, table
+from pretune.report.evidence import Reruns, arms_caption, arms_sheet
+from pretune.report.runs import (
+    heading,
+    is_edited,
+    objective,
+    outside_remarks,
+    ruled_out_remarks,
+    ruled_out_standings,
+    state_of,
+    states_text,
+    whole_space,
+)
+from pretune.report.sheets import Sheet, cell_text, datasets_sheet, printable, standings_sheet, table
 from pretune.store.run import Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5

@@ -1,13 +1,62 @@
-"""A search's tables, apart from any medium."""
+"""Tables apart from any medium, and for the terminal, CSV, Markdown and LaTeX. In each, users' text stays text."""
 
-from collections.abc import Iterator
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
 from pretune.config.space import Space
 from pretune.decision.groups import Figures, GroupSummary, Spread
 from pretune.decision.verdict import Verdict
 from pretune.report.cells import SCORE_HEADINGS, percent
 from pretune.store.run import settings_text
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
+_LATEX = str.maketrans(
+    {
+        **{special: f"\\{special}" for special in "&%$#_{}"},
+        # At the start of a row, these would be read as arguments of the row's end before it.
+        **{special: f"{{{special}}}" for special in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
+    """A heading that starts with `>` makes a column of numbers. Text that does not fit is folded, never cut."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        numeric = heading.startswith(">")
+        grid.add_column(
+            heading.removeprefix(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 @dataclass(frozen=True)
@@ -93,3 +142,60 @@ def datasets_sheet(standings: list[GroupSummary], space: Space) -> Sheet:
             yield [cells[heading] for heading in headings]
 
     return Sheet(headings, [row for each in standings for row in rows(each)])
+
+
+def as_csv(sheet: Sheet) -> str:
+    """A column of spreads becomes two: its means and its standard deviations."""
+    paired = [any(isinstance(row[column], Spread) for row in sheet.rows) for column in range(len(sheet.headings))]
+
+    def fields(row: Sequence[Cell]) -> Iterator[str | float | None]:
+        for cell, pair in zip(row, paired, strict=True):
+            if isinstance(cell, Spread):
+                yield from (cell.mean, cell.sd)
+            elif pair:
+                yield from (_field(cell), None)
+            else:
+                yield _field(cell)
+
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    writer.writerow(
+        _field(heading + part)
+        for heading, pair in zip(sheet.headings, paired, strict=True)
+        for part in ((" mean", " sd") if pair else ("",))
+    )
+    writer.writerows(map(fields, sheet.rows))
+    return file.getvalue()
+
+
+def as_markdown(sheet: Sheet, notes: Sequence[str] = ()) -> str:
+    rule = ["---:" if sheet.is_numeric(column) else "---" for column in range(len(sheet.headings))]
+    rows = [map(_markdown, sheet.headings), rule, *(map(_markdown, row) for row in sheet.rows)]
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([*lines, *(["", *map(_markdown, notes)] if notes else []), ""])
+
+
+def as_latex(sheet: Sheet, notes: Sequence[str] = ()) -> str:
+    columns = "".join("r" if sheet.is_numeric(column) else "l" for column in range(len(sheet.headings)))
+    rows: list[Sequence[Cell]] = [sheet.headings, *sheet.rows]
+    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
+    comments = [f"% {printable(note)}" for note in (r"Needs \usepackage{booktabs}.", *notes)]
+    table = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*comments, *table, r"\end{tabular}", ""])
+
+
+def _field(cell: str | float | Number | None) -> str | float | None:
+    if isinstance(cell, str):
+        return spreadsheet_text(printable(cell))
+    if isinstance(cell, Number):
+        return cell.value
+    return round(cell, 2) if isinstance(cell, float) else cell
+
+
+def _markdown(cell: Cell) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(cell_text(cell)))
+
+
+def _latex(cell: Cell) -> str:
+    if isinstance(cell, str):
+        return re.sub("-(?=-)", "-{}", printable(cell).translate(_LATEX))
+    return "--" if cell is None else re.sub("^-", "$-$", cell_text(cell)).replace("±", r"$\pm$")

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING
 from pretune.decision.budget import FAILURES_TO_GIVE_UP, rung_epochs
 from pretune.decision.plan import Stage, owed
 from pretune.decision.search import Search
-from pretune.features.variant import Variant, without_variant
+from pretune.features.needs import Variant, without_variant
 from pretune.parts.core.parameter import Params
 from pretune.results import EpochScore, FullResult, mean_result
 from pretune.seeds import derive_seed
 from pretune.store.run import Run, State, label
-from pretune.training.execution import Assignment, EpochReport, RunKey
-from pretune.training.failure import ATTEMPTS, RunFailure
+from pretune.training.execution import ATTEMPTS, Assignment, EpochReport, RunFailure, RunKey
 from pretune.training.probe import WITHOUT_TRAINER
 
 if TYPE_CHECKING:

@@ -7,15 +7,22 @@ from pathlib import Path
 
 from pretune.config.definition import Definition
 from pretune.config.settings import PAPER_VAL_SHOTS
-from pretune.data import problems
-from pretune.data.check import DataCheck
 from pretune.data.classes import alike_warnings, arrange, is_code
 from pretune.data.dataset import Example, Placement
 from pretune.data.draw import Draw, draw_shots
 from pretune.data.groups.splitting import split_by_groups
 from pretune.data.inspection import Picture
 from pretune.data.listing import Listing
-from pretune.data.selection import Selection, select
+from pretune.data.selection import (
+    DataCheck,
+    Selection,
+    broken_errors,
+    image_warnings,
+    scale_notes,
+    select,
+    training_errors,
+    training_warnings,
+)
 from pretune.data.sources import DIGITS, dataset_names, load_dataset
 from pretune.decision.search import Search
 from pretune.errors import InputError
@@ -119,9 +126,9 @@ def _checked_draws(
         pixels = selection.pixels  # measured once, for all the draws
         yield DataCheck(
             selection,
-            [*problems.broken_errors(selection)] or [*problems.training_errors(selection, settings.validation)],
-            [*problems.image_warnings(selection), *problems.training_warnings(selection, shots), *of_descriptions],
-            [*notes, *problems.scale_notes(selection)],
+            [*broken_errors(selection)] or [*training_errors(selection, settings.validation)],
+            [*image_warnings(selection), *training_warnings(selection, shots), *of_descriptions],
+            [*notes, *scale_notes(selection)],
         )
 
 

@@ -49,11 +49,11 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from pretune import migrate
-from pretune.atomic import partials_in, write_atomically
 from pretune.config.definition import Definition
 from pretune.data.listing import Listing
 from pretune.errors import InputError, bullets, cause_of
 from pretune.migrate import FORMAT_VERSION, Document
+from pretune.paths import partials_in, write_atomically
 from pretune.results import PROMPT_FILE, FullResult, Predictions
 from pretune.store.following import changed_content, changed_settings, continuation
 from pretune.store.manifest import Manifest

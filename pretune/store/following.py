@@ -10,10 +10,9 @@ from pretune.config.keys import keyed
 from pretune.config.settings import SETTINGS
 from pretune.data.sources import DIGITS
 from pretune.errors import some
-from pretune.features.variant import VARIED
-from pretune.parts.core.digests import Digests
-from pretune.parts.core.identities import changed_pieces, in_words, owners, used_by
-from pretune.parts.core.part_code import named_pieces
+from pretune.features.needs import VARIED
+from pretune.parts.core.bytecode import Digests
+from pretune.parts.core.identities import changed_pieces, in_words, named_pieces, owners, used_by
 from pretune.parts.core.registry import Registry
 from pretune.store.manifest import Implied, Manifest
 from pretune.store.run import Run

@@ -7,18 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from pretune.config.definition import Definition
-from pretune.config.descriptions import Descriptions
+from pretune.config.definition import Definition, Descriptions
 from pretune.config.settings import DEFAULTS, SETTINGS, Settings
 from pretune.config.space import Space
 from pretune.data.draw import Draw
-from pretune.data.provenance import Provenance
-from pretune.features.variant import VARIED
+from pretune.features.needs import VARIED
 from pretune.migrate import FORMAT_VERSION
 from pretune.parts.core.identities import digest_of, owners
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.results import Provenance
 from pretune.store.run import Run
 from pretune.version import __version__
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pretune.atomic import write_atomically
 from pretune.config.settings import S3
 from pretune.data.listing import Listing
 from pretune.errors import InputError, cause_of
 from pretune.ownership import refuse
+from pretune.paths import write_atomically
 from pretune.store.folder import (
     KEPT_FILES,
     MANIFEST_FILE,

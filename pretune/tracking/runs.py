@@ -27,9 +27,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
-from pretune.data.provenance import Provenance
 from pretune.kinds import spell
-from pretune.results import EpochScore, Result, Score
+from pretune.results import EpochScore, Provenance, Result, Score
 from pretune.store.manifest import Manifest
 from pretune.store.run import OWN_TEMPLATE, Run
 from pretune.tracking.store import Store

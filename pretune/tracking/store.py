@@ -6,19 +6,22 @@ A search's folder can be moved together with its store. That store cannot lie in
 import logging
 import os
 import re
+import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
 from pretune.ownership import check_replaceable
-from pretune.tracking import database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Experiment
+
+_ARTIFACTS = "mlflow-artifacts"
 
 EXPERIMENT = "pretune"
 DATABASE_FILE = "mlflow.db"
@@ -33,6 +36,50 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
+
+
+def artifact_root(database: Path) -> str:
+    """MLflow would put the artifacts under the working folder, wherever the database is."""
+    return database.with_name(_ARTIFACTS).as_uri()
+
+
+def is_own(database: Path, experiment: str) -> bool:
+    """Tell whether it is a store with pretune's experiment, or one that a kill left without anything in it."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        try:
+            names = {name for (name,) in connection.execute("SELECT name FROM experiments")}
+            has_runs = connection.execute("SELECT 1 FROM runs LIMIT 1").fetchone() is not None
+        except sqlite3.DatabaseError:
+            return False
+    return experiment in names or (names <= {"Default"} and not has_runs)
+
+
+def create(database: Path) -> None:
+    """Building the tables takes seconds and is no transaction, so it is done under another name."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".mlflow.", database.parent) as folder:
+        partial = Path(folder, database.name)
+        SqlAlchemyStore(f"sqlite:///{partial}", artifact_root(database)).engine.dispose()
+        if not database.exists():  # another search may have been quicker
+            partial.rename(database)
+
+
+def relocate(database: Path, experiment: str) -> None:
+    """MLflow knows artifacts by absolute paths. If they have moved along with the database, tell it."""
+    if not database.with_name(_ARTIFACTS).is_dir():
+        return
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        found = connection.execute(
+            "SELECT experiment_id, artifact_location FROM experiments WHERE name = ?", (experiment,)
+        ).fetchone()
+        (number, old), new = found or (None, ""), artifact_root(database)
+        if old != new and old.startswith("file:") and old.endswith(f"/{_ARTIFACTS}"):
+            connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (new, number))
+            connection.execute(
+                "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?", (old, new, number)
+            )
 
 
 class OutageError(InputError):
@@ -60,7 +107,7 @@ def folder_uri(folder: Path) -> str:
 def check_own_store(writer: str, folder: Path) -> None:
     """MLflow's own default has the same name, so a user's store may well lie in the folder."""
     remedy = "name a store with --tracking-uri"
-    check_replaceable(writer, folder, [folder / DATABASE_FILE], lambda file: database.is_own(file, EXPERIMENT), remedy)
+    check_replaceable(writer, folder, [folder / DATABASE_FILE], lambda file: is_own(file, EXPERIMENT), remedy)
 
 
 def database_file(uri: str) -> Path | None:
@@ -119,8 +166,8 @@ def connect(uri: str) -> Store:
     artifacts = None
     with usable(uri):
         if file := database_file(uri):
-            uri, artifacts = shown, database.artifact_root(file)
-            database.relocate(file, EXPERIMENT) if file.exists() else database.create(file)
+            uri, artifacts = shown, artifact_root(file)
+            relocate(file, EXPERIMENT) if file.exists() else create(file)
         client = client_type(uri, registry_uri=uri)
         experiment = client.get_experiment_by_name(EXPERIMENT) or _create_experiment(client, artifacts)
     if experiment.lifecycle_stage != "active":

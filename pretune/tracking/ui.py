@@ -1,19 +1,136 @@
-"""MLflow's web interface on a search's runs, whether it has ended or is still running."""
+"""MLflow's web interface on a search's runs, served on loopback behind a login, from a store that is made ready."""
 
+import logging
+import os
+import socket
+import time
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from pretune.config.definition import RUNS
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.paths import user_path
-from pretune.store.folder import MANIFEST_FILE
-from pretune.tracking import own_store
+from pretune.store.folder import MANIFEST_FILE, SearchFolder
 from pretune.tracking.parent import find_parent
-from pretune.tracking.server import run_server
-from pretune.tracking.store import DATABASE_FILE, Store, connect, database_file, usable
+from pretune.tracking.store import (
+    DATABASE_FILE,
+    MLFLOW_ENVIRONMENT,
+    Store,
+    check_own_store,
+    connect,
+    database_file,
+    folder_uri,
+    load_mlflow,
+    usable,
+)
+from pretune.tracking.tracker import SearchTracker
 from pretune.tracking.view import View
+
+if TYPE_CHECKING:
+    from flask import Flask
+
+OPENING_SECONDS = 60.0
+"""How long a driver may take from saving its manifest to opening MLflow."""
+_POLL_SECONDS = 0.5
+
+_HOST = "127.0.0.1"
+_USUAL_PORT = 5000
+
+
+def prepare(path: Path, note: Callable[[str], None]) -> str:
+    """Return its URI once it holds the search: from the driver if one is running, and otherwise from the records."""
+    folder, uri = SearchFolder(path), folder_uri(path)
+    if not (path / ".lock").exists():
+        Search.open(path)  # which refuses any other folder, before a lock is left in it
+    if not os.access(path, os.W_OK):
+        return uri
+    check_own_store("pretune ui", path)
+    load_mlflow()  # now, so that the lock is held only briefly
+    deadline, has_waited = time.monotonic() + OPENING_SECONDS, False
+    while not (_brought_up_to_date(folder) or _holds_search(path)):
+        if not SearchFolder.latest(path).manifest():  # the driver is still encoding its images
+            deadline = time.monotonic() + OPENING_SECONDS
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The search in {path} is running, but not logging there. Give the --tracking-uri that it has, "
+                "or if it has none, try again once it trains."
+            )
+        if not has_waited:
+            note("Waiting for the search to open MLflow. If it has a --tracking-uri, give the same one here.")
+            has_waited = True
+        time.sleep(_POLL_SECONDS)
+    return uri
+
+
+def _brought_up_to_date(folder: SearchFolder) -> bool:
+    """Log what the store lacks, unless a driver is running. That is everything, if the search had a server."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folder.locked())
+        except InputError:
+            return False
+        search, uri = Search.open(folder.path), folder_uri(folder.path)
+        store = connect(uri)
+        with usable(uri):
+            parent = find_parent(store, search.manifest)
+            status = parent.info.status if parent else "FINISHED"
+            ended = [run for run in search.runs if run.state != "running"]
+            is_cut_short = status == "RUNNING" or len(ended) < len(search.runs)
+            tracker = SearchTracker(store, search)
+            for run in ended:
+                tracker.log(run)
+            tracker.close(search, "KILLED" if is_cut_short else status)
+    return True
+
+
+def _holds_search(path: Path) -> bool:
+    manifest, uri = SearchFolder.latest(path).manifest(), folder_uri(path)
+    if not (manifest and (path / DATABASE_FILE).is_file()):
+        return False
+    store = connect(uri)
+    with usable(uri):
+        return find_parent(store, manifest) is not None
+
+
+def run_server(uri: str, port: int | None, ready: Callable[[str], None]) -> None:
+    """Call `ready` with its secret link, and serve until interrupted."""
+    from werkzeug.serving import make_server
+
+    from pretune.tracking.login import QUERY_KEY, Login
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
+    with _listen(port) as listener:
+        login = Login(_mlflow_app(uri))
+        server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
+        ready(f"http://{_HOST}:{server.port}/?{QUERY_KEY}={login.secret}")
+        server.serve_forever()
+    raise KeyboardInterrupt  # which alone ends the server, and which it swallows
+
+
+def _mlflow_app(uri: str) -> "Flask":
+    """Return what MLflow gives gunicorn. Its default app adds an assistant, which runs commands for any local user."""
+    os.environ.update(MLFLOW_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    warnings.filterwarnings("ignore", module=r"mlflow\.")  # about its own use of other libraries
+    from mlflow.server import app, handlers, is_running_as_server, security
+
+    if not is_running_as_server:  # in which case it would not check the Host and Origin of requests
+        security.init_security_middleware(app)
+    handlers.initialize_backend_stores(uri, uri, "mlruns")
+    return app
+
+
+def _listen(wanted: int | None) -> socket.socket:
+    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
+        try:
+            return socket.create_server((_HOST, port))
+        except OSError:
+            continue
+    raise InputError(f"Port {wanted} is taken or not allowed. Give another --port, or leave it out.")
 
 
 def serve(
@@ -30,7 +147,7 @@ def serve(
     folder = folder and user_path(folder)
     if not tracking_uri:
         folder = folder or user_path(_latest_folder())
-        tracking_uri = own_store.prepare(folder, note)
+        tracking_uri = prepare(folder, note)
     if (database := database_file(tracking_uri)) and not database.is_file():
         raise InputError(f"There is no MLflow database at {database}. Give the --tracking-uri that the search had.")
     store = connect(tracking_uri)

@@ -8,16 +8,41 @@ from pretune.backbone.compute import best_compute
 from pretune.backbone.names import Precisions
 from pretune.backbone.text_tower import TextTower
 from pretune.data.draw import Draw
-from pretune.features.stored_arrays import StoredArray
-from pretune.features.variant import UNVARIED, Variant
+from pretune.errors import cause_of, is_out_of_memory
+from pretune.features.images import StoredArray
+from pretune.features.needs import UNVARIED, Variant
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
 from pretune.results import EpochScore, Failure, FullResult
-from pretune.training.failure import RunFailure
 from pretune.training.task import Tasks
+
+ATTEMPTS = 3
+"""Work that meets so many failures in a row is taken to be their cause."""
+
+LESS_MEMORY = "Lower concurrency or batch_size, or raise resources."
 
 RunKey = tuple[str, int]
 """A run's role and its number, by which the queue knows it."""
+
+
+@dataclass(frozen=True)
+class RunFailure:
+    """An exception or a dead worker, in words for the user."""
+
+    text: str
+    may_pass: bool
+    """Whether the same work may succeed elsewhere, or beside other neighbours."""
+    of_the_node: bool = False
+    """Whether any other work would meet it too."""
+    cause: BaseException | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        import torch
+
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
+            return cls(f"It ran out of memory. {LESS_MEMORY}", may_pass=True, cause=error)
+        return cls(f"{type(error).__name__}: {cause_of(error)}.", may_pass=False, cause=error)
 
 
 @dataclass(frozen=True)

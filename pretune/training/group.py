@@ -12,9 +12,8 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.results import Cost, EpochScore, FullResult, mean_epoch_score
 from pretune.training.cross_validation import CrossValidation
-from pretune.training.folds import folds_of
 from pretune.training.sharing import SharedPasses, Work, side_by_side
-from pretune.training.task import Task
+from pretune.training.task import Task, folds_of
 from pretune.training.trainer import Trainer
 
 

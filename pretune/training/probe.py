@@ -10,9 +10,8 @@ from torch import Tensor
 from pretune.backbone.compute import Compute
 from pretune.features.logistic import fit_logistic, with_ones
 from pretune.results import Balanced, FullResult, Predictions, objective, score
-from pretune.training.evaluation import evaluate_half
-from pretune.training.image_folds import image_folds
-from pretune.training.task import Split, Task
+from pretune.training.evaluator import evaluate_half
+from pretune.training.task import Split, Task, image_folds
 
 # From strong to weak, so that each fit starts near its end. The features have unit length.
 _PENALTIES = [10.0**-power for power in range(2, 9)]

@@ -1,12 +1,19 @@
-"""Everything that a trial needs and that is the same for all trials: the classes, the images, and what is frozen."""
+"""What is the same for all trials, and the same with half of the base classes or some of the shots held out."""
 
-from collections.abc import Collection, Sequence
+import math
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch.utils.flop_counter import FlopCounterMode
 
+from pretune.backbone.compute import Compute
 from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
@@ -15,17 +22,61 @@ from pretune.data.dataset import PLAIN_TEMPLATE, UNGROUPED, Grouping
 from pretune.data.draw import Draw
 from pretune.data.inspection import Picture, Progress
 from pretune.data.pixel_range import USUAL_RULES, PixelRules
-from pretune.data.provenance import Provenance
 from pretune.data.selection import Selection, group_numbers
 from pretune.data.validation import VALIDATIONS, Validation
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.features.reader import Reader
+from pretune.features.reader import Reader, View
 from pretune.features.texts import Described, template_features
-from pretune.features.views import View
 from pretune.parts.core.part import Part
-from pretune.results import Cost
-from pretune.training.cost import encoding_cost
+from pretune.results import Cost, Provenance
+from pretune.seeds import derive_seed
+
+FOLDS = 5
+
+Rows = NDArray[np.intp]
+
+
+def measure(compute: Callable[[], object]) -> Cost:
+    """Run it once to fill any caches, once to count the FLOPs of its products and convolutions, and once to time it."""
+    unknown_to_torch: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        unknown_to_torch[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+    with torch.no_grad():
+        compute()
+        with FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter:
+            compute()
+        start = _now()
+        compute()
+        return Cost(counter.get_total_flops(), 1000 * (_now() - start))
+
+
+def encoding_cost(tower: ImageTower, compute: Compute) -> Cost:
+    """Return that of one image's pass through an unprompted tower."""
+    width, height = tower.preprocess.size
+    blank = np.zeros((1, 3, height, width), np.uint8)
+    return measure(lambda: tower.encode([blank], compute.for_images))
+
+
+def cost_refusal(cost: Cost, max_gflops: float) -> str | None:
+    gflops = cost.flops / 1e9
+    if gflops <= max_gflops:
+        return None
+    return f"It takes more than max_gflops allows: {gflops:.4g} GFLOPs an image, against {max_gflops:g}."
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _linear_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * math.prod(query) * key[-2]
 
 
 @dataclass(frozen=True)
@@ -184,3 +235,93 @@ def view_groups(selection: Selection, augment: str, views: int, *, folds: bool) 
 
 def _labels(pictures: Sequence[Picture]) -> NDArray[np.int64]:
     return np.array([picture.example.label for picture in pictures], np.int64)
+
+
+def folds_of(task: Task, seed: int) -> list[Task]:
+    """Cut the base classes in two, as the protocol cuts all the classes. Each half is held out once."""
+    base = [*range(task.classes.base_count)]
+    random.Random(derive_seed(seed, "folds")).shuffle(base)
+    first, second = sorted(base[::2]), sorted(base[1::2])
+    return [_class_fold(task, first, second), _class_fold(task, second, first)]
+
+
+def _class_fold(task: Task, kept: list[int], held_out: list[int]) -> Task:
+    """The held-out classes' shots are not trained on, and so join the validation images."""
+    assert task.plain_shots is not None
+    order, classes = kept + held_out, task.classes
+    places = np.full(len(classes.names), -1)
+    places[order] = range(len(order))
+    val = _subset(task.val.views, task.val.labels, order, places)
+    spare = _subset([task.plain_shots], task.train.labels, held_out, places)
+    return replace(
+        task,
+        classes=Classes(
+            [classes.names[place] for place in order],
+            [classes.labels[place] for place in order],
+            [classes.own[place] for place in order],
+            len(kept),
+        ),
+        train=_subset(task.train.views, task.train.labels, kept, places),
+        val=Split([val.views[0].joined(spare.views[0])], np.concatenate([val.labels, spare.labels])),
+        test=_subset(task.val.views, task.val.labels, [], places),
+        texts={templates: features[kept] for templates, features in task.texts.items()},
+        plain_shots=None,
+        paced_as=len(task.train.labels),
+    )
+
+
+def _subset(views: list[Images], labels: NDArray[np.int64], wanted: list[int], places: NDArray[np.int64]) -> Split:
+    rows = np.flatnonzero(np.isin(labels, wanted))
+    return Split([view.take(rows.tolist()) for view in views], places[labels[rows]])
+
+
+@dataclass(frozen=True)
+class ImageFold:
+    """A task whose validation images are the shots that it does not train on."""
+
+    task: Task
+    held_out: Rows
+    """Their places among all the shots."""
+
+    def thinned(self, share: float, least: int) -> Self:
+        """Return it with a share of each class's shots, but at least so many."""
+        labels, kept = self.task.train.labels, []
+        for label in np.unique(labels):
+            own = np.flatnonzero(labels == label)
+            count = min(len(own), max(least, round(share * len(own))))
+            kept += own[np.linspace(0, len(own) - 1, count).round().astype(int)].tolist()
+        return replace(self, task=replace(self.task, train=self.task.train.take(sorted(kept))))
+
+
+def image_folds(task: Task, seed: int) -> list[ImageFold]:
+    """Deal each class's groups to the folds, the largest first. A divided group would give its own labels away."""
+    labels, groups = task.train.labels.tolist(), task.groups[: len(task.train.labels)]
+    members = defaultdict[int, Counter[int]](Counter)
+    for at in np.sort(np.unique(task.marks[: len(labels), 0], return_index=True)[1]).tolist():  # copies count once
+        members[int(groups[at])][labels[at]] += 1
+    order = [*members]
+    random.Random(derive_seed(seed, "image folds")).shuffle(order)
+    order.sort(key=lambda group: (next(iter(members[group])), -members[group].total()))
+
+    dealt, sizes, fold_of = [Counter[int]() for _ in range(FOLDS)], [0] * FOLDS, np.zeros(groups.max() + 1, int)
+    for group in order:
+        own = members[group]
+        crowding = [sum(fold[label] * count for label, count in own.items()) for fold in dealt]
+        *_, emptiest = min(zip(crowding, sizes, range(FOLDS), strict=True))
+        dealt[emptiest].update(own)
+        sizes[emptiest] += own.total()
+        fold_of[group] = emptiest
+    return [_image_fold(task, fold_of[groups] == number) for number in np.unique(fold_of[groups])]
+
+
+def _image_fold(task: Task, is_held_out: NDArray[np.bool_]) -> ImageFold:
+    held_out = np.flatnonzero(is_held_out)
+    train, val = task.train.take(np.flatnonzero(~is_held_out).tolist()), task.val.take(held_out.tolist())
+    return ImageFold(replace(task, train=train, val=val, paced_as=len(task.train.labels)), held_out)
+
+
+def with_spare_images(task: Task) -> Task:
+    """Return the task that trains on the test images too, and so has none left to be scored on."""
+    assert task.spare
+    train, plain = task.train.joined(task.spare), task.val.joined(task.test)
+    return replace(task, train=train, val=plain, test=task.test.take([]), spare=None)

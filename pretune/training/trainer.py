@@ -15,20 +15,16 @@ from torch.nn import functional
 from pretune.backbone.text_tower import TextTower
 from pretune.features.images import Images
 from pretune.features.needs import Needs
-from pretune.model.candidates import Candidates, adjusted, described_rows
-from pretune.model.model import Model
-from pretune.model.saved import Member, Prompt
-from pretune.model.scorer import Scorer
+from pretune.model.prompt import Member, Prompt
+from pretune.model.scorer import Candidates, Model, Scorer, adjusted, described_rows
 from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, StepSchedule, Towers
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import OptimizerPart, Part, SchedulePart
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions
 from pretune.seeds import derive_seed
-from pretune.training.evaluation import Evaluation
-from pretune.training.evaluator import Evaluator
-from pretune.training.seeding import seeded, seeded_work
-from pretune.training.sharing import SharedPasses, Step, Work
+from pretune.training.evaluator import Evaluation, Evaluator
+from pretune.training.sharing import SharedPasses, Step, Work, seeded, seeded_work
 from pretune.training.task import Task
 
 # A curve's points lie so far apart that validating takes about a tenth of the time.

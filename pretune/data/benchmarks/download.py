@@ -20,8 +20,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pretune.data.benchmarks import Benchmark, Download
-from pretune.data.benchmarks.layouts import absence, missing_parts
-from pretune.data.split_file import read_split_file
+from pretune.data.benchmarks.layouts import absence, missing_parts, read_split_file
 from pretune.errors import InputError, cause_of
 from pretune.ownership import check_replaceable, nothing_is_own
 

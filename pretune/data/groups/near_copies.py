@@ -21,7 +21,6 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pretune.data.groups.neighbours import Index, Places, highest
 from pretune.data.groups.sketch import (
     TURNS,
     WINDOWS,
@@ -35,6 +34,11 @@ from pretune.data.groups.sketch import (
     unit,
 )
 from pretune.data.inspection import Progress
+
+Places = NDArray[np.intp]
+
+_CELL, _CELLS_PROBED = 256, 12
+_VECTORS_AT_ONCE = 2048
 
 Pair = tuple[int, int]
 _Answer = TypeVar("_Answer")
@@ -55,6 +59,43 @@ _FEWEST_SETS, _STRETCHES = 3, 5
 _STRICTER, _GAP = (0.1, 0.05), 2.5
 _MOST_OF_A_CLASS, _MOST_WITH_STRANGERS = 0.8, 0.25
 _AT_ONCE = 256
+
+
+class Index:
+    """Sorts unit vectors into cells around some of their own number. A query looks only into the nearest cells."""
+
+    def __init__(self, vectors: Floats) -> None:
+        self._vectors = vectors
+        self._centres = vectors[::_CELL] if len(vectors) > _CELL * _CELLS_PROBED else vectors[:1]
+        self._members = self._by_cell(vectors, 1)
+
+    def nearest(self, queries: Floats, count: int) -> tuple[Floats, Places]:
+        """Return each query's highest similarities and their places, the best first. Missing ones are below -1."""
+        similarities = np.full((len(queries), count), -2, np.float32)
+        places = np.zeros((len(queries), count), np.intp)
+        for members, askers in zip(self._members, self._by_cell(queries, _CELLS_PROBED), strict=True):
+            for first in range(0, len(askers), _VECTORS_AT_ONCE):
+                rows = askers[first : first + _VECTORS_AT_ONCE]
+                offered = np.hstack([similarities[rows], queries[rows] @ self._vectors[members].T])
+                offered_places = np.hstack([places[rows], np.broadcast_to(members, (len(rows), len(members)))])
+                kept = highest(offered, count)
+                similarities[rows] = np.take_along_axis(offered, kept, axis=1)
+                places[rows] = np.take_along_axis(offered_places, kept, axis=1)
+        return similarities, places
+
+    def _by_cell(self, vectors: Floats, cells_each: int) -> list[Places]:
+        batches = (vectors[first : first + _VECTORS_AT_ONCE] for first in range(0, len(vectors), _VECTORS_AT_ONCE))
+        cells = np.concatenate([highest(batch @ self._centres.T, cells_each) for batch in batches])
+        sizes = np.bincount(cells.ravel(), minlength=len(self._centres))
+        return np.split(cells.argsort(axis=None, kind="stable") // cells.shape[1], sizes.cumsum()[:-1])
+
+
+def highest(values: Floats, count: int) -> Places:
+    """Return the places of each row's highest values, from the top down."""
+    count = min(count, values.shape[1])
+    top = np.argpartition(-values, count - 1, axis=1)[:, :count]
+    order = np.take_along_axis(-values, top, axis=1).argsort(axis=1, kind="stable")
+    return np.take_along_axis(top, order, axis=1)
 
 
 def find_near_copies(

@@ -1,23 +1,23 @@
-"""From a table's file to its headings and its rows of cells."""
+"""From a table's file to its headings and its rows. Each value inside a cell of JSON becomes a column."""
 
+import ast
 import csv
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
-from pretune.data.files import ENDINGS, is_image
-from pretune.data.label_files import JSON_LINES
-from pretune.data.split_names import SPLIT_NAMES
-from pretune.data.tables.documents import Record, has_lines, json_records, xml_records
-from pretune.data.tables.headings import is_known, names_path_and_label
+from pretune.data.files import ENDINGS, JSON_LINES, is_image
+from pretune.data.splits import SPLIT_NAMES
+from pretune.data.tables.documents import Record, has_lines, is_known, json_records, names_path_and_label, xml_records
 from pretune.errors import InputError, cause_of
 
 SHAPE = "A table has a header such as 'path,label,split', and then rows such as 'cats/1.jpg,cat,train'."
@@ -29,6 +29,10 @@ _PATH_AND_REST = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, ENDINGS))}))\s+(.
 
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
+
+_Leaves = dict[str, list[str]]
+"""The distinct values under each path of keys."""
+_MOST_NESTED_KEYS = 200  # more are data themselves, such as a score for each class
 
 
 class NoLabelsError(InputError):
@@ -200,3 +204,75 @@ def as_cell(value: Any) -> str:
     if value is None:
         return ""
     return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def with_nested_columns(grid: Grid) -> Grid:
+    """The new columns come last, so that the others keep their numbers."""
+    header, added, opened = [*grid.header], list[list[str]](), set[int]()
+    for at, heading in enumerate(grid.header):
+        if (rows := _opened(grid, at)) is None:
+            continue
+        opened.add(at)
+        keys = [*dict.fromkeys(key for leaves in rows for key in leaves)][:_MOST_NESTED_KEYS]
+        header += [heading + key for key in keys]
+        added += [[_as_one_cell(leaves.get(key, [])) for leaves in rows] for key in keys]
+    if not added:
+        return replace(grid, opened=frozenset(opened))
+    every = zip(*map(grid.column, range(grid.width)), *added, strict=True)
+    lines = [(line, [*cells]) for (line, _), cells in zip(grid.rows, every, strict=True)]
+    return replace(grid, header=header, rows=lines, width=len(header), opened=frozenset(opened))
+
+
+def leaves_of(cell: str) -> _Leaves | None:
+    """Return nothing for a cell that holds neither a map nor a list, in JSON's spelling or in Python's."""
+    if not cell.startswith(("[", "{")):
+        return None
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            value = parse(cell)
+            return _gathered(value) if isinstance(value, dict | list) else None
+    return None
+
+
+def is_record(label: str) -> bool:
+    """Tell a tool's nested annotation from a class's name."""
+    return label.startswith(("{'", '{"', "[{"))
+
+
+def _opened(grid: Grid, index: int) -> list[_Leaves] | None:
+    """Return each row's values if the column holds records and nothing else."""
+    rows = []
+    for _, cells in grid.rows:
+        cell = cells[index] if index < len(cells) else ""
+        leaves = leaves_of(cell) if cell else {}
+        if leaves is None or "" in leaves:
+            return None
+        rows.append(leaves)
+    return rows if any(grid.column(index)) else None
+
+
+def _gathered(value: Any) -> _Leaves:
+    leaves = defaultdict[str, dict[str, None]](dict)
+    for key, text in _walk(value, ""):
+        if text:
+            leaves[key][text] = None
+    return {key: [*texts] for key, texts in leaves.items()}
+
+
+def _walk(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list):
+        for each in value:
+            yield from _walk(each, key)
+    elif isinstance(value, dict) and all(str(name).isdecimal() and isinstance(value[name], dict) for name in value):
+        yield from _walk([*value.values()], key)  # records under their ids
+    elif isinstance(value, dict) and key and all(each is True for each in value.values()):  # ticked boxes
+        yield from ((key, str(name)) for name in value)
+    elif isinstance(value, dict):
+        for name, each in value.items():
+            yield from _walk(each, f"{key}.{name}")
+    else:
+        yield key, as_cell(value) if isinstance(value, str | int | float | None) else str(value)
+
+
+def _as_one_cell(values: list[str]) -> str:
+    return as_cell(values) if values[1:] else "".join(values)

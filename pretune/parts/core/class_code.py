@@ -17,13 +17,10 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleT
 from typing import Any, Self
 
 from pretune.parts.core import bytecode
-from pretune.parts.core.bytecode import Import, Member, Writes
-from pretune.parts.core.digests import Digests, digest
-from pretune.parts.core.imports import top_level_spec
-from pretune.parts.core.ownership import is_users, is_users_spec
+from pretune.parts.core.bytecode import Digests, Import, Member, Writes, attributes_of, digest, is_network, plain_value
+from pretune.parts.core.imports import is_users, is_users_spec, top_level_spec
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
-from pretune.parts.core.plain_values import attributes_of, is_network, plain_value
 
 ITSELF = "class"
 """Among the digests, that of the class and its bases. No variable can have this name."""

@@ -10,16 +10,14 @@ import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.errors import InputError, some
-from pretune.features.variant import Variant, without_variant
+from pretune.features.needs import Variant, without_variant
 from pretune.kinds import OneOf, Value
-from pretune.parts.core.admission import admitted
+from pretune.parts.core.admission import admitted, merged_parameters
+from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.class_code import ClassCode
-from pretune.parts.core.digests import Digests
-from pretune.parts.core.identities import PASSED, digests_of_class, digests_of_plugin
-from pretune.parts.core.merging import merged_parameters
+from pretune.parts.core.identities import PASSED, PartCode, digests_of_class, digests_of_plugin
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part, Parts
-from pretune.parts.core.part_code import PartCode
 from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
 from pretune.parts.presets import METHOD, PRESETS
 

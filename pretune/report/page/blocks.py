@@ -1,12 +1,19 @@
-"""What a page is made of. All text in these is plain, and the template escapes it."""
+"""What a page is made of: plain blocks, which the template escapes, and small SVG charts, which hold no user's text."""
 
+import io
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Self
+from unicodedata import east_asian_width
 
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pretune.report.sheets import Sheet
+from pretune.report.sheets import Sheet, cell_text, printable
 
 TableName = Literal[
     "comparisons",
@@ -30,6 +37,41 @@ TableName = Literal[
     "space-versions",
 ]
 Tone = Literal["accent", "muted", "good", "bad"]
+
+LONG_TEXT = 24
+"""A cell of more characters wraps."""
+
+# In rem, as the style sheet has them.
+_PAGE = 62
+_CHARACTER = 0.48  # a digit's width in the tables' font
+_PADDING, _INDENT = 0.9, 0.55
+_LONG_CELL = 11
+_STRIP, _STRIP_LABEL = 6, 5
+_MATRIX_CELL, _MATRIX_LABEL = 2.2, 9
+
+ACCENT, MUTED, BEST, RIVAL, CUT = "#2563a8", "#a6adb7", "#d9730d", "#30363d", "#b4413c"
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "pretune",
+    "text.parse_math": False,
+    "font.size": 9,
+    "font.sans-serif": ["Arial", "Liberation Sans", "Helvetica", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eceef1",
+    "xtick.color": "#5b6470",
+    "ytick.color": "#5b6470",
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handletextpad": 0.4,
+}
+# Beyond so many, dots are smaller as a bitmap than as shapes.
+_CROWD = 300
 
 
 @dataclass(frozen=True)
@@ -162,3 +204,65 @@ class Section:
                 joint = files.setdefault(table, Sheet(["Data", *sheet.headings], []))
                 joint.rows.extend([name, *row] for row in sheet.rows)
         return cls(first.title, blocks, files, first.layout)
+
+
+def fits_the_page(sheet: Sheet) -> bool:
+    return sum(_columns(sheet)) <= _PAGE
+
+
+def needed_width(block: Table | Matrix) -> int:
+    """Return it in rem."""
+    if isinstance(block, Matrix):
+        label = min(max(map(_text_width, block.names)), _MATRIX_LABEL) + _PADDING
+        count = _text_width(str(max(map(max, block.counts)))) + _PADDING
+        width = label + len(block.names) * max(count, _MATRIX_CELL)
+    else:
+        first, *others = _columns(Sheet(block.sheet.headings, block.sheet.rows[: block.limit]))
+        width = sum(others) + (_STRIP_LABEL + _STRIP if block.strips else first)
+    return math.ceil(width)
+
+
+def _columns(sheet: Sheet) -> list[float]:
+    widths = []
+    for column, heading in enumerate(sheet.headings):
+        texts = [cell_text(row[column]) for row in sheet.rows]
+        cells = [_LONG_CELL if len(text) > LONG_TEXT else _text_width(text) + _PADDING for text in texts]
+        words = [_text_width(word) + _PADDING for word in heading.split()]
+        is_indented = column and sheet.is_numeric(column - 1) and not sheet.is_numeric(column)
+        widths.append(max([*cells, *words], default=0) + (_INDENT if is_indented else 0))
+    return widths
+
+
+def _text_width(text: str) -> float:
+    return _CHARACTER * sum(map(_characters, printable(text)))
+
+
+def _characters(character: str) -> float:
+    """Return its width in digits."""
+    if east_asian_width(character) in "WF" or character in "MWmw@%":
+        return 1.8
+    if character.isupper():
+        return 1.3
+    return 0.6 if character in " .,:'-iljt" else 1
+
+
+def draw(paint: Callable[[Axes], None], x: str, y: str, height: float = 3.5) -> bytes:
+    # From the defaults, since a user's matplotlibrc may ask for LaTeX or a dark ground.
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure((4.6, height), layout="constrained")
+        axes = figure.add_subplot(xlabel=x, ylabel=y)
+        paint(axes)
+        handles, labels = axes.get_legend_handles_labels()
+        if legend := dict(zip(labels, handles, strict=True)):
+            figure.legend([*legend.values()], [*legend], loc="outside upper center", ncols=3)
+        figure.savefig(file := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return file.getvalue()
+
+
+def dots(axes: Axes, points: Sequence[tuple[float, float]], colour: str, label: str = "", marker: str = "o") -> None:
+    if points:
+        xs, ys = zip(*points, strict=True)
+        crowded = len(points) > _CROWD
+        full_size = 5 if marker == "o" else 6.5
+        size, alpha = (2.5, 0.6) if crowded else (full_size, 0.9)
+        axes.plot(xs, ys, marker, color=colour, ms=size, mew=0, alpha=alpha, label=label, rasterized=crowded)

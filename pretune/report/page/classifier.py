@@ -1,14 +1,33 @@
-"""A classifier's figures: what it confuses, how far its confidence holds, and what more images would bring."""
+"""A classifier's sections: what it confuses, how far its confidence holds, and where it and the labels disagree."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from pretune.data.dataset import Example, Reading
 from pretune.decision.quality import Review, calibration_error, recalls, reliability
 from pretune.decision.search import Search
-from pretune.report.page import charts
-from pretune.report.page.blocks import Chart, Mark, Matrix, Paragraph, Section, Strips, Table
+from pretune.errors import InputError
+from pretune.observer import Observer
+from pretune.report.page.blocks import (
+    ACCENT,
+    MUTED,
+    Block,
+    Chart,
+    Gallery,
+    Mark,
+    Matrix,
+    Paragraph,
+    Section,
+    Strips,
+    Table,
+    Tile,
+    draw,
+)
+from pretune.report.page.originals import examples_in, left_out, tile_of
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.report.wording import interval_text
 from pretune.results import CurvePoint
@@ -17,6 +36,8 @@ from pretune.store.run import ranked, subject
 _MOST_CLASSES = 24
 # In points of balanced accuracy, from doubling the images.
 _CLEAR_GAIN = 1.0
+
+_PAIRS, _TILES_A_PAIR, _SUSPECT_TILES = 3, 8, 24
 
 
 def confusion_section(review: Review) -> Section:
@@ -82,16 +103,16 @@ def reliability_section(review: Review) -> Section:
     xs, ys = [100 * each.confidence for each in bins], [100 * each.accuracy for each in bins]
 
     def paint(axes: Axes) -> None:
-        axes.plot([0, 100], [0, 100], "--", color=charts.MUTED, label="perfect calibration")
-        axes.plot(xs, ys, color=charts.ACCENT, linewidth=1, label="held-out answers")
-        axes.scatter(xs, ys, [8 + 300 * each.images / len(is_right) for each in bins], charts.ACCENT, clip_on=False)
+        axes.plot([0, 100], [0, 100], "--", color=MUTED, label="perfect calibration")
+        axes.plot(xs, ys, color=ACCENT, linewidth=1, label="held-out answers")
+        axes.scatter(xs, ys, [8 + 300 * each.images / len(is_right) for each in bins], ACCENT, clip_on=False)
         axes.set(xlim=(0, 102), ylim=(0, 102))
 
     caption = (
         f"Confidence and accuracy differ by {100 * calibration_error(confidence, is_right):.1f} points on average. "
         "A larger dot has more images, and a small one may lie far off by chance."
     )
-    chart = Chart(charts.draw(paint, "Confidence (%)", "Answers that were right (%)"), "The reliability curve", caption)
+    chart = Chart(draw(paint, "Confidence (%)", "Answers that were right (%)"), "The reliability curve", caption)
     rows: list[list[Cell]] = [[x, y, each.images] for x, y, each in zip(xs, ys, bins, strict=True)]
     return Section("Reliability", [chart], {"reliability": Sheet(["Confidence", "Accuracy", "Images"], rows)}, "half")
 
@@ -107,12 +128,12 @@ def learning_section(search: Search, dataset: str) -> Section:
     sizes = [point.images for point in curve]
 
     def paint(axes: Axes) -> None:
-        axes.plot(sizes, [point.balanced for point in curve], "o-", color=charts.ACCENT)
+        axes.plot(sizes, [point.balanced for point in curve], "o-", color=ACCENT)
         axes.set_xscale("log")
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
         axes.minorticks_off()
 
-    svg = charts.draw(paint, "Images fitted on", "Balanced accuracy (%)")
+    svg = draw(paint, "Images fitted on", "Balanced accuracy (%)")
     chart = Chart(svg, "Accuracy against the number of images", f"Cross-validated, for {subject(run)}.")
     rows: list[list[Cell]] = [[Number(point.images, f"{point.images:,}"), point.balanced] for point in curve]
     sheet = Sheet(["Images", "Balanced accuracy"], rows)
@@ -128,3 +149,65 @@ def outlook(curve: list[CurvePoint]) -> str:
     if slope >= _CLEAR_GAIN:
         return f"Probably. Of late, each doubling of the images gained {slope:.1f} points. The next will gain less."
     return "Probably not much: the curve has flattened. Mending the labels, or a larger backbone, may do more."
+
+
+def mistake_sections(review: Review, name: str, source: str, reading: Reading, observer: Observer) -> list[Section]:
+    suspects, sheet = review.suspects, _suspect_sheet(review)
+    if not suspects:
+        nothing = Paragraph("Every image was given its own label.", "quiet")
+        return [
+            Section("Worst mistakes", [nothing]),
+            Section("Suspected labels", [nothing], {"suspected-labels": sheet}),
+        ]
+    try:
+        examples = examples_in(source, reading, observer)
+        if not any(review.images[at] in examples for at in suspects):
+            raise InputError(f"{source} lacks the search's images, such as {review.images[suspects[0]]}")
+        worst = _worst_pairs(review, examples)
+        doubted: list[Block] = [Gallery("", "likelier", _tiles(review, suspects, examples, _SUSPECT_TILES))]
+    except (InputError, OSError) as error:
+        worst = doubted = [left_out(name, error, observer)]
+    advice = Paragraph(
+        f"Images with a likelier label than their own: {len(suspects):,} of {len(review.images):,}. They stand from "
+        "the most suspect down, so wrong labels gather at the top and merely hard images further on. Mend the wrong "
+        "ones, and run the same search again."
+    )
+    return [
+        Section("Worst mistakes", worst),
+        Section("Suspected labels", [advice, *doubted], {"suspected-labels": sheet}),
+    ]
+
+
+def _worst_pairs(review: Review, examples: dict[str, Example]) -> list[Block]:
+    names, labels, predicted = review.listing.classes, review.labels, review.predicted
+    commonest = (found for found in review.confusions().most_common() if found[0][0] != found[0][1])
+    blocks: list[Block] = [Paragraph("The commonest confusions, each with its clearest cases.", "quiet")]
+    for (true, taken), count in islice(commonest, _PAIRS):
+        places = (at for at in review.suspects if (labels[at], predicted[at]) == (true, taken))
+        title = f"{names[true]} taken for {names[taken]}: {count:,} of {(labels == true).sum():,} images"
+        blocks.append(Gallery(title, "taken for", _tiles(review, places, examples, _TILES_A_PAIR)))
+    return blocks
+
+
+def _tiles(review: Review, places: Iterable[int], examples: dict[str, Example], count: int) -> list[Tile]:
+    names, images, labels = review.listing.classes, review.images, review.labels
+
+    def tile(at: int) -> Tile | None:
+        answer = f"{names[review.predicted[at]]}, {review.confidence[at]:.0%}"
+        return tile_of(examples[images[at]], review.listing.pixels, names[labels[at]], answer)
+
+    return [*islice(filter(None, (tile(at) for at in places if images[at] in examples)), count)]
+
+
+def _suspect_sheet(review: Review) -> Sheet:
+    names, images, labels = review.listing.classes, review.images, review.labels
+    rows: list[list[Cell]] = [
+        [
+            images[at],
+            names[labels[at]],
+            names[review.predicted[at]],
+            *(Number(round(float(each[at]), 6), f"{each[at]:.3f}") for each in (review.of_label, review.confidence)),
+        ]
+        for at in review.suspects
+    ]
+    return Sheet(["Image", "Label", "Likelier label", "Probability of label", "Probability of likelier label"], rows)

@@ -4,12 +4,20 @@ from matplotlib.axes import Axes
 
 from pretune.decision.search import Search
 from pretune.errors import some
-from pretune.report.page import charts
-from pretune.report.page.blocks import Chart, Section, Table
-from pretune.report.page.widths import fits_the_page
-from pretune.report.runs import baselines, heading, merit, metric, objective, state_of, value_cell
+from pretune.report.page.blocks import ACCENT, BEST, RIVAL, Chart, Section, Table, dots, draw, fits_the_page
+from pretune.report.runs import (
+    baselines,
+    given_up,
+    heading,
+    is_edited,
+    merit,
+    metric,
+    objective,
+    state_of,
+    value_cell,
+    whole_space,
+)
 from pretune.report.sheets import Cell, Sheet
-from pretune.report.spaces import given_up, is_edited, whole_space
 from pretune.store.run import Run, ended_trials, fitted, ranked, settings_text, subject
 
 _LEADERS = 10
@@ -43,11 +51,11 @@ def pareto_section(search: Search) -> Section:
     front = pareto_front(trials)
 
     def paint(axes: Axes) -> None:
-        charts.dots(axes, [*map(_halves, trials)], charts.ACCENT, "complete trial")
+        dots(axes, [*map(_halves, trials)], ACCENT, "complete trial")
         bases, news = zip(*map(_halves, front), strict=True)
-        axes.step(bases, news, "o-", color=charts.BEST, linewidth=1.2, ms=9, mfc="none", label="Pareto front")
-        charts.dots(axes, [*map(_halves, baselines(search, zero_shot=False))], charts.RIVAL, "defaults", "D")
-        charts.dots(axes, [*map(_halves, baselines(search, zero_shot=True))], charts.RIVAL, "zero-shot", "^")
+        axes.step(bases, news, "o-", color=BEST, linewidth=1.2, ms=9, mfc="none", label="Pareto front")
+        dots(axes, [*map(_halves, baselines(search, zero_shot=False))], RIVAL, "defaults", "D")
+        dots(axes, [*map(_halves, baselines(search, zero_shot=True))], RIVAL, "zero-shot", "^")
 
     names = [str(trial.number) for trial in front]
     caption = "Validation scores, not test. No trial beats one on the front at both Base and New. "
@@ -55,7 +63,7 @@ def pareto_section(search: Search) -> Section:
     caption += " and more." if names[12:] else "."
     if search.settings.validation.needs_refit:
         caption += " Held-out base classes stand in for New here."
-    svg = charts.draw(paint, "Validation Base (%)", "Validation New (%)")
+    svg = draw(paint, "Validation Base (%)", "Validation New (%)")
     scores = [*dict.fromkeys(["Val Base", "Val New", "Val H", heading(search)])]
     searched = whole_space(search).searched
     rows: list[list[Cell]] = [

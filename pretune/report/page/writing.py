@@ -1,36 +1,135 @@
-"""From a search to the page and the tables beside it. The search is only read, so it may be running."""
+"""From a search to the page and its tables, in the report's folder and in MLflow. The search is only read."""
 
+import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
 from pretune.decision.search import Search
-from pretune.errors import InputError
+from pretune.errors import InputError, cause_of
 from pretune.observer import Observer
+from pretune.ownership import Receipt
 from pretune.report import wording
-from pretune.report.arms import arms_text
-from pretune.report.formats import as_csv, as_latex, as_markdown
-from pretune.report.page import overview
-from pretune.report.page.blocks import Section, TableName
-from pretune.report.page.classifier import classes_section, confusion_section, learning_section, reliability_section
-from pretune.report.page.cost import cost_section
-from pretune.report.page.course import curves_section, progress_section
-from pretune.report.page.destination import PAGE_FILE, report_receipt, table_files
-from pretune.report.page.gains import against_zero_shot, gains_section
-from pretune.report.page.mistakes import mistake_sections
+from pretune.report.evidence import Reruns, arms_text
+from pretune.report.page import verdict
+from pretune.report.page.blocks import LONG_TEXT, Section, TableName, needed_width
+from pretune.report.page.classifier import (
+    classes_section,
+    confusion_section,
+    learning_section,
+    mistake_sections,
+    reliability_section,
+)
+from pretune.report.page.course import cost_section, curves_section, progress_section
+from pretune.report.page.gains import against_zero_shot, gains_section, thumbnails_section
+from pretune.report.page.originals import words_section
 from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
-from pretune.report.page.thumbnails import thumbnails_section
 from pretune.report.page.verdict import paper_sections, verdict_section
-from pretune.report.page.widths import LONG_TEXT, needed_width
-from pretune.report.page.words import words_section
-from pretune.report.reruns import Reruns
-from pretune.report.sheets import Sheet, cell_text
-from pretune.report.tables import printable
+from pretune.report.sheets import Sheet, as_csv, as_latex, as_markdown, cell_text, printable
+from pretune.tracking.parent import find_parent
+from pretune.tracking.store import (
+    DATABASE_FILE,
+    EXPERIMENT,
+    artifact_root,
+    connect,
+    database_file,
+    folder_uri,
+    is_own,
+    without_password,
+)
 from pretune.version import __version__
+
+PAGE_FILE = "report.html"
+
+_FOOTER = b"<footer>Made by pretune "
+_TABLES = re.compile(rb"<span>([a-z, -]+) \(\.csv, \.md, \.tex\)</span>")
+_BEGINNINGS = {"csv": rb"[^\n]*,select_on\n", "md": rb"\| ", "tex": rb"% Needs \\usepackage\{booktabs\}"}
+
+# The template puts these marks around each gallery. No user's text can imitate them, since it is escaped.
+_GALLERY = re.compile(r"<!-- images -->.*?<!-- end of images -->", re.DOTALL)
+_LEFT_OUT = '<p class="quiet">The images are left out of this copy. <code>--upload-images</code> includes them.</p>'
+
+
+def report_receipt(out: Path, sources: Iterable[str]) -> Receipt:
+    """A table of an earlier report may have become the search's data."""
+    return Receipt("report", out, [*map(Path, sources)], _named_by_the_page)
+
+
+def table_files(table: str) -> list[str]:
+    return [f"{table}.{ending}" for ending in _BEGINNINGS]
+
+
+def _named_by_the_page(out: Path) -> list[Path]:
+    """Recognise a report that has no receipt. Its page names its tables."""
+    page = out / PAGE_FILE
+    html = page.read_bytes() if page.is_file() else b""
+    if _FOOTER not in html:
+        return []
+    tables = [table for listed in _TABLES.findall(html) for table in listed.decode().split(", ")]
+    files = [out / name for table in tables for name in table_files(table)]
+    return [page, *filter(_looks_like_a_table, files)]
+
+
+def _looks_like_a_table(file: Path) -> bool:
+    beginning = _BEGINNINGS[file.suffix.removeprefix(".")]
+    return file.is_file() and bool(re.match(beginning, file.read_bytes()))
+
+
+def log_report(
+    search: Search,
+    files: list[Path],
+    tracking_uri: str | None,
+    observer: Observer,
+    *,
+    upload_images: bool = False,
+) -> str | None:
+    """Return the run's id. The files are already written, so whatever goes wrong is only noted."""
+    try:
+        return _log(search, files, tracking_uri, observer, upload_images)
+    except Exception as error:  # MLflow passes on whatever its drivers raise
+        observer.note(f"The report was not logged to MLflow. {without_password(cause_of(error))}.")
+        return None
+
+
+def _log(search: Search, files: list[Path], tracking_uri: str | None, observer: Observer, upload_images: bool) -> str:
+    folder = search.folder.path.resolve()
+    uri, remedy = tracking_uri or folder_uri(folder), "Give the --tracking-uri that the search ran with, if any"
+    # Connecting would create the database, or add an experiment to another's.
+    if (database := database_file(uri)) and not database.is_file():
+        raise InputError(f"There is no {database}. {remedy}")
+    if not tracking_uri and not is_own(folder / DATABASE_FILE, EXPERIMENT):
+        raise InputError(f"{database} is damaged, or is not pretune's. {remedy}")
+    observer.stage("Opening MLflow")
+    store = connect(uri)
+    if not (parent := find_parent(store, search.manifest)):
+        raise InputError(f"{store.uri} has no run of this search. {remedy}")
+    run_id: str = parent.info.run_id
+    with_images = upload_images or _stays_in(folder, database, parent.info.artifact_uri)
+    for file in files:
+        if file.name == PAGE_FILE and not with_images:
+            page = _without_images(file.read_text("utf-8"), observer)
+            store.client.log_text(run_id, page, f"report/{PAGE_FILE}")
+        else:
+            store.client.log_artifact(run_id, str(file), "report")
+    return run_id
+
+
+def _stays_in(folder: Path, database: Path | None, artifact_uri: str) -> bool:
+    """Tell whether the store is the folder's own, and keeps the run's artifacts there too."""
+    if database is None or database.resolve() != folder / DATABASE_FILE:
+        return False
+    return artifact_uri.startswith(f"{artifact_root(database)}/")
+
+
+def _without_images(page: str, observer: Observer) -> str:
+    page, galleries = _GALLERY.subn(_LEFT_OUT, page)
+    if galleries:
+        observer.note("MLflow gets the page without your images. To send those too, add --upload-images.")
+    return page
 
 
 def write_report(
@@ -50,7 +149,7 @@ def write_report(
         middle = _classifier_sections(search, places, observer)
     else:
         middle = _search_sections(search, places, backbone, observer)
-    last = [*overview.version_sections(search), overview.settings_section(search)]
+    last = [*verdict.version_sections(search), verdict.settings_section(search)]
     sections = [verdict_section(search), *paper_sections(search), *middle, *last]
     texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)
     try:
@@ -106,7 +205,7 @@ def _notes(search: Search) -> list[str]:
     notes = wording.stamp(search)
     if search.settings.equal_budget:
         notes.append(arms_text(search))
-    if notice := overview.unfinished(search):
+    if notice := verdict.unfinished(search):
         notes.append(notice)
     return [*notes, *Reruns(search).findings()]
 
@@ -140,9 +239,9 @@ def _page(search: Search, sections: list[Section]) -> str:
     }
     return environment.get_template("report.html").render(
         title=search.name,
-        facts=overview.facts(search),
+        facts=verdict.facts(search),
         sections=sections,
         version=__version__,
         long_text=LONG_TEXT,
-        glossary=overview.glossary(search),
+        glossary=verdict.glossary(search),
     )

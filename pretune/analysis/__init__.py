@@ -1,1 +1,0 @@
-"""A stored search, for a program of the user's: as data frames, and as an Optuna study."""

@@ -1,0 +1,301 @@
+"""The commands that train or check a definition: `search`, `train`, `check` and `reproduce`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+import yaml
+from typer import Argument, Option
+
+from pretune.cli import flags
+from pretune.cli.flags import quoted
+from pretune.cli.keys import explain_key
+from pretune.config.definition import Definition
+from pretune.config.request import load_definition
+from pretune.data.benchmarks import BENCHMARKS
+from pretune.data.sources import find_source
+from pretune.errors import InputError
+from pretune.parts.presets import PRESETS
+from pretune.published.tables import TABLES
+from pretune.report.cells import all_class_text, score_text
+from pretune.store.run import settings_text
+
+if TYPE_CHECKING:
+    from pretune.search.views import SearchResult
+
+
+def search(
+    space: flags.SpaceFlag = None,
+    data: flags.DataListFlag = None,
+    backbone: flags.BackboneFlag = None,
+    trials: flags.TrialsFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    device: flags.DeviceFlag = None,
+    address: flags.AddressFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Search for the best prompt.
+
+    Running the same command again resumes the search, and so does --out alone.
+
+    \b
+    Examples:
+      pretune search --space classifier --data photos --out runs/my_classifier
+      pretune search --space encoders --data photos --trials 40 --set shots=8
+      pretune search --out runs/my_classifier --trials 12
+    """
+    from pretune.search.resolving import resolve
+
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    definition, out = resolve(space, overrides, out)
+    flags.check_places(out, address, tracking_uri)
+    from pretune.cli.display import display, plain_console
+    from pretune.decision.search import Search
+    from pretune.report.leaderboard import summary
+    from pretune.search import driver
+
+    try:
+        with display(definition.notes) as observer:
+            result = driver.search(definition, out, tracking_uri, observer, address)
+    except KeyboardInterrupt:
+        print("Interrupted. Finished trials are saved, and the same command resumes.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+    console = plain_console(sys.stderr if as_json else sys.stdout)
+    stored = Search.open(Path(result.out))
+    console.print("", *summary(stored, exhausted=result.exhausted), sep="")
+    console.print("", *_next_steps(result, definition, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    if result.trials and all(trial.state != "complete" for trial in result.trials):
+        cause = next((f" The first cause: {trial.error}" for trial in result.trials if trial.error), "")
+        print(f"Error: no trial completed.{cause} Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _next_steps(result: "SearchResult", definition: Definition, *, named_store: bool) -> Iterator[str]:
+    folder = quoted(_near(result.out))
+    store = f" --tracking-uri {quoted(result.tracking_uri)}" if named_store else ""
+    unconfirmed = result.verdict and (not result.verdict.confirmed or result.verdict.unconfirmed_leaders)
+    if not result.finished and result.trials and all(trial.error for trial in result.trials):
+        yield "The search stopped early, since every trial failed."
+    elif not result.finished:
+        yield "The time limit was reached. The same command goes on from here."
+    elif unconfirmed and not (
+        definition.settings.confirm or definition.settings.seeds or definition.settings.validation.makes_classifier
+    ):
+        yield "To rerun the leaders on fresh seeds, add --set confirm=true to the same command."
+    if (winner := result.winner) and winner.prompt:
+        yield f"Best prompt: {_near(winner.prompt)}"
+        if not winner.balanced:
+            yield "It was trained on the base classes alone. export --refit trains it on all."
+        yield f"Classify images: pretune predict {folder} IMAGES"
+    if result.classifier and (suspected := result.classifier.suspected_labels):
+        yield f"Images with a likelier label than their own: {suspected:,}. The report shows them."
+    yield f"Write a report: pretune report {folder}{store}"
+    yield f"Compare the runs: pretune ui {folder}{store}"
+
+
+def _near(path: str) -> str:
+    """Shorten a path under the working folder."""
+    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+def train(
+    method: Annotated[
+        str | None,
+        Option(metavar="M", help=f"One of {', '.join(PRESETS)}. By default it is what --config says, or else pre."),
+    ] = None,
+    config: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A search file with one value for each parameter, such as the config.yaml of an export. By default "
+            "no file is read.",
+        ),
+    ] = None,
+    data: flags.DataFlag = None,
+    backbone: flags.BackboneFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    device: flags.DeviceFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Train one configuration, without a search.
+
+    It needs no Ray, and is logged to MLflow only if you give --tracking-uri.
+
+    \b
+    Examples:
+      pretune train --method coop --data photos --set epochs=20
+      pretune train --config runs/my_search/export/config.yaml
+    """
+    definition = load_definition(
+        config,
+        flags.overrides(assignments, method=method, data=data, backbone=backbone, device=device),
+        searching=False,
+    )
+    from pretune.cli.display import display
+    from pretune.search import driver
+
+    with display(definition.notes) as observer:
+        result = driver.train(definition, out, tracking_uri, observer)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+        return
+    print(f"Settings:   {settings_text(result.params, result.params)}")
+    if result.chosen:
+        print(f"Chosen:     {settings_text(result.params | result.chosen, result.chosen)}")
+    print(f"Trained:    {result.trainable_parameters:,} parameters")
+    if result.cost:
+        print(f"An image:   {result.cost.flops / 1e9:.3g} GFLOPs, {result.cost.milliseconds:.0f} ms")
+    balanced = result.balanced
+    print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
+    print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")
+    print(f"Prompt:     {result.prompt}")
+    for remark in result.provenance.remarks() if result.provenance else ():
+        print(remark)
+
+
+def check(
+    key: Annotated[
+        str | None,
+        Argument(metavar="[KEY]", help="A setting or a parameter to explain. By default the search is checked."),
+    ] = None,
+    space: Annotated[
+        str | None,
+        Option(metavar="FILE", help=f"{flags.SPACE_HELP} By default it is the search that --out holds."),
+    ] = None,
+    data: flags.DataListFlag = None,
+    backbone: flags.BackboneFlag = None,
+    trials: flags.TrialsFlag = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    device: flags.DeviceFlag = None,
+    address: flags.AddressFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Check a search, or explain a setting or a parameter.
+
+    Without a KEY, this reports every problem with a search. If there is none, it prints the search as a search file
+    with every setting spelled out. It runs the search's plugins, trains nothing, and contacts no server.
+
+    With a KEY, it says what that key means, its values and default, when it applies, which methods change it, and how
+    to set it. Add --space to see its value in that search, or to ask about a parameter of that search's plugins.
+
+    \b
+    Examples:
+      pretune check --space encoders --set lr=0.01
+      pretune check lr
+      pretune check bottleneck --space encoders
+    """
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    if key is not None:
+        if out or address:
+            raise InputError("--out and --address are no part of any key's value. Leave them out, or leave out KEY.")
+        found = explain_key(key, load_definition(space, overrides, here=False) if space or overrides else None)
+        print(json.dumps([*map(asdict, found)], indent=2) if as_json else "\n\n".join(map(str, found)))
+        return
+    if space is None and out is None:
+        raise InputError("Give a search to check, as in --space encoders, or a key to explain, as in: pretune check lr")
+    from pretune.search.resolving import resolve
+
+    definition, out = resolve(space, overrides, out, in_storage=False)
+    flags.check_places(out, address, tracking_uri)
+    notes = list(definition.notes)
+    for benchmark in filter(BENCHMARKS.__contains__, definition.settings.sources):
+        try:
+            find_source(benchmark)
+        except InputError as error:
+            notes.append(str(error))
+    if as_json:
+        print(json.dumps(definition.as_document(), indent=2))
+    else:
+        print(
+            yaml.safe_dump(definition.as_document(), sort_keys=False, default_flow_style=None, allow_unicode=True),
+            end="",
+        )
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)
+    print(f"Valid. The results would go to {out}", file=sys.stderr)
+
+
+def reproduce(
+    table: Annotated[
+        str | None,
+        typer.Argument(metavar="TABLE", help=f"One of {', '.join(TABLES)}. By default the tables are only listed."),
+    ] = None,
+    data: flags.DataListFlag = None,
+    backbone: flags.BackboneFlag = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="D",
+            help="The data that cross-dataset or domain-shift scores its prompts on. Repeat it for more. By default "
+            "it is the paper's.",
+        ),
+    ] = None,
+    out: flags.OutFlag = None,
+    assignments: flags.SetFlag = None,
+    device: flags.DeviceFlag = None,
+    address: flags.AddressFlag = None,
+    tracking_uri: flags.TrackingFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Run a paper's table, and print it beside the paper's figures.
+
+    Each table has its own search file, which names the paper's data sets and backbone. The data sets are sought in the
+    folder that the variable PRETUNE_DATA names. Running the same command again resumes.
+
+    \b
+    Examples:
+      pretune reproduce
+      pretune reproduce residual --data eurosat
+    """
+    if table is None:
+        about = {name: f"{each.title} ({each.source})" for name, each in TABLES.items()}
+        print(json.dumps(about) if as_json else "\n".join(f"{name:16}{text}" for name, text in about.items()))
+        return
+    from pretune.published.tables import TableRequest
+
+    request = TableRequest.of(
+        table, flags.overrides(assignments, data=data, backbone=backbone, device=device), targets, out
+    )
+    flags.check_places(request.folder, address, tracking_uri)
+    from pretune.cli.display import display, plain_console
+    from pretune.published import reproduction
+    from pretune.report.leaderboard import terminal_table
+    from pretune.report.sheets import printable
+    from pretune.report.usage import reproduction_sheet
+
+    try:
+        with display(request.definition.notes) as observer:
+            result = reproduction.reproduce(request, request.folder, tracking_uri, observer, address)
+    except KeyboardInterrupt:
+        print("Interrupted. Finished runs are saved, and the same command resumes.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+    console = plain_console(sys.stderr if as_json else sys.stdout)
+    console.print(f"\n{request.table.title} ({result.source})\n", terminal_table(reproduction_sheet(result.rows)))
+    lines = ["Test scores, mean ± sd over seeds."]
+    if any(row.mean_of_hs for row in result.rows):
+        lines.append("H is that of the mean Base and New. PRE's average H is the mean of Hs.")
+    if not result.comparable:
+        lines.append("NOT COMPARABLE with the published figures.")
+    store = f" --tracking-uri {quoted(result.tracking_uri)}" if tracking_uri else ""
+    report = f"For CSV, Markdown and LaTeX: pretune report {quoted(result.out)}{store}"
+    console.print("", *map(printable, [*lines, *result.remarks, "", report]), sep="\n", soft_wrap=True)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    if result.finished and not any(row.runs for row in result.rows if row.params["method"] != "zeroshot"):
+        print(f"Error: no run completed. Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
+        raise typer.Exit(1)

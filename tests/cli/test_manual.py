@@ -1,0 +1,64 @@
+"""The manual: its walkthroughs, run word for word on the tiny model, and its links."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from PIL import Image, ImageOps
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?ms)(?:Save this as `(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```")
+
+
+def run(line, cli, backbone, folder):
+    program, *arguments = shlex.split(line)
+    if program == "python3":  # the installation
+        return ""
+    if program == "python":
+        command = [sys.executable, *(file for each in arguments for file in sorted(folder.glob(each)))]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert program == "pretune"
+    done = cli(*arguments, *(["--backbone", backbone] if "--space" in arguments else []))
+    return done.stderr + done.stdout
+
+
+@pytest.mark.usefixtures("in_process", "without_onednn", "rough_probe")
+@pytest.mark.parametrize("name", ["classifier", "research"])
+def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_name, tmp_path):
+    photos = tiny.write_folders(tmp_path / "photos", dict.fromkeys(["glass", "metal", "paper"], 15))
+    for path in [*photos.glob("glass/*.png")]:  # The walkthrough's photos have near-copies too.
+        ImageOps.mirror(Image.open(path)).save(path.with_stem(f"mirrored{path.stem}"))
+    tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
+    page, printed = (ROOT / f"docs/walkthrough-{name}.md").read_text("utf-8"), ""
+    for block in BLOCK.finditer(page):
+        if block["file"]:
+            (tmp_path / block["file"]).write_text(block["text"])
+        elif block["language"] == "sh":
+            printed = "".join(run(line, cli, clip_name, tmp_path) for line in block["text"].splitlines())
+        elif block["language"] == "text":
+            shown = re.findall(r"[A-Za-z]{3,}", block["text"].splitlines()[0])
+            assert re.search(".*".join(shown), printed), printed
+    written = re.findall(r"`(my_\w+/[\w./-]+)`", page)
+    assert written
+    assert [path for path in written if not (tmp_path / path).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text("utf-8")))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_leads_to_every_page():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text("utf-8")] == []

@@ -1,0 +1,237 @@
+"""What makes a step fast: packed weights on the CPU, and on a GPU a step that never waits and can be captured."""
+
+import copy
+import pickle
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from simulated import second_device
+from test_parts import PARTS, label
+from watching import Spy
+
+import pretune
+from pretune import selftest
+from pretune.backbone import compute
+from pretune.backbone.compute import CPU, Compute, FrozenLinear, compute_on, gpu_fault
+from pretune.config.request import load_definition
+from pretune.errors import InputError
+from pretune.parts.core.registry import BUILT_IN
+from pretune.search import driver
+from pretune.selftest import random_clip
+from pretune.training.execution import RunFailure
+from pretune.training.sharing import SharedPasses
+from pretune.training.trainer import Trainer
+from pretune.training.workers import InProcessExecutor
+
+CARD = Compute("cuda")
+TEXT_ONLY = [
+    {"method": "pre"},
+    {"method": "kgcoop", "encoder": "transformer", "dropout": 0.0},
+    {"method": "prograd"},
+    {"method": "cocoop", "depth": 2},
+]
+
+
+def trained(trainer):
+    while not trainer.finished:
+        trainer.advance()
+    return trainer.prompt().tensors["context"]
+
+
+@pytest.mark.parametrize("rows", [1, 28, 700])
+def test_packed_weights_give_the_plain_product_and_its_gradient(rows):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(2, rows, 96, requires_grad=True), torch.randn(160, 96), torch.randn(160)
+    ours, plain = FrozenLinear(weight, bias)(x), x @ weight.T + bias
+    direction = torch.randn_like(plain)
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, x, direction) for each in (ours, plain)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_tower_that_has_run_travels_without_its_packed_weights(make_trainer):
+    trainer = make_trainer()
+    size = len(pickle.dumps(replace(trainer.tower, tokenizer=None)))
+    context = trained(trainer)
+    vars(tower := replace(trainer.tower, tokenizer=None)).update(_linears=trainer.tower._linears)
+    assert len(pickle.dumps(tower)) == size
+    assert torch.equal(trained(make_trainer()), context)
+
+
+def test_the_simulated_device_refuses_mixed_tensors_and_notes_waits():
+    with second_device() as waits:
+        there = torch.ones(3, device="cuda").requires_grad_()
+        (there * 2).sum().backward()
+        assert (there.grad.is_cuda, waits) == (True, [])
+        with pytest.raises(RuntimeError, match="same device"):
+            there + torch.ones(3)
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.ones(3)[there.long()]
+        assert (there[there > 0].sum().item(), there.cpu().is_cuda) == (3, False)
+        assert waits == ["a mask", "_local_scalar_dense", "cpu"]
+
+
+UNTRAINED = [{"method": name} for name in ("zeroshot", "gda", "tip_adapter", "clap", "frozen")]
+PER_TOKEN = [{"encoder": encoder, "shared": False} for encoder in ("transformer", "bilstm")]
+
+
+@pytest.mark.parametrize("given", [*PARTS, *UNTRAINED, *PER_TOKEN], ids=label)
+def test_every_part_runs_on_a_second_device_and_no_step_waits_for_it(
+    without_onednn, make_trainer, deep_clip, given, monkeypatch
+):
+    monkeypatch.setattr("pretune.parts.heads.clap._EPOCHS", 2)
+    monkeypatch.setattr("pretune.parts.heads.linear._ITERATIONS", 2)
+    made = make_trainer(deep_clip, **given | {"epochs": 2, "batch_size": 12})
+    task = replace(made.task, image_tower=copy.deepcopy(made.task.image_tower))
+    with second_device() as waits:
+        trainer = Trainer(made.params, task, deep_clip.text.to(CARD), 1)
+        trainer.advance(validate=False)
+        waits.clear()
+        for shares in (False, True) if trainer.epochs else ():
+            trainer.epoch = 1
+            SharedPasses(trainer.tower).finish(trainer.advancing(validate=False, shares=shares))
+            if not trainer.parts.replacements.step_classes:  # which must know the classes before it can go on
+                assert waits == ["_local_scalar_dense"], "an epoch waits once, for its loss"
+            waits.clear()
+            if not BUILT_IN.can_share(trainer.params) or "shared" in given:
+                break
+        product = trainer.finish(trainer.advance())
+    assert (product.provenance.device, len(product.tested.predicted)) == ("cuda", len(task.test.labels))
+
+
+def test_a_classifier_is_searched_and_used_on_a_second_device(
+    without_onednn, rough_probe, clip_name, folders, tracking_uri, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pretune.parts.heads.linear._ITERATIONS", 2)
+    monkeypatch.setattr(compute, "gpu_fault", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a simulated card")
+    monkeypatch.setattr("pretune.inference.loaded.compute_on", lambda *_: CARD)
+    overrides = {"data": folders, "backbone": clip_name, "trials": 6, "epochs": 2, "precision": "float32"}
+    with second_device():
+        definition = load_definition("classifier", overrides)
+        result = driver.search(definition, tmp_path / "out", tracking_uri, Spy(), executor=InProcessExecutor(gpu=True))
+        [there] = pretune.load_prompt(result.out).predict([folders / "owl/0.png"])
+    assert {(run.state, run.provenance.device) for run in result.trials} == {("complete", "cuda")}
+    assert (there.label, there.unknown) == ("owl", False)
+
+
+@pytest.mark.parametrize(
+    ("error", "may_pass"),
+    [
+        (RuntimeError("CUDA error: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB."), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_every_way_to_run_out_of_memory_gets_another_try(error, may_pass):
+    assert RunFailure.of(error).may_pass == may_pass
+
+
+@pytest.fixture
+def card_with(monkeypatch):
+    """Let torch find a card, and then meet a warning while it looks, or an error when it computes."""
+
+    def card_with(*, built=True, warning=None, error=None):
+        def is_available():
+            if warning:
+                warnings.warn(warning, stacklevel=1)
+            return not warning
+
+        def ones(*size, device):
+            raise RuntimeError(error)
+
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+        monkeypatch.setattr(torch.cuda, "is_available", is_available)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch, "ones", ones)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        gpu_fault.cache_clear()
+
+    yield card_with
+    gpu_fault.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ({"built": False}, "built without CUDA"),
+        ({"warning": "CUDA initialization: The NVIDIA driver on your system is too old"}, "driver on your system"),
+        ({"error": "CUDA error: no kernel image is available for execution on the device"}, "no kernel image"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_is_named_with_the_reason(card_with, fault, says):
+    card_with(**fault)
+    notes = []
+    assert (compute_on("cpu", notes.append), notes) == (CPU, [])
+    assert compute_on("auto", notes.append) == CPU
+    assert says in notes[0]
+    with pytest.raises(InputError, match=f"device: cuda cannot be used: .*{says}"):
+        compute_on("cuda", notes.append)
+
+
+def test_a_card_that_is_only_full_is_not_given_up_on(card_with):
+    card_with(error="CUDA error: out of memory")
+    with pytest.raises(OSError, match="no free memory"):
+        compute_on("auto", print)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
+def test_every_verb_that_computes_takes_a_device(cli, clip_name, images):
+    given = ["--data", images, "--backbone", clip_name]
+    cli("train", "--method", "zeroshot", *given, "--out", "run", "--device", "cpu")
+    verbs = [["train", *given], ["search", "--space", "encoders", *given], ["selftest"]]
+    verbs += [["predict", "run", images], ["evaluate", "run", *given]]
+    for verb in verbs:
+        assert "--device cpu" in cli(*verb, "--device", "cuda", status=2).stderr
+        assert "device: 'tpu' is not known" in cli(*verb, "--device", "tpu", status=2).stderr
+
+
+def test_passes_without_gradients_are_sized_by_the_cards_free_memory(deep_clip, monkeypatch):
+    tower, clips = copy.deepcopy(deep_clip.image), [np.zeros((1, 3, 16, 16), np.uint8)] * 128
+    monkeypatch.setattr(compute, "_CHUNK_BYTES", 10**6)
+    with second_device():
+        assert len(tower._chunks(clips, CARD)) > 4
+        with torch.no_grad():
+            assert len(tower._chunks(clips, CARD)) == 1
+            monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * 10**6, 2**33))
+            assert len(tower._chunks(clips, CARD)) == 2
+
+
+def test_the_selftest_holds_methods_against_the_cpu_and_names_one_that_differs(without_onednn, monkeypatch):
+    monkeypatch.setattr(selftest, "PRESETS", {name: selftest.PRESETS[name] for name in ("pre", "coop")})
+    monkeypatch.setattr(selftest, "_OTHERS", {})
+    monkeypatch.setattr(selftest, "_speeds", lambda _: [])
+    assert selftest.run_selftest(CPU, (lines := []).append)
+    assert "shared passes | 2 of 2 methods agree" in "".join(lines)
+    monkeypatch.setattr(SharedPasses, "take", lambda self, steps: 1 / 0)
+    assert not selftest.run_selftest(CPU, lines.append)
+    assert "| **Fault**: coop, shared passes | ZeroDivisionError: division by zero |" in lines
+
+
+def test_the_selftest_times_whole_trials_and_real_decoding(without_onednn, monkeypatch):
+    monkeypatch.setattr(selftest, "_EPOCHS", 2)
+    backbone = random_clip(small=True)
+    assert min(*selftest.images_a_second(backbone, CPU, 1), selftest.trials_a_minute(backbone, CPU, 2, shares=True)) > 0
+
+
+def test_bfloat16_is_a_setting_with_features_and_a_folder_of_its_own(clip_name, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "cache"))
+    given = {"data": images, "backbone": clip_name, "epochs": 2, "views": 1, "resources.gpu": 0}
+    full, half = (pretune.run_training(overrides=given | {"precision": each}) for each in (None, "bfloat16"))
+    assert full.prompt != half.prompt
+    assert {file.stem.split("-")[-1] for file in tmp_path.glob("cache/features*")} == {"float32", "bfloat16"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("given", TEXT_ONLY, ids=lambda given: given["method"])
+def test_a_gpu_trains_the_prompt_that_the_cpu_does(make_trainer, given):
+    on_cpu, on_gpu = (make_trainer(compute=each, epochs=5, **given) for each in (CPU, Compute("cuda")))
+    start, expected = on_cpu.prompt().tensors["context"], trained(on_cpu)
+    assert (trained(on_gpu) - expected).norm() < 0.02 * (expected - start).norm()
