@@ -76,8 +76,9 @@ def predict(
         raise InputError(f"{forms[0]} and {forms[1]} are two forms of the same result. Give one of them.")
     from pretune.backbone.compute import compute_on
     from pretune.cli.display import display, plain_console
-    from pretune.inference.classifier import Classifier, candidate_names, load_saved
+    from pretune.inference.classifier import Classifier, candidate_names
     from pretune.inference.inputs import UnlabelledImages
+    from pretune.inference.locating import load_saved
     from pretune.inference.predictions import PredictOptions, false_alarm_rate
     from pretune.report.terminal import prediction_table, write_csv, write_json, write_json_lines
 
@@ -130,7 +131,8 @@ def evaluate(
     from pretune.backbone.compute import compute_on
     from pretune.cli.display import display, plain_console
     from pretune.inference.assessment import assess, select_test_images
-    from pretune.inference.classifier import Classifier, load_saved
+    from pretune.inference.classifier import Classifier
+    from pretune.inference.locating import load_saved
     from pretune.report.usage import assessment_summary
 
     notes: list[str] = []
@@ -160,8 +162,9 @@ def explain(
       pretune explain runs/my_search --top 3
     """
     from pretune.cli.display import display, plain_console
-    from pretune.inference.classifier import load_saved, matching_backbone
+    from pretune.inference.classifier import matching_backbone
     from pretune.inference.loaded import nearest_words
+    from pretune.inference.locating import load_saved
     from pretune.report.usage import word_table
 
     saved = load_saved(prompt)

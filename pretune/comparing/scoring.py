@@ -13,7 +13,8 @@ from pretune.config.definition import Definition
 from pretune.data.listing import Listing
 from pretune.data.selection import Selection
 from pretune.inference.assessment import select_test_images
-from pretune.inference.classifier import Classifier, load_saved
+from pretune.inference.classifier import Classifier
+from pretune.inference.locating import load_saved
 from pretune.observer import Observer
 from pretune.parts.core.registry import Registry
 from pretune.results import Predictions

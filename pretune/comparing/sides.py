@@ -96,7 +96,7 @@ class ComparedModel:
         """Return those that its runs were trained and scored in, as far as they are known."""
         if self.search:
             return {run.precision for run in self.runs if run.precision}
-        from pretune.inference.classifier import load_saved  # which imports torch, as only scoring needs to
+        from pretune.inference.locating import load_saved
 
         return {precision for path in self.prompt_paths() if (precision := load_saved(path).precisions.text)}
 

@@ -30,7 +30,8 @@ from pretune.export.configuration import (
 )
 from pretune.export.model import MODEL_FOLDER, write_model
 from pretune.export.onnx_model import ONNX_FOLDER, check_exportable, write_onnx
-from pretune.inference.classifier import candidate_names, load_saved, matching_backbone
+from pretune.inference.classifier import candidate_names, matching_backbone
+from pretune.inference.locating import load_saved
 from pretune.inference.predictions import false_alarm_rate
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer

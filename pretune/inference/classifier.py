@@ -1,11 +1,9 @@
-"""A prompt, from what the user typed, together with the backbone that it was learned on, wherever that is now."""
+"""A prompt together with the backbone that it was learned on, wherever that is now."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 import torch
 from PIL import Image
@@ -14,7 +12,7 @@ from torch import Tensor
 from pretune.backbone.compute import Compute, best_compute
 from pretune.backbone.image_tower import Clip
 from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone, load_encoder
-from pretune.backbone.names import BACKBONE_NAME, LOCAL, BackboneIdentity, Precisions
+from pretune.backbone.names import BACKBONE_NAME, LOCAL, BackboneIdentity
 from pretune.backbone.ready import ready_backbone
 from pretune.config.definition import Descriptions
 from pretune.data.classes import Classes, plain, tidy
@@ -22,8 +20,7 @@ from pretune.data.decoding import Decoded
 from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelRules
 from pretune.data.selection import unlabelled_warnings
-from pretune.decision.search import Search
-from pretune.errors import InputError, UnusableImageError, bullets
+from pretune.errors import InputError, UnusableImageError
 from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.features.reader import BATCH, Reader, View
@@ -38,47 +35,8 @@ from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.descriptions import USUAL_WEIGHT, reads_frozen_text_once_saved
 from pretune.paths import user_path
 from pretune.process import memory_limit
-from pretune.results import PROMPT_FILE
-from pretune.store.folder import RECORD_FILE, SearchFolder, parse_run
 
 _BATCHES_AT_ONCE = 4
-
-
-def load_saved(typed: str | Path, note: Callable[[str], None] = lambda text: None) -> Prompt:
-    """A run's folder stands for its prompt, and a search's for its best one."""
-    file = _find(user_path(typed), note)
-    prompt = Prompt.load(file)
-    return prompt if prompt.precisions.text else replace(prompt, precisions=Precisions(_recorded_precision(file)))
-
-
-def _recorded_precision(prompt: Path) -> str | None:
-    """A prompt may lie beside a record that names it. A run on several data sets has a folder for each."""
-    for folder in prompt.parents[:2]:
-        with suppress(OSError, InputError):  # a prompt is of use without any record
-            run = parse_run((folder / RECORD_FILE).read_bytes(), RECORD_FILE)
-            is_its_own = prompt.name == PROMPT_FILE and (folder == prompt.parent or prompt.parent.name in run.datasets)
-            return run.precision if is_its_own else None
-    return None
-
-
-def _find(path: Path, note: Callable[[str], None]) -> Path:
-    if not path.exists():
-        raise InputError(f"There is no prompt at {path}. Give a {PROMPT_FILE}, or the folder of a search or a run.")
-    if not path.is_dir():
-        return path
-    if SearchFolder.latest(path).manifest():
-        return winning_prompt(Search.open(path).with_a_winner(note))
-    if (path / PROMPT_FILE).is_file():
-        return path / PROMPT_FILE
-    raise InputError(f"{path} holds neither a {PROMPT_FILE} nor a search. Give a prompt, or the folder that it is in.")
-
-
-def winning_prompt(search: Search) -> Path:
-    path, winner = search.folder.path, search.required_winner()
-    if prompt := search.folder.prompt_path(winner):
-        return prompt
-    each = [str(search.folder.prompt_path(winner, name)) for name in winner.datasets]
-    raise InputError(f"{path} has a best prompt for each data set. Give one of them:{bullets(each)}")
 
 
 def matching_backbone(prompt: Prompt, given: str | None, observer: Observer) -> Backbone:

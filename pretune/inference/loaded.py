@@ -17,8 +17,9 @@ from pretune.config.definition import Descriptions
 from pretune.data.inspection import Picture, faults
 from pretune.errors import InputError, bullets
 from pretune.inference.assessment import Assessment, assess, select_test_images
-from pretune.inference.classifier import Classifier, candidate_names, load_saved
+from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.inputs import open_pictures
+from pretune.inference.locating import load_saved
 from pretune.inference.predictions import Prediction, PredictOptions, evaluation_definition, false_alarm_rate
 from pretune.observer import Observer
 from pretune.parts.core.part import Part

@@ -12,7 +12,8 @@ from pretune.data.sources import dataset_names
 from pretune.decision.groups import GroupSummary, Spread, spread
 from pretune.errors import cause_of
 from pretune.inference.assessment import assess, select_test_images
-from pretune.inference.classifier import Classifier, load_saved
+from pretune.inference.classifier import Classifier
+from pretune.inference.locating import load_saved
 from pretune.inference.predictions import evaluation_definition
 from pretune.observer import Observer
 from pretune.parts.core.parameter import Params

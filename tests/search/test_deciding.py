@@ -20,7 +20,7 @@ from pretune.backbone.names import Precisions
 from pretune.config.request import load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.inference.classifier import winning_prompt
+from pretune.inference.locating import winning_prompt
 from pretune.model.prompt import Prompt
 from pretune.search import driver, preparation
 from pretune.search.driver import Workshop
