@@ -37,7 +37,7 @@ from pretune.tracking.store import Store, check_own_store, connect, folder_uri, 
 from pretune.tracking.tracker import BufferedTracker
 from pretune.training.execution import Assignment, Executor, RunFailure, Workload
 from pretune.training.probe import WITHOUT_TRAINER
-from pretune.training.task import Tasks
+from pretune.training.task import Task, Tasks
 from pretune.training.workers import InProcessExecutor
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Workshop:
         finished = queue.finished
         self._observer.plan(finished, len(finished) + stage.counts.total(), [*first.definition.space.searched])
         for run in (run for run in stage.runs if run.role in WITHOUT_TRAINER):
-            queue.compute(run, partial(WITHOUT_TRAINER[run.role], tasks[run.drawn], first.compute, run.draw))
+            queue.compute(run, partial(self._computed, run, tasks[run.drawn], queue.search))
         in_process = InProcessExecutor(gpu=first.definition.settings.may_use_gpu)
         executor = self._executor if stage.needs_workers else self._cluster or in_process
         workloads = {Variant.of(first.definition.space.first_variant): first.workload(tasks)}
@@ -103,6 +103,13 @@ class Workshop:
             executor.run(queue, workloads)
             if not queue.awaited:
                 return
+
+    def _computed(self, run: Run, tasks: dict[str, Task], search: Search) -> dict[str, FullResult]:
+        sources, results = [each for each in search.runs if each.key in run.sources], {}
+        for name, task in tasks.items():
+            prompts = [Prompt.load(path) for each in sources if (path := search.folder.prompt_path(each, name))]
+            results[name] = WITHOUT_TRAINER[run.role](task, self._first.compute, run.seed, prompts)
+        return results
 
     def _workload(self, variant: Variant, draws: list[Draw]) -> Workload:
         inputs = self._inputs.of(variant)

@@ -16,10 +16,9 @@ from pretune.parts.core.parameter import Params
 from pretune.results import Balanced, Cost, Provenance, Score
 from pretune.store.folder import SearchFolder
 from pretune.store.guarding import is_in_use
-from pretune.store.run import Role, Run, fitted, label
+from pretune.store.run import SEARCH_ROLES, Run, fitted, label
 from pretune.tracking.tracker import BufferedTracker
 
-_ROLES: tuple[Role, ...] = ("baseline", "probe", "trial", "refit", "confirmation")
 _State = Literal["running", "stopped", "finished"]
 
 
@@ -284,7 +283,7 @@ class Status:
         left = runs_left(search)
         counts: dict[str, Counts] = {
             role: Counts(states[role, "complete"], states[role, "pruned"], states[role, "failed"], left[role])
-            for role in _ROLES
+            for role in SEARCH_ROLES
         }
         seconds = seconds_left(search, owed(search)) if left else 0
         state: _State = "stopped" if left else "finished"

@@ -57,7 +57,7 @@ from pretune.paths import partials_in, write_atomically
 from pretune.results import PROMPT_FILE, FullResult, Predictions
 from pretune.store.following import changed_content, changed_settings, continuation
 from pretune.store.manifest import Manifest
-from pretune.store.run import Run
+from pretune.store.run import SEARCH_ROLES, Run
 
 MANIFEST_FILE = "search.json"
 RECORD_FILE = "record.json"
@@ -72,7 +72,7 @@ KEPT_FILES = (RECORD_FILE, PROMPT_FILE, *PREDICTIONS_FILES, _HELD_OUT_FILE)
 """Those of a run that has ended."""
 _ROUNDS = "rounds"
 _CHECKPOINT = "checkpoint-{}.pt"
-_RUN_FOLDERS = ("baselines", "trials", "confirmations", "refits", "probes")
+_RUN_FOLDERS = [f"{role}s" for role in SEARCH_ROLES]
 _RUN_NUMBER = re.compile(r"[0-9]{4,}")
 _RECORD, _MANIFEST, _LISTING = TypeAdapter(Run), TypeAdapter(Manifest), TypeAdapter(Listing)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal
+from typing import Literal, get_args
 
 from pretune.data.draw import Draw, Shots
 from pretune.data.validation import VALIDATIONS
@@ -16,7 +16,8 @@ from pretune.results import EpochScore, Failure, FullResult, Result, mean_result
 PROBE: Params = {"method": "linear_probe"}
 OWN_TEMPLATE = "each data set's own"
 
-Role = Literal["trial", "baseline", "confirmation", "refit", "probe", "train"]
+Role = Literal["baseline", "probe", "trial", "refit", "confirmation", "train"]
+SEARCH_ROLES: list[Role] = [role for role in get_args(Role) if role != "train"]
 Proposer = Literal["random", "tpe", "enqueue"]
 State = Literal["running", "complete", "pruned", "failed"]
 

@@ -1,6 +1,6 @@
 """The obvious rival to a prompt: logistic regression on the same cached features, which ignores the class names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.features.logistic import fit_logistic, with_ones
+from pretune.model.prompt import Prompt
 from pretune.results import Balanced, FullResult, Predictions, objective, score
 from pretune.training.evaluator import evaluate_half
 from pretune.training.task import Split, Task, image_folds
@@ -41,12 +42,10 @@ def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
     return FullResult(scores[0], scores[1], best, weight.numel(), views, balanced, provenance, tested=tested)
 
 
-def fit_probes(tasks: Mapping[str, Task], compute: Compute, fold_seed: int) -> dict[str, FullResult]:
-    return {name: fit_probe(task, compute, fold_seed) for name, task in tasks.items()}
-
-
-WITHOUT_TRAINER = {"probe": fit_probes}
-"""By role, what computes the runs that need neither a `Trainer` nor a worker."""
+WITHOUT_TRAINER: dict[str, Callable[[Task, Compute, int, list[Prompt]], FullResult]] = {
+    "probe": lambda task, compute, seed, _: fit_probe(task, compute, seed),
+}
+"""By role, what computes the runs that need neither a `Trainer` nor a worker. Each gets its sources' prompts too."""
 
 
 def _path(task: Task, compute: Compute) -> Iterator[Tensor]:

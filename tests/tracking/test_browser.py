@@ -248,6 +248,7 @@ def test_the_link_lists_this_search_alone_best_first_with_telling_names_scores_a
 
 def test_back_and_reload_keep_the_columns_and_the_chart_of_every_run_with_base_new_and_h(page, link, ours):
     rows = page.open(link)
+    page.click("//button[.='Override saved view']")
     page.click(f"//a[starts-with(., '{WINNER}')]")
     page.click("//*[@role='tab'][.='Overview']")
     page.driver.back()
