@@ -67,7 +67,9 @@ def manifest(document: Document, presets: Callable[[], Iterable[Document]]) -> D
     spaces = document.get("spaces") or [{"parameters": parameters, "began": 0}]
 
     unvaried = document.get("unvaried", {})
-    unsourced = [each for each in presets() if each["source"] is None]
+    unsourced = [
+        each for each in presets() if "params" in each and not (each.get("sources") or each.get("source") is not None)
+    ]
     ran = _distinct(unvaried | _complete(each["params"]) for each in unsourced)
     defaults = [*map(_complete, document.get("defaults", []))] or [each for each in ran if _has_epochs(each)]
     has_presets = settings["sampler"] != "grid" and settings["select_on"] != "cross_validation"
@@ -99,7 +101,7 @@ def manifest(document: Document, presets: Callable[[], Iterable[Document]]) -> D
 
 
 def run(document: Document, datasets: list[str]) -> Document:
-    """A run gets no `basis`, since a search that stored it let nothing change that it depends on."""
+    """A run gets no `basis`. Its manifest gets one for all such runs when the search is resumed."""
     if document["format_version"] == FORMAT_VERSION:
         return document
     kept = {key: value for key, value in document.items() if key not in ("outcome", "datasets", "source")}

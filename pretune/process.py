@@ -1,4 +1,8 @@
-"""This process: the memory that it may use and keeps, and holding Ctrl-C back until a safe moment."""
+"""This process: the memory that it may use and keeps, and holding Ctrl-C back until a safe moment.
+
+In a container or a Slurm job, it may use less memory than the machine has. Ctrl-C in the middle of a call to MLflow
+would leave the database locked.
+"""
 
 import ctypes
 import os

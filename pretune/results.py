@@ -193,6 +193,15 @@ class Result:
     """After cross-validation, how many the prompt was fitted to."""
     learning_curve: list[CurvePoint] = field(default_factory=list)
 
+    @property
+    def validated(self) -> float:
+        """The objective without its tie-break."""
+        return round(self.objective, 2)
+
+    def on_test(self, metric: str) -> float | None:
+        """Return a metric's value on the test images. Without new classes, every metric is the balanced accuracy."""
+        return self.balanced.test if self.balanced else getattr(self.test, metric)
+
 
 @dataclass(frozen=True)
 class Predictions:

@@ -1,4 +1,4 @@
-"""A check of a device against the CPU, and its speed, as one Markdown table. It needs only torch and open_clip."""
+"""A check of a device against the CPU, and its speed. It needs only torch and open_clip, and downloads nothing."""
 
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """Whether a GPU can be used, where the frozen towers run, in which precision, and how their matrix products are done.
 
-The towers' matrix products.
-
 On x86, torch sends float32 products to MKL, which runs at about half of oneDNN's rate on AMD's processors.
 Nearly all of pretune's time goes into these products, so they are sent to oneDNN, which torch also ships.
 """

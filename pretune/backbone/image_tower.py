@@ -1,8 +1,7 @@
-"""The image tower. Frozen or with prompts, it is the source library's own module. With changes, it is pretune's.
+"""The image tower, and how a picture becomes its pixels.
 
-A plain Vision Transformer in pretune's own layers, which can start at any layer and take changed weights.
-
-It counts images by `shape[0]`, since `len` would fix their number in an ONNX export.
+Frozen or with prompts, it is the source library's own module. With changed weights, it is a plain Vision Transformer in
+pretune's own layers. That counts images by `shape[0]`, since `len` would fix their number in an ONNX export.
 """
 
 import math

@@ -141,17 +141,18 @@ class _Tally(Observer):
         if finished:
             self.stage(f"{len(finished)} of {runs} runs are done")
 
-    def update(self, record: Run) -> None:
-        key = (record.role, record.number)
+    def update(self, run: Run) -> None:
+        key = run.key
         self.runs.pop(key, None)  # the latest news goes last
-        self.runs[key], self.is_training = record, True
+        self.runs[key], self.is_training = run, True
         if self.forecast:
-            self.forecast.hear(record)
-        if record.epochs or record.state != "running":
+            self.forecast.hear(run)
+        if run.epochs or run.state != "running":
             shares = (
-                run.epochs / run.params.get("epochs", 1) if run.state == "running" else 1 for run in self.runs.values()
+                each.epochs / each.params.get("epochs", 1) if each.state == "running" else 1
+                for each in self.runs.values()
             )
-            self._advance(sum(shares), self.forecast.total if self.forecast else self.total, timed=record.epochs > 0)
+            self._advance(sum(shares), self.forecast.total if self.forecast else self.total, timed=run.epochs > 0)
 
     def close(self) -> None:
         pass

@@ -69,7 +69,7 @@ def search(
 
     console = plain_console(sys.stderr if as_json else sys.stdout)
     stored = Search.open(Path(result.out))
-    console.print("", *summary(stored, exhausted=result.exhausted), sep="")
+    console.print("", *summary(stored), sep="")
     console.print("", *_next_steps(result, definition, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -1,4 +1,7 @@
-"""The executor that trains on Ray, and each trial's share of it. Imports of Ray wait until its environment is set."""
+"""The executor that trains on Ray, and each trial's share of the nodes.
+
+Ray reads its environment only once, so its imports wait until that is set.
+"""
 
 import math
 from contextlib import ExitStack

@@ -42,7 +42,7 @@ def unequal_terms(a: ComparedModel, b: ComparedModel, ours: SideTest, theirs: Si
         )
     if not (a.search and b.search):
         return
-    shots = [side.runs[0].shots or search.settings.shots for side, search in ((a, a.search), (b, b.search))]
+    shots = [side.runs[0].shots for side in (a, b)]
     if shots[0] != shots[1]:
         yield f"They trained on different numbers of images a class: shots is {shots[0]} and {shots[1]}."
     trials = [len(ended_trials(search.runs)) for search in (a.search, b.search)]

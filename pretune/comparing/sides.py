@@ -79,7 +79,6 @@ class ComparedModel:
             run.draw: run
             for run in search.current
             if (run.role, run.source, run.state) == (winner.role, winner.source, "complete")
-            and run.draw is not None
             and run.params == winner.params
         }
 

@@ -55,6 +55,8 @@ class Stored:
         """Return all that it gives, or else only the settings that shape results."""
         settings, space = self.definition.settings, self.definition.space
         given = {key: value for key, value in settings.by_key().items() if value != DEFAULTS[key]}
+        if settings.protocol:  # which has a default of its own
+            given["views"] = settings.views
         if not whole:
             return {key: value for key, value in given.items() if SETTINGS[key].shapes_results}
         if settings.sampler == "grid":  # which counts its own
@@ -160,7 +162,7 @@ class _Resolution:
     def definition(self, name: str, stored: Definition | None) -> Definition:
         values, origins = self._values, self._origins
         descriptions = None if self._misread else self._descriptions(stored)
-        self._drop_idle()
+        self._drop_idle(is_on_stored=stored is not None)
         for key, value in values.items():
             is_checked = self._here or key not in ("data", "backbone")
             if is_checked and (problem := _value_problem(key, value, self._searching)):
@@ -202,7 +204,7 @@ class _Resolution:
             self._refuse("descriptions", str(error))
             return None
 
-    def _drop_idle(self) -> None:
+    def _drop_idle(self, *, is_on_stored: bool) -> None:
         """A parameter that a later layer has made idle is dropped. One that was given idle is a mistake."""
         values = self._values
         warms_up_only = {params.get("epochs") for params in self._space.corners()} - {None} == {1}
@@ -216,6 +218,9 @@ class _Resolution:
                     )
                 continue  # the zero-shot baseline uses it
             did_apply = name not in _space_of(self._stages[number], self._registry).idle()
+            if is_on_stored:  # whose values come from all the layers, the later ones too
+                deciding = map(key_of, {"method", *self._space.with_conditions([name])})
+                did_apply |= any(self._origins[key][0] > number for key in deciding if key in self._origins)
             if did_apply or (warms_up_only and "epochs" in needs.reads):
                 self.notes.append(f"{name} is dropped: it needs {needs.text}.")
             elif not self._misread & {"method", *map(key_of, needs.reads)}:

@@ -410,3 +410,10 @@ DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
 
 RETIRED = ("cuda_graphs", "resources.pack")
 """A file may still have these keys, which shaped no result."""
+
+_SEARCH_ONLY = "seeds trials enqueue equal_budget equal_time objective max_gflops sampler confirm distinct_leaders asha"
+
+
+def is_search_only(key: str) -> bool:
+    """Tell whether a setting means nothing to a single training."""
+    return key.partition(".")[0] in _SEARCH_ONLY.split()

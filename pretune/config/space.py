@@ -120,7 +120,7 @@ class Space:
     def part_by_part(self) -> Iterator[Params]:
         """Yield enough configurations to show each part with every choice and end of its own parameters."""
         parts = self.registry.parts
-        groups = (self._with_conditions([*part.parameters, *part.also_reads]) & self.searched.keys() for part in parts)
+        groups = (self.with_conditions([*part.parameters, *part.also_reads]) & self.searched.keys() for part in parts)
         listed = {name for part in parts for name, parameter in part.parameters.items() if parameter.listed}
         shown: set[tuple[object, ...]] = set()
         for varied in dict.fromkeys(map(frozenset, groups)):
@@ -192,7 +192,7 @@ class Space:
         given = {**self.fixed, **searched}
         return {name: given[name] for name in [*VARIED, *self.registry.parameters, *given] if name in given}
 
-    def _with_conditions(self, names: Iterable[str]) -> set[str]:
+    def with_conditions(self, names: Iterable[str]) -> set[str]:
         """Return these parameters and all that decide whether they apply."""
         found = set(names)
         for name, parameter in reversed(self.registry.parameters.items()):

@@ -1,4 +1,8 @@
-"""Making the splits that data lacks, and the few-shot draw."""
+"""Making the splits that data lacks, and the few-shot draw.
+
+The cut depends on the names of the files and their groups alone. The draw picks the same images as CoOp's (Zhou et al.,
+2022) for the same seed.
+"""
 
 import random
 from collections import Counter, defaultdict

@@ -1,4 +1,8 @@
-"""Opening images and videos before any is used: which are broken, which are the same, and what range they have."""
+"""Opening images and videos before any is used: which are broken, which are the same, and what range they have.
+
+Videos need PyAV, which is optional. The range of images with more than 8 bits is measured so that neither stuck pixels
+nor a few odd images move it.
+"""
 
 import hashlib
 import io

@@ -28,7 +28,10 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
 def load_digits() -> Dataset:
-    """Cut each class 50/20/30, the same way for every seed, and keep the first test images."""
+    """Return scikit-learn's 8 x 8 handwritten digits (Alpaydin and Kaynak, 1998), which need no download.
+
+    Each class is cut 50/20/30, the same way for every seed, and the first test images are kept.
+    """
     from PIL import Image
     from sklearn import datasets
 

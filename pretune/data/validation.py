@@ -1,4 +1,4 @@
-"""What a search's choices are made on. Each value of `select_on` is a class here, and no other module names one."""
+"""What a search's choices are made on. Each value of `select_on` is a class here, and nothing else branches on it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -108,5 +108,9 @@ class NoChoice(Validation):
     chooses = False
 
 
-VALIDATIONS = {each.name: each for each in (Validation(), *(kind() for kind in Validation.__subclasses__()))}
+def _with_subclasses(kind: type[Validation]) -> list[type[Validation]]:
+    return [kind, *(each for subclass in kind.__subclasses__() for each in _with_subclasses(subclass))]
+
+
+VALIDATIONS = {kind.name: kind() for kind in _with_subclasses(Validation)}
 """By the value of `select_on`."""

@@ -1,4 +1,7 @@
-"""Runs, grouped by configuration: which lead, what their reruns establish, and each group's figures over its seeds."""
+"""Runs, grouped by configuration: which lead, what their reruns establish, and each group's figures over its seeds.
+
+The runs alone say what is confirmed: no setting puts finished ones aside.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -38,11 +41,11 @@ def leaders_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
     return leaders
 
 
-def confirmation_runs(records: list[Run]) -> list[Run]:
+def confirmation_runs(runs: list[Run]) -> list[Run]:
     """Return them in the order in which they were planned, less those of a trial that was deleted or replaced."""
-    trials = {trial.number: trial.params for trial in ranked(records)}
-    runs = sorted((record for record in records if record.role == "confirmation"), key=lambda run: run.number)
-    return [run for run in runs if run.source is None or (run.source in trials and run.params == trials[run.source])]
+    trials = {trial.number: trial.params for trial in ranked(runs)}
+    reruns = sorted((run for run in runs if run.role == "confirmation"), key=lambda run: run.number)
+    return [run for run in reruns if run.source is None or run.params == trials.get(run.source)]
 
 
 def seeds_begun(runs: list[Run]) -> int:
@@ -54,12 +57,12 @@ def is_among(trial: Run, runs: list[Run]) -> bool:
     return any(run.params == trial.params for run in runs)
 
 
-def finished_confirmation(records: list[Run], leaders: list[Run]) -> list[list[Run]]:
+def finished_confirmation(every: list[Run], leaders: list[Run]) -> list[list[Run]]:
     """Return each configuration's runs, as of the latest point at which all had ended on the same seeds.
 
     So more seeds or new leaders count once they are through, and until then the earlier result stands.
     """
-    runs, trials = confirmation_runs(records), ranked(records)
+    runs, trials = confirmation_runs(every), ranked(every)
     while runs:
         groups = _on_every_seed(runs, leaders)
         if groups and any(is_among(trial, group[:1]) for trial in trials for group in groups):
@@ -251,7 +254,7 @@ def summary_of(group: RunGroup) -> GroupSummary:
         None if group.kind == "zeroshot" else group.ended[0].shots,
         len(runs),
         len(group.ended) - len(runs),
-        spread([round(result.objective, 2) for result in results]),
+        spread([result.validated for result in results]),
         figures_of(results) if datasets else _on_one_dataset(results),
         datasets,
         mean_accuracy([each.h_of_means for each in datasets.values()]),

@@ -101,6 +101,8 @@ class Search:
     @cached_property
     def planned(self) -> int:
         """How many trials there will be in the end. For a budget of time, that is an estimate."""
+        if self.manifest.is_sampler_spent:
+            return sum(run.role == "trial" for run in self.runs)
         if self.settings.equal_time:
             return Budget(self.settings, self.space, self.runs).planned()
         return self.manifest.planned
@@ -174,12 +176,19 @@ class Search:
         if not self.settings.chooses:
             kind = "a list of shots" if self.settings.validation.chooses else f"select_on: {self.settings.select_on}"
             return f"{name} is a grid with {kind}, and has no winner. Each cell's prompt is under trials."
+        if self.is_all_ruled_out and len(ended_trials(self.runs)) >= self.planned:
+            remedy = "Add cheaper choices to the space, or raise the limit in another --out."
+            return f"Every trial is above max_gflops. {remedy}"
         if self.best and any(
             (each.role, each.source) == ("refit", self.best.number) and each.error for each in self.runs
         ):
             return f"{name} has no winner: its best trial failed in its refit. Run it again with confirm: true."
         lack = "refit of its best trial" if self.best else "complete trial"
         return f"{name} has no {lack} yet, and so no winner. Run it again to finish it."
+
+    @property
+    def is_all_ruled_out(self) -> bool:
+        return {trial.is_ruled_out for trial in ended_trials(self.runs)} == {True}
 
     @property
     def is_exhausted(self) -> bool:

@@ -81,10 +81,11 @@ def verdict_of(
     rivals = [each for each in others if each.runs and (each.kind != "trial" or each.title or each is runner_up)]
     results = [run.result for run in best.runs if run.result]
     metric = cast(Metric, "balanced" if any(each.balanced for each in results) else objective)
-    tested, confirmed = _tested(best.runs[0], metric) is not None, len(best.ended) > 1
+    tested, confirmed = results[0].on_test(metric) is not None, len(best.ended) > 1
 
     def figure(run: Run) -> float:
-        return _tested(run, metric) or 0 if tested else _validated(run)
+        assert run.result
+        return run.result.on_test(metric) or 0 if tested else run.result.validated
 
     def against(rival: RunGroup) -> Rivalry | None:
         by_draw = {run.draw: run for run in rival.runs}
@@ -128,8 +129,8 @@ def standing_trial(runs: list[Run], folder: SearchFolder, listings: dict[str, Li
         for name, listing in listings.items():
             ours, theirs = (folder.held_out(run, name).take(range(len(listing.pool))) for run in (trial, rival))
             datasets.append(Paired(listing.only_pool, [ours], [theirs]))
-        found = compare(datasets, "balanced", mcnemar=True)
-        return found.difference > 0 and not found.within_noise
+        found = compare(datasets, "balanced", mcnemar=True) if datasets else None
+        return found is not None and found.difference > 0 and not found.within_noise
 
     return first and next(trial for trial in trials if trial is first or leads(trial, first))
 
@@ -143,13 +144,3 @@ def paired(pairs: list[tuple[Run, Run]], folder: SearchFolder, listings: dict[st
         if len(found) == 2 * len(pairs):
             datasets[name] = Paired(listing, found[::2], found[1::2])
     return datasets
-
-
-def _tested(run: Run, metric: Metric) -> float | None:
-    assert run.result
-    return run.result.balanced.test if run.result.balanced else getattr(run.result.test, metric)
-
-
-def _validated(run: Run) -> float:
-    assert run.result
-    return round(run.result.objective, 2)

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from pretune.config.definition import DESCRIPTIONS_FILE, Descriptions
-from pretune.config.settings import SETTINGS
+from pretune.config.settings import SETTINGS, is_search_only
 from pretune.data.sources import dataset_names, is_path
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
@@ -30,26 +30,7 @@ PLUGINS_FOLDER = "plugins"
 
 CONFIG_FILE = "config.yaml"
 # All other settings are kept, so that one which is added later is not lost.
-_SEARCH_ONLY = {
-    "seeds",
-    "trials",
-    "enqueue",
-    "equal_budget",
-    "equal_time",
-    "objective",
-    "max_gflops",
-    "sampler",
-    "select_on",
-    "confirm",
-    "distinct_leaders",
-    "asha",
-    "resources",
-    "concurrency",
-    "time_limit",
-    "device",
-    "share_passes",
-    "storage",
-}
+_OF_THE_MACHINE = ("resources", "concurrency", "time_limit", "device", "share_passes", "storage")
 
 
 @dataclass(frozen=True)
@@ -157,7 +138,7 @@ def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[st
     settings = {
         key: getattr(search.settings, each.attribute)
         for key, each in SETTINGS.items()
-        if key.partition(".")[0] not in _SEARCH_ONLY
+        if not is_search_only(key) and key.partition(".")[0] not in _OF_THE_MACHINE
     }
     columns = {key.partition(".")[2]: settings.pop(key) for key in [*settings] if key.startswith("columns.")}
     settings["columns"] = _given(columns) or None
@@ -189,10 +170,10 @@ def carry_descriptions(search: Search, folder: Path, lacking: Callable[[str], No
     lacking(f"The file {place} is gone or has changed since the search. Restore it, and export again.")
 
 
-def may_have_shared_passes(search: Search, record: Run) -> bool:
+def may_have_shared_passes(search: Search, winner: Run) -> bool:
     """Tell whether another run trained at the same time and could join this one, which changes the rounding."""
     settings = search.settings
-    if settings.validation.makes_classifier and record.result and record.result.provenance.device == "cpu":
+    if settings.validation.makes_classifier and winner.result and winner.result.provenance.device == "cpu":
         return False  # its own folds fill the pass
 
     def can_share(run: Run) -> bool:
@@ -201,9 +182,9 @@ def may_have_shared_passes(search: Search, record: Run) -> bool:
             settings.lets_share(is_sampled=bool(run.proposer)) and BUILT_IN.knows(params) and BUILT_IN.can_share(params)
         )
 
-    others = (run for run in search.runs if run is not record and run.role != "probe")
-    beside = (run for run in others if run.started < record.ended and record.started < (run.ended or math.inf))
-    return can_share(record) and any(map(can_share, beside))
+    others = (run for run in search.runs if run is not winner and run.role != "probe")
+    beside = (run for run in others if run.started < winner.ended and winner.started < (run.ended or math.inf))
+    return can_share(winner) and any(map(can_share, beside))
 
 
 def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:

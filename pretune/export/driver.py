@@ -48,77 +48,6 @@ from pretune.store.folder import SearchFolder, check_outside_runs
 from pretune.store.run import label
 
 
-@contextmanager
-def replacing(out: Path, expected: Collection[str], backbone: str) -> Iterator[Path]:
-    """Yield an empty folder, whose entries then move to `out`. The expected ones are checked before the work.
-
-    The `backbone` may be the copy in an earlier export, which then has to stay.
-    """
-    inputs = [Path(backbone.removeprefix(LOCAL))] if backbone.startswith(LOCAL) else []
-    receipt = Receipt("export", out, inputs)
-    check_outside_runs(out)
-    _replaceable(receipt, expected)
-    with SearchFolder(out).locked():
-        work = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
-        new, old = work / "new", work / "old"
-        try:
-            new.mkdir()
-            old.mkdir()
-            yield new
-            _swap(receipt, new, old)
-            shutil.rmtree(old)
-        finally:
-            shutil.rmtree(new, ignore_errors=True)
-            for folder in (old, work):
-                with suppress(OSError):  # what could not be moved back stays
-                    folder.rmdir()
-
-
-def _swap(receipt: Receipt, new: Path, old: Path) -> None:
-    out, names = receipt.folder, sorted(entry.name for entry in new.iterdir())
-    earlier = _replaceable(receipt, names)
-    with ExitStack() as undo:
-        with receipt.moving_in(new):
-            for origin, target, moving in ((out, old, earlier), (new, out, names)):
-                for name in moving:
-                    undo.callback(_move_back, origin / name, target / name)
-                    (origin / name).rename(target / name)
-        undo.pop_all()
-
-
-def _move_back(origin: Path, target: Path) -> None:
-    if not origin.exists():
-        target.rename(origin)
-
-
-def _replaceable(receipt: Receipt, names: Iterable[str]) -> list[str]:
-    """Return the entries that must give way, each as a whole."""
-    earlier = (PurePosixPath(path).parts[0] for path in receipt.names())
-    return receipt.check([*names, *earlier])
-
-
-def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
-    try:
-        load_definition(None, {"data": choice.data}, searching=False)
-    except InputError as error:
-        raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
-    observer.stage(f"Comparing {choice.data} with the search's images")
-    if not drawn_again(search, choice.dataset, choice.data, [choice.run.drawn]):
-        raise InputError(
-            f"{choice.data} does not hold the images that the search had. Say where those are: --data D. To train on "
-            "other images, export without --refit and --data, and give them to pretune train --config."
-        )
-
-
-def _refitted(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
-    """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
-    with tempfile.TemporaryDirectory() as folder:
-        definition = load_definition(config, {as_setting("device"): device} if device else {}, searching=False)
-        trial = train(definition, Path(folder), None, observer)
-        assert trial.prompt
-        return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial
-
-
 @dataclass(frozen=True)
 class Export:
     """What an export wrote, and the exported prompt's scores. After `--refit`, those are the refit's."""
@@ -268,3 +197,74 @@ def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: O
         observer.stage("Bundling the backbone")
         bundle_backbone(backbone, prompt.names, copy)
     return backbone
+
+
+@contextmanager
+def replacing(out: Path, expected: Collection[str], backbone: str) -> Iterator[Path]:
+    """Yield an empty folder, whose entries then move to `out`. The expected ones are checked before the work.
+
+    The `backbone` may be the copy in an earlier export, which then has to stay.
+    """
+    inputs = [Path(backbone.removeprefix(LOCAL))] if backbone.startswith(LOCAL) else []
+    receipt = Receipt("export", out, inputs)
+    check_outside_runs(out)
+    _replaceable(receipt, expected)
+    with SearchFolder(out).locked():
+        work = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
+        new, old = work / "new", work / "old"
+        try:
+            new.mkdir()
+            old.mkdir()
+            yield new
+            _swap(receipt, new, old)
+            shutil.rmtree(old)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+            for folder in (old, work):
+                with suppress(OSError):  # what could not be moved back stays
+                    folder.rmdir()
+
+
+def _swap(receipt: Receipt, new: Path, old: Path) -> None:
+    out, names = receipt.folder, sorted(entry.name for entry in new.iterdir())
+    earlier = _replaceable(receipt, names)
+    with ExitStack() as undo:
+        with receipt.moving_in(new):
+            for origin, target, moving in ((out, old, earlier), (new, out, names)):
+                for name in moving:
+                    undo.callback(_move_back, origin / name, target / name)
+                    (origin / name).rename(target / name)
+        undo.pop_all()
+
+
+def _move_back(origin: Path, target: Path) -> None:
+    if not origin.exists():
+        target.rename(origin)
+
+
+def _replaceable(receipt: Receipt, names: Iterable[str]) -> list[str]:
+    """Return the entries that must give way, each as a whole."""
+    earlier = (PurePosixPath(path).parts[0] for path in receipt.names())
+    return receipt.check([*names, *earlier])
+
+
+def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
+    try:
+        load_definition(None, {"data": choice.data}, searching=False)
+    except InputError as error:
+        raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
+    observer.stage(f"Comparing {choice.data} with the search's images")
+    if not drawn_again(search, choice.dataset, choice.data, [choice.run.drawn]):
+        raise InputError(
+            f"{choice.data} does not hold the images that the search had. Say where those are: --data D. To train on "
+            "other images, export without --refit and --data, and give them to pretune train --config."
+        )
+
+
+def _refitted(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
+    """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
+    with tempfile.TemporaryDirectory() as folder:
+        definition = load_definition(config, {as_setting("device"): device} if device else {}, searching=False)
+        trial = train(definition, Path(folder), None, observer)
+        assert trial.prompt
+        return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial

@@ -1,8 +1,7 @@
-"""Images in the forms that prompts take them in. The large forms are files in the cache, and are mapped.
+"""Images in the forms that prompts take them in.
 
-Pixels and hidden states, which are too large for memory. Each is a file in the cache, and is mapped when it is read.
-
-So all the trials on a machine share one copy, in the system's page cache, and the system drops what does not fit.
+Pixels and hidden states are too large for memory, so each is a file in the cache that is mapped when it is read. All
+the trials on a machine then share one copy in the system's page cache, and the system drops what does not fit.
 """
 
 import math

@@ -164,7 +164,7 @@ class Prompt:
     @property
     def member(self) -> Member:
         if self.members[1:]:
-            raise InputError(f"This prompt averages {len(self.members)} others. Use the pretune that wrote it.")
+            raise InputError(f"This prompt averages {len(self.members)} others, which needs a newer pretune. Upgrade.")
         return self.members[0]
 
     @property

@@ -103,7 +103,7 @@ def _run_row(run: Run, search: Search) -> _Row:
         "error": run.error,
     }
     if result := run.result:
-        row |= {"objective": round(result.objective, 2), "trainable_parameters": result.trainable_parameters}
+        row |= {"objective": result.validated, "trainable_parameters": result.trainable_parameters}
         row |= asdict(result.cost) if result.cost else {}
     return row | _scores(result)
 

@@ -24,17 +24,17 @@ from pretune.report.runs import (
     whole_space,
 )
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, printable, standings_sheet, table
-from pretune.store.run import Run, brief, fitted, ranked, settings_text
+from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5
 _HALVES = (">Test\nBase", ">Test\nNew", ">Test\nH", ">Test\nAll")
 _ALL_CLASSES = (">Test\nbalanced", ">Test\naccuracy")
 
 
-def summary(search: Search, *, exhausted: bool = False) -> Iterator[RenderableType]:
+def summary(search: Search) -> Iterator[RenderableType]:
     verdict, space = search.verdict, whole_space(search)
     yield terminal_table(datasets_sheet(search.table, space)) if search.table else _leaders(search, space)
-    yield _paragraph([*_remarks(search, exhausted), *wording.stamp(search)])
+    yield _paragraph([*_remarks(search), *wording.stamp(search)])
     if search.settings.equal_budget:
         yield _paragraph([arms_caption(search), ""])
         yield _narrow_table(arms_sheet(search))
@@ -109,11 +109,13 @@ def _scores(run: Run, search: Search) -> tuple[float | None, ...]:
     return objective(run), result.test.base, result.test.new, result.test.h, result.test.all
 
 
-def _remarks(search: Search, exhausted: bool) -> Iterator[str]:
-    yield f"Trials: {states_text(search)}." + (" Every configuration in the space has run." if exhausted else "")
+def _remarks(search: Search) -> Iterator[str]:
+    yield f"Trials: {states_text(search)}." + (
+        " Every configuration in the space has run." if search.is_exhausted else ""
+    )
     if is_edited(search):
         yield f"They are from {len(search.manifest.spaces)} versions of the space, which the report lists."
-    for role in ("baseline", "trial", "refit", "confirmation"):
+    for role in SEARCH_ROLES:
         for failed in [run for run in _ended(search, role) if state_of(run) == "failed"][:1]:
             yield f"{_label(failed).capitalize()} failed. {failed.error}"
     yield from ruled_out_remarks(search)

@@ -7,7 +7,6 @@ from typing import Any, TypeGuard, cast
 from pretune.config.settings import Settings
 from pretune.config.space import Choice, Dimension, Range, Space
 from pretune.decision.budget import rung_objectives
-from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
 from pretune.decision.verdict import Metric
 from pretune.errors import some
@@ -15,7 +14,7 @@ from pretune.kinds import Value, spell
 from pretune.parts.core.parameter import Params
 from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES
 from pretune.report.sheets import Cell, Number
-from pretune.store.run import Run, brief, ended_trials, fitted, settings_text, subject
+from pretune.store.run import Run, brief, fitted, settings_text, subject
 
 RULED_OUT = "ruled out"
 STATES = ("complete", "pruned", "failed", RULED_OUT, "running")
@@ -29,16 +28,13 @@ def baselines(search: Search, *, zero_shot: bool) -> list[Run]:
 def objective(run: Run) -> float:
     """Return the validation score that a run is ranked by, without its tie-break."""
     assert run.result
-    return round(run.result.objective, 2)
+    return run.result.validated
 
 
 def tested(run: Run, search: Search) -> float | None:
     """Return the objective's counterpart on test images. A trial that ran on folds has its refit's, if any."""
     whole = fitted(run, search.runs)
-    if not (whole and whole.result):
-        return None
-    result = whole.result
-    return result.balanced.test if result.balanced else getattr(result.test, search.settings.objective)
+    return whole.result.on_test(search.settings.objective) if whole and whole.result else None
 
 
 def merit(run: Run, settings: Settings) -> tuple[int, int, float]:
@@ -92,22 +88,12 @@ def ruled_out_standings(search: Search) -> list[str]:
     return [each.name for each in empty if any(each.params == run.params for run in runs)]
 
 
-def is_all_ruled_out(search: Search) -> bool:
-    return {*count_states(ended_trials(search.runs))} == {RULED_OUT}
-
-
-def why_no_winner(search: Search) -> str:
-    if is_all_ruled_out(search) and not what_is_lacking(search):
-        return "Every trial is above max_gflops. Add cheaper choices to the space, or raise the limit in another --out."
-    return search.why_no_winner()
-
-
 def _ruled_out(search: Search) -> list[Run]:
     return [run for run in search.current if state_of(run) == RULED_OUT]
 
 
 def value_cell(value: Value | None) -> Cell:
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if is_number(value):
         return Number(value, brief(value))
     return None if value is None else spell(value)
 

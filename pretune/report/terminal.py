@@ -1,4 +1,7 @@
-"""What `data`, `predict` and `compare` print. None of it waits for torch."""
+"""What `data`, `predict` and `compare` print. None of it waits for torch.
+
+Every form of predictions but the table writes each row as soon as it has it.
+"""
 
 import csv
 import heapq

@@ -6,168 +6,37 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pretune.cache import cache_in_use
 from pretune.cluster.connecting import check_address
 from pretune.cluster.executor import RayExecutor
 from pretune.config.definition import Definition
 from pretune.config.keys import apart_from
-from pretune.data.draw import Draw
-from pretune.decision.plan import Stage, owed, runs_left
+from pretune.config.settings import is_search_only
+from pretune.decision.plan import owed, runs_left
 from pretune.decision.search import Search
 from pretune.errors import InputError, cause_of
-from pretune.features.needs import Variant
 from pretune.kinds import spell
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.ownership import Receipt
 from pretune.paths import user_path
 from pretune.results import PROMPT_FILE, DivergedError, FullResult
-from pretune.search.preparation import Inputs, VariantInputs, announce_device
+from pretune.search.preparation import Inputs, announce_device
 from pretune.search.queue import SearchQueue
 from pretune.search.resolving import Place, is_winner_damaged
 from pretune.search.views import RunResult, SearchResult
+from pretune.search.workshop import Workshop
 from pretune.store.folder import LOG_FILE, RECORD_FILE, SearchFolder, check_outside_runs, parse_run, run_json
 from pretune.store.run import Run, subject
 from pretune.tracking.runs import create_run, describe, log_run
 from pretune.tracking.store import Store, check_own_store, connect, folder_uri, without_password
 from pretune.tracking.tracker import BufferedTracker
-from pretune.training.execution import Assignment, Executor, RunFailure, Workload
-from pretune.training.probe import WITHOUT_TRAINER
-from pretune.training.task import Task, Tasks
+from pretune.training.execution import Assignment, Executor, RunFailure
 from pretune.training.workers import InProcessExecutor
-
-if TYPE_CHECKING:
-    from pretune.cluster.extraction import ClusterExtractors
-
-
-_UNLOGGED = ("objective", "max_gflops", "sampler", "asha", "seeds", "distinct_leaders")
-
-
-class Workshop:
-    """It knows nothing of what a stage is for."""
-
-    def __init__(
-        self, inputs: Inputs, observer: Observer, executor: Executor, cluster: "RayExecutor | None" = None
-    ) -> None:
-        """With a `cluster`, this process neither encodes nor trains."""
-        self._inputs, self._first = inputs, inputs.first
-        self._observer, self._executor, self._cluster = observer, executor, cluster
-        self._extractors: dict[VariantInputs, ClusterExtractors] = {}
-
-    def in_one_precision(self, search: Search) -> Search:
-        """Hold the whole search to one precision, since scores in another would not compare."""
-        first, provenance = self._first, search.manifest.provenance
-        earlier = provenance.precision or next((run.precision for run in search.runs if run.precision), None)
-        precision = earlier or (self._extractors_of(first) if self._cluster else first).compute.precision
-        if precision != first.compute.precision and not self._cluster:
-            self._observer.note(
-                f"This search has runs in {precision}, and goes on in it so that they compare. That may be slower "
-                f"here than {first.compute.precision}, in which a search with another --out would run."
-            )
-        if search.runs and not earlier and not search.settings.precision:
-            self._observer.note(
-                f"This search's earlier runs do not name their precision, and any further ones are in {precision}. "
-                "If only some of them had a GPU, they do not compare exactly."
-            )
-        first.fix_precision(precision)
-        if search.runs:
-            return search
-        provenance = replace(provenance, precision=precision, image_precision=first.compute.precisions.image)
-        return search.with_manifest(replace(search.manifest, provenance=provenance))
-
-    def encode(self, draws: list[Draw], inputs: VariantInputs | None = None) -> Tasks:
-        inputs = inputs or self._first
-        if not self._cluster:
-            return inputs.tasks(draws)
-        tasks = inputs.tasks(draws, self._extractors_of(inputs))
-        self._extractors_of(inputs).release()
-        return tasks
-
-    def do(self, stage: Stage, queue: SearchQueue) -> None:
-        """Return once the queue, which has begun the stage, has nothing more to start."""
-        first, tasks = self._first, self.encode(stage.draws)
-        finished = queue.finished
-        self._observer.plan(finished, len(finished) + stage.counts.total(), [*first.definition.space.searched])
-        for run in (run for run in stage.runs if run.role in WITHOUT_TRAINER):
-            queue.compute(run, partial(self._computed, run, tasks[run.drawn], queue.search))
-        in_process = InProcessExecutor(gpu=first.definition.settings.may_use_gpu)
-        executor = self._executor if stage.needs_workers else self._cluster or in_process
-        workloads = {Variant.of(first.definition.space.first_variant): first.workload(tasks)}
-        while queue.has_more:
-            workloads |= {each: self._workload(each, stage.draws) for each in queue.awaited if each not in workloads}
-            queue.encoded = {*workloads}
-            executor.run(queue, workloads)
-            if not queue.awaited:
-                return
-
-    def _computed(self, run: Run, tasks: dict[str, Task], search: Search) -> dict[str, FullResult]:
-        sources, results = [each for each in search.runs if each.key in run.sources], {}
-        for name, task in tasks.items():
-            prompts = [Prompt.load(path) for each in sources if (path := search.folder.prompt_path(each, name))]
-            results[name] = WITHOUT_TRAINER[run.role](task, self._first.compute, run.seed, prompts)
-        return results
-
-    def _workload(self, variant: Variant, draws: list[Draw]) -> Workload:
-        inputs = self._inputs.of(variant)
-        return inputs.workload(self.encode(draws, inputs))
-
-    def _extractors_of(self, inputs: VariantInputs) -> "ClusterExtractors":
-        assert self._cluster
-        if inputs not in self._extractors:
-            self._extractors[inputs] = self._cluster.extractors(inputs.backbone.image, inputs.definition.settings)
-        return self._extractors[inputs]
-
-
-@dataclass(frozen=True)
-class TrainingFolder(SearchFolder):
-    """It holds one record and one prompt, and no manifest."""
-
-    @classmethod
-    def checked(cls, path: Path) -> Self:
-        folder = cls(path)
-        if folder.manifest():
-            raise InputError(f"{path} holds a search, whose best prompt it stands for. Use another --out.")
-        check_outside_runs(path)
-        folder._receipt.check_files([PROMPT_FILE, RECORD_FILE])
-        return folder
-
-    def save(self, run: Run, results: Mapping[str, FullResult] = {}) -> None:
-        if run.error:
-            raise DivergedError(run.error)
-        for result in results.values():
-            assert result.prompt
-            self._receipt.replace_files({PROMPT_FILE: result.prompt, RECORD_FILE: run_json(run)})
-
-    @cached_property
-    def _receipt(self) -> Receipt:
-        return Receipt("train", self.path, recognise=_described_by_the_record)
-
-
-class TrainingQueue(SearchQueue):
-    """It raises whatever breaks its run off."""
-
-    def lose(self, assignment: Assignment, failure: RunFailure) -> None:
-        assert failure.cause
-        raise failure.cause
-
-
-def _described_by_the_record(folder: Path) -> list[Path]:
-    """Recognise a run that has no receipt. Its prompt has its record's parameters."""
-    prompt, record_file = folder / PROMPT_FILE, folder / RECORD_FILE
-    try:
-        run = parse_run(record_file.read_bytes(), RECORD_FILE)
-    except (InputError, OSError):
-        return []
-    if run.role != "train" or not run.result:
-        return []
-    with suppress(InputError):
-        if Prompt.load(prompt).params == run.params | run.result.chosen:
-            return [prompt, record_file]
-    return [record_file]
 
 
 def search(
@@ -203,7 +72,10 @@ def search(
         with tracker.following(lambda: queue.search) as open_mlflow:
             _run(queue, workshop, observer, open_mlflow)
         _note_extent(begun, queue, observer, is_resumed=is_resumed)
-        if is_winner_damaged(ended := queue.search):
+        ended = queue.search
+        if runs_left(ended)["trial"] and ended.settings.sampler != "grid" and not queue.sampling.remaining:
+            place.save(ended := ended.with_manifest(replace(ended.manifest, is_sampler_spent=True)))
+        if is_winner_damaged(ended):
             raise InputError(f"The winner's prompt in {path} is damaged. The same command trains that run again.")
     return SearchResult.of(ended, tracker)
 
@@ -267,7 +139,7 @@ def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_re
 
 def _logged(store: Store, training: Search, run: Run, observer: Observer) -> str | None:
     manifest, run_id = training.manifest, None
-    settings = {key: value for key, value in manifest.shaping_settings.items() if not key.startswith(_UNLOGGED)}
+    settings = {key: value for key, value in manifest.shaping_settings.items() if not is_search_only(key)}
     try:
         run_id = create_run(store, run, subject(run), {})
         describe(store, run_id, training.definition.as_document(), manifest, apart_from(run.params, settings))
@@ -289,3 +161,51 @@ def _naming_a_full_disk(path: Path) -> Iterator[None]:
             f"The disk of {path}, or that of the temporary folder, is full. Make room, and the same command "
             "resumes. Finished trials are saved."
         ) from error
+
+
+@dataclass(frozen=True)
+class TrainingFolder(SearchFolder):
+    """The folder of one training. It gets a record and a prompt only if that completes, and no manifest."""
+
+    @classmethod
+    def checked(cls, path: Path) -> Self:
+        folder = cls(path)
+        if folder.manifest():
+            raise InputError(f"{path} holds a search, whose best prompt it stands for. Use another --out.")
+        check_outside_runs(path)
+        folder._receipt.check_files([PROMPT_FILE, RECORD_FILE])
+        return folder
+
+    def save(self, run: Run, results: Mapping[str, FullResult] = {}) -> None:
+        if run.error:
+            raise DivergedError(run.error)
+        for result in results.values():
+            assert result.prompt
+            self._receipt.replace_files({PROMPT_FILE: result.prompt, RECORD_FILE: run_json(run)})
+
+    @cached_property
+    def _receipt(self) -> Receipt:
+        return Receipt("train", self.path, recognise=_described_by_the_record)
+
+
+class TrainingQueue(SearchQueue):
+    """The queue of one training, which raises whatever breaks its run off."""
+
+    def lose(self, assignment: Assignment, failure: RunFailure) -> None:
+        assert failure.cause
+        raise failure.cause
+
+
+def _described_by_the_record(folder: Path) -> list[Path]:
+    """Recognise a run that has no receipt. Its prompt has its record's parameters."""
+    prompt, record_file = folder / PROMPT_FILE, folder / RECORD_FILE
+    try:
+        run = parse_run(record_file.read_bytes(), RECORD_FILE)
+    except (InputError, OSError):
+        return []
+    if run.role != "train" or not run.result:
+        return []
+    with suppress(InputError):
+        if Prompt.load(prompt).params == run.params | run.result.chosen:
+            return [prompt, record_file]
+    return [record_file]

@@ -422,6 +422,8 @@ def _known(backbone: Backbone) -> _Known:
 def _with_backbones(definition: Definition, names: Iterable[str]) -> Definition:
     space = replace(definition.space, searched=definition.space.searched | {"backbone": Choice(tuple(names))})
     if definition.settings.sampler != "grid":
-        return replace(definition, space=space)
+        given = definition.settings.enqueue or []
+        enqueue = [each for each in given if "backbone" not in each or space.holds("backbone", each["backbone"])]
+        return replace(definition, space=space, settings=replace(definition.settings, enqueue=enqueue or None))
     trials = len(definition.settings.draws) * space.count(definition.settings.trials)
     return replace(definition, space=space, settings=replace(definition.settings, trials=trials))

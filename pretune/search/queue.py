@@ -121,7 +121,9 @@ class SearchQueue:
 
     def compute(self, run: Run, results_of: Callable[[], Mapping[str, FullResult]]) -> None:
         """Do a run that has no epochs and needs no executor."""
-        run, results = self._begun(run), results_of()
+        run = self._begun(run)
+        results = results_of()
+        self._folder.save(run)  # first, so that a kill never leaves files without a record
         mean = mean_result([*results.values()])
         self._finish(replace(run, curve=[EpochScore(0, None, mean.val, mean.objective)]), "complete", results)
 

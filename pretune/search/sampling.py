@@ -1,14 +1,7 @@
 """Who proposes and prunes a search's trials. Each arm of its budget has an Optuna study and ASHA's rungs of its own.
 
-The sampler's side of a search.
-
-A rough guess at a configuration's training time, by which the sampler tries cheap ones first.
-
-Measured times would be closer, but would make a search's proposals depend on its machine.
-
-The Optuna study: proposals that never repeat, rebuilt from the records whenever a search starts.
-
-Ray's own `OptunaSearch` records stopped trials as complete, repeats configurations, and cannot be extended.
+Both are rebuilt from the runs whenever a search starts. Ray's own `OptunaSearch` records stopped trials as complete,
+repeats configurations, and cannot be extended.
 """
 
 import random
@@ -44,7 +37,10 @@ _RELENTING = 0.8
 
 
 def effort(params: Params, registry: Registry) -> float:
-    """Return a number of tokens through the text tower."""
+    """Guess a configuration's training time, in tokens through the text tower, so that cheap ones can go first.
+
+    Measured times would be closer, but would make a search's proposals depend on its machine.
+    """
     if "epochs" not in params:
         return 0
     batch = min(params["batch_size"], _SHOTS)
@@ -223,7 +219,7 @@ def distribution(dimension: Dimension) -> BaseDistribution:
 
 
 class Asha:
-    """A trial passes a rung if it would be among the best 1 / `reduction` of those that reached it earlier."""
+    """A trial passes a rung if it would be among the best 1 / `reduction` of the earlier ones (Li et al., 2020)."""
 
     def __init__(self, settings: Settings, earlier: list[Run]) -> None:
         """The curves of runs that were interrupted must end at their checkpoints."""

@@ -52,7 +52,7 @@ class RunResult:
     """The value of every parameter that applies."""
     seed: int
     """The seed of its training."""
-    shots: Shots | None
+    shots: Shots
     """The most training images that it drew from each class."""
     source: int | None
     """The number of the trial that it confirms or refits."""
@@ -114,7 +114,7 @@ class RunResult:
             result.val if result else Score(),
             result.test if result else Score(),
             result.balanced if result else None,
-            round(result.objective, 2) if result else None,
+            result.validated if result else None,
             parts,
             result.provenance if result else None,
             result.trainable_parameters if result else None,
@@ -306,5 +306,5 @@ def is_starting(path: Path) -> bool:
 
 def latest_objective(run: Run) -> float | None:
     if run.result:
-        return round(run.result.objective, 2)
+        return run.result.validated
     return next((round(point.objective, 2) for point in reversed(run.curve) if point.objective is not None), None)

@@ -234,9 +234,8 @@ class SearchFolder:
         """Yield the records of the baselines and the confirmations as they are stored, less any that are damaged."""
         for role in ("baselines", "confirmations"):
             for file in sorted(self.round_path.glob(f"{role}/*/{RECORD_FILE}")):
-                with suppress(OSError, ValueError, KeyError, TypeError):
-                    document = json.loads(file.read_bytes())
-                    yield {key: document[key] for key in ("params", "source")}
+                with suppress(OSError, ValueError):
+                    yield json.loads(file.read_bytes())
 
     def _drop_checkpoints(self, run: Run, but: int | None = None) -> None:
         for epoch, file in self.checkpoints(run).items():

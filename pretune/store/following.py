@@ -105,6 +105,7 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
         leaders=stored.leaders,
         unvaried=_formerly_fixed(stored, new) | stored.unvaried,
         implied=stored.implied,
+        unstated_basis=stored.unstated_basis,
         datasets=stored.datasets,
         fingerprints={name: stored.fingerprints.get(name, {}) | own for name, own in by_name},
         joint_fingerprints={draw: each for draw, each in stored.joint_fingerprints.items() if draw not in new.draws},
@@ -118,7 +119,7 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
 
 
 def with_implied(manifest: Manifest, runs: list[Run], registry: Registry) -> Manifest:
-    """Record the parameters that the registry has and some runs lack. A new one's default is to do without it."""
+    """Record what some runs lack: their basis, or newer parameters, whose default is to do without them."""
     implied = [*manifest.implied]
     for run in (manifest.completed(run) for run in runs if run.role != "probe"):
         complete = registry.configure(run.params)
@@ -126,7 +127,8 @@ def with_implied(manifest: Manifest, runs: list[Run], registry: Registry) -> Man
             when = {each: complete.get(each) for each in ("method", *registry.parameters[name].when.reads)}
             if (found := Implied(name, complete[name], when)) not in implied:
                 implied.append(found)
-    return replace(manifest, implied=implied)
+    basis = {} if all(run.basis for run in runs) else manifest.unstated_basis or manifest.facts
+    return replace(manifest, implied=implied, unstated_basis=basis)
 
 
 def space_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -52,7 +52,7 @@ def _holds_its_record(folder: SearchFolder, run: Path) -> bool:
 
 
 def _awaits_its_record(folder: SearchFolder, file: Path, storage: Storage | None) -> bool:
-    """Most runs begin with their record. A kill leaves files without one only of a probe, or of a fetched run."""
+    """A kill may have left files without a record only of a fetched run, or of an earlier release's probe."""
     is_of_a_probe = file.is_relative_to(folder.round_path / "probes") and file.name in PREDICTIONS_FILES
     if is_of_a_probe and folder.manifest():
         return True

@@ -76,12 +76,16 @@ class Manifest:
     """A grid's configurations."""
     planned: int = 0
     """The number of trials that there will be in the end, those of earlier versions of the space included."""
+    is_sampler_spent: bool = False
+    """Whether the latest start found nothing left to propose short of that number."""
     leaders: list[Params] = field(default_factory=list)
     """The best configurations of the round before, which are tried first."""
     unvaried: Params = field(default_factory=dict)
     """The backbone or the augmentation of the runs from before an edit made it a choice."""
     implied: list[Implied] = field(default_factory=list)
     """The other parameters that some runs' records lack."""
+    unstated_basis: dict[str, str] = field(default_factory=dict)
+    """What the runs that name no basis are taken to depend on: all that the search had when it first met them."""
     datasets: list[str]
     """The names that the data sets' results are stored under."""
     fingerprints: dict[str, dict[str, str]]
@@ -187,7 +191,8 @@ class Manifest:
     def counts(self, run: Run) -> bool:
         """Tell whether all that a run depends on is still as it was, and whether it has had every data set."""
         is_whole = not run.results or run.results.keys() >= {*self.datasets}
-        return is_whole and all(self.facts.get(key, value) == value for key, value in run.basis.items())
+        basis = run.basis or self.unstated_basis
+        return is_whole and all(self.facts.get(key, value) == value for key, value in basis.items())
 
     def completed(self, run: Run) -> Run:
         """Give a run the parameters that came after it, and its backbone the name that those weights have now."""

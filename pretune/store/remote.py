@@ -90,6 +90,8 @@ class Storage:
             self._write(_DRIVER_FILE, self._driver)
             if theirs and (not ours or ours.is_behind(theirs)):
                 self._fetch([MANIFEST_FILE])
+            listings = map(self._folder.listing_path, theirs.datasets if theirs else [])
+            self._fetch([self._name(file) for file in listings if not file.exists() and self._read(self._name(file))])
             names = self._names()
             runs = [name for name in names if name.endswith(f"/{RECORD_FILE}")]
             stored = {self._run(each): each for each in pool.map(self._record, runs)}

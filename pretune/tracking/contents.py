@@ -1,4 +1,4 @@
-"""Each run of a search is a child of that parent.
+"""Each run of a search is a child of the search's parent run.
 
 Its `pretune.role` is `trial`, `baseline`, `confirmation`, `refit` or `probe`, and `pretune.number` counts the runs of
 that role. `pretune.search` is its search's id, and `pretune.objective` is that search's objective. `pretune.space` is

@@ -74,7 +74,7 @@ class Parent:
             if twin.info.run_id != self.run_id:
                 abandon(self._store, twin.info.run_id)
         self._conclude(run, search, winner_id)
-        latest = max([last_news, *(record.ended for record in search.runs)])
+        latest = max([last_news, *(run.ended for run in search.runs)])
         ended = max(int(latest * 1000), run.info.start_time, run.info.end_time or 0)
         if (run.info.status, run.info.end_time) != (status, ended):
             self._store.client.set_terminated(self.run_id, status, ended)
@@ -123,7 +123,7 @@ class Parent:
         if (winner := search.winner) and winner.result:
             scores += result_metrics("winner", winner.result)
             tags["pretune.winner"] = winner_id or ""
-        step = sum(record.state != "running" for record in search.runs)
+        step = sum(run.state != "running" for run in search.runs)
         changed = [Reading(name, value, step) for name, value in scores if run.data.metrics.get(name) != value]
         log_batch(self._store, self.run_id, dict.fromkeys(changed, time.time()), tags=tags)
 

@@ -1,7 +1,5 @@
 """A search's runs in MLflow, which may be down for some of the search or all of it. Only the driver talks to it.
 
-A search's records as MLflow runs, one for each. Only the driver talks to MLflow.
-
 Ray's own callback makes a call for each metric, knows no parent run, and logs a resumed trial twice.
 """
 
@@ -17,7 +15,7 @@ from pretune.decision.search import Search
 from pretune.errors import cause_of
 from pretune.observer import Observer
 from pretune.process import deferred_interrupts
-from pretune.store.run import Run, ranked
+from pretune.store.run import Role, Run, ranked
 from pretune.tracking.contents import Child, child_params, contents_of, search_tags
 from pretune.tracking.parent import Parent
 from pretune.tracking.runs import PARENT_TAG, abandon, find_runs
@@ -34,8 +32,6 @@ CURVE_SECONDS = 1.0
 _PAUSE_FACTOR = 10
 _CURVE_FACTOR = 50
 _RUNS_AT_A_TIME = 5
-
-_Place = tuple[str, int]
 
 
 class _Key(NamedTuple):
@@ -166,10 +162,10 @@ class BufferedTracker:
         self.store: Store | None = None
         self._tracker: SearchTracker | None = None
         self._search: Search | None = None
-        self._runs: dict[_Place, Run] = {}
-        self._backlog: dict[_Place, Run] = {}
+        self._runs: dict[tuple[Role, int], Run] = {}
+        self._backlog: dict[tuple[Role, int], Run] = {}
         """The ended runs that MLflow lacks."""
-        self._curve_due: dict[_Place, float] = {}
+        self._curve_due: dict[tuple[Role, int], float] = {}
         """When each run that is training may next be sent."""
         self._failing, self._next_try = False, 0.0
 
@@ -218,7 +214,7 @@ class BufferedTracker:
         """A run has started, trained another epoch, or ended. Until `open`, which reads all the records, do nothing."""
         if self._search is None:
             return
-        place = _place(run)
+        place = run.key
         self._runs[place] = run
         if run.state != "running":
             self._backlog[place] = run
@@ -245,16 +241,16 @@ class BufferedTracker:
 
     def _take(self, search: Search) -> None:
         self._search = search
-        self._runs = {_place(run): run for run in search.runs}
+        self._runs = {run.key: run for run in search.runs}
         self._backlog = self._lacking()
 
-    def _lacking(self) -> dict[_Place, Run]:
+    def _lacking(self) -> dict[tuple[Role, int], Run]:
         tracker = self._tracker
         ended = {place: run for place, run in self._runs.items() if run.state != "running"}
         return {place: run for place, run in ended.items() if not (tracker and tracker.holds(run))}
 
     def _send(self, tracker: SearchTracker, run: Run) -> None:
-        place, start = _place(run), time.monotonic()
+        place, start = run.key, time.monotonic()
         with deferred_interrupts():
             tracker.log(run)
             self._backlog.pop(place, None)
@@ -297,7 +293,3 @@ class BufferedTracker:
             self._failing = True
         else:
             self._failing = False
-
-
-def _place(run: Run) -> _Place:
-    return run.role, run.number

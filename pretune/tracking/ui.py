@@ -1,4 +1,7 @@
-"""MLflow's web interface on a search's runs, served on loopback behind a login, from a store that is made ready."""
+"""MLflow's web interface on a search's runs, served on loopback behind a login, from a store that is made ready.
+
+Only whoever holds the folder's lock writes to its store.
+"""
 
 import logging
 import os

@@ -40,7 +40,7 @@ class TrainerGroup:
         for name, task in tasks.items():
             filled = registry.fill(params, tower.tokenizer, task.template)
             trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
-            if fold_seed is not None and task.is_pooled:
+            if fold_seed is not None and task.validation.folds == "images":
                 self._members[name] = CrossValidation(trainer_on, task, fold_seed)
             else:
                 self._members[name] = _Trainers(trainer_on, task, fold_seed, whole=whole)

@@ -12,6 +12,7 @@ from pretune.features.logistic import fit_logistic, with_ones
 from pretune.model.prompt import Prompt
 from pretune.results import Balanced, FullResult, Predictions, objective, score
 from pretune.training.evaluator import evaluate_half
+from pretune.training.execution import Workload
 from pretune.training.task import Split, Task, image_folds
 
 # From strong to weak, so that each fit starts near its end. The features have unit length.
@@ -42,12 +43,6 @@ def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
     return FullResult(scores[0], scores[1], best, weight.numel(), views, balanced, provenance, tested=tested)
 
 
-WITHOUT_TRAINER: dict[str, Callable[[Task, Compute, int, list[Prompt]], FullResult]] = {
-    "probe": lambda task, compute, seed, _: fit_probe(task, compute, seed),
-}
-"""By role, what computes the runs that need neither a `Trainer` nor a worker. Each gets its sources' prompts too."""
-
-
 def _path(task: Task, compute: Compute) -> Iterator[Tensor]:
     """Yield the weights under each penalty."""
     views = [_features(task.train, view, compute) for view in range(len(task.train.views))]
@@ -60,3 +55,9 @@ def _path(task: Task, compute: Compute) -> Iterator[Tensor]:
 
 def _features(split: Split, view: int, compute: Compute) -> Tensor:
     return with_ones(torch.tensor(split.views[view].features, device=compute.device))
+
+
+WITHOUT_TRAINER: dict[str, Callable[[Task, Workload, int, list[Prompt]], FullResult]] = {
+    "probe": lambda task, workload, seed, _: fit_probe(task, workload.tower.compute, seed),
+}
+"""By role, what computes the runs that need neither a `Trainer` nor a worker. Each gets its sources' prompts too."""

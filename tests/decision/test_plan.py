@@ -62,6 +62,15 @@ def test_a_failed_run_and_an_exhausted_space_leave_nothing_owed(small, tracking_
     assert (result.finished, result.exhausted, owed(search)) == (True, True, [])
 
 
+def test_a_space_whose_configurations_have_run_under_another_methods_name_leaves_nothing_owed(
+    small, tracking_uri, tmp_path
+):
+    for given in ({"method": "coop"}, {"method": "pre", "encoder": "none"}):
+        given |= {"lr": [0.002, 0.004], "trials": 6, "context_length": 4, "init": "random", "batch_size": 32}
+        result = driver.search(load_definition(None, small | given), tmp_path, tracking_uri, Spy())
+    assert (len(result.trials), result.finished, pretune.load_search(tmp_path).finished) == (2, True, True)
+
+
 def test_a_run_is_ruled_out_by_the_kind_of_its_failure_and_not_by_its_words(small, tracking_uri, tmp_path, monkeypatch):
     monkeypatch.setattr("pretune.training.workers.cost_refusal", lambda cost, most: "Too dear.")
     result = driver.search(
@@ -69,6 +78,8 @@ def test_a_run_is_ruled_out_by_the_kind_of_its_failure_and_not_by_its_words(smal
     )
     assert [(run.error, run.state) for run in result.trials] == [("Too dear.", "failed")] * 6
     assert all(run.is_ruled_out for run in Search.open(tmp_path).runs)
+    with pytest.raises(pretune.InputError, match="Every trial is above max_gflops"):
+        pretune.load_prompt(tmp_path)
 
 
 def test_only_the_runs_that_depend_on_what_has_changed_are_owed_again(small, tracking_uri, tmp_path):

@@ -23,8 +23,8 @@ from pretune.errors import InputError
 from pretune.inference.locating import winning_prompt
 from pretune.model.prompt import Prompt
 from pretune.search import driver, preparation
-from pretune.search.driver import Workshop
 from pretune.search.preparation import Inputs
+from pretune.search.workshop import Workshop
 from pretune.store.folder import SearchFolder
 from pretune.store.run import label
 from pretune.training.workers import InProcessExecutor

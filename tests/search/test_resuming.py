@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ from pretune.config.layers import SHIPPED, shipped_files
 from pretune.config.request import Request, Stored, load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError
+from pretune.parts.core.registry import BUILT_IN
 from pretune.search import driver
 from pretune.search.resolving import resolve
+from pretune.store.following import with_implied
 from pretune.store.manifest import Manifest
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -213,3 +216,40 @@ def test_a_submitted_search_means_on_the_head_what_it_does_here(space, tmp_path)
     for out in (Path("new"), begin_in_format_1(Path("old"))):
         there, here = (resolve(*command, out)[0] for command in ((f"sent/{Path(space).name}.yaml", {}), (space, given)))
         assert (there.settings, there.space) == (here.settings, here.space)
+
+
+@pytest.mark.parametrize(
+    ("space", "given"),
+    [
+        ("mine.yaml", {"regularizer": "none"}),
+        ("encoders", {"method": "zeroshot", "epochs": 3}),
+        ("paper", {"views": 8}),
+        ("tables/main", {"views": 8, "seeds": [1]}),
+    ],
+    ids=["idled by a flag", "idled by the method", "views", "grid"],
+)
+def test_a_command_means_the_same_on_top_of_the_definition_that_it_stored(space, given):
+    Path("mine.yaml").write_text("extends: anchor\nparameters: {regularizer_weight: [2, 8]}")
+    definition = load_definition(space, given)
+    for request in (Request(space, given), Request(None, {})):
+        assert request.resolved(Stored(definition, "", [])).identity() == definition.identity()
+    with pytest.raises(InputError, match="can never apply"):
+        Request(None, {"lora_rank": 4}).resolved(Stored(definition, "", []))
+
+
+@pytest.mark.usefixtures("rough_probe")
+def test_a_classifiers_rounds_go_on_from_the_storage_in_a_folder_that_is_new(small, folders, tracking_uri):
+    given = {"data": folders, "backbone": small["backbone"], "storage": "kept", "trials": 2}
+    pretune.run_search("classifier", overrides=given, out="a/out", tracking_uri=tracking_uri)
+    (folders / "cat/0.png").unlink()
+    second = pretune.run_search("classifier", overrides=given | {"trials": 3}, out="b/out", tracking_uri=tracking_uri)
+    assert Path("b/out/data/folders.json").read_bytes() == Path("a/out/data/folders.json").read_bytes()
+    third = pretune.run_search(overrides={"storage": "kept"}, out="c/out", tracking_uri=tracking_uri)
+    assert (second.round, third.round, len(third.trials), third.verdict) == (2, 2, 3, second.verdict)
+
+
+def test_the_runs_of_an_earlier_format_are_outdated_by_any_change_once_the_search_has_been_resumed():
+    search = Search.open(STORED / "plugin-v1")
+    resumed = with_implied(search.manifest, search.runs, BUILT_IN)
+    mended = replace(resumed, code={"my_encoder.py": "other"})
+    assert [len(Search.of(search.folder, each).runs) for each in (resumed, mended)] == [len(search.runs), 0]

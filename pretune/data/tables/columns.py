@@ -1,4 +1,7 @@
-"""Which of a table's columns hold the paths, where those images lie, and what the other columns hold."""
+"""Which of a table's columns hold the paths, where those images lie, and what the other columns hold.
+
+An export may give a server's paths, bare file names, or ids without endings.
+"""
 
 import os
 import re

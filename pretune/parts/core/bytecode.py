@@ -1,4 +1,7 @@
-"""What a function does and refers to, and the values that it uses, spelled so that they are the same everywhere."""
+"""What a function does and refers to, and the values that it uses, spelled so that they are the same everywhere.
+
+It is read from the compiled code, since a function from a notebook has no source.
+"""
 
 import dis
 import hashlib

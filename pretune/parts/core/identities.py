@@ -1,9 +1,7 @@
 """How a search and a prompt know the user's code, so that neither is ever run with other code.
 
-How a search knows the user's code: by one map of digests.
-
-A plugin is under its file's name, and a passed class under `part:NAME`. All that either of them uses is under
-`OWNER/PIECE`.
+A search has one map of digests. A plugin is under its file's name, and a passed class under `part:NAME`. All that
+either of them uses is under `OWNER/PIECE`.
 """
 
 import sys

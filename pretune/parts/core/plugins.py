@@ -1,7 +1,5 @@
 """A researcher's own parts, from Python files that the search file names.
 
-Running plugins on the very modules that were read with them.
-
 Python keeps a module as it was first imported, and a worker would read whatever its file holds by then. So a plugin's
 own modules are imported from their recorded sources, into a package that no other version of them shares.
 """

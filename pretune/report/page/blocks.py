@@ -1,4 +1,7 @@
-"""What a page is made of: plain blocks, which the template escapes, and small SVG charts, which hold no user's text."""
+"""What a page is made of: plain blocks, which the template escapes, and small SVG charts, which hold no user's text.
+
+The page has no scripts to measure with, so a table says how much room it needs, and stacks its cells if it lacks that.
+"""
 
 import io
 import math

@@ -16,7 +16,7 @@ from pretune.errors import InputError
 from pretune.observer import Observer
 from pretune.report.page.blocks import Block, Gallery, Mark, Paragraph, Section, Strips, Table
 from pretune.report.page.originals import examples_in, left_out, tile_of
-from pretune.report.runs import baselines, merit, why_no_winner
+from pretune.report.runs import baselines, merit
 from pretune.report.sheets import Cell, Sheet, signed
 from pretune.store.run import label, subject
 
@@ -39,7 +39,7 @@ class AgainstZeroShot:
 def against_zero_shot(search: Search) -> AgainstZeroShot | str:
     """Set the best prompt against its backbone's best zero-shot template on validation, or say why that cannot be."""
     if not (winner := search.winner):
-        return why_no_winner(search)
+        return search.why_no_winner()
     backbone = winner.params.get("backbone")
     zero_shot = [run for run in baselines(search, zero_shot=True) if run.params.get("backbone") == backbone]
     if not (rival := max(zero_shot, key=lambda run: merit(run, search.settings), default=None)):

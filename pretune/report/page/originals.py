@@ -14,7 +14,6 @@ from pretune.errors import InputError, cause_of
 from pretune.observer import Observer
 from pretune.parts.core.parameter import UNPROMPTED
 from pretune.report.page.blocks import Paragraph, Section, Table, Tile
-from pretune.report.runs import why_no_winner
 from pretune.report.sheets import Cell, Number, Sheet
 from pretune.store.run import label
 
@@ -58,7 +57,7 @@ def left_out(name: str, error: Exception, observer: Observer) -> Paragraph:
 
 def words_section(search: Search, backbone: str | None, observer: Observer) -> Section:
     if not (winner := search.winner):
-        return Section.absent(_TITLE, why_no_winner(search))
+        return Section.absent(_TITLE, search.why_no_winner())
     if UNPROMPTED.holds(winner.params):
         return Section.absent(_TITLE, "The best prompt's text is a fixed template, and has no learned vectors.")
     from pretune.inference.classifier import matching_backbone

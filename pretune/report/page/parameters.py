@@ -1,10 +1,8 @@
 """Each searched parameter: how much it matters, and how its values did.
 
-How much of the trials' order each parameter explains, and whether chance would explain as much.
-
-This is an analysis of variance on ranks, with main effects only. Ranks let pruned trials count, although their scores
-are from earlier epochs. Fitting all parameters together keeps an idle one from taking credit for a good one that TPE
-came to propose along with it. Optuna's evaluators give shares that add up to 1 even for pure noise.
+The first is an analysis of variance on ranks, with main effects only. Ranks let pruned trials count, although their
+scores are from earlier epochs. Fitting all parameters together keeps an idle one from taking credit for a good one that
+TPE came to propose along with it. Optuna's evaluators give shares that add up to 1 even for pure noise.
 """
 
 import math

@@ -27,7 +27,6 @@ from pretune.report.runs import (
     state_of,
     states_text,
     whole_space,
-    why_no_winner,
 )
 from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
 from pretune.store.following import space_changes
@@ -125,7 +124,7 @@ def verdict_section(search: Search) -> Section:
         caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
         blocks.append(Table(files["standings"], caption, strong=0, limit=15))
     else:
-        blocks.append(Paragraph(why_no_winner(search), "lead"))
+        blocks.append(Paragraph(search.why_no_winner(), "lead"))
     if reruns.uncounted:
         files["reruns"] = reruns.sheet()
         blocks.append(Table(files["reruns"], reruns.caption()))

@@ -1,4 +1,7 @@
-"""From a search to the page and its tables, in the report's folder and in MLflow. The search is only read."""
+"""From a search to the page and its tables, in the report's folder and in MLflow.
+
+The search is only read, so it may be running. The user's images leave the folder only if they ask.
+"""
 
 import re
 from base64 import b64encode
