@@ -13,7 +13,7 @@ import yaml
 from watching import Spy, checksum, children, story, workers
 
 from pretune.cluster.jobs import JobSubmission
-from pretune.config.layers import shipped_files
+from pretune.config.layers import SENT_AS_SHIPPED, shipped_files
 from pretune.config.request import load_definition
 from pretune.decision.budget import FAILURES_TO_GIVE_UP
 from pretune.errors import InputError
@@ -121,7 +121,7 @@ def test_trials_that_share_a_worker_go_on_from_their_own_checkpoints(run, undist
 def test_a_damaged_checkpoint_only_costs_time(run, undisturbed, tmp_path):
     folder = SearchFolder(shutil.copytree(undisturbed.out, tmp_path / "out"))
     record = folder.runs()[-1]
-    record.state, record.result, record.curve = "running", None, record.curve[:5]
+    record.state, record.results, record.curve = "running", {}, record.curve[:5]
     folder.save_checkpoint(record, b"not a checkpoint")
     assert story(run(folder.path, spy := Spy())) == story(undisturbed)
     assert any("checkpoint cannot be loaded" in note for note in spy.notes)
@@ -179,8 +179,11 @@ def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturb
 def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_path):
     definition = load_definition(file, {}, here=False)
     JobSubmission.of(definition, None, None, []).runtime_env(tmp_path)
-    [sent] = tmp_path.iterdir()
-    assert "extends" not in yaml.safe_load(sent.read_text())
+    sent = tmp_path / file.name
+    assert [yaml.safe_load(each.read_text()).get("extends") for each in (sent, tmp_path / SENT_AS_SHIPPED)] == [
+        SENT_AS_SHIPPED,
+        None,
+    ]
     again = load_definition(sent, {}, here=False)
     assert (again.settings, again.space, again.default_folder()) == (
         definition.settings,

@@ -30,6 +30,7 @@ from pretune.search import driver
 from pretune.store.run import label
 from pretune.tracking import tracker
 from pretune.tracking.ui import serve
+from pretune.tracking.view import View
 from pretune.training.workers import InProcessExecutor
 
 pytestmark = pytest.mark.browser
@@ -308,7 +309,11 @@ def test_ui_answers_only_under_its_own_name_and_has_no_assistant(link):
             connection.request("GET", f"{path}?{urlsplit(link).query}", headers=headers)
             return connection.getresponse().status
 
-    assert [status("/"), status("/", Host="other.invalid")] == [200, 403]
+    assert [
+        status("/"),
+        status("/static-files/index.html"),
+        status("/static-files/index.html", Host="other.invalid"),
+    ] == [302, 200, 403]
     assert status("/ajax-api/3.0/mlflow/assistant/config") == 404
 
 
@@ -385,6 +390,7 @@ def test_a_store_that_refuses_to_save_the_view_still_lists_the_right_runs(page, 
     def refuse(*_):
         raise MlflowException("Permission denied")
 
+    monkeypatch.setattr(View, "key", "not saved yet")
     monkeypatch.setattr(MlflowClient, "set_experiment_tag", refuse)
     link = link_from_server(server, ours.out)
     assert "viewStateShareKey" not in link
