@@ -26,6 +26,9 @@ _Files = set[tuple[str, str]]
 _ANOTHER_OUT = "use another --out"
 _SECONDS_BETWEEN_FILES = 2
 
+LOG_HEADING = "pretune starts or joins Ray.\n"
+"""Each start writes it, so that Ray's log is known as a search's even before there is a manifest."""
+
 
 def nothing_is_own(_: Path) -> bool:
     return False

@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -22,6 +20,8 @@ _KEPT_BYTES = 2**31 - 1
 
 
 def memory_limit() -> int:
+    import psutil  # which no command should wait for at its start
+
     return min([int(psutil.virtual_memory().total), *_of_control_groups(), *_of_slurm()])
 
 

@@ -11,13 +11,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-
-import psutil
+from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
+from pretune.ownership import LOG_HEADING
 from pretune.paths import PACKAGE
 from pretune.process import deferred_interrupts, memory_limit
-from pretune.store.folder import LOG_HEADING
+
+if TYPE_CHECKING:
+    import psutil
 
 RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -186,6 +188,8 @@ def _store_bytes() -> int:
 @contextmanager
 def _agents_watched() -> Iterator[None]:
     """If this process is killed, so is Ray. But its agents would spend a minute trying to report that."""
+    import psutil
+
     raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
     pids = [str(child.pid) for raylet in raylets for child in raylet.children() if _is_agent(child)]
     command = ["sh", "-c", 'read -r _; kill -9 "$@"', "-", *pids]
@@ -196,7 +200,7 @@ def _agents_watched() -> Iterator[None]:
             watch.kill()
 
 
-def _is_agent(process: psutil.Process) -> bool:
+def _is_agent(process: "psutil.Process") -> bool:
     """Workers, which end by themselves, have process groups of their own."""
     if sys.platform == "win32":
         return False

@@ -23,7 +23,6 @@ from pretune.data.sources import find_source
 from pretune.errors import InputError, suggest
 from pretune.kinds import spell
 from pretune.results import Score
-from pretune.search.resolving import resolve
 
 AVERAGE = "average"
 
@@ -81,6 +80,8 @@ class TableRequest:
 
     @classmethod
     def of(cls, name: str, overrides: Mapping[str, object], targets: list[str] | None, out: Path | None = None) -> Self:
+        from pretune.search.resolving import resolve  # which `--help` should not wait for
+
         table = find_table(name)
         definition, folder = resolve(table.file, overrides, out)
         if definition.settings.sampler != "grid":

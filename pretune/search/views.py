@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pretune.data.draw import Shots
 from pretune.decision.groups import GroupSummary
@@ -17,7 +17,9 @@ from pretune.results import Balanced, Cost, Provenance, Score
 from pretune.store.folder import SearchFolder
 from pretune.store.guarding import is_in_use
 from pretune.store.run import SEARCH_ROLES, Run, fitted, label
-from pretune.tracking.tracker import BufferedTracker
+
+if TYPE_CHECKING:
+    from pretune.tracking.tracker import BufferedTracker
 
 _State = Literal["running", "stopped", "finished"]
 
@@ -175,7 +177,7 @@ class SearchResult:
     """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
 
     @classmethod
-    def of(cls, search: Search, tracker: BufferedTracker) -> Self:
+    def of(cls, search: Search, tracker: "BufferedTracker") -> Self:
         def trial(run: Run) -> RunResult:
             return RunResult.of(run, search.folder, tracker.run_id_of)
 

@@ -62,8 +62,6 @@ from pretune.store.run import SEARCH_ROLES, Run
 MANIFEST_FILE = "search.json"
 RECORD_FILE = "record.json"
 LOG_FILE = "ray.log"
-LOG_HEADING = "pretune starts or joins Ray.\n"
-"""Each start writes it, so that the log is known as a search's even before there is a manifest."""
 _PREDICTIONS_FILE = "predictions.npy"
 _AMONG_ALL_FILE = "predictions-all.npy"
 _HELD_OUT_FILE = "held-out.npz"

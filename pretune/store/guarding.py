@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pretune.errors import InputError
-from pretune.ownership import check_replaceable
+from pretune.ownership import LOG_HEADING, check_replaceable
 from pretune.store.folder import (
     LOG_FILE,
-    LOG_HEADING,
     MANIFEST_FILE,
     PREDICTIONS_FILES,
     RECORD_FILE,

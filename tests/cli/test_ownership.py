@@ -23,11 +23,11 @@ from pretune.errors import InputError
 from pretune.export.driver import replacing
 from pretune.importing.conversion import import_prompt
 from pretune.model.prompt import Prompt
-from pretune.ownership import Receipt
+from pretune.ownership import LOG_HEADING, Receipt
 from pretune.report.page.writing import write_report
 from pretune.search import driver
 from pretune.search.resolving import Place
-from pretune.store.folder import LOG_HEADING, SearchFolder
+from pretune.store.folder import SearchFolder
 from pretune.store.guarding import check_folder
 from pretune.tracking import ui
 from pretune.tracking.store import check_own_store, connect, folder_uri
