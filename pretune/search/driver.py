@@ -25,12 +25,13 @@ from pretune.observer import Observer
 from pretune.ownership import Receipt
 from pretune.paths import user_path
 from pretune.results import PROMPT_FILE, DivergedError, FullResult
+from pretune.search.opening import admitted, entered, is_winner_damaged
 from pretune.search.preparation import Inputs, announce_device
 from pretune.search.queue import SearchQueue
-from pretune.search.resolving import Place, is_winner_damaged
 from pretune.search.views import RunResult, SearchResult
 from pretune.search.workshop import Workshop
 from pretune.store.folder import LOG_FILE, RECORD_FILE, SearchFolder, check_outside_runs, parse_run, run_json
+from pretune.store.remote import Place
 from pretune.store.run import Run, subject
 from pretune.tracking.runs import create_run, describe, log_run
 from pretune.tracking.store import Store, check_own_store, connect, folder_uri, without_password
@@ -54,18 +55,19 @@ def search(
     deadline = time.monotonic() + (definition.settings.time_limit or math.inf)
     path = user_path(out or definition.default_folder())
     place = Place.latest(definition.settings, path)
-    definition, is_resumed = place.admitted(definition), bool(place.manifest())
+    definition, is_resumed = admitted(place, definition), bool(place.manifest())
     tracker = _checked_tracker(definition, path, tracking_uri, address, observer)
     inputs = Inputs(definition, observer, place.listings())
     ray = RayExecutor(inputs.definition, address, path / LOG_FILE, observer)
 
     with _naming_a_full_disk(path), place.folder.locked(), cache_in_use(), ray:
-        place, begun = Place.latest(definition.settings, path).entered(inputs, observer)
+        place, begun = entered(Place.latest(definition.settings, path), inputs, observer)
         inputs.serve(begun)
         workshop = Workshop(inputs, observer, executor or ray, ray if address else None)
         begun = workshop.in_one_precision(begun)
         workshop.encode(begun.settings.draws)
-        place.save(begun)  # only now, so that a start that was given up during the long encoding binds nobody
+        # Only now, so that a start that was given up during the long encoding binds nobody.
+        place.save(begun.manifest, begun.listings)
         keepers = [place.storage.send] if place.storage else []
         queue = SearchQueue(begun, inputs.fill, keepers, [observer.update, tracker.update], observer.note, deadline)
         observer.begin(queue.search)
@@ -74,7 +76,8 @@ def search(
         _note_extent(begun, queue, observer, is_resumed=is_resumed)
         ended = queue.search
         if runs_left(ended)["trial"] and ended.settings.sampler != "grid" and not queue.sampling.remaining:
-            place.save(ended := ended.with_manifest(replace(ended.manifest, is_sampler_spent=True)))
+            ended = ended.with_manifest(replace(ended.manifest, is_sampler_spent=True))
+            place.save(ended.manifest, {})
         if is_winner_damaged(ended):
             raise InputError(f"The winner's prompt in {path} is damaged. The same command trains that run again.")
     return SearchResult.of(ended, tracker)

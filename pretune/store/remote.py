@@ -1,15 +1,16 @@
-"""A copy of the search folder that outlives its machine: in a shared folder, or in S3."""
+"""A copy of the search folder that outlives its machine, in a shared folder or in S3, and the two as one place."""
 
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
-from pretune.config.settings import S3
+from pretune.config.settings import S3, Settings
 from pretune.data.listing import Listing
 from pretune.errors import InputError, cause_of
 from pretune.ownership import refuse
@@ -172,6 +173,48 @@ class Storage:
             remedy = "the bucket and the AWS_ variables" if self._in_s3 else "that it is writable and has room"
             text = f"The storage {self.place} cannot be used: {cause_of(error)}. Check {remedy}, and run this again."
             raise kind(text) from error
+
+
+@dataclass(frozen=True)
+class Place:
+    """One round's place in the search's folder, and in any storage."""
+
+    folder: SearchFolder
+    storage: Storage | None
+
+    @classmethod
+    def latest(cls, settings: Settings, path: Path, *, in_storage: bool = True) -> Self:
+        folder, where = SearchFolder.latest(path), settings.storage if in_storage else None
+        found = cls(folder, Storage(where, folder) if where and Path(where) != path.parent else None)
+        while found._has_rounds and (later := found.next_round()).manifest():
+            found = later
+        return found
+
+    def manifest(self) -> Manifest | None:
+        """Return the folder's own, unless it has none, or the search has since been edited on another machine."""
+        ours, theirs = self.folder.manifest(), self.storage.manifest() if self.storage else None
+        return theirs if theirs and (not ours or ours.is_behind(theirs)) else ours
+
+    def listings(self) -> list[Listing | None]:
+        manifest = self.manifest()
+        return [*map(self._listing, manifest.datasets)] if manifest else []
+
+    def save(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
+        self.folder.save_manifest(manifest, listings)
+        if self.storage:
+            self.storage.send_manifest()
+
+    @property
+    def _has_rounds(self) -> bool:
+        manifest = self.manifest()
+        return manifest is not None and manifest.definition().settings.validation.makes_classifier
+
+    def next_round(self) -> Self:
+        folder = self.folder.next_round()
+        return type(self)(folder, self.storage and Storage(self.storage.root, folder))
+
+    def _listing(self, dataset: str) -> Listing | None:
+        return self.folder.listing(dataset) or (self.storage.listing(dataset) if self.storage else None)
 
 
 def _bucket(name: str) -> Any:

@@ -26,9 +26,10 @@ from pretune.model.prompt import Prompt
 from pretune.ownership import LOG_HEADING, Receipt
 from pretune.report.page.writing import write_report
 from pretune.search import driver
-from pretune.search.resolving import Place
+from pretune.search.opening import admitted
 from pretune.store.folder import SearchFolder
 from pretune.store.guarding import check_folder
+from pretune.store.remote import Place
 from pretune.tracking import ui
 from pretune.tracking.store import check_own_store, connect, folder_uri
 from pretune.training.workers import InProcessExecutor
@@ -266,7 +267,7 @@ def test_the_next_round_of_a_classifier_is_checked_too(tmp_path):
     stored = Search.open(folder).definition
     definition = replace(stored, settings=replace(stored.settings, data="digits"))
     place = Place.latest(Search.open(folder).settings, folder)
-    found = refused(folder, lambda: place.admitted(definition))
+    found = refused(folder, lambda: admitted(place, definition))
     assert found == ["rounds/0003/data/digits.json"]
 
 

@@ -15,7 +15,7 @@ from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.report import wording
 from pretune.results import FullResult, Predictions, Provenance, Result, Score, harmonic_mean
-from pretune.search.resolving import _continuing
+from pretune.search.opening import _continuing
 from pretune.store.folder import SearchFolder
 from pretune.store.run import Run
 
