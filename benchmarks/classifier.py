@@ -23,7 +23,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 import pretune
 from pretune.backbone.compute import best_compute
-from pretune.backbone.loading import load_encoder
+from pretune.backbone.encoders import load_encoder
 from pretune.config.request import load_definition
 from pretune.data.dataset import Dataset, Example
 from pretune.data.draw import by_label

@@ -19,7 +19,7 @@ from pretune.backbone.image_tower import Clip
 from pretune.backbone.names import BackboneIdentity
 from pretune.data.classes import arrange
 from pretune.data.dataset import PLAIN_TEMPLATE
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
 from pretune.features.needs import Needs
 from pretune.features.texts import template_features
 from pretune.parts.core.registry import BUILT_IN
@@ -74,7 +74,7 @@ def trainer_for(model: Any, classes: int, compute: Compute, shots: int = 0, **gi
     units = features / np.linalg.norm(features, axis=1, keepdims=True)
     images = Images(units, pixels, frames=frames if forms.frames else None)
     if forms.hidden:
-        images = Images.of_clips(random_clips(count), forms, stock.image, CPU)
+        images = Images.of_clips(random_clips(count), forms, ImageTowers(stock.image), CPU)
     split, identity = Split([images], np.arange(count) % classes), BackboneIdentity("random", "")
     arranged = arrange(class_names(classes), {}, "all")
     wanted = {each.templates for each in needs if each.templates}

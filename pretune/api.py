@@ -12,6 +12,7 @@ from pretune.config.definition import Definition
 from pretune.config.request import load_definition
 from pretune.observer import Observer
 from pretune.parts.core.part import Part
+from pretune.process import share_cores
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt
@@ -36,6 +37,7 @@ def run_search(
 
     definition, folder = resolve(space, overrides or {}, Path(out) if out else None, parts=parts)
     _warn_of(definition)
+    share_cores()
     from pretune.search.driver import search
 
     return search(definition, folder, tracking_uri, Observer(), address)
@@ -52,6 +54,7 @@ def run_training(
     """Train one configuration, as `pretune train` does. `overrides` takes the keys of `--set`."""
     definition = load_definition(config, overrides or {}, searching=False, parts=parts)
     _warn_of(definition)
+    share_cores()
     from pretune.search.driver import train
 
     return train(definition, Path(out) if out else None, tracking_uri, Observer())
@@ -66,6 +69,7 @@ def load_prompt(
     device: str = "auto",
 ) -> "LoadedPrompt":
     """Load a prompt and its backbone. Give a prompt file, a run's folder, or a search's folder for its best prompt."""
+    share_cores()
     from pretune.inference.loaded import LoadedPrompt
 
     return LoadedPrompt(prompt, backbone, parts, descriptions, device)

@@ -17,6 +17,8 @@ _SETTINGS_BEFORE_3 = {
     "stratify": False,
     "deep_colour": False,
     "fourth_band": "alpha",
+    "quick_jpeg": False,
+    "end_early": False,
 }
 _SETTINGS_BEFORE_2 = {"clean_text": False, "pixel_range": "each", "distinct_leaders": False}
 _RETIRED = ("cuda_graphs", "resources.pack")
@@ -48,6 +50,8 @@ _PARAMETERS: list[tuple[Callable[[Document], bool], Document]] = [
         {"warm_up_rate": 1e-5},
     ),
     (lambda params: params["method"] not in ("zeroshot", "linear_probe"), {"head": "none"}),
+    (lambda params: params.get("head", "none") != "none", {"head_reads": "all"}),
+    (lambda params: params.get("head") == "kernel", {"kernel_prior": 0.0, "kernel_shrinkage": 5.0}),
     (lambda params: _has_context(params) or params.get("tuning", "none") != "none", {"skip_classes": False}),
     (lambda params: "template" in params or "ensemble" in params, {"description_weight": 0.0}),
 ]
@@ -125,6 +129,7 @@ def prompt(metadata: Document) -> Document:
         return metadata
     fusion = metadata["params"].get("fusion", "none")
     unstated = {"clean_text": False, "pixel_range": "each", "deep_colour": False, "fourth_band": "alpha"}
+    unstated["quick_jpeg"] = False
     return metadata | {
         "params": _complete(metadata["params"]),
         "parts": metadata.get("parts") or ({} if fusion == "none" else {"fusion": fusion}),

@@ -1,4 +1,4 @@
-"""This process: the memory that it may use and keeps, and holding Ctrl-C back until a safe moment.
+"""This process: its cores, the memory that it may use and keeps, and holding Ctrl-C back until a safe moment.
 
 In a container or a Slurm job, it may use less memory than the machine has. Ctrl-C in the middle of a call to MLflow
 would leave the database locked.
@@ -45,6 +45,17 @@ def _of_slurm() -> Iterator[int]:
     )
     if megabytes := node or core * cores:
         yield megabytes * 2**20
+
+
+def share_cores() -> None:
+    """Have torch's threads sleep soon when they wait, unless the user has decided. torch reads this on import.
+
+    By default they spin for milliseconds, and so keep the core from the very thread that they wait for whenever another
+    program is busy. Never to spin would slow short steps on an idle machine.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "500")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")  # for the OpenMP of Windows and macOS
 
 
 def keep_freed_memory() -> None:

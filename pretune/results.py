@@ -41,6 +41,8 @@ class Provenance:
     """The precision of the frozen text tower's matrix products, and of whatever trains."""
     image_precision: str | None = None
     """The precision in which the images were encoded."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """By a model's name, the commit of the hub that its weights came from."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:

@@ -143,7 +143,7 @@ def images_a_second(backbone: Backbone, compute: Compute, batches: int) -> tuple
     clips = [*map(transform.clip, views[: BATCH[compute.device]])]
 
     def bare() -> None:
-        features, _ = backbone.image.frozen_pass(clips, compute, (), to_the_end=True)
+        features = backbone.image.frozen_frames(clips, compute)
         assert features is not None
         features.cpu()
 

@@ -6,6 +6,7 @@
 # The data is a folder of class folders, or a table of paths and labels. docs/classifier.md has the rest.
 
 backbone: ViT-B-16:openai
+encoders: [vit_small_patch14_dinov2.lvd142m] # it sees shapes and textures that CLIP misses
 
 select_on: cross_validation
 base_classes: all
@@ -17,18 +18,22 @@ trials: 8
 
 # The first five need no training, and end within seconds of the encoding.
 enqueue:
-  - {method: frozen, head: kernel, kernel_sharpness: 1, kernel_ridge: 0.25}
-  - {method: frozen, head: kernel, kernel_sharpness: 1, kernel_ridge: 0.03}
-  - {method: frozen, head: kernel, kernel_sharpness: 0.25, kernel_ridge: 0.03}
-  - {method: frozen, head: gda}
-  - {method: frozen, head: linear}
-  - {method: pre, head: kernel, kernel_sharpness: 1, kernel_ridge: 0.25, encoder: none, regularizer: anchor, lr: 0.004}
+  - {method: frozen, head: kernel, head_reads: all, kernel_sharpness: 1, kernel_ridge: 0.1}
+  - {method: frozen, head: kernel, head_reads: all, kernel_sharpness: 2, kernel_ridge: 0.01}
+  - {method: frozen, head: kernel, head_reads: backbone, kernel_sharpness: 0.25, kernel_ridge: 0.01}
+  - {method: frozen, head: gda, head_reads: all}
+  - {method: frozen, head: linear, head_reads: all}
+  - {method: pre, head: kernel, head_reads: all, kernel_sharpness: 1, kernel_ridge: 0.1, encoder: none, regularizer: anchor,
+     lr: 0.004}
 
 parameters:
   method: [frozen, pre]
   head: [kernel, gda, linear]
+  head_reads: [all, backbone]
   kernel_sharpness: [0.25, 1, 2]
-  kernel_ridge: [0.03, 0.25, 1]
+  kernel_ridge: [0.01, 0.1, 1]
+  kernel_prior: 2
+  kernel_shrinkage: 1
   # For the prompts:
   total_steps: 100
   epochs: 10 # only cuts the steps into parts, for pruning

@@ -1,5 +1,8 @@
 import gc
 import os
+import shutil
+import tempfile
+from functools import partial
 
 # The tests run two at a time, and a second thread would only take the other's core. torch reads these on import.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,6 +14,9 @@ gc.set_threshold(100_000)
 def pytest_configure(config):
     """The process that only hands out tests need not import torch, for which all the others would wait."""
     if hasattr(config, "workerinput") or config.option.dist == "no":
+        if config.option.markexpr != "weights":  # which alone uses the real hub's cache
+            os.environ["HF_HUB_CACHE"] = tempfile.mkdtemp(prefix="hub-")
+            config.add_cleanup(partial(shutil.rmtree, os.environ["HF_HUB_CACHE"]))
         config.pluginmanager.import_plugin("shared_fixtures")
 
 

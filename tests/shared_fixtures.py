@@ -71,6 +71,13 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _tiny_default_encoder(pytestconfig):
+    """The hub's cache gets a tiny model at the pinned revision of the classifier's encoder, so none is downloaded."""
+    if pytestconfig.option.markexpr != "weights":
+        tiny.write_default_encoder(Path(os.environ["HF_HUB_CACHE"]))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _quick_loading():
     """Read CLIP's vocabulary once, and each shared backbone once. Each load still gets a fresh tokenizer."""
     load, load_once = loading._load_stock, functools.cache(loading._load_stock)
@@ -125,7 +132,7 @@ def in_step(monkeypatch):
 @pytest.fixture
 def rough_probe(monkeypatch):
     """For searches that only need a probe to be there. `test_folds.py` fits the real one."""
-    monkeypatch.setattr("pretune.training.probe._ITERATIONS", 15)
+    monkeypatch.setattr("pretune.features.logistic._MOST_STEPS", 15)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,42 @@ def write_open_clip(folder, *, seed=0, vision=None, text=None, **top):
     return f"local-dir:{folder}"
 
 
+def write_timm(folder, architecture="vit_tiny_patch16_224", side=24):
+    """By default it is built as DINOv2 is, and takes another size than the backbones."""
+    import timm
+
+    vit = {"img_size": side, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "init_values": 0.5}
+    options = vit if architecture.startswith("vit") else {}
+    about = {"input_size": [3, side, side], "interpolation": "bicubic", "mean": [0.4] * 3, "std": [0.3] * 3}
+    config = {"architecture": architecture, "num_classes": 0, "model_args": options}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": about | {"num_classes": 0}}))
+    torch.manual_seed(0)
+    model = _randomise(timm.create_model(architecture, num_classes=0, **options))
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return f"local-dir:{folder}"
+
+
+def write_default_encoder(hub_cache):
+    from pretune.backbone.names import hub_place
+
+    repository, revision = hub_place("vit_small_patch14_dinov2.lvd142m")
+    write_timm(hub_cache / f"models--{repository.replace('/', '--')}" / "snapshots" / revision)
+
+
+def write_transformers_encoder(folder, kind="Dinov2Model"):
+    import transformers
+
+    model_class = getattr(transformers, kind)
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+    side = 40 if kind == "Dinov2Model" else 16  # which resamples its positions
+    torch.manual_seed(0)
+    _randomise(model_class(model_class.config_class(**shape, image_size=side))).save_pretrained(folder)
+    about = {"crop_size": {"height": 16, "width": 16}, "image_mean": [0.4] * 3, "image_std": [0.3] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(about))
+    return f"local-dir:{folder}"
+
+
 def write_transformers_clip(folder):
     import transformers
     from open_clip.tokenizer import SimpleTokenizer

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pretune.backbone.names import DEVICE, DEVICES_OWN, Precisions
+from pretune.backbone.names import DEVICE, DEVICES_OWN, INT8, Precisions
 from pretune.errors import InputError, cause_of, is_out_of_memory
 from pretune.results import Provenance
 
@@ -66,8 +66,8 @@ class Compute:
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     """Of the frozen matrix products. Everything that is trained stays in float32."""
-    image_dtype: torch.dtype | None = None
-    """Of the frozen image tower's products, if that is another."""
+    image_precision: str | None = None
+    """That in which images get their frozen features, if it is another."""
 
     @property
     def precision(self) -> str:
@@ -75,12 +75,13 @@ class Compute:
 
     @property
     def precisions(self) -> Precisions:
-        return Precisions(self.precision, self.for_images.precision)
+        return Precisions(self.precision, self.image_precision or self.precision)
 
     @property
     def for_images(self) -> "Compute":
-        """What the frozen image tower encodes with."""
-        return Compute(self.device, self.image_dtype or self.dtype)
+        """What a frozen image tower computes with. Whatever it cannot do in int8, it does in float32."""
+        precision = self.image_precision or self.precision
+        return Compute(self.device, torch.float32 if precision == INT8 else getattr(torch, precision))
 
     @property
     def name(self) -> str:
@@ -132,8 +133,8 @@ def best_compute(precisions: Precisions = DEVICES_OWN, gpu: bool = True) -> Comp
     device, own = "cpu", "float32"
     if gpu and not gpu_fault():
         device, own = "cuda", "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    image_dtype = getattr(torch, precisions.image) if precisions.image else None
-    return Compute(device, getattr(torch, precisions.text or own), image_dtype)
+    text = precisions.text or own
+    return Compute(device, getattr(torch, text), None if precisions.image == text else precisions.image)
 
 
 @dataclass(frozen=True)
@@ -174,16 +175,33 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return FrozenLinear(weight, bias, packs=False)(input)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Like `left @ right`, for two matrices."""
+    if left.is_cpu and left.numel() and right.numel() and _suits_onednn(right) and not right.requires_grad:
+        return linear(left, right.T)
+    return left @ right
+
+
 def _suits_onednn(weight: Tensor) -> bool:
     is_wanted = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
     return is_wanted and weight.is_cpu and onednn_works(weight.dtype)
 
 
+def is_x86() -> bool:
+    """Tell whether the processor has at least AVX2."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@cache
+def bfloat16_is_fast() -> bool:
+    """oneDNN also emulates bfloat16 on older processors, more slowly than float32."""
+    return onednn_works(torch.bfloat16) and torch.cpu._is_avx512_bf16_supported()
+
+
 @cache
 def onednn_works(dtype: torch.dtype) -> bool:
     """The calls are private to torch, and so are tried once on a product that is known."""
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (is_x86 and torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)):
+    if not (is_x86() and torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)):
         return False
     try:
         if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():

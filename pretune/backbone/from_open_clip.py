@@ -1,18 +1,21 @@
 """Models in open_clip's format."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import open_clip
-import timm
+from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
 from open_clip.push_to_hf_hub import save_for_hf
+from open_clip.transform import merge_preprocess_dict
 from torch import Tensor, nn
 
+from pretune.backbone.from_timm import activation_name, trunk_anatomy, trunk_blocks
 from pretune.backbone.image_tower import Blocks, ImageTower, Preprocess
-from pretune.backbone.loading import StockModel, UnsupportedModelError
-from pretune.backbone.names import HUB, LOCAL
+from pretune.backbone.loading import StockModel, UnsupportedModelError, revision_of
+from pretune.backbone.names import HUB, LOCAL, PINNED_REVISIONS
 from pretune.backbone.text_tower import TextTower
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.backbone.transformer import Anatomy, named_weights, split_attention
@@ -36,37 +39,50 @@ _FITS = {"shortest": "crop", "squash": "squash", "longest": "pad"}
 
 
 def load_open_clip(name: str) -> StockModel:
-    model, tokenizer, _ = _create(name)
-    return wrap_open_clip(model, tokenizer)
+    model, tokenizer, _, revision = _create(name)
+    return replace(wrap_open_clip(model, tokenizer), revision=revision)
 
 
 def save_open_clip(name: str, folder: Path, changed: Mapping[str, Mapping[str, Tensor]]) -> None:
-    model, tokenizer, config = _create(name)
+    model, tokenizer, config, _ = _create(name)
     if changed:
         wrap_open_clip(model, tokenizer).overwrite(changed)
     save_for_hf(model, tokenizer, config, folder, safe_serialization=True)
 
 
-def _create(name: str) -> tuple[Any, Any, dict[str, Any]]:
-    """Return the model, its tokenizer, and a configuration that builds the same model without a tag."""
-    name, options = (name, {}) if name.startswith((HUB, LOCAL)) else _tagged(*name.split(":"))
+def _create(name: str) -> tuple[Any, Any, dict[str, Any], str | None]:
+    """Return the model, its tokenizer, a configuration that builds the same model without a tag, and its revision."""
+    name, tagged = (name, {}) if name.startswith((HUB, LOCAL)) else _tagged(*name.split(":"))
     _check_supported(config := open_clip.get_model_config(name))
-    model = open_clip.create_model(name, require_pretrained=True, **options)
-    forced = {"quick_gelu": True} if options.get("force_quick_gelu") else {}
-    return model, open_clip.get_tokenizer(name), config | forced
+    weights, options = None, {}
+    if name.startswith(HUB):
+        weights = download_pretrained_from_hf(name.removeprefix(HUB))
+    elif tagged:
+        weights = _download(tagged)
+        options = {"pretrained": weights, "force_preprocess_cfg": merge_preprocess_dict({}, tagged)}
+    # Left alone, open_clip would run OpenAI's weights with the wrong activation.
+    forced = {"quick_gelu": True} if tagged.get("quick_gelu") else {}
+    model = open_clip.create_model(name, require_pretrained=True, force_quick_gelu=bool(forced), **options)
+    return model, open_clip.get_tokenizer(name), config | forced, revision_of(weights) if weights else None
+
+
+def _download(tagged: dict[str, Any]) -> str:
+    """open_clip itself would always take the latest revision."""
+    repository = tagged.get("hf_hub", "").rstrip("/")
+    if revision := PINNED_REVISIONS.get(repository):
+        return str(download_pretrained_from_hf(repository, revision=revision))
+    return str(download_pretrained(tagged))
 
 
 def _tagged(architecture: str, tag: str) -> tuple[str, dict[str, Any]]:
-    """Return how to ask for one of the models that open_clip lists."""
+    """Return one of the models that open_clip lists, with what it knows of those weights."""
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     if not tags:
         known = dict.fromkeys(name for name, _ in open_clip.list_pretrained())
         raise InputError(f"open_clip has no pretrained '{architecture}'. {suggest(architecture, known)}")
     if not open_clip.is_pretrained_cfg(architecture, tag):
         raise InputError(f"open_clip has no weights '{tag}' for {architecture}. {suggest(tag, tags)}")
-    # Left alone, open_clip would only warn, and run OpenAI's weights with the wrong activation.
-    quick_gelu = open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu", False)
-    return architecture, {"pretrained": tag, "force_quick_gelu": quick_gelu}
+    return architecture, open_clip.get_pretrained_cfg(architecture, tag)
 
 
 def wrap_open_clip(model: Any, tokenizer: Any) -> StockModel:
@@ -90,11 +106,7 @@ def _blocks(visual: Any) -> Blocks | None:
     if type(visual) is open_clip.transformer.VisionTransformer:
         tokens, width = visual.positional_embedding.shape
         return Blocks([*visual.transformer.resblocks], visual.ln_pre, width, tokens, _image_anatomy)
-    trunk: Any = getattr(visual, "trunk", None)
-    if type(trunk) is timm.models.VisionTransformer:
-        tokens = trunk.patch_embed.num_patches + trunk.num_prefix_tokens
-        return Blocks([*trunk.blocks], trunk.norm_pre, trunk.embed_dim, tokens, _timm_anatomy)
-    return None
+    return trunk_blocks(getattr(visual, "trunk", None), _timm_anatomy)
 
 
 def _check_supported(config: dict[str, Any]) -> None:
@@ -142,22 +154,11 @@ def _anatomy(embeddings: dict[str, Tensor], blocks: Any, norm: Any, head: Any) -
         parts = {"norm1": block.ln_1, "out": block.attn.out_proj, "norm2": block.ln_2}
         views |= named_weights({**parts, "up": block.mlp.c_fc, "down": block.mlp.c_proj}, f"{layer}.")
         views |= split_attention(block.attn.in_proj_weight, block.attn.in_proj_bias, f"{layer}.")
-    return Anatomy(views, len(blocks), blocks[0].attn.num_heads, _activation_name(blocks[0].mlp.gelu), norm.eps)
+    return Anatomy(views, len(blocks), blocks[0].attn.num_heads, activation_name(blocks[0].mlp.gelu), norm.eps)
 
 
 def _timm_anatomy(visual: Any) -> Anatomy:
-    trunk, first = visual.trunk, visual.trunk.blocks[0]
-    views = named_weights({"patches": trunk.patch_embed.proj, "entry_norm": trunk.norm_pre, "norm": trunk.norm})
-    views["positions"] = trunk.pos_embed.detach()[0]
-    if trunk.cls_token is not None:
-        views["class"] = trunk.cls_token.detach()[0, 0]
-    views |= named_weights({"head": getattr(visual.head, "proj", trunk.head)})
-    for layer, block in enumerate(trunk.blocks):
-        parts = {"norm1": block.norm1, "out": block.attn.proj, "norm2": block.norm2}
-        views |= named_weights({**parts, "up": block.mlp.fc1, "down": block.mlp.fc2}, f"{layer}.")
-        views |= split_attention(block.attn.qkv.weight, block.attn.qkv.bias, f"{layer}.")
-    activation = _activation_name(first.mlp.act)
-    return Anatomy(views, len(trunk.blocks), first.attn.num_heads, activation, first.norm1.eps, trunk.attn_pool)
+    return trunk_anatomy(visual.trunk, getattr(visual.head, "proj", visual.trunk.head))
 
 
 def _wrap_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -170,9 +171,3 @@ def _wrap_tokenizer(tokenizer: Any) -> Tokenizer:
         partial(tokenizer.decode, stop_at_eos=False),
         getattr(inner, "unk_token_id", None),
     )
-
-
-def _activation_name(module: nn.Module) -> str:
-    if isinstance(module, nn.GELU):
-        return "gelu_pytorch_tanh" if module.approximate == "tanh" else "gelu"
-    return {"GELU": "gelu", "GELUTanh": "gelu_pytorch_tanh"}.get(type(module).__name__, "quick_gelu")  # timm's own

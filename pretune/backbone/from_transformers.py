@@ -1,4 +1,4 @@
-"""CLIP and SigLIP checkpoints in transformers' format."""
+"""Checkpoints in transformers' format: CLIP and SigLIP, and image models as further encoders."""
 
 import html
 import json
@@ -32,18 +32,23 @@ def supported_type(config_file: Path) -> str:
 def _read(folder: Path) -> tuple[Any, Any, Any]:
     """Return the model, its tokenizer and its image processor."""
     model_class, processor_class = _CLASSES[supported_type(folder / "config.json")]
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model, loaded = getattr(transformers, model_class).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    if missing := sorted(loaded["missing_keys"]):  # transformers would leave these random
-        raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
-    model.eval().requires_grad_(False)
+    model = _frozen(getattr(transformers, model_class), folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are absent
         raise ValueError("the tokenizer's files are missing")
     return model, tokenizer, getattr(transformers, processor_class).from_pretrained(folder)
+
+
+def _frozen(model_class: Any, folder: Path, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, loaded = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    missing = sorted(name for name in loaded["missing_keys"] if not name.startswith("pooler."))
+    if missing:  # transformers would leave these random
+        raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+    if loaded["missing_keys"]:  # a classifier's checkpoint, which reads the class token itself
+        model.pooler = None
+    return model.eval().requires_grad_(False)
 
 
 def save_transformers(source: Path, folder: Path, changed: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -155,3 +160,52 @@ def _anatomy(ends: dict[str, Tensor], tower: Any, side: str) -> Anatomy:
         views |= named_weights({**parts, "up": block.mlp.fc1, "down": block.mlp.fc2}, f"{layer}.")
     pool = getattr(tower, "head", None) if side == "image" else None
     return Anatomy(views, len(layers), config.num_attention_heads, config.hidden_act, config.layer_norm_eps, pool)
+
+
+def load_image_model(folder: Path) -> ImageTower:
+    """Return one that has no text tower."""
+    model = _frozen(transformers.AutoModel, folder, trust_remote_code=False)
+    if model.main_input_name != "pixel_values":
+        raise UnsupportedModelError(f"its model_type is '{model.config.model_type}', which does not read only images")
+    about = json.loads((folder / "preprocessor_config.json").read_bytes())
+    size = about.get("crop_size") or about["size"]
+    side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+    preprocess = Preprocess((side, side), "crop", "bicubic", tuple(about["image_mean"]), tuple(about["image_std"]))
+    if model.config.model_type != "dinov2":
+        return ImageTower(_Summary(model, side), preprocess, None)
+    tokens = 1 + (side // model.config.patch_size) ** 2
+    blocks = Blocks([*model.encoder.layer], nn.Identity(), model.config.hidden_size, tokens, _dinov2_anatomy)
+    return ImageTower(_Summary(model, side), preprocess, blocks)
+
+
+class _Summary(nn.Module):
+    """An image model's pooled output, or else its class token."""
+
+    def __init__(self, model: Any, side: int) -> None:
+        super().__init__()
+        self.model, self.side = model, side
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        output = self.model(pixel_values=pixels)
+        pooled = getattr(output, "pooler_output", None)
+        features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        return features
+
+
+def _dinov2_anatomy(summary: Any) -> Anatomy:
+    model, side = summary.model, summary.side
+    config, embeddings, scales = model.config, model.embeddings, {}
+    tokens = torch.empty(1, 1 + (side // config.patch_size) ** 2, config.hidden_size)
+    views = named_weights({"patches": embeddings.patch_embeddings.projection, "norm": model.layernorm})
+    views |= {
+        "class": embeddings.cls_token[0, 0],
+        "positions": embeddings.interpolate_pos_encoding(tokens, side, side)[0],
+    }
+    for layer, block in enumerate(model.encoder.layer):
+        attention = block.attention
+        parts = {"query": attention.q_proj, "key": attention.k_proj, "value": attention.v_proj}
+        parts |= {"norm1": block.norm1, "out": attention.o_proj, "norm2": block.norm2}
+        views |= named_weights({**parts, "up": block.mlp.fc1, "down": block.mlp.fc2}, f"{layer}.")
+        scales |= {f"{layer}.out": block.layer_scale1.lambda1, f"{layer}.down": block.layer_scale2.lambda1}
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    return Anatomy(views, layers, heads, config.hidden_act, config.layer_norm_eps).scaled(scales)

@@ -1,7 +1,7 @@
 """The image tower, and how a picture becomes its pixels.
 
 Frozen or with prompts, it is the source library's own module. With changed weights, it is a plain Vision Transformer in
-pretune's own layers. That counts images by `shape[0]`, since `len` would fix their number in an ONNX export.
+pretune's own layers.
 """
 
 import math
@@ -21,13 +21,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from pretune.backbone.compute import CPU, Compute, FrozenProducts, tokens_a_chunk, tokens_without_gradients
-from pretune.backbone.packing import Attention
-from pretune.backbone.transformer import UNCHANGED, Anatomy, Changes, Transformer
+from pretune.backbone.int8 import Int8Transformer, int8_works
+from pretune.backbone.names import INT8
+from pretune.backbone.transformer import UNCHANGED, Anatomy, Changes
+from pretune.backbone.vision_transformer import VisionTransformer
 
 _SMALLEST_CROP = {"reference": 0.08, "mild": 0.5}  # as a share of the area
 _LIGHT_ZOOM = 0.85
-
-_EVERY_TOKEN = Attention(groups=1)
+# A narrower tower spends its time outside the products. One that int8 turns further than this is not trusted to it.
+_INT8_WIDTH, _INT8_COSINE = 192, 0.98
 
 Clip = NDArray[Any]
 """An image or a video as pixels, [frames, 3, height, width], or as a hidden state, [frames, tokens, width]."""
@@ -63,6 +65,9 @@ class Preprocess:
         return np.asarray(image).transpose(2, 0, 1)
 
     def normalise(self, pixels: Tensor) -> Tensor:
+        """A further encoder gets the backbone's pixels, which may have another size than its own."""
+        if pixels.shape[-2:] != self.size[::-1]:
+            pixels = functional.interpolate(pixels.float(), self.size[::-1], mode="bicubic")
         # Not torchvision's, which waits for the GPU to check the spreads.
         mean, std = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)[..., None, None]
         return (pixels.contiguous() / 255).sub(mean).div(std)
@@ -114,61 +119,6 @@ def _light_box(width: int, height: int, generator: random.Random, *, outward: bo
     return left, top, left + across, top + down
 
 
-@dataclass(frozen=True, kw_only=True)
-class VisionTransformer(Transformer):
-    """Its weights also have the convolution `patches` and, where the model does, `class` and `entry_norm`."""
-
-    pool: nn.Module | None
-    """The library's attention pooling of all the tokens, as in SigLIP. Without it, the class token is read."""
-
-    def to(self, compute: Compute) -> Self:
-        if self.pool:
-            self.pool.to(compute.device)
-        return super().to(compute)
-
-    def embed(self, pixels: Tensor) -> Tensor:
-        """Return the tokens of normalised pixels, before the entry norm."""
-        kernel = self.weights["patches.weight"]
-        x = functional.conv2d(pixels, kernel, self.weights.get("patches.bias"), kernel.shape[2:]).flatten(2).mT
-        if "class" in self.weights:
-            x = torch.cat([self.weights["class"].expand(x.shape[0], 1, -1), x], dim=1)
-        return x + self.weights["positions"]
-
-    def encode(self, x: Tensor, start: int, changes: Changes, prompts: Tensor | None = None) -> Tensor:
-        """Take the tokens that enter layer `start` to raw features [images, readings, feature width].
-
-        There is a second reading if the changes have a `token_head`. `prompts` are those of `ImageTower`.
-        """
-        changes, inserted = self._ready(changes), changes.inserted
-        own_tokens = x.shape[1]
-        for layer in range(start, self.layers):
-            if prompts is not None and layer < len(prompts):
-                before = inserted if layer > changes.first else 0
-                x = torch.cat([x[:, : before + own_tokens], prompts[layer].expand(x.shape[0], -1, -1)], dim=1)
-            if layer == 0 and "entry_norm.weight" in self.weights:
-                x = self._norm("entry_norm", x, changes)
-            if changes.tokens is not None and layer >= changes.first:
-                rest = x if layer == changes.first else x[:, inserted:]
-                x = torch.cat([changes.tokens[layer - changes.first].expand(x.shape[0], -1, -1), rest], dim=1)
-            read = None
-            if layer == self.layers - 1:
-                read = torch.arange(inserted + (own_tokens if self.pool else 1), device=x.device)
-            x = self._layer(layer, x, _EVERY_TOKEN, changes, read)
-
-        x = self._norm("norm", x, changes)
-        readings = [self._projected(self._pooled(x[:, inserted:]), changes)]
-        if changes.token_head is not None:
-            readings.append(x[:, :inserted].mean(dim=1) @ changes.token_head.T)
-        return torch.stack(readings, dim=1)
-
-    def _pooled(self, x: Tensor) -> Tensor:
-        if not self.pool:
-            return x[:, 0]
-        with FrozenProducts():
-            pooled: Tensor = self.pool(x)
-        return pooled
-
-
 @dataclass(frozen=True)
 class Blocks:
     """Where prompts enter a Vision Transformer. Each block maps [images, tokens, width] to the same shape."""
@@ -217,31 +167,44 @@ class ImageTower:
 
         return _in_turn(run, self._chunks(clips, compute, start), draws=bool(changes.additions))
 
-    def frozen_pass(
-        self, clips: Sequence[Clip], compute: Compute, depths: Collection[int], *, to_the_end: bool
-    ) -> tuple[Tensor | None, dict[int, Tensor]]:
-        """Return the frames' raw features if it goes to the end, and their hidden states after so many layers."""
-        if not depths and self.blocks and self.takes_changes:  # pretune's layers spare most of the last one
-            with torch.no_grad():
-                return self.changed_frames(clips, 0, compute, UNCHANGED)[:, 0], {}
+    def frozen_frames(self, clips: Sequence[Clip], compute: Compute) -> Tensor:
+        """Return the frames' raw features in the precision for images. pretune's layers spare most of the last one."""
+        exact = compute.for_images
+        with torch.no_grad():
+            if not (self.blocks and self.takes_changes):
+                return self.frames(clips, exact)
+            layers = self.layers_for(compute)
+            return torch.cat([layers.features(self.preprocess.normalise(each)) for each in self._chunks(clips, exact)])
+
+    def hidden_states(self, clips: Sequence[Clip], compute: Compute, depths: Collection[int]) -> dict[int, Tensor]:
+        """Return the frames' states after so many layers. Training goes on from them, so they have its precision."""
+        assert self.blocks
         states: dict[int, list[Tensor]] = {depth: [] for depth in depths}
 
         def keep(depth: int, _: nn.Module, __: object, output: Tensor) -> None:
             states[depth].append(output.float())
-            if depth == max(depths) and not to_the_end:
+            if depth == max(depths):
                 raise _DeepEnoughError
 
         self.module.to(compute.device)
-        features = []
         with ExitStack() as hooks:
             for depth in depths:
-                assert self.blocks
                 hooks.enter_context(self.blocks.layers[depth - 1].register_forward_hook(partial(keep, depth)))
             hooks.enter_context(torch.no_grad())
             for chunk in self._chunks(clips, compute):
                 with suppress(_DeepEnoughError):
-                    features.append(self._features(chunk, None, compute))
-        return torch.cat(features) if features else None, {depth: torch.cat(each) for depth, each in states.items()}
+                    self._features(chunk, None, compute)
+        return {depth: torch.cat(each) for depth, each in states.items()}
+
+    def precision_under(self, compute: Compute) -> str:
+        """Return that in which `frozen_frames` computes."""
+        return INT8 if compute.image_precision == INT8 and self.takes_int8 else compute.for_images.precision
+
+    def layers_for(self, compute: Compute) -> VisionTransformer:
+        """Return those that `frozen_frames` runs."""
+        if self.precision_under(compute) != INT8:
+            return self.transformer(compute.for_images)
+        return self._in_int8(compute.device)
 
     def transformer(self, compute: Compute) -> VisionTransformer:
         """Return it in pretune's own layers. That holds only if it `takes_changes`."""
@@ -268,6 +231,28 @@ class ImageTower:
             return bool((actual - expected).norm() <= 1e-3 * expected.norm())
         except Exception:  # a variant lacks some weight, or has it in another shape
             return False
+
+    @cached_property
+    def takes_int8(self) -> bool:
+        """Whether it keeps the feature of a picture with detail at every scale, as a photo has."""
+        if not (self.blocks and self.takes_changes):
+            return False
+        generator, size = torch.Generator().manual_seed(0), self.preprocess.size[::-1]
+        patterns = (torch.randn(1, 3, side, side, generator=generator) for side in (3, 9, 27, 81))
+        pixels = sum(functional.interpolate(each, size, mode="bicubic") for each in patterns) / torch.tensor(2)
+        with torch.no_grad():
+            exact, rounded = (layers.features(pixels) for layers in (self.transformer(CPU), self._in_int8("cpu")))
+        return bool(functional.cosine_similarity(exact, rounded) >= _INT8_COSINE)
+
+    @property
+    def is_faster_in_int8(self) -> bool:
+        return self.blocks is not None and self.blocks.width >= _INT8_WIDTH and int8_works() and self.takes_int8
+
+    def _in_int8(self, device: str) -> VisionTransformer:
+        compute = Compute(device, image_precision=INT8)
+        if compute not in self._transformers:
+            self._transformers[compute] = Int8Transformer.of(self.transformer(CPU)).to(compute)
+        return self._transformers[compute]
 
     @cached_property
     def _transformers(self) -> dict[Compute, VisionTransformer]:

@@ -36,6 +36,7 @@ class StockModel:
     encode_text: Callable[[str], Tensor]
     """The library's own way from a sentence to its feature, against which `text` is checked."""
     text_anatomy: Anatomy
+    revision: str | None = None
 
     def overwrite(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Write the `image` and `text` towers' changed weights into the library's model."""
@@ -72,7 +73,7 @@ class Backbone:
 
 def load_backbone(name: str) -> Backbone:
     try:
-        with _without_logging(), torch.random.fork_rng(devices=[]):
+        with without_logging(), torch.random.fork_rng(devices=[]):
             stock = _load_stock(name)
             _check_against_library(stock)
     except InputError:
@@ -84,17 +85,12 @@ def load_backbone(name: str) -> Backbone:
         ) from error
     except Exception as error:  # the libraries raise a dozen types, bare Exception among them
         raise InputError(_failure_message(name, error)) from error
-    return Backbone(BackboneIdentity(name, _fingerprint(stock)), stock.text, stock.image)
-
-
-def load_encoder(key: str) -> ImageEncoder:
-    """Return the further encoder that a part `Needs` by this key, which is a backbone's name."""
-    return load_backbone(key).encoder
+    return Backbone(BackboneIdentity(name, _fingerprint(stock), stock.revision), stock.text, stock.image)
 
 
 def save_backbone(name: str, folder: Path, changed: Mapping[str, Mapping[str, torch.Tensor]] = {}) -> None:
     """Write all that `local-dir:` needs to load this backbone without a network, with any towers' changed weights."""
-    with _without_logging(), torch.random.fork_rng(devices=[]):
+    with without_logging(), torch.random.fork_rng(devices=[]):
         if source := _transformers_folder(name):
             from pretune.backbone.from_transformers import save_transformers
 
@@ -110,7 +106,7 @@ def _load_stock(name: str) -> StockModel:
     if folder := _transformers_folder(name):
         from pretune.backbone.from_transformers import load_transformers
 
-        return load_transformers(folder)
+        return replace(load_transformers(folder), revision=revision_of(folder / _TRANSFORMERS_CONFIG))
     from pretune.backbone.from_open_clip import load_open_clip
 
     return load_open_clip(name)
@@ -162,24 +158,34 @@ def _fingerprint(stock: StockModel) -> str:
     return hashlib.sha256(b"".join([stock.text.activation.encode(), *digests])).hexdigest()[:16]
 
 
+def revision_of(file: str | Path) -> str | None:
+    """The hub's cache keeps each file in a folder that is named after its commit."""
+    folder = Path(file).parent
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
 def _failure_message(name: str, error: Exception) -> str:
     if name.startswith(LOCAL):
         return (
             f"The backbone '{name}' could not be loaded: {cause_of(error)}. Give a folder with a whole checkpoint "
             "in open_clip's or transformers' format: its configuration, weights, tokenizer and image settings."
         )
+    return download_failure(f"The backbone '{name}'", error)
+
+
+def download_failure(subject: str, error: Exception) -> str:
     root: BaseException = error
     while earlier := root.__cause__ or root.__context__:
         root = earlier
     return (
-        f"The backbone '{name}' could not be downloaded or loaded ({cause_of(root)}). Check its name and your "
+        f"{subject} could not be downloaded or loaded ({cause_of(root)}). Check its name and your "
         "connection to huggingface.co, and set HF_TOKEN if the model is gated. "
         f"Without a network, copy the model to this machine and name it as {LOCAL}PATH."
     )
 
 
 @contextmanager
-def _without_logging() -> Iterator[None]:
+def without_logging() -> Iterator[None]:
     """The libraries log each failure several times before they raise it."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

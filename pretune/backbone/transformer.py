@@ -156,6 +156,12 @@ class Anatomy:
         shape = {"layers": self.layers, "heads": self.heads, "norm_eps": self.norm_eps}
         return shape | {"weights": folded(weights, self.activation), "activation": self.activation}
 
+    def scaled(self, scales: Mapping[str, Tensor]) -> Self:
+        """Fold a factor for each output into some linear layers. Those are then no longer views."""
+        weights = {f"{name}.weight": each[:, None] * self.views[f"{name}.weight"] for name, each in scales.items()}
+        biases = {f"{name}.bias": each * self.views[f"{name}.bias"] for name, each in scales.items()}
+        return replace(self, views=self.views | weights | biases)
+
     def overwrite(self, weights: Mapping[str, Tensor]) -> None:
         """Write `Changes.weights` into the library's model, which must be one that nothing else uses."""
         for name, weight in weights.items():

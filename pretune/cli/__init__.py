@@ -20,7 +20,7 @@ from pretune.cli.prompts import evaluate, explain, export, import_checkpoint, pr
 from pretune.cli.training import check, reproduce, search, train
 from pretune.data.formats import allow_large_images
 from pretune.errors import InputError
-from pretune.process import keep_freed_memory
+from pretune.process import keep_freed_memory, share_cores
 from pretune.results import DivergedError
 
 app = typer.Typer(
@@ -83,6 +83,7 @@ def main() -> None:
     allow_large_images()
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and without the file's name
     keep_freed_memory()
+    share_cores()
     atexit.register(gc.freeze)  # or Python spends a second collecting the libraries' objects as it exits
     try:
         app(prog_name="pretune")

@@ -15,7 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pretune.decision.plan import owed, seconds_left
+from pretune.decision.forecast import seconds_left
+from pretune.decision.plan import owed
 from pretune.decision.search import Search
 from pretune.observer import Observer
 from pretune.report.cells import SCORE_HEADINGS, duration, percent
@@ -24,6 +25,8 @@ from pretune.search.views import latest_objective
 from pretune.store.run import Run, label, settings_text
 
 _SECONDS_BETWEEN_FORECASTS = 1
+# The first seconds of any step go into warming up, and say little of its pace.
+_SECONDS_TO_A_PACE = 5
 
 _SECONDS_BETWEEN_LINES = 15
 _STYLES = {"running": "cyan", "complete": "green", "pruned": "dim", "failed": "red"}
@@ -69,7 +72,8 @@ class Forecast:
             return None
         since, trained_then = self._origin
         trained = self._trained - trained_then
-        return training * (time.monotonic() - since) / trained if trained > 0 else None
+        seconds = time.monotonic() - since
+        return training * seconds / trained if trained > 0 and seconds >= _SECONDS_TO_A_PACE else None
 
 
 def plain_console(file: TextIO) -> Console:
@@ -161,8 +165,9 @@ class _Tally(Observer):
         if self._origin is None or not self._origin[1] < self.done < self.total:
             return ""
         since, done_then = self._origin
-        pace = (time.monotonic() - since) / (self.done - done_then)
-        return _about(pace * (self.total - self.done))
+        seconds = time.monotonic() - since
+        left = seconds * (self.total - self.done) / (self.done - done_then)
+        return _about(left if seconds >= _SECONDS_TO_A_PACE else None)
 
     def runs_text(self) -> str:
         if not self.forecast:

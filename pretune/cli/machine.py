@@ -78,24 +78,41 @@ def data(
 
 
 def fetch(
-    backbone: Annotated[str, Argument(metavar="[B]", help=f"The model: {BACKBONE_NAME}.")] = DEFAULT_BACKBONE,
+    backbone: Annotated[
+        str | None,
+        Argument(
+            metavar="[B]",
+            help=f"The model: {BACKBONE_NAME}. By default it is {DEFAULT_BACKBONE}, with the classifier's encoder.",
+        ),
+    ] = None,
+    space: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Download this search file's backbones and encoders. By default no file is read."),
+    ] = None,
+    assignments: flags.SetFlag = None,
 ) -> None:
-    """Download a model and check it, for machines without a network.
+    """Download models and check them, for machines without a network.
 
-    The model goes into Hugging Face's cache, in the folder that the variable HF_HOME names.
+    They go into Hugging Face's cache, in the folder that the variable HF_HOME names.
 
     \b
     Examples:
       pretune fetch
       pretune fetch hf-hub:google/siglip-base-patch16-224
+      pretune fetch --space classifier --set encoders=facebook/dinov2-small
     """
-    name = load_definition(None, {"backbone": backbone}).settings.backbone
+    space = space or (None if backbone else "classifier")
+    definition = load_definition(space, flags.overrides(assignments, backbone=backbone))
     from huggingface_hub.constants import HF_HOME
 
+    from pretune.backbone.encoders import load_encoder
     from pretune.backbone.loading import load_backbone
 
-    load_backbone(name)
-    print(f"{name} is ready. Without a network, set HF_HUB_OFFLINE=1, and HF_HOME to {HF_HOME} or a copy of it.")
+    for load, names in ((load_backbone, definition.backbones), (load_encoder, definition.settings.encoders or [])):
+        for name in names:
+            load(name)
+            print(f"{name} is ready.")
+    print(f"Without a network, set HF_HUB_OFFLINE=1, and HF_HOME to {HF_HOME} or a copy of it.")
 
 
 def cache(

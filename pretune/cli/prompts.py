@@ -213,6 +213,14 @@ def export(
             "By default none is written.",
         ),
     ] = False,
+    onnx_precision: Annotated[
+        str | None,
+        Option(
+            metavar="P",
+            help="The precision of the ONNX model's frozen image encoders: int8, which is a quarter of the size, or "
+            "float32. By default it is int8 if the winner was fitted in that.",
+        ),
+    ] = None,
     false_alarms: flags.FalseAlarmsFlag = None,
     data: Annotated[
         str | None,
@@ -236,6 +244,8 @@ def export(
       pretune export runs/my_search --refit --bundle
       pretune export runs/my_classifier --onnx --false-alarms 0.01
     """
+    from rich.filesize import decimal
+
     from pretune.cli.display import display
     from pretune.export import driver
 
@@ -247,6 +257,7 @@ def export(
             refit=refit,
             bundle=bundle,
             onnx=onnx,
+            onnx_precision=onnx_precision,
             false_alarms=false_alarms,
             data=data,
             backbone=backbone,
@@ -263,6 +274,10 @@ def export(
     print(f"Prompt:     {result.prompt}")
     print(f"Config:     {result.config}{'' if result.repeats else ' (training it gives a similar prompt)'}")
     print(f"Model:      {result.model} (for MLflow, {'with' if result.bundled else 'without'} its backbone)")
+    if check := result.onnx_check:
+        labels = f"the prompt's label for {check.same_labels} of {check.images} images, " * bool(check.images)
+        agreement = f"{labels}probabilities within {check.largest_difference:g}"
+        print(f"ONNX:       {result.onnx} ({check.precision}, {decimal(check.bytes)}; {agreement})")
     if result.merged:
         print(f"Merged:     {result.merged} (the backbone with the tuned weights in it)")
     if not balanced:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.backbone.compute import gpu_fault, has_a_card, uses_gpu
-from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.connecting import joined_ray, local_ray
 from pretune.config.definition import Definition
 from pretune.config.settings import Settings
 from pretune.errors import InputError
+from pretune.features.images import ImageTowers
 from pretune.observer import Observer
 from pretune.training.execution import RunQueue, Workloads
 
@@ -101,11 +101,11 @@ class RayExecutor(ExitStack):
         # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
         run_on_tune(queue, workloads, capacity, capacity.share(settings))
 
-    def extractors(self, tower: ImageTower, settings: Settings) -> "ClusterExtractors":
+    def extractors(self, towers: ImageTowers, settings: Settings) -> "ClusterExtractors":
         capacity = self._capacity
         from pretune.cluster.extraction import ClusterExtractors
 
-        return ClusterExtractors(tower, self._usable(settings), capacity)
+        return ClusterExtractors(towers, self._usable(settings), capacity)
 
     def _usable(self, settings: Settings) -> Settings:
         """Ray counts a card whatever torch makes of it. Unless a share of one was asked for, workers then get cores."""

@@ -1,4 +1,4 @@
-"""Encoding images on a cluster's workers. They get the tower and the files' bytes from the driver, and read no disk."""
+"""Encoding images on a cluster's workers. The driver sends the towers and the files' bytes, so they read no disk."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,6 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from pretune.backbone.compute import Compute, best_compute
-from pretune.backbone.image_tower import ImageTower
 from pretune.cluster.capacity import Capacity
 from pretune.cluster.executor import Share
 from pretune.cluster.worker import failure_of
@@ -20,6 +19,7 @@ from pretune.config.settings import Settings
 from pretune.data.formats import allow_large_images
 from pretune.data.inspection import DECODING_THREADS
 from pretune.errors import InputError
+from pretune.features.images import ImageTowers
 from pretune.features.needs import Form
 from pretune.features.reader import Job, View, ViewTransform, unchanged_file
 from pretune.process import keep_freed_memory
@@ -27,17 +27,17 @@ from pretune.training.execution import ATTEMPTS
 
 
 class Extractor:
-    """A Ray actor that holds the image tower, and encodes the batches that it is sent."""
+    """A Ray actor that holds the image towers, and encodes the batches that it is sent."""
 
-    def __init__(self, tower: ImageTower, compute: Compute, threads: int) -> None:
+    def __init__(self, towers: ImageTowers, compute: Compute, threads: int) -> None:
         torch.set_num_threads(threads)
         keep_freed_memory()
         allow_large_images()
-        self._tower, self._compute = tower, compute
+        self._towers, self._compute = towers, compute
         self._decoders = ThreadPoolExecutor(DECODING_THREADS if compute.device == "cuda" else threads)
 
     def encode(self, transform: ViewTransform, job: Job) -> dict[Form, Any]:
-        return job.encoded(transform, self._tower, self._compute, self._decoders)
+        return job.encoded(job.clips(transform, self._decoders), self._towers, self._compute)
 
     def ready(self) -> None:
         pass
@@ -46,8 +46,8 @@ class Extractor:
 class ClusterExtractors:
     """Shares batches among workers, which join as the cluster grows. None gets a batch before it is up."""
 
-    def __init__(self, tower: ImageTower, settings: Settings, capacity: Capacity) -> None:
-        self._tower, self._settings, self._capacity = tower, settings, capacity
+    def __init__(self, towers: ImageTowers, settings: Settings, capacity: Capacity) -> None:
+        self._towers, self._settings, self._capacity = towers, settings, capacity
         self._idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, int | None]] = {}
         """By the awaited call: the worker, and its batch unless it is starting."""
@@ -95,14 +95,14 @@ class ClusterExtractors:
         return self._capacity.share(self._settings)
 
     @cached_property
-    def _stored_tower(self) -> Any:
-        self._tower.module.cpu()
-        return ray.put(self._tower)
+    def _stored_towers(self) -> Any:
+        self._towers.release()
+        return ray.put(self._towers)
 
     def _start_worker(self) -> None:
         share = self._share
         kind = ray.remote(Extractor).options(num_cpus=share.cpu, num_gpus=share.gpu)
-        worker: Any = kind.remote(self._stored_tower, self.compute, max(1, int(share.cpu)))
+        worker: Any = kind.remote(self._stored_towers, self.compute, max(1, int(share.cpu)))
         self._busy[worker.ready.remote()] = worker, None
 
 

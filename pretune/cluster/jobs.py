@@ -7,7 +7,7 @@ import shlex
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import yaml
 
-from pretune.backbone.names import HUB, PUBLISHED_BACKBONES
+from pretune.backbone.names import HUB, PINNED_REVISIONS, PUBLISHED_BACKBONES, hub_place
 from pretune.cluster.connecting import RAY_ENVIRONMENT, TOKEN_REMEDY, environment, replaced
 from pretune.config.definition import DESCRIPTIONS_FILE, Definition
 from pretune.config.keys import key_of
@@ -46,7 +46,7 @@ def needed_variables(
 ) -> dict[str, str]:
     """Return those that are set here. The hub is not asked if the user has `given` the token anyway."""
     needed: list[str] = []
-    if os.environ.get(_HUB_TOKEN) and _HUB_TOKEN not in given and _any_needs_a_token(definition.backbones, note):
+    if os.environ.get(_HUB_TOKEN) and _HUB_TOKEN not in given and _any_needs_a_token(definition, note):
         needed.append(_HUB_TOKEN)
     if tracking_uri:
         needed += _MLFLOW_LOGIN
@@ -68,10 +68,11 @@ def safe_variables(variables: Mapping[str, str], ray_version: str, note: Callabl
     return {name: value for name, value in variables.items() if name not in withheld}
 
 
-def _any_needs_a_token(backbones: Iterable[str], note: Callable[[str], None]) -> bool:
-    """The models that open_clip lists are public."""
-    repositories = [name for name in backbones if name.startswith(HUB) and name not in PUBLISHED_BACKBONES]
-    return any(_is_restricted(name.removeprefix(HUB), note) for name in repositories)
+def _any_needs_a_token(definition: Definition, note: Callable[[str], None]) -> bool:
+    """The models that open_clip lists are public, and so are the default ones."""
+    backbones = (name for name in definition.backbones if name.startswith(HUB) and name not in PUBLISHED_BACKBONES)
+    places = filter(None, map(hub_place, [*backbones, *(definition.settings.encoders or [])]))
+    return any(_is_restricted(repository, note) for repository, _ in places if repository not in PINNED_REVISIONS)
 
 
 def _is_restricted(repository: str, note: Callable[[str], None]) -> bool:

@@ -164,7 +164,7 @@ class _Resolution:
         descriptions = None if self._misread else self._descriptions(stored)
         self._drop_idle(is_on_stored=stored is not None)
         for key, value in values.items():
-            is_checked = self._here or key not in ("data", "backbone")
+            is_checked = self._here or key not in ("data", "backbone", "encoders")
             if is_checked and (problem := _value_problem(key, value, self._searching)):
                 self.problems.append(f"{origins[key][1].where}: {key}: {problem}")
         given = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
@@ -297,6 +297,8 @@ def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     if entry.key == "data" and isinstance(value, list):
         sources = [*dict.fromkeys(str(_anchored(entry, str(typed), here)) for typed in value)]
         return sources if sources[1:] else sources[0]
+    if entry.key == "encoders" and isinstance(value, list):
+        return [*dict.fromkeys(str(_anchored(replace(entry, key="backbone"), str(typed), here)) for typed in value)]
     if not here and _only_the_head_can_resolve(str(value).removeprefix(LOCAL)):
         return value
     if entry.key == "storage" and not str(value).startswith(S3):
@@ -328,11 +330,15 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
         value = [*value.values]
     if isinstance(value, Choice | Range):
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
-    if key in ("data", "backbone") and isinstance(value, list):
+    if key in ("data", "backbone", "encoders") and isinstance(value, list):
         return " Also: ".join(filter(None, (_value_problem(key, str(each), searching) for each in value))) or None
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
-    if key == "backbone" and str(value).startswith(LOCAL) and not Path(str(value).removeprefix(LOCAL)).is_dir():
+    if (
+        key in ("backbone", "encoders")
+        and str(value).startswith(LOCAL)
+        and not Path(str(value).removeprefix(LOCAL)).is_dir()
+    ):
         return f"there is no folder {str(value).removeprefix(LOCAL)}. Give the checkpoint's folder."
     # A benchmark's name is valid even on a machine that does not hold its images.
     if _is_data_path(key, value):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE, Precisions
+from pretune.backbone.names import BACKBONE_NAME, DEFAULT_BACKBONE, DEVICE, ENCODER_NAME, FLOATS, INT8, Precisions
 from pretune.data.classes import BaseClasses
 from pretune.data.dataset import LAYOUTS, Grouping, Reading
 from pretune.data.draw import Draw, Shots
@@ -75,6 +75,11 @@ class Settings:
         DEFAULT_BACKBONE,
         BACKBONE_NAME,
         "The frozen vision-language model. If you give a list, each trial chooses one of them.",
+    )
+    encoders: list[str] | None = _setting(
+        None,
+        Several(ENCODER_NAME, or_one=False),
+        "Further frozen image encoders, whose features a head reads beside the backbone's.",
     )
     layout: str = _setting(
         "auto",
@@ -201,13 +206,26 @@ class Settings:
         "Whether the fourth band of a colour image is transparency (alpha) or is left out. With auto it is left out of "
         "any image in which it is nowhere opaque, as infrared is, and out of all if most training images are so.",
     )
+    quick_jpeg: bool = _setting(
+        True,
+        Flag(),
+        "Decode a large JPEG at a half, a quarter or an eighth of its size, but at no less than 720 pixels a side. "
+        "Benchmarks are always decoded in full.",
+    )
     frames: int = _setting(
         DEFAULT_FRAMES, Integer(1, 1024), "The number of frames to take from each video, evenly spaced."
     )
     precision: str | None = _setting(
         None,
-        OneOf(("float32", "bfloat16", "float16")),
-        "The precision of the frozen model's matrix products. By default it is float32 on a CPU and mixed on a GPU.",
+        OneOf(FLOATS),
+        "The precision of the frozen model's matrix products. By default it is float32 on a CPU and mixed on a GPU, "
+        "apart from image_precision.",
+    )
+    image_precision: str | None = _setting(
+        None,
+        OneOf((INT8, *FLOATS)),
+        "The precision in which images get their frozen features. By default it is int8 on a processor that is faster "
+        "in it, unless precision or protocol is set. Otherwise it is that of precision.",
     )
     device: str = _setting(
         "auto", DEVICE, "What to compute on. auto takes a GPU if torch can use one.", shapes_results=False
@@ -289,6 +307,12 @@ class Settings:
     distinct_leaders: bool = _setting(
         True, Flag(), "Confirm no trial that is nearly the same configuration as a better one."
     )
+    end_early: bool = _setting(
+        True,
+        Flag(),
+        "End a classifier's search once even a trial without any mistake would not beat its heads beyond noise.",
+        shapes_results=False,
+    )
     asha: bool = _setting(
         True, Flag(), "Stop weak trials early. Setting asha.first_rung or asha.reduction also turns this on."
     )
@@ -350,7 +374,7 @@ class Settings:
 
     @property
     def pixels(self) -> PixelRules:
-        return PixelRules(self.pixel_scale, self.deep_colour, self.fourth_band)
+        return PixelRules(self.pixel_scale, self.deep_colour, self.fourth_band, self.quick_jpeg)
 
     @property
     def pixel_scale(self) -> PixelScale:
@@ -371,7 +395,12 @@ class Settings:
 
     @property
     def precisions(self) -> Precisions:
-        return Precisions(self.precision)
+        return Precisions(self.precision, self.image_precision)
+
+    @property
+    def leaves_precision_open(self) -> bool:
+        """Whether images may be encoded in whichever is fastest."""
+        return not (self.precision or self.image_precision or self.protocol)
 
     @property
     def may_use_gpu(self) -> bool:
@@ -411,7 +440,9 @@ DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
 RETIRED = ("cuda_graphs", "resources.pack")
 """A file may still have these keys, which shaped no result."""
 
-_SEARCH_ONLY = "seeds trials enqueue equal_budget equal_time objective max_gflops sampler confirm distinct_leaders asha"
+_SEARCH_ONLY = (
+    "seeds trials enqueue equal_budget equal_time objective max_gflops sampler confirm distinct_leaders end_early asha"
+)
 
 
 def is_search_only(key: str) -> bool:

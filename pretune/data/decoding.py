@@ -38,6 +38,8 @@ _UPRIGHTING = {
 }
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _OPAQUE = 255
+# A crop of a third of this still has as many pixels as most models take.
+_QUICK_SIDE = 720
 _TAG = ExifTags.Base
 _PLANE_TAGS = (
     _TAG.ImageWidth,
@@ -79,6 +81,8 @@ class Decoded:
         cls, opened: Image.Image, rules: PixelRules = USUAL_RULES, *, may_change: bool = True, memory: float = math.inf
     ) -> Self:
         """Unless it `may_change`, the image is the user's own."""
+        if rules.quick_jpeg and may_change and opened.format in ("JPEG", "MPO"):
+            opened.draft(None, (_QUICK_SIDE, _QUICK_SIDE))
         layers = (rules.deep_colour and _both_bytes(opened)) or [opened]
         image, *low = (_upright(manageable(each, may_change=may_change, memory=memory)) for each in layers)
         return cls(image, low[0] if low else None)

@@ -160,16 +160,19 @@ class Picture:
         return int.from_bytes(shown[:_MARK_BYTES]), int.from_bytes(bytes.fromhex(self.digest)[:_MARK_BYTES])
 
 
-def inspect(examples: Sequence[Example], progress: Progress, *, must_keep: bool = True) -> list[Picture]:
+def inspect(
+    examples: Sequence[Example], progress: Progress, *, must_keep: bool = True, quick_jpeg: bool = True
+) -> list[Picture]:
     """Decode every image whole, since one that is cut short has a sound header. Sound ones are remembered."""
     pictures: list[Picture] = []
-    opening = open_cache("pictures-v3", "checks of image files", must_keep=must_keep)
+    rules = PixelRules(EACH, quick_jpeg=quick_jpeg)
+    opening = open_cache("pictures-v4" if quick_jpeg else "pictures-v3", "checks of image files", must_keep=must_keep)
     with opening as cache, ThreadPoolExecutor(DECODING_THREADS) as pool:
         for first in range(0, len(examples), _BATCH):
             progress(first, len(examples))
             read = list(pool.map(_read, examples[first : first + _BATCH]))
             known = [cache.get(picture.digest.encode()) or b"" for picture, _ in read]
-            batch = list(pool.map(partial(_look, memory=memory_limit()), read, known))
+            batch = list(pool.map(partial(_look, rules=rules, memory=memory_limit()), read, known))
             cache.add(
                 (picture.digest.encode(), _entry_of(picture))
                 for picture, entry in zip(batch, known, strict=True)
@@ -202,7 +205,7 @@ def _entry_of(picture: Picture) -> bytes:
     return picture.pixels + _FACTS.dump_json((picture.extent, picture.usual_range, picture.fourth_band))
 
 
-def _look(read: tuple[Picture, bytes], entry: bytes, memory: int) -> Picture:
+def _look(read: tuple[Picture, bytes], entry: bytes, rules: PixelRules, memory: int) -> Picture:
     picture, file = read
     if picture.fault:
         return picture
@@ -212,8 +215,8 @@ def _look(read: tuple[Picture, bytes], entry: bytes, memory: int) -> Picture:
         if is_video(picture.example.name):
             images = decode_video(file, _FRAMES_COMPARED)
         else:
-            decoded = Decoded.of(open_image(file), memory=memory)
-            images = [decoded.seen(PixelRules(EACH))]
+            decoded = Decoded.of(open_image(file), rules, memory=memory)
+            images = [decoded.seen(rules)]
             usual = usual_range(decoded.deep_bands) if decoded.extent else None
             picture = replace(picture, extent=decoded.extent, usual_range=usual, fourth_band=decoded.fourth_band)
         pixels = hashlib.sha256(b"".join(repr(each.size).encode() + each.tobytes() for each in images)).digest()

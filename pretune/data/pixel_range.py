@@ -48,6 +48,7 @@ class PixelRules:
     pixel_range: PixelScale = None
     deep_colour: bool = True
     fourth_band: str = "auto"
+    quick_jpeg: bool = True
 
     def ignores(self, seeming: str | None) -> bool:
         """Tell whether a fourth band is left out, given what it seems to be."""

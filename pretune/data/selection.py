@@ -123,7 +123,8 @@ def select(
         while wanted:
             lost = []
             unread = [example for example in wanted if example not in known]
-            pictures = inspect([replace(example, label=places[example.label]) for example in unread], report)
+            placed = [replace(example, label=places[example.label]) for example in unread]
+            pictures = inspect(placed, report, quick_jpeg=pixels.quick_jpeg)
             known.update(zip(unread, pictures, strict=True))
             for picture in map(known.__getitem__, wanted):
                 twin = later.get(picture.likeness(pixels))
@@ -146,9 +147,8 @@ def select(
     # Infrared may reach its highest value in a few images, which would then pass for transparent.
     bands = Counter(picture.fourth_band for picture in selection.train)
     is_infrared = pixels.fourth_band == "auto" and bands["other"] > bands["alpha"]
-    return replace(
-        selection, pixels=PixelRules(scale, pixels.deep_colour, "ignore" if is_infrared else pixels.fourth_band)
-    )
+    fourth_band = "ignore" if is_infrared else pixels.fourth_band
+    return replace(selection, pixels=replace(pixels, pixel_range=scale, fourth_band=fourth_band))
 
 
 def _measured_range(selection: Selection, progress: Progress) -> PixelRange | None:

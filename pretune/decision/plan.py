@@ -3,11 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import count, takewhile
-from statistics import fmean
 
-from pretune.config.space import Choice, Range
 from pretune.data.draw import Draw
 from pretune.decision.budget import Budget
 from pretune.decision.groups import confirmation_runs
@@ -17,11 +14,6 @@ from pretune.parts.core.parameter import Configuration, Params
 from pretune.store.run import PROBE, Role, Run, ended_trials, ranked
 
 _Key = tuple[Hashable, ...]
-
-_CLASS_FOLDS = 2
-
-_Kind = tuple[bool, str | None]
-"""Whether a run has epochs, and its method. `None` stands for all methods."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +97,8 @@ def _untrained(search: Search) -> Stage | None:
 def _trials(search: Search) -> Stage:
     draws, proposes = search.settings.draws, search.settings.sampler != "grid"
     runs = [*_probes(search, draws), *_opening(search)]
+    if search.is_settled:
+        return Stage("trials", runs, draws, needs_workers=False)
     return Stage("trials", runs, draws, open=_unproposed(search), proposes=proposes)
 
 
@@ -241,68 +235,3 @@ def _identity(run: Run) -> _Key:
         idle.append("augment")
     draw = None if run.role == "baseline" else run.drawn
     return run.role, Configuration.of(run.params, but=idle), draw, *run.sources
-
-
-def seconds_left(search: Search, stages: list[Stage]) -> float | None:
-    """Return it as if one worker had it all. There is none until an epoch was timed."""
-    pace = _Pace(search)
-    if not pace.by_kind:
-        return None
-    return sum(
-        sum(map(pace.seconds_for, stage.runs)) + stage.open * pace.seconds_for_one(stage.role) for stage in stages
-    )
-
-
-class _Pace:
-    """The speed of a search's runs."""
-
-    def __init__(self, search: Search) -> None:
-        self._search = search
-
-    @cached_property
-    def by_kind(self) -> dict[_Kind, float]:
-        """Seconds an epoch, by method and for all methods. A run without epochs counts as one."""
-        seconds, epochs = defaultdict[_Kind, float](float), Counter[_Kind]()
-        for run in (run for run in self._search.runs if run.seconds):
-            for method in (run.params["method"], None):
-                key = ("epochs" in run.params, method)
-                seconds[key] += run.seconds
-                epochs[key] += max(1, run.epochs) * self._trainings(run)
-        return {key: seconds[key] / epochs[key] for key in seconds}
-
-    def seconds_for(self, run: Run) -> float:
-        """Return those of its remaining epochs, at the pace of its method or else of all that are as trained."""
-        is_trained = "epochs" in run.params
-        pace = self.by_kind.get((is_trained, run.params["method"])) or self.by_kind.get((is_trained, None), 0.0)
-        epochs: float = run.params.get("epochs", 1) - run.epochs
-        return epochs * self._trainings(run) * pace
-
-    def seconds_for_one(self, role: Role) -> float:
-        """Return those of a run whose configuration is open.
-
-        Ended trials show what pruning saves. Untrained ones that were put first say nothing about the rest.
-        """
-        usual = (trial for trial in ended_trials(self._search.runs) if trial.epochs or trial.proposer != "enqueue")
-        if role == "trial" and (timed := [trial.seconds for trial in usual if trial.seconds]):
-            return fmean(timed)
-        return self.seconds_for(Run(role, -1, self._usual_trial, 0))
-
-    @cached_property
-    def _usual_trial(self) -> Params:
-        """All that is known of a trial before it is proposed: the epochs that it would have if it were not pruned."""
-        match self._search.space.searched.get("epochs"):
-            case Choice(values):
-                epochs = fmean(map(float, values))
-            case Range(low, high):
-                epochs = (low + high) / 2
-            case _:
-                defaults = self._search.manifest.defaults or self._search.space.baselines()
-                epochs = fmean([params.get("epochs", 0) for params in defaults] or [0])
-        return {"method": None, "epochs": epochs} if epochs else {"method": None}
-
-    def _trainings(self, run: Run) -> int:
-        """A sampled trial trains on the folds alone, and any other run on all the base classes too."""
-        settings = self._search.settings
-        if not settings.validation.needs_refit:
-            return 1
-        return _CLASS_FOLDS if run.role == "trial" and settings.sampler != "grid" else _CLASS_FOLDS + 1

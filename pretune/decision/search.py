@@ -14,7 +14,7 @@ from pretune.decision import groups
 from pretune.decision.budget import Budget
 from pretune.decision.groups import GroupSummary, is_among, leaders_of, summary_of
 from pretune.decision.quality import Quality, Review
-from pretune.decision.verdict import Verdict, in_order, standing_trial, verdict_of
+from pretune.decision.verdict import Verdict, can_be_beaten, in_order, standing_trial, verdict_of
 from pretune.errors import InputError
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.store.folder import MANIFEST_FILE, SearchFolder
@@ -101,11 +101,22 @@ class Search:
     @cached_property
     def planned(self) -> int:
         """How many trials there will be in the end. For a budget of time, that is an estimate."""
-        if self.manifest.is_sampler_spent:
+        if self.manifest.is_sampler_spent or self.is_settled:
             return sum(run.role == "trial" for run in self.runs)
         if self.settings.equal_time:
             return Budget(self.settings, self.space, self.runs).planned()
         return self.manifest.planned
+
+    @cached_property
+    def is_settled(self) -> bool:
+        """Whether a classifier's heads leave nothing that its folds could resolve, so that no trial need train."""
+        settings, trials = self.settings, [run for run in self.runs if run.role == "trial"]
+        is_open = settings.confirm or settings.equal_budget or settings.sampler == "grid" or not settings.end_early
+        if is_open or not (settings.validation.makes_classifier and self.listings):
+            return False
+        if any("epochs" in trial.params or trial.state == "running" for trial in trials):
+            return False
+        return self.chosen is not None and not can_be_beaten(self.chosen, self.folder, self.listings)
 
     @cached_property
     def leaders(self) -> list[Run]:
@@ -195,7 +206,7 @@ class Search:
         """Whether its sampler has run every configuration, though its budget would allow more."""
         budget = Budget(self.settings, self.space, self.runs)
         has_ended = self.settings.sampler != "grid" and len(ended_trials(self.runs)) >= self.planned
-        return has_ended and all(map(budget.left, budget.spaces))
+        return has_ended and not self.is_settled and all(map(budget.left, budget.spaces))
 
     @property
     def precision_remarks(self) -> list[str]:

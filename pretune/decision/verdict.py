@@ -1,7 +1,9 @@
 """The choice, made on validation images, and then how it compares on test images that had no say in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
+
+import numpy as np
 
 from pretune.data.listing import Listing
 from pretune.decision.comparison import Paired, compare
@@ -133,6 +135,16 @@ def standing_trial(runs: list[Run], folder: SearchFolder, listings: dict[str, Li
         return found is not None and found.difference > 0 and not found.within_noise
 
     return first and next(trial for trial in trials if trial is first or leads(trial, first))
+
+
+def can_be_beaten(trial: Run, folder: SearchFolder, listings: dict[str, Listing]) -> bool:
+    """Tell whether a classifier without any mistake on the folds would lead this one by more than noise."""
+    datasets = []
+    for name, listing in listings.items():
+        own, pool = folder.held_out(trial, name).take(range(len(listing.pool))), listing.only_pool
+        datasets.append(Paired(pool, [replace(own, predicted=np.array(pool.labels))], [own]))
+    found = compare(datasets, "balanced", mcnemar=True)
+    return found.difference > 0 and not found.within_noise
 
 
 def paired(pairs: list[tuple[Run, Run]], folder: SearchFolder, listings: dict[str, Listing]) -> dict[str, Paired]:

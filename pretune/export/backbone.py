@@ -7,8 +7,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from pretune.backbone.encoders import load_encoder, save_encoder
 from pretune.backbone.loading import Backbone, load_backbone, save_backbone
-from pretune.backbone.names import LOCAL
+from pretune.backbone.names import BUNDLED_ENCODER, LOCAL
 from pretune.data.classes import words
 from pretune.errors import InputError, cause_of
 from pretune.model.prompt import Prompt
@@ -27,9 +28,7 @@ def write_backbone(name: str, folder: Path, changed: Mapping[str, Mapping[str, T
         save_backbone(name, folder, changed)
     except SafetensorError as error:
         raise OSError(f"The backbone's weights could not be written: {cause_of(error)}.") from error
-    # safetensors lets only the owner read its files, and a server often runs as someone else.
-    for file in folder.glob("*.safetensors"):
-        file.chmod(folder.stat().st_mode & 0o666)
+    _let_all_read(folder)
 
 
 def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> None:
@@ -44,6 +43,22 @@ def bundle_backbone(original: Backbone, classes: list[str], folder: Path) -> Non
             f"The backbone '{name}' cannot be bundled: a copy differs in its {' and '.join(changed)}. "
             "Export without --bundle."
         )
+
+
+def bundle_encoders(prompt: Prompt, folder: Path) -> None:
+    for place, identity in enumerate(prompt.encoders.values()):
+        save_encoder(identity, copy := folder / BUNDLED_ENCODER.format(place))
+        _let_all_read(copy)
+        if load_encoder(f"{LOCAL}{copy}").identity.fingerprint != identity.fingerprint:
+            raise InputError(
+                f"The weights of {identity.name} are not those that the winner was fitted with. Restore them."
+            )
+
+
+def _let_all_read(folder: Path) -> None:
+    """safetensors lets only the owner read its files, and a server often runs as someone else."""
+    for file in folder.glob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _traits(backbone: Backbone, classes: list[str]) -> dict[str, object]:

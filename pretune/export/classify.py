@@ -25,7 +25,7 @@ def classify(paths: Iterable[str], folder: Path = Path(__file__).parent) -> Iter
     session, labels = onnxruntime.InferenceSession(str(folder / "model.onnx")), about["labels"]
     how = about["preprocess"]
     pixel_range = tuple(how["pixel_range"]) if isinstance(how["pixel_range"], list) else how["pixel_range"]
-    rules = PixelRules(pixel_range, how["deep_colour"], how["fourth_band"])
+    rules = PixelRules(pixel_range, how["deep_colour"], how["fourth_band"], how["quick_jpeg"])
     for path in paths:
         pixels = np.asarray(fitted(decode(Path(path).read_bytes(), rules), how))
         [probabilities], *unknown = session.run(None, {"pixels": pixels[None]})

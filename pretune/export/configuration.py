@@ -146,6 +146,8 @@ def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[st
     settings["augment"] = choice.run.params.get("augment", search.settings.augment)
     settings["training_seed"] = None if choice.run.seed == choice.run.drawn.seed else choice.run.seed
     settings["precision"] = choice.run.precision or search.settings.precision
+    settings["image_precision"] = prompt.precisions.image
+    settings["encoders"] = [each.name for each in prompt.encoders.values()] or None
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
     settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
     settings["fourth_band"] = prompt.pixels.fourth_band

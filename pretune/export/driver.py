@@ -1,5 +1,6 @@
 """A whole export. Whatever can be refused is refused before the slow steps."""
 
+import random
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -8,14 +9,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from PIL import Image
+
 from pretune.backbone.compute import CPU, compute_on
 from pretune.backbone.loading import Backbone
-from pretune.backbone.names import LOCAL, BackboneIdentity
+from pretune.backbone.names import LOCAL
 from pretune.config.keys import as_setting
 from pretune.config.request import load_definition
+from pretune.data.decoding import decode
+from pretune.data.files import is_video
+from pretune.data.sources import load_dataset
 from pretune.decision.search import Search
-from pretune.errors import InputError, some
-from pretune.export.backbone import MERGED_FOLDER, bundle_backbone, can_merge, write_merged
+from pretune.errors import InputError, UnusableImageError
+from pretune.export.backbone import MERGED_FOLDER, bundle_backbone, bundle_encoders, can_merge, write_merged
 from pretune.export.configuration import (
     CONFIG_FILE,
     Chosen,
@@ -29,8 +35,8 @@ from pretune.export.configuration import (
     write_config,
 )
 from pretune.export.model import MODEL_FOLDER, write_model
-from pretune.export.onnx_model import ONNX_FOLDER, check_exportable, write_onnx
-from pretune.inference.classifier import candidate_names, matching_backbone
+from pretune.export.onnx_model import ONNX_FOLDER, OnnxCheck, OnnxModel, check_exportable
+from pretune.inference.classifier import candidate_names, matching_backbone, matching_encoder
 from pretune.inference.locating import load_saved
 from pretune.inference.predictions import false_alarm_rate
 from pretune.model.prompt import Prompt
@@ -46,6 +52,8 @@ from pretune.search.selecting import drawn_again
 from pretune.search.views import RunResult
 from pretune.store.folder import SearchFolder, check_outside_runs
 from pretune.store.run import label
+
+_CHECKED_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,8 @@ class Export:
     """The folder of the backbone with the tuned weights in it, if the prompt has any."""
     onnx: str | None
     """The folder of the ONNX model, if one was asked for."""
+    onnx_check: OnnxCheck | None
+    """That model's precision and size, and how well it agrees with the prompt."""
 
 
 def export(
@@ -92,6 +102,7 @@ def export(
     refit: bool = False,
     bundle: bool = False,
     onnx: bool = False,
+    onnx_precision: str | None = None,
     false_alarms: float | None = None,
     data: str | None = None,
     backbone: str | None = None,
@@ -118,6 +129,8 @@ def export(
     rate = false_alarm_rate(false_alarms, stored)
     if false_alarms is not None and not onnx:
         raise InputError("--false-alarms is folded into the ONNX model, so it needs --onnx. Add that, or leave it out.")
+    if onnx_precision and not onnx:
+        raise InputError("--onnx-precision needs --onnx. Add that, or leave it out.")
     for doubt in doubts(search):
         note(doubt)
     if refit and not stored.classes["new"]:
@@ -133,27 +146,23 @@ def export(
         served = [Plugin.read(new / path) for path in plugins] if runs_added_parts(stored) else []
         registry = Registry(served) if onnx else BUILT_IN
         if onnx:
-            check_exportable(stored, registry)
+            check_exportable(stored, registry, onnx_precision)
         if stored.described:
             carry_descriptions(search, new, lacking)
         if refit or choice.moved:
             check_data(search, choice, observer)
         copy = new / "backbone" if bundle else None
-        if bundle and stored.encoders:
-            raise InputError(
-                f"The winner also reads {some([*stored.encoders])}, which --bundle cannot hold. Leave it out."
-            )
         loaded = None
         if backbone or refit or bundle or onnx or can_merge(stored):
             loaded = _verified_backbone(stored, name, copy, observer)
             name = loaded.identity.name
         elif name.startswith(LOCAL) and not Path(name.removeprefix(LOCAL)).is_dir():
             note(f"The model cannot be served while {name} is missing. If it has moved, export with --backbone.")
-        prompt = replace(stored, backbone=BackboneIdentity(name, stored.backbone.fingerprint))
+        prompt = replace(stored, backbone=replace(stored.backbone, name=name))
 
         document = document_of(search, choice, prompt, plugins) | ({"base_classes": "all"} if refit else {})
         write_config(new / CONFIG_FILE, document, choice, refitted=refit, repeats=repeats)
-        trial = None
+        trial = checked = None
         if refit:
             prompt, trial = _refitted(new / CONFIG_FILE, stored.select_on, device, observer)
         unchanged = not refit and prompt.backbone == stored.backbone
@@ -165,7 +174,9 @@ def export(
             observer.stage("Writing the ONNX model")
             for remark in prompt.reservations(CPU.precisions, registry):
                 note(remark)
-            write_onnx(prompt, loaded, registry, rate, new / ONNX_FOLDER)
+            further = {key: matching_encoder(each, observer) for key, each in prompt.encoders.items()}
+            model = OnnxModel(prompt, loaded, further, registry, rate, onnx_precision)
+            checked = model.write(new / ONNX_FOLDER, _some_images(search, choice, prompt))
         observer.stage("Writing the MLflow model")
         write_model(new / MODEL_FOLDER, new / PROMPT_FILE, candidate_names(prompt, None), copy or name, served)
 
@@ -187,7 +198,23 @@ def export(
         notes=notes,
         merged=str(out / MERGED_FOLDER) if can_merge(prompt) else None,
         onnx=str(out / ONNX_FOLDER) if onnx else None,
+        onnx_check=checked,
     )
+
+
+def _some_images(search: Search, choice: Chosen, prompt: Prompt) -> Iterator[Image.Image]:
+    """Yield some of the search's images, its test images first, as far as they are still there."""
+    listing = search.listings[choice.dataset]
+    with suppress(InputError, OSError, UnusableImageError):
+        dataset = load_dataset(choice.data, search.settings.reading)
+        examples = {
+            each.name: each for each in (*dataset.train, *dataset.val, *dataset.test) if not is_video(each.name)
+        }
+        tested, others = ([name for name in names if name in examples] for names in (listing.images, listing.pool))
+        generator = random.Random(0)
+        names = [*generator.sample(tested, len(tested)), *generator.sample(others, len(others))]
+        for name in names[:_CHECKED_IMAGES]:
+            yield decode(examples[name].read(), prompt.pixels)
 
 
 def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: Observer) -> Backbone:
@@ -196,6 +223,7 @@ def _verified_backbone(prompt: Prompt, name: str, copy: Path | None, observer: O
     if copy:
         observer.stage("Bundling the backbone")
         bundle_backbone(backbone, prompt.names, copy)
+        bundle_encoders(prompt, copy)
     return backbone
 
 

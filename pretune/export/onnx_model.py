@@ -3,22 +3,29 @@
 import io
 import json
 import logging
+import math
 import re
 import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stderr
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pretune.backbone.compute import CPU
-from pretune.backbone.loading import Backbone
+from pretune.backbone.compute import CPU, Compute
+from pretune.backbone.image_tower import ImageTower, Preprocess
+from pretune.backbone.loading import Backbone, ImageEncoder
+from pretune.backbone.names import INT8
 from pretune.errors import InputError, cause_of
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
+from pretune.features.reader import BATCH
 from pretune.inference.classifier import candidate_names
 from pretune.model.prompt import Prompt
 from pretune.model.scorer import Scorer, final_logits
@@ -30,10 +37,29 @@ ONNX_FOLDER = "onnx"
 _MODEL_FILE, _ABOUT_FILE, _SCRIPT_FILE = "model.onnx", "model.json", "classify.py"
 _FORMAT_VERSION = 2
 _OWN_IMPORT = re.compile(r"(?m)^from pretune\.([\w.]+) import .*\n")
-_TOLERANCE = 1e-3
+# Of any probability, and in int8 of an image's furthest one on average.
+_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.1
 
 
-def check_exportable(prompt: Prompt, registry: Registry) -> None:
+@dataclass(frozen=True)
+class OnnxCheck:
+    """An ONNX model beside the prompt as pretune runs it in float32."""
+
+    precision: str
+    """That of its frozen image encoders' products: `int8` or `float32`."""
+    bytes: int
+    """The size of the model."""
+    images: int
+    """How many of the search's images the two were compared on. If those are gone, it is 0, and noise stood in."""
+    same_labels: int
+    """How many of those images got the same label from both."""
+    largest_difference: float
+    """The most by which any probability differed."""
+
+
+def check_exportable(prompt: Prompt, registry: Registry, precision: str | None = None) -> None:
+    if precision not in (None, INT8, "float32"):
+        raise InputError(f"--onnx-precision is '{precision}'. Give int8 or float32.")
     for part in prompt.parts_from(registry):
         if obstacle := _obstacle(part):
             raise InputError(
@@ -49,38 +75,97 @@ def _obstacle(part: Part) -> str | None:
         return "runs the text tower again for every image, so its class vectors cannot be folded in"
     if part.replacements().pool:
         return "reads all the frames of a video together, and the ONNX model takes single images"
-    return "reads a further encoder, and the ONNX model holds only the backbone" if part.needs().encoders else None
+    return None
 
 
-def write_onnx(prompt: Prompt, backbone: Backbone, registry: Registry, false_alarms: float, folder: Path) -> None:
-    """The model is tried on onnxruntime, and refused unless it answers as the prompt does."""
-    names, preprocess = candidate_names(prompt, None), backbone.image.preprocess.with_resize(prompt.resize)
-    scorer = prompt.scorer(names, Towers(backbone.text, backbone.image), registry)
-    whole = _Whole(scorer, prompt, false_alarms).eval()
-    pictures = np.random.default_rng(0).integers(0, 256, (3, *preprocess.size[::-1], 3), np.uint8)
-    images = Images.of_clips([*pictures.transpose(0, 3, 1, 2)[:, None]], scorer.needs, backbone.image, CPU)
-    expected = whole.probabilities(torch.cat([*scorer.logits(images)]))
-    folder.mkdir()
-    try:
-        _trace(whole, torch.from_numpy(pictures[:2]), folder / _MODEL_FILE)
-        _compare(folder / _MODEL_FILE, pictures, expected)
-    except OSError:
-        raise
-    except Exception as error:  # the exporter passes on whatever a backbone's or a plugin's code raises
-        raise InputError(
-            f"The winner cannot be exported to ONNX ({cause_of(error.__cause__ or error)}). "
-            "Export without --onnx, and serve the MLflow model."
-        ) from error
+@dataclass(frozen=True)
+class OnnxModel:
+    """A prompt and its frozen models, to be written as one."""
 
-    how = {"size": preprocess.size, "fit": preprocess.fit, "interpolation": preprocess.interpolation}
-    about = {
-        "format_version": _FORMAT_VERSION,
-        "labels": names,
-        "preprocess": how | asdict(prompt.pixels),
-        "false_alarms": false_alarms if prompt.calibration else None,
-    }
-    (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-    (folder / _SCRIPT_FILE).write_text(_standing_alone("export.classify", set()), encoding="utf-8")
+    prompt: Prompt
+    backbone: Backbone
+    further: dict[str, ImageEncoder]
+    registry: Registry
+    false_alarms: float
+    precision: str | None
+    """By default it is int8 if the prompt was fitted in that, and if it reads nothing but frozen features."""
+
+    def write(self, folder: Path, images: Iterable[Image.Image]) -> OnnxCheck:
+        """The model is tried on onnxruntime, and refused unless it answers as the prompt does."""
+        compute, preprocess = self._compute, self._preprocess
+        whole = _Whole(self._scorer, self._towers.further, compute, self.prompt, self.false_alarms).eval()
+        own = [preprocess(image).transpose(1, 2, 0) for image in images]
+        noise = np.random.default_rng(0).integers(0, 256, (3, *preprocess.size[::-1], 3), np.uint8)
+        batches = np.array_split(np.stack(own), math.ceil(len(own) / BATCH["cpu"])) if own else [noise]
+        expected = np.concatenate([whole.probabilities(self._logits(pixels)) for pixels in batches])
+        folder.mkdir()
+        try:
+            _trace(whole, torch.from_numpy(noise[:2]), folder / _MODEL_FILE)
+            actual = _run(folder / _MODEL_FILE, batches)
+        except OSError:
+            raise
+        except Exception as error:  # the exporter passes on whatever a backbone's or a plugin's code raises
+            raise _refusal(cause_of(error.__cause__ or error)) from error
+        gaps = np.abs(actual - expected).max(axis=1)
+        if compute.image_precision and not gaps.mean() <= _INT8_TOLERANCE:
+            raise InputError(
+                f"In int8, the ONNX model would be off by {gaps.mean():.2g}. Add --onnx-precision float32."
+            )
+        if not compute.image_precision and not gaps.max() <= _TOLERANCE:
+            raise _refusal(f"the model's probabilities would be off by {gaps.max():.2g}")
+
+        size = sum(file.stat().st_size for file in folder.iterdir())
+        same = int((actual.argmax(axis=1) == expected.argmax(axis=1))[: len(own)].sum())
+        check = OnnxCheck(compute.precisions.image or "", size, len(own), same, round(float(gaps.max()), 4))
+        self._describe(folder, check)
+        return check
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        widths = {key: each.width for key, each in self.further.items()}
+        towers = Towers(self.backbone.text, self.backbone.image, further_widths=widths)
+        return self.prompt.scorer(candidate_names(self.prompt, None), towers, self.registry)
+
+    @property
+    def _towers(self) -> ImageTowers:
+        return ImageTowers.of(self.backbone.encoder, self.further)
+
+    @property
+    def _preprocess(self) -> Preprocess:
+        return self.backbone.image.preprocess.with_resize(self.prompt.resize)
+
+    @property
+    def _compute(self) -> Compute:
+        if (self.precision or self.prompt.precisions.image) != INT8:
+            return CPU
+        if not self._scorer.needs.passes_image_tower and self.backbone.image.takes_int8:
+            return Compute(image_precision=INT8)
+        if self.precision:
+            raise InputError("int8 needs a plain Vision Transformer that the winner leaves frozen. Use float32.")
+        return CPU
+
+    def _logits(self, pixels: np.ndarray) -> Tensor:
+        images = Images.of_clips([*pixels.transpose(0, 3, 1, 2)[:, None]], self._scorer.needs, self._towers, CPU)
+        return torch.cat([*self._scorer.logits(images)])
+
+    def _describe(self, folder: Path, check: OnnxCheck) -> None:
+        preprocess = self._preprocess
+        how = {"size": preprocess.size, "fit": preprocess.fit, "interpolation": preprocess.interpolation}
+        about = {
+            "format_version": _FORMAT_VERSION,
+            "labels": candidate_names(self.prompt, None),
+            "preprocess": how | asdict(self.prompt.pixels),
+            "false_alarms": self.false_alarms if self.prompt.calibration else None,
+            "check": asdict(check),
+        }
+        (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        (folder / _SCRIPT_FILE).write_text(_standing_alone("export.classify", set()), encoding="utf-8")
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"The winner cannot be exported to ONNX ({cause}). Export without --onnx, and serve the MLflow model."
+    )
 
 
 def _standing_alone(module: str, included: set[str]) -> str:
@@ -92,13 +177,29 @@ def _standing_alone(module: str, included: set[str]) -> str:
     return _OWN_IMPORT.sub(lambda line: _standing_alone(line[1], included), source) + "\n"
 
 
+class _Frozen(nn.Module):
+    """From 8-bit pixels to one tower's unit features."""
+
+    def __init__(self, tower: ImageTower, compute: Compute) -> None:
+        super().__init__()
+        self._preprocess = tower.preprocess
+        self._features = tower.layers_for(compute).features if tower.precision_under(compute) == INT8 else tower.module
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return functional.normalize(self._features(self._preprocess.normalise(pixels)), dim=-1)
+
+
 class _Whole(nn.Module):
     """From 8-bit RGB pixels, [images, height, width, 3], to probabilities and, for a classifier, `unknown`."""
 
-    def __init__(self, scorer: Scorer, prompt: Prompt, false_alarms: float) -> None:
+    def __init__(
+        self, scorer: Scorer, further: Mapping[str, ImageTower], compute: Compute, prompt: Prompt, false_alarms: float
+    ) -> None:
         super().__init__()
         assert scorer.towers.image
         self._scorer, self._tower, self.module = scorer, scorer.towers.image, scorer.towers.image.module
+        self._frozen = _Frozen(self._tower, compute)
+        self._keys, self._further = [*further], nn.ModuleList(_Frozen(tower, compute) for tower in further.values())
         with torch.no_grad():
             self._text, self._changes = scorer.shared_text, scorer.parts.changes("image")
         self._transformer = self._tower.transformer(CPU) if self._changes else None
@@ -107,11 +208,14 @@ class _Whole(nn.Module):
         self._threshold = calibration.threshold(false_alarms) if calibration else 0.0
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        scorer, normalised = self._scorer, self._tower.preprocess.normalise(pixels.permute(0, 3, 1, 2))
-        frozen = functional.normalize(self.module(normalised), dim=-1) if scorer.needs.features else None
-        image, *others = self._readings(normalised) if scorer.needs.passes_image_tower else [frozen]
+        scorer, pixels = self._scorer, pixels.permute(0, 3, 1, 2)
+        frozen = self._frozen(pixels) if scorer.needs.features else None
+        image, *others = self._readings(pixels) if scorer.needs.passes_image_tower else [frozen]
         assert image is not None
         scored = scorer.scored_output(scorer.output(image, self._text, next(iter(others), None)), frozen)
+        scored = replace(
+            scored, further={key: each(pixels) for key, each in zip(self._keys, self._further, strict=True)}
+        )
         probabilities = self.probabilities(final_logits(scorer.parts, scored))
         if self.calibration is None:
             return (probabilities,)
@@ -122,6 +226,7 @@ class _Whole(nn.Module):
 
     def _readings(self, pixels: Tensor) -> list[Tensor]:
         prompts, transformer = self._scorer.vectors.vision, self._transformer
+        pixels = self._tower.preprocess.normalise(pixels)
         if transformer and self._changes:
             raw = transformer.encode(transformer.embed(pixels), 0, self._changes, prompts).unbind(1)
         else:
@@ -152,9 +257,8 @@ def _trace(whole: _Whole, pixels: Tensor, file: Path) -> None:
     program.save(file)  # as one file, unless it passes ONNX's limit of 2 GB
 
 
-def _compare(file: Path, pictures: np.ndarray, expected: Tensor) -> None:
+def _run(file: Path, batches: list[np.ndarray]) -> np.ndarray:
     import onnxruntime
 
-    actual = onnxruntime.InferenceSession(str(file)).run(None, {"pixels": pictures})[0]
-    if not (gap := np.abs(actual - expected.numpy()).max()) <= _TOLERANCE:
-        raise ArithmeticError(f"the model's probabilities would be off by {gap:.2g}")
+    session = onnxruntime.InferenceSession(str(file))
+    return np.concatenate([session.run(None, {"pixels": pixels})[0] for pixels in batches])

@@ -5,14 +5,14 @@ import logging
 import re
 import threading
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 from PIL import UnidentifiedImageError
 
-from pretune.backbone.names import LOCAL
+from pretune.backbone.names import BUNDLED_ENCODER, LOCAL
 from pretune.data.decoding import Decoded, open_image
 from pretune.data.pixel_range import PixelRules
 from pretune.errors import InputError, UnusableImageError, cause_of
@@ -60,10 +60,17 @@ class _Model:
 
 def _load_pyfunc(data_path: str, model_config: Mapping[str, str] | None = None) -> _Model:
     """MLflow calls this by its name."""
-    prompt = Path(data_path)
-    backbone = model_config["backbone"] if model_config else f"{LOCAL}{prompt.with_name(BUNDLED)}"
-    registry = Registry([Plugin.read(file) for file in sorted(prompt.with_name(PLUGINS).glob("*")) if file.is_file()])
-    return _Model(Classifier(Prompt.load(prompt), backbone, _Logger(), registry=registry))
+    file = Path(data_path)
+    prompt, bundled = Prompt.load(file), file.with_name(BUNDLED)
+    if not model_config:
+        places = enumerate(prompt.encoders.items())
+        copies = {
+            key: replace(each, name=f"{LOCAL}{bundled / BUNDLED_ENCODER.format(at)}") for at, (key, each) in places
+        }
+        prompt = replace(prompt, encoders=copies)
+    backbone = model_config["backbone"] if model_config else f"{LOCAL}{bundled}"
+    registry = Registry([Plugin.read(each) for each in sorted(file.with_name(PLUGINS).glob("*")) if each.is_file()])
+    return _Model(Classifier(prompt, backbone, _Logger(), registry=registry))
 
 
 def _image(row: int, text: object, rules: PixelRules) -> Decoded:

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.backbone.image_tower import Clip, ImageTower, by_clip, mean_of_frames, unit_means
+from pretune.backbone.loading import ImageEncoder
 from pretune.cache import cache_folder, label_folder
 from pretune.errors import InputError
-from pretune.features.needs import Form, Needs
+from pretune.features.needs import Form, Further, Needs
 from pretune.paths import write_atomically
 
 _USABLE_SHARE = 0.9  # of the free space
@@ -102,6 +103,49 @@ Large = Sequence[NDArray[Any] | StoredArray]
 
 
 @dataclass(frozen=True)
+class ImageTowers:
+    """All that encodes an image. Each tower gets the backbone's pixels, so a file is decoded and cropped once."""
+
+    backbone: ImageTower
+    further: Mapping[str, ImageTower] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, backbone: ImageEncoder, further: Mapping[str, ImageEncoder]) -> Self:
+        return cls(backbone.tower, {key: each.tower for key, each in further.items()})
+
+    def encoded(self, clips: list[Clip], forms: Collection[Form], compute: Compute) -> dict[Form, Any]:
+        """Return each form's arrays."""
+        arrays: dict[Form, Any] = {"pixels": clips} if "pixels" in forms else {}
+        if "features" in forms or "frames" in forms:
+            frames = self.backbone.frozen_frames(clips, compute)
+            pooled = {"features": unit_means, "frames": by_clip}
+            arrays |= {form: pooled[form](frames, clips).cpu().numpy() for form in pooled if form in forms}
+        for form in (form for form in forms if isinstance(form, Further)):
+            arrays[form] = unit_means(self.further[form.key].frozen_frames(clips, compute), clips).cpu().numpy()
+        return arrays | self._states(clips, forms, compute)
+
+    def release(self) -> None:
+        for tower in (self.backbone, *self.further.values()):
+            tower.release()
+
+    def _states(self, clips: list[Clip], forms: Collection[Form], compute: Compute) -> dict[Form, Any]:
+        """They come from one pass, which goes no deeper than they need."""
+        depths: dict[Form, int] = {form: form for form in forms if isinstance(form, int)}
+        if "patches" in forms:
+            assert self.backbone.blocks
+            depths["patches"] = len(self.backbone.blocks.layers)
+        states = self.backbone.hidden_states(clips, compute, {*depths.values()}) if depths else {}
+        arrays: dict[Form, Any] = {}
+        for form, depth in depths.items():
+            if form == "patches":
+                arrays[form] = [*mean_of_frames(states[depth], clips).half().cpu().numpy()]
+            else:
+                by_image = states[depth].cpu().split([len(clip) for clip in clips])
+                arrays[form] = [each.numpy().astype(hidden_type(compute)) for each in by_image]
+        return arrays
+
+
+@dataclass(frozen=True)
 class Images:
     """The small forms are NumPy arrays, which Ray shares between workers without copying."""
 
@@ -122,17 +166,21 @@ class Images:
     @classmethod
     def of_forms(cls, forms: Mapping[Form, Any]) -> Self:
         hidden = {form: arrays for form, arrays in forms.items() if isinstance(form, int)}
-        return cls(**{form: arrays for form, arrays in forms.items() if isinstance(form, str)}, hidden=hidden)
+        further = {form.key: np.asarray(arrays) for form, arrays in forms.items() if isinstance(form, Further)}
+        named = {form: arrays for form, arrays in forms.items() if isinstance(form, str)}
+        return cls(**named, hidden=hidden, further=further)
 
     @classmethod
-    def of_clips(cls, clips: list[Clip], needs: Needs, tower: ImageTower, compute: Compute) -> Self:
+    def of_clips(cls, clips: list[Clip], needs: Needs, towers: ImageTowers, compute: Compute) -> Self:
         """Compute the forms without the cache."""
-        return cls.of_forms(encoded(clips, needs.forms, tower, compute))
+        further = map(Further, towers.further if needs.further else ())
+        return cls.of_forms(towers.encoded(clips, [*needs.forms, *further], compute))
 
     @property
     def forms(self) -> dict[Form, Any]:
         named = {"features": self.features, "pixels": self.pixels, "patches": self.patches, "frames": self.frames}
         every: list[tuple[Form, Any]] = [*named.items(), *self.hidden.items()]
+        every += [(Further(key), features) for key, features in self.further.items()]
         return {form: arrays for form, arrays in every if arrays is not None}
 
     def __len__(self) -> int:
@@ -142,8 +190,7 @@ class Images:
         def taken(arrays: Any) -> Any:
             return arrays[list(rows)] if isinstance(arrays, np.ndarray) else [arrays[row] for row in rows]
 
-        own = self.of_forms({form: taken(arrays) for form, arrays in self.forms.items()})
-        return replace(own, further={key: taken(features) for key, features in self.further.items()})
+        return self.of_forms({form: taken(arrays) for form, arrays in self.forms.items()})
 
     def batches(self, size: int, device: str) -> Iterator[Self]:
         """The features of all go to the device in one transfer."""
@@ -156,43 +203,13 @@ class Images:
         def both(first: Any, second: Any) -> Any:
             return np.vstack([first, second]) if isinstance(first, np.ndarray) else [*first, *second]
 
-        own = self.of_forms({form: both(arrays, other.forms[form]) for form, arrays in self.forms.items()})
-        return replace(own, further={key: both(features, other.further[key]) for key, features in self.further.items()})
-
-    def with_further(self, key: str, other: Self) -> Self:
-        """Add the features that a further encoder gives the same images."""
-        assert other.features is not None
-        return replace(self, further={**self.further, key: other.features})
+        return self.of_forms({form: both(arrays, other.forms[form]) for form, arrays in self.forms.items()})
 
     def stored_arrays(self) -> Iterator[StoredArray]:
         lists = (arrays for arrays in self.forms.values() if isinstance(arrays, list))
         return (array for arrays in lists for array in arrays if isinstance(array, StoredArray))
 
 
-def encoded(clips: list[Clip], forms: Collection[Form], tower: ImageTower, compute: Compute) -> dict[Form, Any]:
-    """Return each form's arrays, from one pass that goes no deeper than they need."""
-    layers = len(tower.blocks.layers) if tower.blocks else 0
-    depths = {
-        form: form if isinstance(form, int) else layers for form in forms if form == "patches" or isinstance(form, int)
-    }
-    to_the_end = "features" in forms or "frames" in forms
-    arrays: dict[Form, Any] = {"pixels": clips} if "pixels" in forms else {}
-    if not (depths or to_the_end):
-        return arrays
-    frames, states = tower.frozen_pass(clips, compute.for_images, set(depths.values()), to_the_end=to_the_end)
-    if frames is not None and "features" in forms:
-        arrays["features"] = unit_means(frames, clips).cpu().numpy()
-    if frames is not None and "frames" in forms:
-        arrays["frames"] = by_clip(frames, clips).cpu().numpy()
-    for form, depth in depths.items():
-        if form == "patches":
-            arrays[form] = [*mean_of_frames(states[depth], clips).half().cpu().numpy()]
-        else:
-            by_image = states[depth].cpu().split([len(clip) for clip in clips])
-            arrays[form] = [each.numpy().astype(hidden_type(compute)) for each in by_image]
-    return arrays
-
-
 def hidden_type(compute: Compute) -> str:
     """Under a lower precision the next product would round a hidden state anyway, so half the space will do."""
-    return "float32" if compute.for_images.dtype == torch.float32 else "float16"
+    return "float32" if compute.dtype == torch.float32 else "float16"

@@ -4,8 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-Form = str | int
-"""`features`, `frames`, `pixels` or `patches`; or a number of layers, for the hidden state after them."""
+
+class Further(NamedTuple):
+    """The unit features from one of the further encoders."""
+
+    key: str
+
+
+Form = str | int | Further
+"""`features`, `frames`, `pixels` or `patches`; a number of layers, for the hidden state after them; or `Further`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +25,8 @@ class Needs:
     frames: bool = False
     hidden: tuple[int, ...] = ()
     """The frozen image tower's states after so many layers."""
-    encoders: tuple[str, ...] = ()
-    """The keys of further frozen encoders, for their unit features."""
+    further: bool = False
+    """The unit features from each of the search's further `encoders`, if it has any."""
     enters_towers: bool = False
     """Whether the part's `vectors` has `deep` or `vision` ones."""
     views: int = 0
@@ -58,7 +65,7 @@ class Needs:
             pixels=any(each.pixels for each in needs),
             frames=any(each.frames for each in needs),
             hidden=tuple(sorted({depth for each in needs for depth in each.hidden})),
-            encoders=tuple(sorted({key for each in needs for key in each.encoders})),
+            further=any(each.further for each in needs),
             views=max((each.views for each in needs), default=0),
         )
 

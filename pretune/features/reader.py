@@ -5,7 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import astuple, dataclass, field, replace
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from pretune.backbone.compute import Compute
-from pretune.backbone.image_tower import Clip, ImageTower, Preprocess
+from pretune.backbone.image_tower import Clip, Preprocess
 from pretune.backbone.loading import ImageEncoder
 from pretune.cache import Cache, cache_folder, open_cache
 from pretune.data.decoding import decode
@@ -24,8 +25,8 @@ from pretune.data.files import is_video
 from pretune.data.inspection import DECODING_THREADS, Picture, Progress, decode_video
 from pretune.data.pixel_range import EACH, USUAL_RULES, PixelRules
 from pretune.errors import InputError, UnusableImageError
-from pretune.features.images import Folder, Images, StoredArray, encoded, hidden_type
-from pretune.features.needs import Form, Needs
+from pretune.features.images import Folder, Images, ImageTowers, StoredArray, hidden_type
+from pretune.features.needs import Form, Further, Needs
 from pretune.seeds import derive_seed
 
 _GO_ON = (
@@ -79,6 +80,8 @@ class ViewTransform:
             parts += map(float, extent.range_under(self.pixels.pixel_range))
         if self.pixels.ignores(picture.fourth_band):
             parts.append("three bands")
+        if self.pixels.quick_jpeg and not self.as_published:
+            parts.append("quick")
         return hashlib.sha256(repr(tuple(parts)).encode()).digest()
 
     @cached_property
@@ -177,20 +180,21 @@ class Job:
     views: list[View]
     forms: tuple[Form, ...]
 
-    def encoded(
-        self, transform: ViewTransform, tower: ImageTower, compute: Compute, decoders: Executor
-    ) -> dict[Form, Any]:
-        """Return each form's arrays. The later batches are decoded while the tower works on the earlier ones."""
-        clips = decoders.map(transform.clip, self.views)
+    def clips(self, transform: ViewTransform, decoders: Executor) -> Iterator[Clip]:
+        """Begin to decode them all."""
+        return decoders.map(transform.clip, self.views)
+
+    def encoded(self, clips: Iterator[Clip], towers: ImageTowers, compute: Compute) -> dict[Form, Any]:
+        """Return each form's arrays."""
         arrays: dict[Form, list[Any]] = {form: [] for form in self.forms}
         while batch := [*islice(clips, BATCH[compute.device])]:
-            for form, some in encoded(batch, self.forms, tower, compute).items():
+            for form, some in towers.encoded(batch, self.forms, compute).items():
                 arrays[form].extend(some)
         return arrays
 
 
 class Extractors(Protocol):
-    """Copies of the image tower on other machines."""
+    """Copies of the image towers on other machines."""
 
     @property
     def compute(self) -> Compute: ...
@@ -213,17 +217,21 @@ class Reader:
     must_keep: bool = True
     """Whether a cache that cannot take the features is an error."""
     further: Mapping[str, ImageEncoder] = field(default_factory=dict)
-    """By key, those that some part needs beside it."""
+    """By key, those beside it."""
 
     def read(self, groups: Sequence[Sequence[View]], needs: Needs, progress: Progress) -> list[Images]:
         """Return each group's images, and report how many of the uncached views are done.
 
         Groups never share a batch, so that not even the rounding of one split depends on another's images.
         """
-        identity, precision = self.encoder.identity, self._extractors.compute.precisions.image
-        name, holds = f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
-        with open_cache(name, holds, must_keep=self.must_keep) as cache:
-            stores: _Stores = {**self._row_stores(needs, cache), **self._file_stores(needs)}
+        with ExitStack() as caches:
+            stores: dict[Form, RowStore | FileStore] = {
+                **self._row_stores(needs, caches.enter_context(self._cache_of(self.encoder)))
+            }
+            for key, encoder in self.further.items() if needs.further else ():
+                cache = caches.enter_context(self._cache_of(encoder))
+                stores[Further(key)] = RowStore(cache, self._transform.key, (encoder.width,))
+            stores |= self._file_stores(needs)
             jobs = [*self._jobs(groups, stores)]
             done, total = 0, sum(len(job.views) for job in jobs)
             if jobs:
@@ -233,12 +241,11 @@ class Reader:
                     stores[form].add(jobs[at].views, arrays[form])
                 done += len(jobs[at].views)
                 progress(done, total)
-        found = [_images({form: store.read(group) for form, store in stores.items()}) for group in groups]
-        for key in needs.encoders:
-            reader = replace(self, encoder=self.further[key], extractors=None)
-            pairs = zip(found, reader.read(groups, Needs(features=True), progress), strict=True)
-            found = [own.with_further(key, other) for own, other in pairs]
-        return found
+        return [_images({form: store.read(group) for form, store in stores.items()}) for group in groups]
+
+    @property
+    def towers(self) -> ImageTowers:
+        return ImageTowers.of(self.encoder, self.further)
 
     def stored_arrays(self, views: Sequence[View], needs: Needs) -> list[StoredArray]:
         """Return the files that reading these will leave in the cache."""
@@ -255,7 +262,7 @@ class Reader:
         """Do in this process what `Extractors` do."""
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             for at, job in enumerate(jobs):
-                yield at, job.encoded(transform, self.encoder.tower, self.compute, pool)
+                yield at, job.encoded(job.clips(transform, pool), self.towers, self.compute)
 
     @property
     def _extractors(self) -> Extractors:
@@ -265,6 +272,11 @@ class Reader:
     def _transform(self) -> ViewTransform:
         preprocess = self.encoder.tower.preprocess.with_resize(self.resize)
         return ViewTransform(preprocess, self.frames, self.as_published, self.pixels)
+
+    def _cache_of(self, encoder: ImageEncoder) -> AbstractContextManager[Cache]:
+        identity, precision = encoder.identity, encoder.tower.precision_under(self._extractors.compute)
+        name, holds = f"features-v1-{identity.fingerprint}-{precision}", f"{precision} features from {identity.name}"
+        return open_cache(name, holds, must_keep=self.must_keep)
 
     def _row_stores(self, needs: Needs, cache: Cache) -> dict[Form, RowStore]:
         """An image's feature follows from its frames', so only one of the two is kept."""
@@ -285,7 +297,7 @@ class Reader:
             )
         if not (blocks := self.encoder.tower.blocks):
             return stores
-        name, tokens = f"hidden-v1-{identity.fingerprint}-{compute.precisions.image}", (blocks.tokens, blocks.width)
+        name, tokens = f"hidden-v1-{identity.fingerprint}-{compute.precision}", (blocks.tokens, blocks.width)
         if needs.patches:
             folder = Folder(f"{name}-patches", f"patch tokens from {identity.name}", "float16")
             stores["patches"] = FileStore(folder, transform.key, lambda _: tokens)

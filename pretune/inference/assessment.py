@@ -197,7 +197,8 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
     answers = predicted.numpy(), labels.numpy(), np.array(group_numbers(selection.test))
     overall, by_class = Estimate.of(*answers), recalls(*answers)
     accuracy = int(confusion.trace()) / len(labels)
-    origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity))
+    further = (encoder.identity for encoder in classifier.further.values())
+    origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity, further))
     calibration = classifier.prompt.calibration
     fitted = calibration.has_seen([picture.marks for picture in selection.test]) if calibration else None
     if fitted is not None and fitted.any():

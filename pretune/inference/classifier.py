@@ -10,10 +10,12 @@ from PIL import Image
 from torch import Tensor
 
 from pretune.backbone.compute import Compute, best_compute
+from pretune.backbone.encoders import load_encoder
 from pretune.backbone.image_tower import Clip
-from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone, load_encoder
-from pretune.backbone.names import BACKBONE_NAME, LOCAL, BackboneIdentity
-from pretune.backbone.ready import ready_backbone
+from pretune.backbone.int8 import int8_works
+from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone
+from pretune.backbone.names import BACKBONE_NAME, INT8, LOCAL, BackboneIdentity
+from pretune.backbone.ready import ready_backbone, ready_encoder
 from pretune.config.definition import Descriptions
 from pretune.data.classes import Classes, plain, tidy
 from pretune.data.decoding import Decoded
@@ -21,7 +23,7 @@ from pretune.data.inspection import Picture
 from pretune.data.pixel_range import Extent, PixelRules
 from pretune.data.selection import unlabelled_warnings
 from pretune.errors import InputError, UnusableImageError
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
 from pretune.features.needs import Needs
 from pretune.features.reader import BATCH, Reader, View
 from pretune.features.sentences import name_warnings
@@ -53,9 +55,10 @@ def matching_backbone(prompt: Prompt, given: str | None, observer: Observer) -> 
     return backbone if prompt.clean_text else backbone.with_text_as_typed()
 
 
-def matching_encoder(key: str, identity: BackboneIdentity, observer: Observer) -> ImageEncoder:
+def matching_encoder(identity: BackboneIdentity, observer: Observer) -> ImageEncoder:
+    """Load it at the revision that the prompt was fitted with."""
     observer.stage(f"Loading {identity.name}")
-    encoder = load_encoder(key)
+    encoder = load_encoder(identity.name, identity.revision)
     if encoder.identity.fingerprint != identity.fingerprint:
         raise InputError(
             f"The weights of {identity.name} are not those that this prompt was fitted with. Restore them."
@@ -63,14 +66,22 @@ def matching_encoder(key: str, identity: BackboneIdentity, observer: Observer) -
     return encoder
 
 
-def quick_backbone(prompt: Prompt, given: str | None, registry: Registry, observer: Observer) -> Backbone:
+def quick_backbone(
+    prompt: Prompt, given: str | None, registry: Registry, compute: Compute, observer: Observer
+) -> Backbone:
     """Do the same, from the cache's ready copy if the prompt needs nothing of the images but their features."""
     parts = prompt.parts_from(registry)
     is_plain = not (Needs.of_all(parts.needs()).has_large_forms or parts.replacements.changes or registry.added)
     if not (is_plain and prompt.clean_text):
         return matching_backbone(prompt, given, observer)
-    identity = BackboneIdentity(_backbone_name(prompt, given), prompt.backbone.fingerprint)
-    return ready_backbone(identity, partial(matching_backbone, prompt, given, observer))
+    identity = replace(prompt.backbone, name=_backbone_name(prompt, given))
+    return ready_backbone(identity, partial(matching_backbone, prompt, given, observer), compute)
+
+
+def compute_for(prompt: Prompt, compute: Compute) -> Compute:
+    """A prompt that was fitted on features in int8 gets the same, wherever that is fast."""
+    is_wanted = prompt.precisions.image == INT8 and not compute.image_precision
+    return replace(compute, image_precision=INT8) if is_wanted and compute.device == "cpu" and int8_works() else compute
 
 
 def _backbone_name(prompt: Prompt, given: str | None) -> str:
@@ -107,17 +118,20 @@ class Classifier:
         prompt = _weighing_descriptions(prompt) if descriptions else prompt
         self._descriptions = descriptions
         self._labels = dict(zip(prompt.names, prompt.labels, strict=True))
-        self.prompt, self.observer, self.compute = prompt, observer, compute or best_compute()
+        self.prompt, self.observer, self.compute = prompt, observer, compute_for(prompt, compute or best_compute())
         self._registry = registry
         prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
         for remark in prompt.reservations(self.compute.precisions, registry):
             observer.note(remark)
         self.backbone = (
-            quick_backbone(prompt, backbone, registry, observer)
+            quick_backbone(prompt, backbone, registry, self.compute, observer)
             if quick
             else matching_backbone(prompt, backbone, observer)
         )
-        self._further = {key: matching_encoder(key, each, observer) for key, each in prompt.encoders.items()}
+        self.further: dict[str, ImageEncoder] = {}
+        for key, identity in prompt.encoders.items():
+            load = partial(matching_encoder, identity, observer)
+            self.further[key] = ready_encoder(identity, load, self.compute) if quick else load()
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
         self._latest: tuple[list[str], Scorer] | None = None
@@ -176,13 +190,11 @@ class Classifier:
             extents.append(image.extent)
             return image.seen(self.prompt.pixels)
 
-        towers = [self.backbone.image, *(each.tower for each in self._further.values())]
-        preprocesses = [tower.preprocess.with_resize(self.prompt.resize) for tower in towers]
-        by_tower = ([preprocess(image)[None] for preprocess in preprocesses] for image in map(seen, images))
-        predictions = list[Prediction]()
-        while batch := list(islice(by_tower, BATCH[self.compute.device])):
-            scorer, clips = self._scorer(options.names), [*map(list, zip(*batch, strict=True))]
-            predictions += self._predictions(scorer, self._encoded(clips, scorer.needs), options)
+        preprocess = self.backbone.image.preprocess.with_resize(self.prompt.resize)
+        clips, predictions = (preprocess(seen(image))[None] for image in images), list[Prediction]()
+        while batch := list(islice(clips, BATCH[self.compute.device])):
+            scorer = self._scorer(options.names)
+            predictions += self._predictions(scorer, self._encoded(batch, scorer.needs), options)
         self._warn_of(extents)
         return predictions
 
@@ -196,24 +208,18 @@ class Classifier:
             as_published,
             rules,
             must_keep=False,
-            further=self._further,
+            further=self.further,
         )
 
     def _read(self, pictures: Sequence[Picture], reader: Reader, needs: Needs) -> Iterable[Images]:
         views = [*map(View, pictures)]
         if needs.has_large_forms:  # which serve once, and so stay out of the cache
-            readers = [reader, *(replace(reader, encoder=each) for each in self._further.values())]
-            return (self._encoded(clips, needs) for clips in zip(*(each.clips(views) for each in readers), strict=True))
+            return (self._encoded(clips, needs) for clips in reader.clips(views))
         return reader.read([views], needs, lambda *_: None)
 
-    def _encoded(self, clips: Sequence[list[Clip]], needs: Needs) -> Images:
-        """The clips are those for the backbone, and then those for each further encoder."""
-        images = Images.of_clips(clips[0], needs, self.backbone.image, self.compute)
-        for (key, encoder), its_own in zip(self._further.items(), clips[1:], strict=True):
-            images = images.with_further(
-                key, Images.of_clips(its_own, Needs(features=True), encoder.tower, self.compute)
-            )
-        return images
+    def _encoded(self, clips: list[Clip], needs: Needs) -> Images:
+        towers = ImageTowers.of(self.backbone.encoder, self.further)
+        return Images.of_clips(clips, needs, towers, self.compute)
 
     def _warn_of(self, extents: Iterable[Extent | None]) -> None:
         for warning in unlabelled_warnings(extents, self.prompt.pixels):
@@ -223,7 +229,8 @@ class Classifier:
         if self._latest is None or self._latest[0] != names:
             for warning in name_warnings(names, self._tower.tokenizer):
                 self.observer.note(warning)
-            towers = Towers(self._tower, self.backbone.image)
+            widths = {key: each.width for key, each in self.further.items()}
+            towers = Towers(self._tower, self.backbone.image, further_widths=widths)
             self._latest = (list(names), self._described(names).scorer(names, towers, self._registry))
         return self._latest[1]
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pretune.backbone.loading import Backbone, ImageEncoder, load_encoder
+from pretune.backbone.loading import Backbone
 from pretune.data.selection import Selection
 from pretune.errors import InputError, bullets, cause_of
 from pretune.features.images import Images
@@ -30,7 +30,6 @@ class PartCheck:
     classes: list[str]
     with_fusion: bool
     """Whether the part may meet a fusion, which gives each image its own text features."""
-    further: Mapping[str, ImageEncoder] = field(default_factory=dict)
 
     def faults(self, part: Part) -> Iterator[str]:
         weights = part.build(self.towers, self.classes)
@@ -74,7 +73,7 @@ class PartCheck:
         features = self._units(min(_VIEWS, part.needs().views), count)
         shots = Shots(features, torch.arange(count), torch.ones(count, dtype=torch.long), 1.0, frozen_text)
         shots = replace(shots, text=self._units(count) if part.follows_text else None)
-        shots = replace(shots, further=self._further(part, 1, count))
+        shots = replace(shots, further=self._further(part, *features.shape[:2]))
         part.fitted = loaded.fitted = part.fit(shots)
         if set(part.fitted) != set(part.fits):
             yield f"The fit of '{part.name}' returns {sorted(part.fitted)}. List exactly those names in its fits."
@@ -102,7 +101,8 @@ class PartCheck:
         return Images(features if needs.features else None, patches=[*patches] if needs.patches else None)
 
     def _further(self, part: Part, *shape: int) -> dict[str, Tensor]:
-        return {key: torch.randn(*shape, self.further[key].width) for key in part.needs().encoders}
+        widths = self.towers.further_widths if part.needs().further else {}
+        return {key: functional.normalize(torch.randn(*shape, width), dim=-1) for key, width in widths.items()}
 
     def _units(self, *shape: int) -> Tensor:
         return functional.normalize(torch.randn(*shape, self.towers.feature_width), dim=-1)
@@ -114,13 +114,17 @@ def _misshapen(part: Part, hook: str, result: Tensor, wanted: list[int]) -> Iter
 
 
 def check_configurations(
-    configurations: Iterable[Params], registry: Registry, backbone: Backbone, selection: Selection
+    configurations: Iterable[Params],
+    registry: Registry,
+    backbone: Backbone,
+    selection: Selection,
+    further_widths: Mapping[str, int] = {},
 ) -> None:
     """This tokenises every sentence that these can ask for, so workers need no tokenizer."""
     tokenizer, classes = backbone.text.tokenizer, selection.classes
     filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in configurations)
     parts = _distinct(part for params in filled for part in registry.parts_of(params))
-    check_parts(parts, backbone, registry.added, classes.base)
+    check_parts(parts, backbone, registry.added, classes.base, further_widths)
     for part in parts:
         if isinstance(part, SentencePart):
             part.sentences(classes.names, tokenizer)
@@ -142,10 +146,14 @@ def check_shots(configurations: Iterable[Params], registry: Registry, selection:
 
 
 def check_parts(
-    parts: Parts, backbone: Backbone, added: Sequence[type[Part]] = (), classes: Sequence[str] = ()
+    parts: Parts,
+    backbone: Backbone,
+    added: Sequence[type[Part]] = (),
+    classes: Sequence[str] = (),
+    further_widths: Mapping[str, int] = {},
 ) -> None:
     """Those that the user `added` are also tried out, on these classes."""
-    towers = Towers(backbone.text, backbone.image)
+    towers = Towers(backbone.text, backbone.image, further_widths=further_widths)
     part_check = PartCheck(towers, list(classes), with_fusion=bool(parts.having(Part.fuse)))
     problems = []
     for part in parts:
@@ -172,8 +180,7 @@ def _problems(part: Part, towers: Towers) -> list[str]:
 def _tried(part: Part, part_check: PartCheck) -> list[str]:
     try:
         with torch.random.fork_rng(devices=[]):
-            further = {key: load_encoder(key) for key in part.needs().encoders}
-            return _problems(part, part_check.towers) or [*replace(part_check, further=further).faults(part)]
+            return _problems(part, part_check.towers) or [*part_check.faults(part)]
     except Exception as error:
         return [
             f"The {part.family or 'part'} '{part.name}' raised {type(error).__name__}: {cause_of(error)}. "

@@ -15,18 +15,18 @@ they give. It has these tensors, and a file with any other is refused.
 The metadata has these keys, and each value is JSON.
 
 - `format_version` is 3.
-- `backbone` has the model's `name`, and its `fingerprint`, which is a hash of the weights.
+- `backbone` has the model's `name`, its `fingerprint`, which is a hash of the weights, and any `revision` of the hub.
 - `params` has the run's parameters, with the chosen values in place of `auto`. Among them, `init`, `class_position` and
   `template` say how to build [the sentence](#the-context).
 - `classes` has the `base` names and the `new` names.
 - `labels` has what the data called those classes, in the same order.
-- `preprocess` has the settings `resize`, `frames`, `deep_colour` and `fourth_band`. Its `clean_text` says whether text
-  is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`.
+- `preprocess` has the settings `resize`, `frames`, `deep_colour`, `fourth_band` and `quick_jpeg`. Its `clean_text` says
+  whether text is cleaned as the backbone's makers do. Its `pixel_range` is two numbers, `null` or `each`.
 - `grouping` has the settings that split its data: `near_copies`, `stratify`, `literal`, and the
   `level` and `column` of groups.
 - `select_on` says what the prompt was chosen on, or is `none`.
 - `precision` and `image_precision` are those of the frozen towers when it was trained and scored, if they are known.
-- `encoders` has the `name` and the `fingerprint` of each further frozen encoder that its parts read, by key.
+- `encoders` has the same as `backbone` for each further frozen encoder that its parts read, by key.
 - `parts` names the parts that run in prediction, as in `{"fusion": "add"}`.
 - `code` identifies each of those parts that is the user's own. It has the name and the `digest` of its `plugin`, the
   digests of the user's `modules` that this imports, and those of the class as `compiled` by that version of `python`.
@@ -50,7 +50,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from pretune import migrate
-from pretune.backbone.names import DEVICES_OWN, BackboneIdentity, Precisions
+from pretune.backbone.names import DEVICES_OWN, INT8, BackboneIdentity, Precisions
 from pretune.data.dataset import Grouping
 from pretune.data.pixel_range import USUAL_RULES, PixelRules
 from pretune.errors import InputError, cause_of, some
@@ -222,9 +222,9 @@ class Prompt:
 
     def reservations(self, precisions: Precisions, registry: Registry) -> Iterator[str]:
         """Say why its answers here may not be those that it was scored on."""
-        differing = [
-            (then, now) for then, now in zip(self.precisions, precisions, strict=True) if then not in (None, now)
-        ]
+        pairs = zip(self.precisions, precisions, strict=True)
+        # Features in int8 and in floating point serve each other's models equally well.
+        differing = [(then, now) for then, now in pairs if then not in (None, now) and INT8 not in (then, now)]
         for then, now in differing[:1]:
             yield (
                 f"This prompt was trained and scored in {then}, and runs here in {now}. Close calls "

@@ -39,6 +39,11 @@ from pretune.tracking.tracker import BufferedTracker
 from pretune.training.execution import Assignment, Executor, RunFailure
 from pretune.training.workers import InProcessExecutor
 
+_SETTLED = (
+    "The search ends early: its best head makes so few mistakes on the folds that no other trial could beat it by more "
+    "than noise. To run the other trials all the same, add --set end_early=false."
+)
+
 
 def search(
     definition: Definition,
@@ -90,11 +95,13 @@ def train(definition: Definition, out: Path | None, tracking_uri: str | None, ob
     store = connect(tracking_uri) if tracking_uri else None
     announce_device(definition.settings, observer)
     inputs = Inputs(definition, observer)
+    workshop = Workshop(inputs, observer, InProcessExecutor(gpu=definition.settings.may_use_gpu))
     begun = Search(folder, inputs.manifest(), [], registry=definition.registry, is_a_search=False)
+    begun = workshop.in_one_precision(begun)
 
     with folder.locked(), cache_in_use():
         queue = TrainingQueue(begun, inputs.fill, [], [observer.update], observer.note)
-        _run(queue, Workshop(inputs, observer, InProcessExecutor(gpu=definition.settings.may_use_gpu)), observer)
+        _run(queue, workshop, observer)
     [run] = queue.finished
     run_id = _logged(store, queue.search, run, observer) if store else None
     return RunResult.of(run, folder, lambda *_: run_id)
@@ -133,6 +140,9 @@ def _checked_tracker(
 def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_resumed: bool) -> None:
     settings = begun.settings
     extent = "equal_time" if settings.equal_time else "--trials"
+    if queue.search.is_settled and queue.sampling.remaining:
+        observer.note(_SETTLED)
+        return
     if not owed(begun):
         more = "" if settings.sampler == "grid" else f" A larger {extent} extends the search."
         observer.note(f"{begun.folder.path} already holds every trial asked for.{more}")

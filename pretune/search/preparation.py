@@ -2,7 +2,7 @@
 
 import gc
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import metadata
@@ -12,9 +12,10 @@ from typing import Any, Self
 import torch
 
 from pretune.backbone.compute import Compute, best_compute, compute_on
+from pretune.backbone.encoders import load_encoder
 from pretune.backbone.image_tower import ImageTower
-from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone, load_encoder
-from pretune.backbone.names import PUBLISHED_BACKBONES
+from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone
+from pretune.backbone.names import INT8, PUBLISHED_BACKBONES, Precisions
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.config.definition import Definition
 from pretune.config.settings import Settings
@@ -25,7 +26,7 @@ from pretune.data.listing import Listing
 from pretune.data.selection import Selection, differing_splits
 from pretune.decision.search import Search
 from pretune.errors import InputError, bullets
-from pretune.features.images import check_room
+from pretune.features.images import ImageTowers, check_room
 from pretune.features.needs import Needs, Variant
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
@@ -53,17 +54,18 @@ class VariantInputs:
         selections: dict[str, dict[Draw, Selection]],
         backbone: Backbone,
         observer: Observer,
+        further: Mapping[str, ImageEncoder],
         earlier: Sequence[Params] = (),
     ) -> None:
         """The `earlier` configurations may run too, though they lie outside the space."""
         self.definition, self.backbone, self._selections, self._observer = definition, backbone, selections, observer
-        self._earlier = earlier
+        self.further, self._earlier = further, earlier
         self._tasks: Tasks = {}
 
     def under(self, variant: Variant, backbone: Backbone, earlier: Sequence[Params] = ()) -> Self:
         """Return the same images, to be encoded in another way."""
         definition = replace(self.definition, settings=replace(self.definition.settings, **variant.as_params()))
-        return type(self)(definition, self._selections, backbone, self._observer, earlier)
+        return type(self)(definition, self._selections, backbone, self._observer, self.further, earlier)
 
     @property
     def compute(self) -> Compute:
@@ -91,18 +93,24 @@ class VariantInputs:
         """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
         return self.definition.registry.fill(params, tokenizer or self.backbone.text.tokenizer, self._template)
 
-    @cached_property
-    def further(self) -> dict[str, ImageEncoder]:
-        """The frozen encoders that some part needs beside the backbone, by key."""
-        needs = Needs.of_all(self._needs(next(iter(self._first.values()))))
-        return {key: load_encoder(key) for key in needs.encoders}
+    @property
+    def towers(self) -> ImageTowers:
+        return ImageTowers.of(self.backbone.encoder, self.further)
 
     def check(self, observer: Observer) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
+        widths = {key: each.width for key, each in self.further.items()}
+        if widths and not Needs.of_all(self._needs(next(iter(self._first.values())))).further:
+            observer.note("Nothing here reads the further encoders. They serve a head, such as head: kernel.")
+        if self.definition.settings.image_precision == INT8 and not self.backbone.image.takes_int8:
+            raise InputError(
+                f"image_precision: int8 needs a plain Vision Transformer that it leaves accurate, and "
+                f"{self.backbone.identity.name} has none. Remove that setting."
+            )
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 observer.note(warning)
-            check_configurations(self._representatives, self.definition.registry, self.backbone, selection)
+            check_configurations(self._representatives, self.definition.registry, self.backbone, selection, widths)
             if (
                 not self.definition.settings.validation.makes_classifier
             ):  # where a head that needs more shots only loses its trial
@@ -110,9 +118,10 @@ class VariantInputs:
             if descriptions := self.definition.descriptions:
                 description_sentences(descriptions.of(selection.classes), self.backbone.text.tokenizer)
 
-    def fix_precision(self, precision: str) -> None:
-        """Make every machine compute in this one, whatever it would choose."""
-        self.definition = replace(self.definition, settings=replace(self.definition.settings, precision=precision))
+    def fix_precisions(self, precisions: Precisions) -> None:
+        """Make every machine compute in these, whatever it would choose."""
+        settings = replace(self.definition.settings, precision=precisions.text, image_precision=precisions.image)
+        self.definition = replace(self.definition, settings=settings)
 
     def rename(self, names: list[str]) -> None:
         """Data that has moved keeps the names that its results were stored under."""
@@ -156,7 +165,7 @@ class VariantInputs:
     def _make_room_for_trials(self) -> None:
         """Let go of the towers' packed weights, and of the image tower once every draw is encoded."""
         image, settings = self.backbone.image, self.definition.settings
-        image.release()
+        self.towers.release()
         if self._tasks.keys() >= {*settings.draws, *settings.fresh_draws}:
             image = ImageTower(torch.nn.Identity(), image.preprocess, None)
         self.backbone = Backbone(self.backbone.identity, replace(self.backbone.text), image)
@@ -215,7 +224,7 @@ class VariantInputs:
             as_published,
             selection.pixels,
             extractors,
-            further=self.further,
+            further=self.further if Needs.of_all(self._needs(selection)).further else {},
         )
 
     def _note_few_views(self, views: int) -> None:
@@ -257,9 +266,11 @@ class VariantInputs:
             "views": self._views < self._wanted_views,
             "augment": settings.augment not in (None, "reference"),
             "resize": settings.resize != "backbone",
+            "encoders": bool(settings.encoders),
+            "image_precision": settings.image_precision == INT8,
         }
         return replace(
-            provenance(selection, self.backbone.identity),
+            provenance(selection, self.backbone.identity, (each.identity for each in self.further.values())),
             select_on=settings.select_on,
             protocol=settings.protocol,
             departures=[f"{key}={getattr(settings, key)}" for key in departs if settings.protocol and departs[key]],
@@ -318,6 +329,11 @@ def backbone_of(definition: Definition, name: str, observer: Observer) -> Backbo
     return backbone if definition.settings.clean_text else backbone.with_text_as_typed()
 
 
+def _encoder(name: str, observer: Observer) -> ImageEncoder:
+    observer.stage(f"Loading {name}")
+    return load_encoder(name)
+
+
 @dataclass(frozen=True)
 class _Known:
     """What is kept of a backbone whose weights are not needed yet."""
@@ -336,14 +352,18 @@ class Inputs:
         self._earlier: Sequence[Params] = ()
         refusals: dict[str, str] = {}
         first: VariantInputs | None = None
+        further = {name: _encoder(name, observer) for name in definition.settings.encoders or []}
+        self.is_faster_in_int8 = definition.settings.leaves_precision_open
+        """Whether that holds for every backbone on this machine's processor."""
         for name in definition.backbones:
-            inputs = VariantInputs(definition, selections, backbone_of(definition, name, observer), observer)
+            inputs = VariantInputs(definition, selections, backbone_of(definition, name, observer), observer, further)
             limit = definition.settings.max_gflops
             if limit and (refusal := cost_refusal(encoding_cost(inputs.backbone.image, inputs.compute), limit)):
                 refusals[name] = f"{name} is ruled out. {refusal}"
                 continue
             inputs.check(observer)
             self._known[name] = _known(inputs.backbone)
+            self.is_faster_in_int8 = self.is_faster_in_int8 and inputs.backbone.image.is_faster_in_int8
             first = first or inputs
         if first is None:
             raise InputError(f"Raise max_gflops, or give a smaller backbone:{bullets([*refusals.values()])}")

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from pretune.data.draw import Shots
+from pretune.decision.forecast import seconds_left
 from pretune.decision.groups import GroupSummary
-from pretune.decision.plan import owed, runs_left, seconds_left
+from pretune.decision.plan import owed, runs_left
 from pretune.decision.quality import Quality
 from pretune.decision.search import Search
 from pretune.decision.verdict import Verdict

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pretune.backbone.names import INT8, Precisions
 from pretune.cluster.executor import RayExecutor
 from pretune.data.draw import Draw
 from pretune.decision.plan import Stage
@@ -38,22 +39,26 @@ class Workshop:
     def in_one_precision(self, search: Search) -> Search:
         """Hold the whole search to one precision, since scores in another would not compare."""
         first, provenance = self._first, search.manifest.provenance
+        own = (self._extractors_of(first) if self._cluster else first).compute
         earlier = provenance.precision or next((run.precision for run in search.runs if run.precision), None)
-        precision = earlier or (self._extractors_of(first) if self._cluster else first).compute.precision
-        if precision != first.compute.precision and not self._cluster:
+        text = earlier or own.precision
+        if text != first.compute.precision and not self._cluster:
             self._observer.note(
-                f"This search has runs in {precision}, and goes on in it so that they compare. That may be slower "
+                f"This search has runs in {text}, and goes on in it so that they compare. That may be slower "
                 f"here than {first.compute.precision}, in which a search with another --out would run."
             )
         if search.runs and not earlier and not search.settings.precision:
             self._observer.note(
-                f"This search's earlier runs do not name their precision, and any further ones are in {precision}. "
+                f"This search's earlier runs do not name their precision, and any further ones are in {text}. "
                 "If only some of them had a GPU, they do not compare exactly."
             )
-        first.fix_precision(precision)
+        fastest = INT8 if own.device == "cpu" and self._inputs.is_faster_in_int8 else own.precisions.image
+        image = provenance.image_precision or (text if earlier or search.runs else fastest)
+        first.fix_precisions(Precisions(text, image))
+        self._extractors.clear()  # which have no workers yet, and would compute as they chose
         if search.runs:
             return search
-        provenance = replace(provenance, precision=precision, image_precision=first.compute.precisions.image)
+        provenance = replace(provenance, precision=text, image_precision=image)
         return search.with_manifest(replace(search.manifest, provenance=provenance))
 
     def encode(self, draws: list[Draw], inputs: VariantInputs | None = None) -> Tasks:
@@ -97,5 +102,5 @@ class Workshop:
     def _extractors_of(self, inputs: VariantInputs) -> "ClusterExtractors":
         assert self._cluster
         if inputs not in self._extractors:
-            self._extractors[inputs] = self._cluster.extractors(inputs.backbone.image, inputs.definition.settings)
+            self._extractors[inputs] = self._cluster.extractors(inputs.towers, inputs.definition.settings)
         return self._extractors[inputs]

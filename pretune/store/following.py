@@ -86,7 +86,8 @@ def changed_content(new: Manifest, stored: Manifest, of_images: Sequence[str]) -
         yield change("backbone") + (f". {_LIST_BOTH}" if is_renamed else "")
     for name, fingerprint in weights.items():
         if (new.backbones | new.encoders).get(name, fingerprint) != fingerprint:
-            yield f"backbone: the weights of {name} are not those that this search has used"
+            key = "encoders" if name in stored.encoders else "backbone"
+            yield f"{key}: the weights of {name} are not those that this search has used"
 
 
 def continuation(stored: Manifest, new: Manifest) -> Manifest:

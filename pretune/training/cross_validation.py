@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pretune.backbone.compute import product
 from pretune.model.prompt import Calibration
 from pretune.model.scorer import final_logits
 from pretune.parts.core.arguments import Scored
@@ -27,8 +28,8 @@ _COPY, _GAP, _MOST_COPIES = 5e-4, 0.4, 32
 _AT_ONCE = 1024
 _LOG_TEMPERATURES = (math.log(1e-2), math.log(1e4))
 
-# Of each fold's shots, for the learning curve.
-_SHARES = (1 / 8, 1 / 4, 1 / 2)
+# Of each fold's shots, for the learning curve. It takes only as many folds as hold out so many images.
+_SHARES, _CURVE_IMAGES = (1 / 8, 1 / 4, 1 / 2), 1500
 
 
 def calibration_of(temperature: float, features: Tensor, labels: Tensor, groups: Tensor, marks: Tensor) -> Calibration:
@@ -84,7 +85,7 @@ def _similarities(examples: Tensor, labels: Tensor, groups: Tensor) -> Iterator[
     ranks = torch.arange(min(_MOST_COPIES, len(examples) - 1))
     batches = (each.split(_AT_ONCE) for each in (examples, labels.bincount()[labels], groups))
     for some, sizes, own in zip(*batches, strict=True):
-        distances = (1 - some @ examples.T).clamp(min=_COPY)
+        distances = (1 - product(some, examples.T)).clamp(min=_COPY)
         nearest = distances.topk(len(ranks) + 1, dim=1, largest=False).values
         # Neighbours before a wide gap are near-copies, unless they are most of the class.
         before_gap = (nearest[:, :-1] < _GAP * nearest[:, 1:]) & (2 * ranks < sizes[:, None] - 1)
@@ -168,10 +169,14 @@ class CrossValidation:
             return []
         curve: dict[int, CurvePoint] = {}
         least = max(part.fewest_rows for part in self._tested.parts)
+        before = np.cumsum([0, *(len(fold.held_out) for fold in self._folds[:-1])])
+        scored_on = self._folds[: int((before < _CURVE_IMAGES).sum())]
+        held_out = np.sort(np.concatenate([fold.held_out for fold in scored_on]))
         for share in (*_SHARES, 1):
-            folds = [fold.thinned(share, max(1, least)) for fold in self._folds]
-            trainers = self.validated if share == 1 else [self._sibling(fold.task) for fold in folds]
-            result = self._evaluated(_in_order(trainers, [*map(_scored, trainers)], folds))
+            folds = [fold.thinned(share, max(1, least)) for fold in scored_on]
+            trainers = [self._sibling(fold.task) for fold in folds if share < 1]
+            logits = _in_order(trainers, [*map(_scored, trainers)], folds) if trainers else self._logits[held_out]
+            result = evaluate(logits, self._labels[held_out], self._task.classes.base_count)
             assert result.base
             images = round(np.mean([len(fold.task.train.labels) for fold in folds]))
             curve[images] = CurvePoint(images, round(result.base.balanced, 2))

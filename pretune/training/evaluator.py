@@ -142,7 +142,7 @@ class Evaluator:
         frozen, share = self._task.frozen_cost, float(forms.features or forms.patches)
         if forms.hidden and not share:
             share = max(forms.hidden) / self._towers.transformer("image").layers
-        whole = [own, *(self._task.further_costs[key] for key in forms.encoders)]
+        whole = [own, *(self._task.further_costs.values() if forms.further else ())]
         flops = sum(each.flops for each in whole) + round(share * frozen.flops)
         return Cost(flops, round(sum(each.milliseconds for each in whole) + share * frozen.milliseconds, 2))
 
@@ -165,7 +165,8 @@ class Evaluator:
         for part in self._parts.having(Part.fit):
             its_views = features[: part.needs().views]
             shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
-            shots = replace(shots, further={key: self._further(key, part) for key in part.needs().encoders})
+            if part.needs().further:
+                shots = replace(shots, further={key: self._further(key, part) for key in self._task.encoders})
             if part.follows_text:
                 with torch.no_grad():
                     shots = replace(shots, text=scorer.shared_text[: len(sizes)])
@@ -175,7 +176,7 @@ class Evaluator:
 
     def _further(self, key: str, part: Part) -> Tensor:
         views = self._task.train.views[: max(1, part.needs().views)]
-        return torch.tensor(np.stack([view.further[key] for view in views]), device=self._device)
+        return torch.from_numpy(np.stack([view.further[key] for view in views])).to(self._device)
 
     def _fit_goes_stale(self, scorer: Scorer) -> bool:
         return scorer.changes_image_features or any(part.follows_text for part in self._parts)

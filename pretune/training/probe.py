@@ -17,7 +17,6 @@ from pretune.training.task import Split, Task, image_folds
 
 # From strong to weak, so that each fit starts near its end. The features have unit length.
 _PENALTIES = [10.0**-power for power in range(2, 9)]
-_ITERATIONS = 200
 
 
 def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
@@ -44,13 +43,10 @@ def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
 
 
 def _path(task: Task, compute: Compute) -> Iterator[Tensor]:
-    """Yield the weights under each penalty."""
+    """Return the weights under each penalty."""
     views = [_features(task.train, view, compute) for view in range(len(task.train.views))]
     features, labels = torch.cat(views), torch.tensor(task.train.labels, device=compute.device).repeat(len(views))
-    weight = features.new_zeros(features.shape[1], len(task.classes.names))
-    for penalty in _PENALTIES:
-        weight = fit_logistic(weight, features, labels, penalty, _ITERATIONS)
-        yield weight
+    return fit_logistic(features, labels, len(task.classes.names), _PENALTIES)
 
 
 def _features(split: Split, view: int, compute: Compute) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -144,6 +144,10 @@ class Task:
         return VALIDATIONS[self.provenance.select_on]
 
     @property
+    def further_widths(self) -> dict[str, int]:
+        return {key: features.shape[1] for key, features in self.val.views[0].further.items()}
+
+    @property
     def is_pooled(self) -> bool:
         """Whether its shots are validated on in folds, having no validation images beside them."""
         return len(self.marks) > 0
@@ -214,15 +218,18 @@ def build_task(
         image_tower=backbone.image if forms.has_large_forms else None,
         texts=texts,
         frozen_cost=frozen_cost,
-        encoders={key: reader.further[key].identity for key in forms.encoders},
-        further_costs={key: encoding_cost(reader.further[key].tower, compute) for key in forms.encoders},
+        encoders={key: each.identity for key, each in reader.further.items()},
+        further_costs={key: encoding_cost(each.tower, compute) for key, each in reader.further.items()},
         template=selection.dataset.template,
         **drawn,
     )
 
 
-def provenance(selection: Selection, backbone: BackboneIdentity) -> Provenance:
-    return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
+def provenance(
+    selection: Selection, backbone: BackboneIdentity, further: Iterable[BackboneIdentity] = ()
+) -> Provenance:
+    revisions = {each.name: each.revision for each in (backbone, *further) if each.revision}
+    return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped, revisions=revisions)
 
 
 def view_groups(selection: Selection, augment: str, views: int, *, folds: bool) -> list[list[View]]:

@@ -51,7 +51,7 @@ class Trainer:
         self.parts = registry.parts_of(params)
         self._has_added_parts = any(type(part) in registry.added for part in self.parts)
         self._code = registry.code_of(self.parts)
-        self._towers = Towers(tower, task.image_tower, task.frames)
+        self._towers = Towers(tower, task.image_tower, task.frames, task.further_widths)
         device = tower.compute.device
         with seeded(derive_seed(seed, 0), device):
             self.model = Model(self.parts, self._towers, task.classes.base)
@@ -191,7 +191,7 @@ class Trainer:
             task.described if parts.replacements.frozen_features else {},
             grouping=task.grouping,
             precisions=self.tower.compute.precisions,
-            encoders={key: task.encoders[key] for part in parts for key in part.needs().encoders},
+            encoders=task.encoders if any(part.needs().further for part in parts) else {},
         )
 
     def save(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import filelock
 import pytest
 
 from pretune.cli.display import Forecast
-from pretune.decision.plan import owed, runs_left, seconds_left
+from pretune.decision.forecast import seconds_left
+from pretune.decision.plan import owed, runs_left
 from pretune.decision.search import Search
 from pretune.store.folder import SearchFolder
 
@@ -50,7 +51,22 @@ def test_confirmation_runs_are_weighed_by_their_whole_epochs_and_trials_by_what_
     runs = [replace(run, seconds=10.0 * run.epochs) for run in search.runs]
     search = Search(search.folder, replace(search.manifest, settings=settings, planned=9), runs)
     assert runs_left(search) == {"trial": 3, "confirmation": 9}
-    assert seconds_left(search, owed(search)) == pytest.approx(3 * 10 * (4 * 6 + 2 + 4) / 6 + 9 * 10 * 6)
+    # Half of the trials pass the rung at epoch 2, and half of those the next.
+    assert seconds_left(search, owed(search)) == pytest.approx(3 * 10 * (2 + 2 / 2 + 2 / 4) + 9 * 10 * 6)
+
+
+def test_no_time_is_forecast_until_some_trials_and_every_method_have_been_timed():
+    search = Search.open(STORED / "search-v1")
+    runs = [replace(run, seconds=10.0 * run.epochs) for run in search.runs]
+
+    def forecast(trials, **changes):
+        ended = [run for run in runs if run.role != "trial" or run.number < trials]
+        partial = Search(search.folder, replace(search.manifest, planned=24, **changes), ended)
+        return seconds_left(partial, owed(partial))
+
+    assert (forecast(0), forecast(3), forecast(4) > 0) == (None, None, True)
+    [preset] = search.manifest.defaults
+    assert forecast(6, defaults=[preset, preset | {"method": "maple"}]) is None
 
 
 def test_a_template_that_an_edit_fixed_is_owed_its_zero_shot_run():

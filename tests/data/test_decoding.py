@@ -170,6 +170,19 @@ def test_every_orientation_is_undone_as_pillow_does(orientation):
     assert distance(decode(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file)))) == 0
 
 
+def test_a_large_jpeg_is_decoded_smaller_unless_it_is_a_benchmarks_or_the_users_own_image():
+    photo = saved(Image.radial_gradient("L").resize((3200, 1500)).convert("RGB"), "JPEG")
+    quick, whole = decode(photo), decode(photo, PixelRules(quick_jpeg=False))
+    assert (quick.size, whole.size) == ((1600, 750), (3200, 1500))
+    assert np.abs(np.asarray(quick, float) - np.asarray(whole.reduce(2))).mean() < 1
+    assert (
+        decode(photo, as_published=True).size
+        == Decoded.of(open_image(photo), may_change=False).image.size
+        == whole.size
+    )
+    assert decode(saved(whole.resize((1900, 1400)), "JPEG")).size == (1900, 1400)
+
+
 def test_faulty_metadata_does_not_break_a_sound_picture():
     sideways, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + sideways + resolution_as_text + bytes(4)

@@ -1,7 +1,7 @@
 """What a part's hooks receive and return."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -24,6 +24,8 @@ class Towers:
     """A trial has it only if some part needs pixels, hidden states or patch tokens."""
     frames: int = 1
     """How many of each video are encoded."""
+    further_widths: Mapping[str, int] = field(default_factory=dict)
+    """By key, those of the further encoders' features."""
 
     @property
     def text_width(self) -> int:
@@ -202,7 +204,7 @@ class Shots:
     text: Tensor | None = None
     """Their unit features as the text side now has them, for a part that `follows_text`."""
     further: dict[str, Tensor] = field(default_factory=dict)
-    """By key, the unit features from the further encoders that the part needs: [views, shots, width]."""
+    """By key, the further encoders' unit features if the part needs them: [views, shots, width]."""
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """Return features and labels with each view of each shot as a row of its own."""

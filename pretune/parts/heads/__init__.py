@@ -8,6 +8,10 @@ All heads but `dept` are fitted outside training, and leave the prompt's trainin
 of each shot (20 for `clap`), or as many as `views` allows. If training changes the images' features, they are fitted
 anew at each validation. `prototypes` and `kernel` always are.
 
+With further `encoders`, x is all the unit features that `head_reads` names, joined and scaled to unit length. Those
+encoders know no text, so for them a class's mean feature stands in for its text feature. Names that were never trained
+on are scored by the backbone alone.
+
 **A head cannot swamp unseen names.** The trained classes together keep the probability that the similarity logits gave
 them, and the head only divides it among them. A confident head still puts more of it on one class, which may then beat
 an unseen name. The score `all` shows the net effect.
@@ -21,17 +25,21 @@ Departures from the papers:
   whole validation split.
 """
 
-from collections.abc import Sequence
-from typing import ClassVar
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar, TypeVar
 
 from pretune.features.needs import Needs
 from pretune.kinds import Real
 from pretune.parts.core.arguments import Scored, Shots, Towers
-from pretune.parts.core.lazy import Tensor, functional
+from pretune.parts.core.lazy import Tensor, functional, torch
 from pretune.parts.core.parameter import AUTO, WITH_SHOTS, Parameter
 from pretune.parts.core.part import Part
 
 SHARES = (0.7, 0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 0.9, 1)
+
+_Each = TypeVar("_Each")
 
 
 def strength_parameter(tries: Sequence[float]) -> Parameter:
@@ -55,6 +63,9 @@ class Head(Part):
 
     head = Parameter("none", "A second classifier of the trained classes, on the images' features.")
     head_strength = strength_parameter([1])
+    head_reads = Parameter(
+        ["all", "backbone", "further"], "Whose features the head reads: the backbone's, the further encoders', or all."
+    )
 
     def head_logits(self, image: Tensor, scale: float) -> Tensor:
         """Return [images, base classes]."""
@@ -63,10 +74,33 @@ class Head(Part):
     def check(self, towers: Towers) -> list[str]:
         if self.replaces and self.head_strength > 1:
             return [f"head_strength: for {self.name} it is a share, and {self.head_strength:g} is above 1. Lower it."]
+        if self.head_reads == "further" and not towers.further_widths:
+            return ["head_reads: further needs a further encoder. Name one in encoders, or remove it."]
         return []
 
     def needs(self) -> Needs:
-        return Needs(views=10)
+        return Needs(views=10, further=self.head_reads != "backbone")
+
+    def read(self, backbone: _Each, further: Mapping[str, _Each]) -> list[_Each]:
+        """Return what belongs to the encoders that it reads."""
+        own = [] if self.head_reads == "further" else [backbone]
+        return [*own, *(() if self.head_reads == "backbone" else further.values())]
+
+    def joined(self, backbone: Tensor, further: Mapping[str, Tensor]) -> Tensor:
+        features = self.read(backbone, further)
+        return torch.cat(features, dim=-1) / math.sqrt(len(features)) if features[1:] else features[0]
+
+    def rows(self, shots: Shots) -> tuple[Tensor, Tensor]:
+        """Return its features and the labels, with each view of each shot as a row of its own."""
+        return replace(shots, features=self.joined(shots.features, shots.further)).rows()
+
+    def first_prototypes(self, text: Tensor, shots: Shots) -> Tensor:
+        """Return the classes' text features, with the further encoders' class means beside them at the same length."""
+        means = {}
+        for key, features in shots.further.items():
+            sums = text.new_zeros(len(text), features.shape[-1]).index_add(0, shots.labels, features.mean(dim=0))
+            means[key] = functional.normalize(sums, dim=-1) * text.norm(dim=-1, keepdim=True)
+        return self.joined(text, means)
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         return {"has_shots": shots.class_sizes > 0}
@@ -77,6 +111,6 @@ class Head(Part):
 
     def scores(self, scored: Scored) -> Tensor:
         known, strength = self.knows(scored), self.head_strength
-        own = self.head_logits(scored.image, scored.scale)[:, scored.trained]
+        own = self.head_logits(self.joined(scored.image, scored.further), scored.scale)[:, scored.trained]
         kept = 1 - strength if self.replaces else 1
         return scored.redivided(known, kept * scored.logits + strength * own)

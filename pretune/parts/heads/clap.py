@@ -4,6 +4,8 @@ A trained class's logit is (1 - *a*) z plus *a* times the image's similarity to 
 starts at the class's frozen text feature, and is held near it. For the published views, add `--set views=20`.
 """
 
+from dataclasses import replace
+
 from pretune.features.needs import Needs
 from pretune.parts.core.arguments import Shots
 from pretune.parts.core.lazy import Tensor, functional, torch
@@ -26,11 +28,12 @@ class Clap(Head):
     template = template_parameter()
 
     def needs(self) -> Needs:
-        return Needs(views=20, template=self.template)
+        return replace(super().needs(), views=20, template=self.template)
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
-        (rows, labels), text = shots.rows(), shots.frozen_text[self.template]
-        holds = _mean_confidence(prototype_logits(rows, text, shots.scale), labels)
+        (rows, labels), text = self.rows(shots), shots.frozen_text[self.template]
+        holds = _mean_confidence(prototype_logits(shots.rows()[0], text, shots.scale), labels)
+        text = self.first_prototypes(text, shots)
         shares = 1 / shots.class_sizes.clamp(min=1)
         prototypes = text.clone().requires_grad_()
         optimizer = torch.optim.SGD([prototypes], _RATE, _MOMENTUM)

@@ -32,10 +32,10 @@ class Dept(Head):
         return [f"head: dept is trained, and method: {self.params['method']} has no epochs. Use another of either."]
 
     def needs(self) -> Needs:
-        return Needs()
+        return replace(super().needs(), views=0)
 
     def build(self, towers: Towers, classes: list[str]) -> Module:
-        width = towers.feature_width
+        width = sum(self.read(towers.feature_width, towers.further_widths))
         sides = {
             side: nn.ParameterDict({"scale": torch.ones(width), "shift": torch.zeros(width)})
             for side in ("image", "text")
@@ -54,7 +54,9 @@ class Dept(Head):
             text = output.text.index_select(0, labels)
         else:
             text = output.text.take_along_dim(labels[:, None, None], dim=1)[:, 0]
-        logits = torch.cat([self._classified("image", output.image), self._classified("text", text)])
+        image = self.joined(output.image, batch.further)
+        text = self.joined(text, batch.further)  # for the encoders that have no text, the image stands in
+        logits = torch.cat([self._classified("image", image), self._classified("text", text)])
         return _LOSS_SHARE * functional.cross_entropy(logits, labels.repeat(2))
 
     def head_logits(self, image: Tensor, scale: float) -> Tensor:

@@ -57,7 +57,7 @@ class Gda(Head):
         return replace(super().needs(), template=self.template if self.gda_unseen else None)
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
-        rows, labels = shots.rows()
+        rows, labels = self.rows(shots)
         x, counts = rows.double(), len(shots.features) * shots.class_sizes
         sums = x.new_zeros(len(counts), x.shape[1]).index_add(0, labels, x)
         means = sums / counts.clamp(min=1)[:, None]
@@ -65,12 +65,14 @@ class Gda(Head):
         if centred.square().sum() < _NO_SPREAD:
             raise InputError("head: gda needs a spread, and each class's shots all look alike. Raise shots.")
         if self.gda_shrinkage:
-            precision = _inverse(_shrunk(centred)) * x.shape[1]
+            precision = torch.cholesky_inverse(torch.linalg.cholesky(_shrunk(centred))) * x.shape[1]
         else:
             weighted = centred / (counts[labels, None] - 1).clamp(min=1)
             precision = _inverse(weighted.T @ centred / (counts > 0).sum())
         weight, bias = _discriminant(means, precision)
-        return super().fit(shots) | {"weight": weight, "bias": bias, "rows": rows if self.gda_unseen else rows[:0]}
+        beside_text, _ = shots.rows()
+        kept = beside_text if self.gda_unseen else beside_text[:0]
+        return super().fit(shots) | {"weight": weight, "bias": bias, "rows": kept}
 
     def head_logits(self, image: Tensor, scale: float) -> Tensor:
         return functional.linear(image, self.fitted["weight"], self.fitted["bias"])
@@ -110,7 +112,10 @@ def _unseen_discriminant(rows: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
 
 def _shrunk(centred: Tensor) -> Tensor:
     """Return (n - 1) S + trace(S) I, where S is the covariance of these n rows."""
-    scatter = centred.T @ centred
+    from pretune.backbone.compute import product
+
+    single = centred.float()  # which is enough, since the sphere keeps it far from singular
+    scatter = product(single.T, single).double()
     sphere = torch.eye(len(scatter), dtype=scatter.dtype, device=scatter.device)
     return scatter + sphere * scatter.trace() / (len(centred) - 1)
 

@@ -9,8 +9,6 @@ from pretune.parts.core.lazy import Tensor
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.heads import Head, strength_parameter
 
-_ITERATIONS = 200
-
 
 class Linear(Head):
     """Logistic regression on every view of every shot."""
@@ -25,11 +23,12 @@ class Linear(Head):
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         from pretune.features.logistic import fit_logistic, with_ones
 
-        rows, labels = shots.rows()
-        start = rows.new_zeros(rows.shape[1] + 1, len(shots.class_sizes))
-        weight = fit_logistic(start, with_ones(rows), labels, self.linear_penalty, _ITERATIONS)
+        rows, labels = self.rows(shots)
+        [weight] = fit_logistic(with_ones(rows), labels, len(shots.class_sizes), [self.linear_penalty])
         return super().fit(shots) | {"weight": weight}
 
     def head_logits(self, image: Tensor, scale: float) -> Tensor:
+        from pretune.backbone.compute import product
+
         weight = self.fitted["weight"]
-        return image @ weight[:-1] + weight[-1]
+        return product(image, weight[:-1]) + weight[-1]

@@ -29,8 +29,8 @@ class Prototypes(Head):
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         assert shots.text is not None
-        (rows, labels), shares = shots.rows(), 1 / shots.class_sizes.clamp(min=1)
-        prototypes = shots.text.clone().requires_grad_()
+        (rows, labels), shares = self.rows(shots), 1 / shots.class_sizes.clamp(min=1)
+        prototypes = self.first_prototypes(shots.text, shots).clone().requires_grad_()
         optimizer = torch.optim.AdamW([prototypes], _RATE, weight_decay=_WEIGHT_DECAY, fused=True)
         steps = self.prototype_steps * shots_a_class(shots.class_sizes)
         for step, batch in enumerate(torch.randint(len(rows), (steps, _BATCH)).to(rows.device)):

@@ -32,7 +32,7 @@ class TipAdapter(Head):
 
     def fit(self, shots: Shots) -> dict[str, Tensor]:
         sizes = shots.class_sizes.float()
-        keys = functional.normalize(shots.features.mean(dim=0), dim=-1)
+        keys = functional.normalize(self.joined(shots.features, shots.further).mean(dim=0), dim=-1)
         votes = sizes[sizes > 0].mean() / sizes.clamp(min=1)
         return super().fit(shots) | {"keys": keys, "labels": shots.labels, "votes": votes}
 
