@@ -28,6 +28,15 @@ _TOO_COSTLY = "It takes more than max_gflops allows"
 _RESHIPPED = ("asha.first_rung", "val_shots", "views", "plugins")
 """The settings whose stored values may differ from today's though no shipped file gives them now."""
 
+_CLASSIFIER_IN_2 = {
+    "encoders": None,
+    "head_reads": None,
+    "kernel_ridge": [0.03, 0.25, 1],
+    "kernel_prior": None,
+    "kernel_shrinkage": None,
+}
+"""What the shipped classifier had then, where that has changed."""
+
 
 def _has_epochs(params: Document) -> bool:
     return "epochs" in params
@@ -139,10 +148,15 @@ def prompt(metadata: Document) -> Document:
 
 
 def may_have_been_meant(begun_by: str, stored: Document, today: Document, shipped: Collection[str]) -> bool:
-    """Tell whether a command may have begun a search in format 1, whose shipped spaces had other default folders.
+    """Tell whether a command may have begun a search in an earlier format, under another default folder.
 
     `today` is all that it gives now, by key, and `shipped` has the keys that it leaves to shipped files.
     """
+    if begun_by == "0.1.0" and "encoders" in shipped:
+        reshipped = {key: value for key, value in _CLASSIFIER_IN_2.items() if key in shipped and key in today}
+        then = today | reshipped | _SETTINGS_BEFORE_3
+        keys = (then.keys() | stored.keys()) - {"end_early", "plugins"}
+        return bool(stored.get("plugins")) == bool(then["plugins"]) and all(stored.get(k) == then.get(k) for k in keys)
     changed_since = {*shipped, *_SETTINGS_BEFORE_2, *_SETTINGS_BEFORE_3, *_RESHIPPED} - {"data", "shots", "seed"}
     return begun_by == "0.0" and all(
         stored.get(key) == value for key, value in today.items() if key not in changed_since

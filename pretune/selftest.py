@@ -29,7 +29,7 @@ from pretune.data.dataset import PLAIN_TEMPLATE, Example
 from pretune.data.draw import Draw
 from pretune.data.inspection import DECODING_THREADS, Picture
 from pretune.errors import cause_of
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
 from pretune.features.needs import UNVARIED, Needs
 from pretune.features.reader import BATCH, Job, View, ViewTransform
 from pretune.features.texts import template_features
@@ -112,7 +112,7 @@ def pictured_task(backbone: Backbone, needs: Collection[Needs], shots: int) -> T
         pixels = colours[labels] + generator.normal(0, 25, (len(labels), 1, 3, height, width))
         clips = [*pixels.clip(0, 255).astype(np.uint8)]
         forms = Needs.of_all([*needs, Needs(features=True)])
-        return Split([Images.of_clips(clips, forms, backbone.image, CPU)], labels)
+        return Split([Images.of_clips(clips, forms, ImageTowers(backbone.image), CPU)], labels)
 
     classes = arrange(NAMES[:6], {}, NAMES[:4])
     wanted = {each.templates for each in needs if each.templates}
@@ -143,14 +143,13 @@ def images_a_second(backbone: Backbone, compute: Compute, batches: int) -> tuple
     clips = [*map(transform.clip, views[: BATCH[compute.device]])]
 
     def bare() -> None:
-        features = backbone.image.frozen_frames(clips, compute)
-        assert features is not None
-        features.cpu()
+        backbone.image.frozen_frames(clips, compute).cpu()
 
     bare()
     start = time.perf_counter()
     with ThreadPoolExecutor(DECODING_THREADS) as decoders:
-        Job(views, ("features",)).encoded(transform, backbone.image, compute, decoders)
+        job = Job(views, ("features",))
+        job.encoded(job.clips(transform, decoders), ImageTowers(backbone.image), compute)
     middle = time.perf_counter()
     for _ in range(batches):
         bare()

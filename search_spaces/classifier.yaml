@@ -31,7 +31,7 @@ parameters:
   head: [kernel, gda, linear]
   head_reads: [all, backbone]
   kernel_sharpness: [0.25, 1, 2]
-  kernel_ridge: [0.01, 0.1, 1]
+  kernel_ridge: [0.01, 0.03, 0.1, 0.25, 1]
   kernel_prior: 2
   kernel_shrinkage: 1
   # For the prompts:

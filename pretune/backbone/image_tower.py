@@ -176,25 +176,36 @@ class ImageTower:
             layers = self.layers_for(compute)
             return torch.cat([layers.features(self.preprocess.normalise(each)) for each in self._chunks(clips, exact)])
 
-    def hidden_states(self, clips: Sequence[Clip], compute: Compute, depths: Collection[int]) -> dict[int, Tensor]:
-        """Return the frames' states after so many layers. Training goes on from them, so they have its precision."""
+    def frozen_pass(
+        self, clips: Sequence[Clip], compute: Compute, depths: Collection[int], *, to_the_end: bool
+    ) -> tuple[Tensor | None, dict[int, Tensor]]:
+        """Return the frames' raw features if it goes to the end, and their hidden states after so many layers.
+
+        Training goes on from those states, so they have its precision. Features in another take a pass of their own.
+        """
+        if not depths:
+            return self.frozen_frames(clips, compute) if to_the_end else None, {}
         assert self.blocks
         states: dict[int, list[Tensor]] = {depth: [] for depth in depths}
+        goes_on = to_the_end and self.precision_under(compute) == compute.precision
 
         def keep(depth: int, _: nn.Module, __: object, output: Tensor) -> None:
             states[depth].append(output.float())
-            if depth == max(depths):
+            if depth == max(depths) and not goes_on:
                 raise _DeepEnoughError
 
         self.module.to(compute.device)
+        features = []
         with ExitStack() as hooks:
             for depth in depths:
                 hooks.enter_context(self.blocks.layers[depth - 1].register_forward_hook(partial(keep, depth)))
             hooks.enter_context(torch.no_grad())
             for chunk in self._chunks(clips, compute):
                 with suppress(_DeepEnoughError):
-                    self._features(chunk, None, compute)
-        return {depth: torch.cat(each) for depth, each in states.items()}
+                    features.append(self._features(chunk, None, compute))
+        if to_the_end and not goes_on:
+            features = [self.frozen_frames(clips, compute)]
+        return torch.cat(features) if features else None, {depth: torch.cat(each) for depth, each in states.items()}
 
     def precision_under(self, compute: Compute) -> str:
         """Return that in which `frozen_frames` computes."""

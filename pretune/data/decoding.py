@@ -81,7 +81,7 @@ class Decoded:
         cls, opened: Image.Image, rules: PixelRules = USUAL_RULES, *, may_change: bool = True, memory: float = math.inf
     ) -> Self:
         """Unless it `may_change`, the image is the user's own."""
-        if rules.quick_jpeg and may_change and opened.format in ("JPEG", "MPO"):
+        if rules.quick_jpeg and may_change and opened.format in ("JPEG", "MPO") and min(opened.size) >= 2 * _QUICK_SIDE:
             opened.draft(None, (_QUICK_SIDE, _QUICK_SIDE))
         layers = (rules.deep_colour and _both_bytes(opened)) or [opened]
         image, *low = (_upright(manageable(each, may_change=may_change, memory=memory)) for each in layers)

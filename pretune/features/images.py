@@ -116,26 +116,25 @@ class ImageTowers:
     def encoded(self, clips: list[Clip], forms: Collection[Form], compute: Compute) -> dict[Form, Any]:
         """Return each form's arrays."""
         arrays: dict[Form, Any] = {"pixels": clips} if "pixels" in forms else {}
-        if "features" in forms or "frames" in forms:
-            frames = self.backbone.frozen_frames(clips, compute)
-            pooled = {"features": unit_means, "frames": by_clip}
-            arrays |= {form: pooled[form](frames, clips).cpu().numpy() for form in pooled if form in forms}
         for form in (form for form in forms if isinstance(form, Further)):
             arrays[form] = unit_means(self.further[form.key].frozen_frames(clips, compute), clips).cpu().numpy()
-        return arrays | self._states(clips, forms, compute)
+        return arrays | self._of_backbone(clips, forms, compute)
 
     def release(self) -> None:
         for tower in (self.backbone, *self.further.values()):
             tower.release()
 
-    def _states(self, clips: list[Clip], forms: Collection[Form], compute: Compute) -> dict[Form, Any]:
-        """They come from one pass, which goes no deeper than they need."""
+    def _of_backbone(self, clips: list[Clip], forms: Collection[Form], compute: Compute) -> dict[Form, Any]:
+        """Its pass goes no deeper than they need."""
         depths: dict[Form, int] = {form: form for form in forms if isinstance(form, int)}
         if "patches" in forms:
             assert self.backbone.blocks
             depths["patches"] = len(self.backbone.blocks.layers)
-        states = self.backbone.hidden_states(clips, compute, {*depths.values()}) if depths else {}
+        pools = {form: pool for form, pool in (("features", unit_means), ("frames", by_clip)) if form in forms}
+        frames, states = self.backbone.frozen_pass(clips, compute, {*depths.values()}, to_the_end=bool(pools))
         arrays: dict[Form, Any] = {}
+        if frames is not None:
+            arrays |= {form: pool(frames, clips).cpu().numpy() for form, pool in pools.items()}
         for form, depth in depths.items():
             if form == "patches":
                 arrays[form] = [*mean_of_frames(states[depth], clips).half().cpu().numpy()]

@@ -39,8 +39,8 @@ class Workshop:
     def in_one_precision(self, search: Search) -> Search:
         """Hold the whole search to one precision, since scores in another would not compare."""
         first, provenance = self._first, search.manifest.provenance
-        own = (self._extractors_of(first) if self._cluster else first).compute
         earlier = provenance.precision or next((run.precision for run in search.runs if run.precision), None)
+        own = (self._extractors_of(first) if self._cluster and not earlier else first).compute
         text = earlier or own.precision
         if text != first.compute.precision and not self._cluster:
             self._observer.note(

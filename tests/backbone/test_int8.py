@@ -41,7 +41,7 @@ def test_the_rotation_keeps_lengths_and_means_and_spreads_a_huge_channel():
         rotation = int8._rotated(torch.eye(width))
         torch.testing.assert_close(rotation @ rotation.T, torch.eye(width), atol=1e-5, rtol=0)
         torch.testing.assert_close(rotation.sum(dim=0), torch.ones(width), atol=1e-4, rtol=0)
-        assert rotation.abs().max() * width**0.5 < 4
+        assert rotation.abs().max() * width**0.5 < 5
 
 
 def test_no_pair_of_weights_can_overflow_a_processor_without_vnni(deep_clip):

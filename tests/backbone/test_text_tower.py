@@ -89,7 +89,9 @@ def test_the_default_backbone_equals_open_clips_quickgelu_model(tmp_path, monkey
     stock = open_clip.create_model("ViT-B-16-quickgelu").eval()
     weights = tmp_path / "weights.pt"
     torch.save(stock.state_dict(), weights)
-    monkeypatch.setattr(open_clip.factory, "download_pretrained", lambda *_, **__: str(weights))
+    pinned = {("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d"): weights}
+    download = "pretune.backbone.from_open_clip.download_pretrained_from_hf"
+    monkeypatch.setattr(download, lambda repository, revision: pinned[repository, revision])
     tower = load_backbone("ViT-B-16:openai").text
     weights.unlink()
     assert tower.activation == "quick_gelu"

@@ -27,7 +27,8 @@ STORED = Path(__file__).parents[1] / "stored"
         ("base_classes=all method=[coop,pre] equal_budget=method confirm.seeds=2", "balanced"),
     ],
 )
-def test_progress_counts_every_run_from_the_start(cli, clip_name, ten, tracking_uri, settings, metric):
+def test_progress_counts_every_run_from_the_start(cli, clip_name, ten, tracking_uri, settings, metric, monkeypatch):
+    monkeypatch.setattr("pretune.cli.display._SECONDS_TO_A_PACE", 0)
     arguments = ["search", "--space", "encoders", "--data", ten, "--backbone", clip_name, "--trials", "2", "--json"]
     arguments += [f"--set={each}" for each in f"{settings} epochs=1 views=1 shots=2 test_shots=1".split()]
     done = cli(*arguments, "--tracking-uri", tracking_uri)

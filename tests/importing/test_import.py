@@ -13,7 +13,7 @@ from torch.nn import functional
 from pretune.backbone.compute import CPU
 from pretune.backbone.loading import load_backbone
 from pretune.errors import InputError
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
 from pretune.importing import conversion
 from pretune.importing.request import read_request
 from pretune.inference.assessment import assess, select_test_images
@@ -223,7 +223,7 @@ def test_logits_equal_a_plain_forward_pass(convert, stock, backbone, family, met
     assert prompt.params["method"] == method
     assert not prompt.params.keys() & {"lr", "epochs", "batch_size", "weight_decay", "dropout", "regularizer_weight"}
     scorer = prompt.scorer(UNSEEN, Towers(backbone.text, backbone.image))
-    [logits] = scorer.logits(Images.of_clips(CLIPS, scorer.needs, backbone.image, CPU))
+    [logits] = scorer.logits(Images.of_clips(CLIPS, scorer.needs, ImageTowers(backbone.image), CPU))
     pixels = backbone.image.preprocess.normalise(torch.from_numpy(np.concatenate(CLIPS)))
     torch.testing.assert_close(logits, plain_logits(stock, pixels, family, state, phrase, **given), atol=2e-4, rtol=0)
 

@@ -23,7 +23,7 @@ import pretune
 from pretune.backbone.image_tower import Preprocess
 from pretune.errors import InputError
 from pretune.export import classify
-from pretune.export.onnx_model import check_exportable, write_onnx
+from pretune.export.onnx_model import OnnxModel, check_exportable
 from pretune.inference import inputs
 from pretune.inference.classifier import Classifier
 from pretune.inference.predictions import PredictOptions
@@ -93,7 +93,7 @@ def test_it_reads_a_cache_that_it_cannot_write_and_does_without_one(run, many, c
     with monkeypatch.context() as read_only:  # permissions do not bind root
         read_only.setattr(sqlite3, "connect", lambda path, **more: connect(f"file:{path}?mode=ro", uri=True, **more))
         expected = cli("predict", run, "many", "--jsonl").stdout
-        read_only.setattr("pretune.features.reader.encoded", None)
+        read_only.setattr("pretune.features.images.ImageTowers.encoded", None)
         assert cli("predict", run, *many[:32], "--jsonl").stdout == first
     monkeypatch.setenv("PRETUNE_CACHE", str(many[0] / "below a file"))
     assert cli("predict", run, "many", "--jsonl").stdout == expected
@@ -185,7 +185,7 @@ def test_prompts_heads_and_tuned_towers_are_folded_in(request, make_trainer, odd
     while not trainer.finished:
         trainer.advance()
     prompt = trainer.prompt()
-    write_onnx(prompt, backbone, BUILT_IN, 0.05, tmp_path / "onnx")
+    OnnxModel(prompt, backbone, {}, BUILT_IN, 0.05, None).write(tmp_path / "onnx", [])
     expected = Classifier(prompt, None, Observer()).predict_images(
         map(Image.open, odd_files), PredictOptions(prompt.names)
     )

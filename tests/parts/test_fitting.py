@@ -49,7 +49,7 @@ def test_a_fit_on_centres_solves_its_normal_equations_and_comes_near_the_exact_o
 def test_few_shots_are_held_to_names_that_suit_them_and_not_to_others():
     """The third coordinate has nothing to do with the classes, but happens to divide the shots."""
     shots = functional.normalize(torch.tensor([[1, 0.9, 1], [1, 0.9, 0.9], [0.9, 1, -1], [0.9, 1, -0.9]]))
-    image, labels = functional.normalize(torch.tensor([[0.98, 0.92, -1]])), torch.tensor([0, 0, 1, 1])
+    image, labels = functional.normalize(torch.tensor([[1, 0.85, -0.5]])), torch.tensor([0, 0, 1, 1])
 
     def scores(text, prior):
         given = {

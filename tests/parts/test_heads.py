@@ -370,8 +370,9 @@ def test_the_kernel_head_ignores_names_that_mislead_and_fits_more_rows_than_it_h
     shots, scored = with_text(world, order=(1, 2, 0))
     assert fitted(shots, head="kernel").fitted["trust"] == 0
     whole = fitted(shots, head="kernel").scores(scored).softmax(1)
-    monkeypatch.setattr("pretune.parts.heads.kernel._MOST_CENTRES", 100)
-    monkeypatch.setattr("pretune.parts.heads.kernel._AT_ONCE", 50)
+    monkeypatch.setattr("pretune.features.kernel._MOST_EXACT", 100)
+    monkeypatch.setattr("pretune.features.kernel._CENTRES", 100)
+    monkeypatch.setattr("pretune.features.kernel._AT_ONCE", 50)
     head = fitted(shots, head="kernel")
-    assert len(head.fitted["centres"]) == 100
+    assert len(head.fitted["centres"]) == pytest.approx(100, abs=2)
     torch.testing.assert_close(head.scores(scored).softmax(1), whole, atol=0.15, rtol=0)

@@ -23,7 +23,7 @@ from pretune.backbone.from_open_clip import wrap_open_clip
 from pretune.backbone.loading import load_backbone
 from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.features.images import Images
+from pretune.features.images import Images, ImageTowers
 from pretune.features.needs import Needs
 from pretune.model.prompt import Prompt
 from pretune.model.scorer import Candidates, Model, Scorer
@@ -286,7 +286,7 @@ def test_an_export_merges_the_tuning_into_a_checkpoint_of_the_library(backbone, 
     assert learned == Search.open(tmp_path / "search").best.result.trainable_parameters
 
     scorer = prompt.scorer(tiny.CLASSES, Towers(backbone.text, backbone.image))
-    [logits] = scorer.logits(Images.of_clips(clips, scorer.needs, backbone.image, CPU))
+    [logits] = scorer.logits(Images.of_clips(clips, scorer.needs, ImageTowers(backbone.image), CPU))
     kind, parts = plain.OpenClip if backbone.text.causal else plain.Siglip, BUILT_IN.parts_of(prompt.params)
     merged, frozen = (
         plain.forward(kind(name), backbone, parts, scorer.vectors, tiny.CLASSES, clips)[2]

@@ -33,7 +33,7 @@ from pretune.training.cross_validation import calibration_of, fit_temperature
 from pretune.training.workers import InProcessExecutor
 
 SIZES = {"cat": 30, "dog": 30, "owl": 20, "red_fox": 12}
-QUICK = {"epochs": 4, "total_steps": 8}
+QUICK = {"epochs": 4, "total_steps": 8, "end_early": False}
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("without_onednn")]
 
@@ -45,7 +45,7 @@ def search(clip_name, tracking_uri):
             "classifier", {"data": data, "backbone": clip_name, "trials": 1, **QUICK, **overrides}
         )
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("pretune.training.probe._ITERATIONS", 5)
+            patch.setattr("pretune.features.logistic._MOST_STEPS", 5)
             return driver.search(definition, out, tracking_uri, spy or Spy(), executor=InProcessExecutor(gpu=False))
 
     return search
@@ -130,7 +130,7 @@ def test_heads_run_first_without_the_executor_and_a_stop_leaves_a_classifier(cli
         def run(self, queue, workload):
             raise KeyboardInterrupt
 
-    definition = load_definition("classifier", {"data": photos, "backbone": clip_name, "trials": 6})
+    definition = load_definition("classifier", {"data": photos, "backbone": clip_name, "trials": 6, "end_early": False})
     with pytest.raises(KeyboardInterrupt):
         driver.search(definition, tmp_path, tracking_uri, spy := Spy(), executor=Stop())
     assert spy.started[:2] == ["zero-shot", "trial 0"]

@@ -41,7 +41,7 @@ class Shrink(pretune.Part):
 FOLDERS = {
     "anchor": "1c5ba5",
     "best": "e20b35",
-    "classifier": "1e4189",
+    "classifier": "2795c0",
     "deep": "84a6c3",
     "encoders": "ebb5f4",
     "eurosat": "6355ce",
@@ -95,6 +95,19 @@ def test_every_shipped_space_is_on_clip_and_keeps_its_default_folder():
     definitions = {name: load_definition(name, {}) for name in shipped_files()}
     assert {each.settings.backbone for each in definitions.values()} == {"ViT-B-16:openai"}
     assert {name: each.default_folder().name[-6:] for name, each in definitions.items()} == FOLDERS
+
+
+def test_a_classifier_that_was_begun_without_a_further_encoder_is_found_in_its_default_folder(images):
+    document = json.loads((STORED / "classifier-v2/search.json").read_text())
+    given = {"asha.first_rung": 0.33, "data": str(images), "backbone": "ViT-B-16:openai"}
+    for values in (document["identity"], document["latest"]):
+        values |= {key: given[key] for key in ("data", "backbone")}
+    (folder := Path(f"runs/classifier-{images.name}-ViT-B-16-openai-123456")).mkdir(parents=True)
+    (folder / "search.json").write_text(json.dumps(document))
+    definition, out = resolve("classifier", given, None)
+    assert (out, definition.settings.encoders) == (folder, None)
+    for other in ({"seed": 5}, {"kernel_ridge": 1}, {"encoders": "facebook/dinov2-small"}):
+        assert resolve("classifier", given | other, None)[1] != folder
 
 
 def test_the_folder_alone_resumes_and_flags_change_what_it_holds(small, tracking_uri, cli):

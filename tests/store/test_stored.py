@@ -267,7 +267,8 @@ def test_a_search_keeps_its_classes_its_splits_and_its_pixels(
     assert [each.probabilities["cat"] for each in prompt.predict(sorted((ODD / "cat").iterdir()))] == chances
     assert sum(each.images for each in prompt.evaluate(ODD).classes) == len(listing.images)
 
-    definition, _ = resolve("classifier", {"data": ODD, "backbone": BUNDLED, "trials": 2}, out)
+    space = "classifier" if name == "odd-v2" else None
+    definition, _ = resolve(space, {"end_early": False, "data": ODD, "backbone": BUNDLED, "trials": 2}, out)
     assert any("near_copies: false" in note for note in definition.notes) == (name == "odd-v2")
     result = driver.search(definition, out, tracking_uri, Observer(), executor=InProcessExecutor(gpu=False))
     after = Search.open(out)

@@ -84,7 +84,7 @@ def test_every_part_runs_on_a_second_device_and_no_step_waits_for_it(
     without_onednn, make_trainer, deep_clip, given, monkeypatch
 ):
     monkeypatch.setattr("pretune.parts.heads.clap._EPOCHS", 2)
-    monkeypatch.setattr("pretune.parts.heads.linear._ITERATIONS", 2)
+    monkeypatch.setattr("pretune.features.logistic._MOST_STEPS", 2)
     made = make_trainer(deep_clip, **given | {"epochs": 2, "batch_size": 12})
     task = replace(made.task, image_tower=copy.deepcopy(made.task.image_tower))
     with second_device() as waits:
@@ -106,7 +106,7 @@ def test_every_part_runs_on_a_second_device_and_no_step_waits_for_it(
 def test_a_classifier_is_searched_and_used_on_a_second_device(
     without_onednn, rough_probe, clip_name, folders, tracking_uri, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("pretune.parts.heads.linear._ITERATIONS", 2)
+    monkeypatch.setattr("pretune.features.logistic._MOST_STEPS", 2)
     monkeypatch.setattr(compute, "gpu_fault", lambda: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a simulated card")

@@ -72,7 +72,7 @@ def test_the_probe_is_scikit_learns_balanced_logistic_regression():
     labels = np.repeat([0, 1, 2], [40, 10, 25])
     features = generator.normal(0, 1, (3, 6))[labels] + generator.normal(0, 1.5, (75, 6))
     padded = torch.tensor(np.pad(features, ((0, 0), (0, 1)), constant_values=1), dtype=torch.float32)
-    weight = fit_logistic(torch.zeros(7, 3), padded, torch.tensor(labels), 0.01, 200)
+    [weight] = fit_logistic(padded, torch.tensor(labels), 3, [0.01])
     theirs = LogisticRegression(C=1 / (0.01 * 75), class_weight="balanced", tol=1e-8).fit(features, labels)
     assert (padded @ weight).softmax(dim=1).numpy() == pytest.approx(theirs.predict_proba(features), abs=2e-3)
 

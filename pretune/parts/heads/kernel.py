@@ -76,11 +76,12 @@ class Kernel(Head):
         agreement = (weights @ (text * targets)).double().sum() - (of_labels * fitted_text).sum()
         spread = (weights @ text.square()).double().sum() - (of_text * fitted_text).sum()
         trust = (agreement / spread.clamp(min=_TINY)).clamp(min=0)
-        prior = (
-            self.kernel_prior * _skill(logits, labels, weights, has_shots) ** 2 * has_shots.sum() / len(shots.labels)
-        )
+        trusts = [trust]  # and then any weight of the prior
+        if self.kernel_prior:
+            shots_a_class = len(shots.labels) / has_shots.sum()
+            trusts.append(self.kernel_prior * _skill(logits, labels, weights, has_shots) ** 2 / shots_a_class)
         found = {"metric": torch.block_diag(*metrics), "origin": origin, "centres": fit.centres, "offsets": offsets}
-        found |= {"of_labels": of_labels, "of_text": of_text, "trust": torch.stack([trust, prior])}
+        found |= {"of_labels": of_labels, "of_text": of_text, "trust": torch.stack(trusts)}
         # A close fit follows the classes' sizes whatever the weights, so the logits are adjusted for those.
         found["bias"] = -shots.class_sizes.clamp(min=1).log()
         return super().fit(shots) | {name: tensor.float() for name, tensor in found.items()}
@@ -106,5 +107,5 @@ def _among(classes: Tensor, logits: Tensor) -> Tensor:
 
 def _skill(logits: Tensor, labels: Tensor, weights: Tensor, classes: Tensor) -> Tensor:
     is_right = logits.where(classes, -torch.inf).argmax(dim=1) == labels
-    accuracy, chance = weights[is_right].sum() / weights.sum(), 1 / classes.sum()
+    accuracy, chance = (weights * is_right).sum() / weights.sum(), 1 / classes.sum()
     return ((accuracy - chance) / (1 - chance).clamp(min=_TINY)).clamp(min=0)
