@@ -102,7 +102,7 @@ class _Stopper(Observer):
 
 
 def searched(overrides: dict[str, object], case: Case) -> Answers:
-    models = {"load_backbone": backbone, "load_encoder": encoder}
+    models: dict[str, Any] = {"load_backbone": backbone, "load_encoder": encoder}
     backbone(SETTINGS.backbone), [*map(encoder, SETTINGS.encoders or [])]
     with tempfile.TemporaryDirectory() as scratch:
         table, out = Path(scratch, "labels.csv"), Path(scratch, "out")

@@ -54,7 +54,7 @@ def share_cores() -> None:
     program is busy. Never to spin would slow short steps on an idle machine.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "500")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         os.environ.setdefault("KMP_BLOCKTIME", "0")  # for the OpenMP of Windows and macOS
 
 

@@ -48,7 +48,8 @@ def load_encoder(name: str, revision: str | None = None) -> ImageEncoder:
         ) from error
     except Exception as error:  # the libraries raise a dozen types
         if not name.startswith(LOCAL):
-            raise InputError(download_failure(f"The encoder '{name}'", error)) from error
+            failure = download_failure(f"The encoder '{name}'", error)
+            raise InputError(f"{failure} A search can also do without it: --set encoders=null.") from error
         raise InputError(
             f"The encoder '{name}' could not be loaded: {cause_of(error)}. Give a folder with a whole checkpoint in "
             "timm's or transformers' format."

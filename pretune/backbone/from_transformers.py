@@ -194,7 +194,7 @@ class _Summary(nn.Module):
 
 def _dinov2_anatomy(summary: Any) -> Anatomy:
     model, side = summary.model, summary.side
-    config, embeddings, scales = model.config, model.embeddings, {}
+    config, embeddings, scales = model.config, model.embeddings, dict[str, Tensor]()
     tokens = torch.empty(1, 1 + (side // config.patch_size) ** 2, config.hidden_size)
     views = named_weights({"patches": embeddings.patch_embeddings.projection, "norm": model.layernorm})
     views |= {

@@ -100,7 +100,7 @@ class Int8Transformer(VisionTransformer):
                 weights |= _reading(exact, f"{layer}.{name}", f"{layer}.{norm}")
             for name in ("out", "down"):
                 weights |= _writing(exact, f"{layer}.{name}")
-        return cls(**{each.name: getattr(exact, each.name) for each in fields(exact)} | {"weights": weights})
+        return replace(cls(**{each.name: getattr(exact, each.name) for each in fields(exact)}), weights=weights)
 
     def to(self, compute: Compute) -> Self:
         if self.pool:
@@ -137,7 +137,7 @@ class Int8Transformer(VisionTransformer):
         query, key, value = (
             each.unflatten(2, (self.heads, -1)).transpose(1, 2).contiguous() for each in (queries, keys, values)
         )
-        attended = (query @ key.mT).softmax(dim=-1) @ value
+        attended: Tensor = (query @ key.mT).softmax(dim=-1) @ value
         return attended.transpose(1, 2).flatten(2).float()
 
     def _added(self, x: Tensor, name: str, inputs: Tensor, step: Tensor, zero: int) -> Tensor:

@@ -146,8 +146,9 @@ def _tokenizer(frame: dict[str, Any], fingerprint: str, copy: str, original: Cal
             known.add([(key, _IDS.dump_json(ids))])
         return ids
 
+    frame = frame | {"start": tuple(frame["start"])}
     return Tokenizer(
-        **frame | {"start": tuple(frame["start"])},
+        **frame,
         library_encode=encode,
         library_decode=lambda ids: original().text.tokenizer.spell(*ids),
     )

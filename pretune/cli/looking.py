@@ -108,6 +108,7 @@ def _heading(found: "Status", search: "Search") -> str:
 
 def _facts(found: "Status", search: "Search") -> Iterator[str]:
     from pretune.report.cells import SCORE_HEADINGS, duration, percent
+    from pretune.report.wording import SETTLED
     from pretune.store.run import label, settings_text
 
     def described(run: "RunProgress", *, with_epoch: bool = False) -> str:
@@ -129,6 +130,8 @@ def _facts(found: "Status", search: "Search") -> Iterator[str]:
         yield f"Winner{so_far}: {described(found.winner)}"
     if failed := next((run for run in search.runs if run.error), None):
         yield f"{label(failed)} failed: {failed.error}"
+    if search.is_settled:
+        yield SETTLED
     if found.seconds_left:
         yield f"About {duration(found.seconds_left)} of training is left, which the workers share."
 

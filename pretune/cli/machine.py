@@ -80,14 +80,11 @@ def data(
 def fetch(
     backbone: Annotated[
         str | None,
-        Argument(
-            metavar="[B]",
-            help=f"The model: {BACKBONE_NAME}. By default it is {DEFAULT_BACKBONE}, with the classifier's encoder.",
-        ),
+        Argument(metavar="[B]", help=f"The backbone: {BACKBONE_NAME}. By default it is {DEFAULT_BACKBONE}."),
     ] = None,
     space: Annotated[
         str | None,
-        Option(metavar="FILE", help="Download this search file's backbones and encoders. By default no file is read."),
+        Option(metavar="FILE", help="Download this search file's backbones and encoders. By default it is classifier."),
     ] = None,
     assignments: flags.SetFlag = None,
 ) -> None:
@@ -99,10 +96,9 @@ def fetch(
     Examples:
       pretune fetch
       pretune fetch hf-hub:google/siglip-base-patch16-224
-      pretune fetch --space classifier --set encoders=facebook/dinov2-small
+      pretune fetch --set encoders=facebook/dinov2-small
     """
-    space = space or (None if backbone else "classifier")
-    definition = load_definition(space, flags.overrides(assignments, backbone=backbone))
+    definition = load_definition(space or "classifier", flags.overrides(assignments, backbone=backbone))
     from huggingface_hub.constants import HF_HOME
 
     from pretune.backbone.encoders import load_encoder

@@ -228,8 +228,8 @@ def namesakes(a: StoredTest, b: StoredTest, observer: Observer) -> set[str]:
         draws_from(source, side.search, side.dataset, observer) for source, side in zip(sources, (a, b), strict=True)
     ]
     if all(found):
-        first, second = ({each.example.name: each.pixels for each in draws[0].test} for draws in found)
-        return {name for name in first.keys() & second.keys() if first[name] != second[name]}
+        first, second = ({each.example.name: {each.pixels, each.digest} for each in draws[0].test} for draws in found)
+        return {name for name in first.keys() & second.keys() if first[name].isdisjoint(second[name])}
     lost = " and ".join(dict.fromkeys(source for source, draws in zip(sources, found, strict=True) if not draws))
     if has_changed:
         raise InputError(

@@ -116,7 +116,7 @@ def _read_span(items: list[Node], kind: Span) -> list[float]:
 
 def _read_choice(items: list[Node], kind: Kind) -> Choice:
     if not items:
-        raise InputError("the list is empty. Give at least one value, or remove the key.")
+        raise InputError("the list is empty. Give at least one value, or null to leave the key out.")
     return Choice(tuple(dict.fromkeys(_read_all(items, kind))))
 
 

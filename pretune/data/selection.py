@@ -124,7 +124,8 @@ def select(
             lost = []
             unread = [example for example in wanted if example not in known]
             placed = [replace(example, label=places[example.label]) for example in unread]
-            pictures = inspect(placed, report, quick_jpeg=pixels.quick_jpeg)
+            # Only the search for near-copies would find a lossless copy of a JPEG that was decoded smaller.
+            pictures = inspect(placed, report, quick_jpeg=pixels.quick_jpeg and dataset.grouping.near_copies)
             known.update(zip(unread, pictures, strict=True))
             for picture in map(known.__getitem__, wanted):
                 twin = later.get(picture.likeness(pixels))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from pretune.decision.groups import GroupSummary, is_among, leaders_of, summary_
 from pretune.decision.quality import Quality, Review
 from pretune.decision.verdict import Verdict, can_be_beaten, in_order, standing_trial, verdict_of
 from pretune.errors import InputError
+from pretune.parts.core.parameter import TRAINED
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.store.folder import MANIFEST_FILE, SearchFolder
 from pretune.store.manifest import Manifest
@@ -109,12 +111,16 @@ class Search:
 
     @cached_property
     def is_settled(self) -> bool:
-        """Whether a classifier's heads leave nothing that its folds could resolve, so that no trial need train."""
+        """Whether a classifier's heads leave nothing that its folds could resolve, so that no more trials run."""
         settings, trials = self.settings, [run for run in self.runs if run.role == "trial"]
         is_open = settings.confirm or settings.equal_budget or settings.sampler == "grid" or not settings.end_early
         if is_open or not (settings.validation.makes_classifier and self.listings):
             return False
         if any("epochs" in trial.params or trial.state == "running" for trial in trials):
+            return False
+        heads = takewhile(lambda given: not TRAINED.holds({"method": None} | given), settings.enqueue or [])
+        have_run = all(any(given.items() <= trial.params.items() for trial in trials) for given in heads)
+        if len(trials) >= self.manifest.planned or not have_run:
             return False
         return self.chosen is not None and not can_be_beaten(self.chosen, self.folder, self.listings)
 

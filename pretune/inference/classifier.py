@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -130,6 +131,8 @@ class Classifier:
         )
         self.further: dict[str, ImageEncoder] = {}
         for key, identity in prompt.encoders.items():
+            if identity.name.startswith(LOCAL) and not Path(identity.name.removeprefix(LOCAL)).is_dir():
+                raise InputError(f"This prompt also reads {identity.name}, and that folder is gone. Put it back there.")
             load = partial(matching_encoder, identity, observer)
             self.further[key] = ready_encoder(identity, load, self.compute) if quick else load()
         self._tower = self.backbone.text.to(self.compute)

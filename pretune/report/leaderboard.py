@@ -24,6 +24,7 @@ from pretune.report.runs import (
     whole_space,
 )
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, printable, standings_sheet, table
+from pretune.report.wording import SETTLED
 from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5
@@ -113,6 +114,8 @@ def _remarks(search: Search) -> Iterator[str]:
     yield f"Trials: {states_text(search)}." + (
         " Every configuration in the space has run." if search.is_exhausted else ""
     )
+    if search.is_settled:
+        yield SETTLED
     if is_edited(search):
         yield f"They are from {len(search.manifest.spaces)} versions of the space, which the report lists."
     for role in SEARCH_ROLES:

@@ -124,3 +124,9 @@ def caveats(verdict: Verdict, *, of_classifier: bool = False, ruled_out: Collect
         yield f"Differences are in test {metric_name(verdict, 'test')}. The intervals cover both seeds and test images."
     elif not of_classifier:
         yield "These intervals cover the test images alone. Other seeds can differ far more, and change the order."
+
+
+SETTLED = (
+    "The search ended early, since its folds could not show any trial to be better: even one without a mistake would "
+    "lead by no more than noise. To run the other trials all the same, add --set end_early=false."
+)

@@ -39,11 +39,6 @@ from pretune.tracking.tracker import BufferedTracker
 from pretune.training.execution import Assignment, Executor, RunFailure
 from pretune.training.workers import InProcessExecutor
 
-_SETTLED = (
-    "The search ends early: its best head makes so few mistakes on the folds that no other trial could beat it by more "
-    "than noise. To run the other trials all the same, add --set end_early=false."
-)
-
 
 def search(
     definition: Definition,
@@ -140,8 +135,7 @@ def _checked_tracker(
 def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_resumed: bool) -> None:
     settings = begun.settings
     extent = "equal_time" if settings.equal_time else "--trials"
-    if queue.search.is_settled and queue.sampling.remaining:
-        observer.note(_SETTLED)
+    if queue.search.is_settled:  # which its summary says
         return
     if not owed(begun):
         more = "" if settings.sampler == "grid" else f" A larger {extent} extends the search."

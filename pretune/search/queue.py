@@ -92,7 +92,7 @@ class SearchQueue:
         return [*dict.fromkeys(Variant.of(run.params) for run in self._waiting)] if self._may_start else []
 
     def most_at_once(self, cards: int = 0) -> int:
-        has_trials = self._stage.open or any(run.role == "trial" for run in self._waiting)
+        has_trials = self._stage.proposes or any(run.role == "trial" for run in self._waiting)
         return self._settings.trials_at_once(cards) if has_trials else self._settings.concurrency or len(self._waiting)
 
     def start_next(self) -> Assignment | None:

@@ -276,8 +276,8 @@ class Status:
     winner: RunProgress | None = None
     """The run with the best prompt so far, or `null`."""
     seconds_left: int | None = None
-    """An estimate of the training time that is left, summed over the workers. It is `null` until an epoch has been
-    timed.
+    """An estimate of the training time that is left, summed over the workers. It is `null` until each method,
+    and a few trials, have been timed.
     """
 
     @classmethod

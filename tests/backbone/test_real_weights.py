@@ -11,7 +11,10 @@ from test_text_tower import assert_equals_stock, stock_transformers
 from torch.nn.functional import normalize
 
 import pretune
+from pretune.backbone.compute import CPU, Compute
+from pretune.backbone.encoders import load_encoder
 from pretune.backbone.loading import load_backbone
+from pretune.backbone.names import PINNED_REVISIONS
 from pretune.errors import cause_of
 
 pytestmark = pytest.mark.weights
@@ -19,6 +22,7 @@ pytestmark = pytest.mark.weights
 CLIP = "ViT-B-16:openai"
 SIGLIP, SIGLIP_2 = "hf-hub:google/siglip-base-patch16-224", "hf-hub:google/siglip2-base-patch16-224"
 NAMES = ["Annual Crop Land", "Forest", "Highway or Road", "Residential Buildings", "Sea or Lake"]
+INT8 = Compute(image_precision="int8")
 ONE_IMAGE = 100 / 200
 
 
@@ -40,8 +44,22 @@ def photos(real_data):
     return [Image.open(min((real_data / folder).iterdir())).convert("RGB") for folder in folders]
 
 
+def test_the_default_encoders_are_pinned_and_keep_their_features_in_int8(photos):
+    backbone = load_backbone(served(CLIP)).encoder
+    dino = load_encoder(served("hf-hub:timm/vit_small_patch14_dinov2.lvd142m"))
+    clips = [backbone.tower.preprocess(photo)[None] for photo in photos]
+    assert [each.identity.revision for each in (backbone, dino)] == [*PINNED_REVISIONS.values()]
+    for encoder in (backbone, dino):
+        exact, rounded = encoder.tower.encode(clips, CPU), encoder.tower.frozen_frames(clips, INT8)
+        assert (encoder.tower.precision_under(INT8), (exact * normalize(rounded)).sum(1).min() > 0.98) == ("int8", True)
+    theirs = load_encoder(served("hf-hub:facebook/dinov2-small"))
+    assert theirs.tower.takes_int8
+    assert (exact * theirs.tower.encode(clips, CPU)).sum(dim=1).min() > 0.95  # the libraries resample positions apart
+
+
 def zero_shot(name, real_data, out, **settings):
     given = {"method": "zeroshot", "data": real_data / "eurosat", "backbone": name, "val_shots": 1, **settings}
+    given["precision"] = "float32"
     return pretune.run_training(overrides=given, out=out)
 
 

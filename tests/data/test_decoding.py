@@ -8,6 +8,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+import tiny
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from pretune.data.decoding import Decoded, decode, open_image
@@ -181,6 +182,16 @@ def test_a_large_jpeg_is_decoded_smaller_unless_it_is_a_benchmarks_or_the_users_
         == whole.size
     )
     assert decode(saved(whole.resize((1900, 1400)), "JPEG")).size == (1900, 1400)
+
+
+@pytest.mark.parametrize("near_copies", [True, False])
+def test_a_lossless_copy_of_a_large_test_photo_is_never_trained_on(near_copies, look, tmp_path):
+    for split in ("train", "test"):
+        tiny.write_folders(tmp_path / split, {"cat": 6, "dog": 6}, split)
+    tiny.scene(0, (1500, 1440)).save(photo := tmp_path / "test/cat/photo.jpg")
+    Image.open(photo).save(tmp_path / "train/cat/copy.png", compress_level=0)
+    selection = look(tmp_path, near_copies=near_copies).selection
+    assert not any("copy" in each.example.name for each in (*selection.shots, *selection.val))
 
 
 def test_faulty_metadata_does_not_break_a_sound_picture():

@@ -153,10 +153,26 @@ def test_a_search_whose_heads_cannot_be_beaten_ends_says_so_and_can_go_on(
         return status["state"], status["runs"]["trial"]["complete"] + status["runs"]["trial"]["pruned"]
 
     resume = ["search", "--out", "out", "--tracking-uri", tracking_uri]
-    assert "The search ends early" in cli(*resume).stderr
+    assert all("ended early" in cli(*command).stdout for command in (resume, ["status", "out"]))
     assert trials() == ("finished", 5)
-    assert "ends early" not in cli(*resume, "--set=end_early=false", "--set=total_steps=2", "--trials=6").stderr
+    assert "ended early" not in cli(*resume, "--set=end_early=false", "--set=total_steps=2", "--trials=6").stdout
     assert trials() == ("finished", 6)
+
+
+def test_a_search_that_was_stopped_between_its_heads_still_runs_them_all(classifier, clip_name, tracking_uri, tmp_path):
+    given = {
+        "data": classifier[0].with_name("data"),
+        "backbone": clip_name,
+        "encoders": tiny.write_timm(tmp_path / "a"),
+    }
+    for trials, expected in ((1, 1), (8, 5)):
+        result = pretune.run_search(
+            "classifier", overrides=given | {"trials": trials}, out=tmp_path / "out", tracking_uri=tracking_uri
+        )
+        assert len(result.trials) == expected
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(pretune.InputError, match="that folder is gone"):
+        pretune.load_prompt(tmp_path / "out")
 
 
 def test_its_exports_hold_the_encoder_and_the_onnx_model_states_its_size_and_agreement(
