@@ -136,10 +136,11 @@ def features_of(examples: list[Example], precision: str | None = None) -> list[A
 
 
 def regression(place: int, case: Case) -> Answers:
+    """The likelihood chooses its penalty. With few images, accuracy would tie, and give the strongest."""
     labels = [each.label for each in case.train]
     folds = min(5, *np.bincount(labels))
     with warnings.catch_warnings(action="ignore"):
-        rival = LogisticRegressionCV(cv=folds, class_weight="balanced", scoring="balanced_accuracy", max_iter=1000)
+        rival = LogisticRegressionCV(cv=folds, class_weight="balanced", scoring="neg_log_loss", max_iter=1000)
         rival.fit(features_of(case.train)[place], labels)
     return rival.predict(features_of(case.test)[place]).tolist(), 0
 
