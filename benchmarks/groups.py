@@ -13,6 +13,7 @@ import csv
 import os
 import random
 import resource
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -152,6 +153,8 @@ def copies(sources: list[str], overrides: dict[str, str], scratch: Path) -> None
 def timed(table: str) -> tuple[float, int, float]:
     start = time.perf_counter()
     groups = len({*groups_of(table).values()})
+    if sys.platform != "linux":
+        raise SystemExit("The peak memory is read as Linux reports it.")
     return time.perf_counter() - start, groups, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
