@@ -9,12 +9,12 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from pretune.errors import InputError, suggest
 
 Value = bool | int | float | str
-SettingValue = Value | Sequence[Value] | dict[str, str] | list[dict[str, Value]]
+SettingValue = Value | Sequence[Value] | dict[str, Any] | list[dict[str, Value]]
 
 
 class Kind(Protocol):
@@ -219,6 +219,26 @@ class Configurations:
 
     def __str__(self) -> str:
         return "a list of maps, such as [{lr: 0.002, encoder: mlp}]"
+
+
+class RowMap:
+    """A table's rows, by name."""
+
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "a map from each row's name to its values, such as {CoOp: {method: coop}}"
+
+
+class FigureMap:
+    """Somebody else's scores, by row and by data set."""
+
+    def parse(self, text: str) -> Value:
+        raise _refusal(self, text)
+
+    def __str__(self) -> str:
+        return "a map such as {CoOp: {eurosat: [91.5, 54.4, 68.3]}}, with Base, New and H, or with one accuracy"
 
 
 def spell(value: SettingValue | None) -> str:

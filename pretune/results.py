@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, fields, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,6 +12,34 @@ if TYPE_CHECKING:
 
 # Scores have two decimals, so a tie-break under 0.01 can never overturn a difference in H.
 _TIE_BREAK = 0.001
+
+
+class Rounded(float):
+    """A figure to two decimals. Means and tables start from its `exact` value, which is also what a record keeps."""
+
+    exact: float
+
+    def __new__(cls, value: float) -> Self:
+        rounded = super().__new__(cls, round(exact(value), 2) + 0.0)  # which is never minus zero
+        rounded.exact = exact(value)
+        return rounded
+
+
+def exact(value: float) -> float:
+    return value.exact if isinstance(value, Rounded) else float(value)
+
+
+class _KeptExactly:
+    """Tells pydantic how to store a `Rounded`."""
+
+    def __get_pydantic_core_schema__(self, *_: object) -> object:
+        from pydantic_core import core_schema
+
+        written = core_schema.plain_serializer_function_ser_schema(exact)
+        return core_schema.no_info_after_validator_function(Rounded, core_schema.float_schema(), serialization=written)
+
+
+Percent = Annotated[float, _KeptExactly()]
 
 
 @dataclass(frozen=True)
@@ -43,6 +71,8 @@ class Provenance:
     """The precision in which the images were encoded."""
     revisions: dict[str, str] = field(default_factory=dict)
     """By a model's name, the commit of the hub that its weights came from."""
+    taken_from: list[str] = field(default_factory=list)
+    """If the result was taken from equal runs and not trained again: their searches' names and ids, and those runs."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:
@@ -51,6 +81,7 @@ class Provenance:
             parts[0],
             published_split=all(part.published_split for part in parts),
             skipped_images=sum(part.skipped_images for part in parts),
+            taken_from=[*dict.fromkeys(origin for part in parts for origin in part.taken_from)],
         )
 
     def remarks(self) -> list[str]:
@@ -67,13 +98,13 @@ class Provenance:
 class Score:
     """Accuracies in percent. Each is `null`, or in Python `None`, where there is no image to score."""
 
-    base: float | None = None
+    base: Percent | None = None
     """The accuracy on the base classes' images, among the base names."""
-    new: float | None = None
+    new: Percent | None = None
     """The accuracy on the new classes' images, among the new names."""
-    h: float | None = None
+    h: Percent | None = None
     """The harmonic mean of those two: 2 Base New / (Base + New)."""
-    all: float | None = None
+    all: Percent | None = None
     """The accuracy on all the images, with all the names competing, if that was scored."""
 
 
@@ -81,9 +112,9 @@ class Score:
 class Balanced:
     """Balanced accuracies in percent, for a run with no new classes."""
 
-    val: float
+    val: Percent
     """The mean of the classes' recalls on the validation images."""
-    test: float | None
+    test: Percent | None
     """The mean of the classes' recalls on the test images, if there are any."""
 
 
@@ -106,13 +137,13 @@ def harmonic_mean(a: float, b: float) -> float:
 def score(base: HalfResult | None, new: HalfResult | None, among_all: float | None = None) -> Score:
     h = harmonic_mean(base.accuracy, new.accuracy) if base and new else None
     accuracies = (base.accuracy if base else None, new.accuracy if new else None, h, among_all)
-    return Score(*(None if accuracy is None else round(accuracy, 2) for accuracy in accuracies))
+    return Score(*(None if accuracy is None else Rounded(accuracy) for accuracy in accuracies))
 
 
 def mean_accuracy(accuracies: Sequence[float | None]) -> float | None:
     """Return `None` if any is missing, since a mean of the others would compare with nothing."""
     present = [accuracy for accuracy in accuracies if accuracy is not None]
-    return round(fmean(present), 2) if present and len(present) == len(accuracies) else None
+    return Rounded(fmean(map(exact, present))) if present and len(present) == len(accuracies) else None
 
 
 def mean_score(scores: Sequence[Score]) -> Score:
@@ -130,6 +161,12 @@ def objective(base: HalfResult, new: HalfResult | None) -> float:
 def tie_broken(accuracy: float, confidence: float) -> float:
     """A few validation images tie often, and ASHA lets ties through."""
     return round(accuracy, 2) + _TIE_BREAK * confidence
+
+
+def without_tie_break(objective: float, val: Score | None) -> float:
+    """Return the very score that it stands for, where that is known, so that the two are rounded alike."""
+    rounded = round(objective, 2)
+    return next((each for each in (val.h, val.base, val.new, val.all) if each == rounded), rounded) if val else rounded
 
 
 PROMPT_FILE = "prompt.safetensors"
@@ -194,11 +231,13 @@ class Result:
     fitted_images: int | None = None
     """After cross-validation, how many the prompt was fitted to."""
     learning_curve: list[CurvePoint] = field(default_factory=list)
+    made_with: dict[str, str] = field(default_factory=dict)
+    """The versions of pretune and of the libraries that it computes with."""
 
     @property
     def validated(self) -> float:
         """The objective without its tie-break."""
-        return round(self.objective, 2)
+        return without_tie_break(self.objective, self.val)
 
     def on_test(self, metric: str) -> float | None:
         """Return a metric's value on the test images. Without new classes, every metric is the balanced accuracy."""
@@ -242,7 +281,7 @@ def mean_epoch_score(points: Sequence[EpochScore]) -> EpochScore:
     scores = [point.val for point in points if point.val]
     objectives = [point.objective for point in points if point.objective is not None]
     return EpochScore(
-        points[0].epoch,
+        max(point.epoch for point in points),
         fmean(losses) if losses else None,
         mean_score(scores) if scores else None,
         fmean(objectives) if objectives else None,
@@ -260,7 +299,7 @@ def mean_result(results: Sequence[Result]) -> Result:
         objective=fmean(each.objective for each in results),
         views=max(each.views for each in results),
         balanced=Balanced(
-            round(fmean(each.val for each in balanced), 2), mean_accuracy([each.test for each in balanced])
+            Rounded(fmean(exact(each.val) for each in balanced)), mean_accuracy([each.test for each in balanced])
         )
         if balanced
         else None,

@@ -33,7 +33,7 @@ from pretune.features.images import Images, ImageTowers
 from pretune.features.needs import UNVARIED, Needs
 from pretune.features.reader import BATCH, Job, View, ViewTransform
 from pretune.features.texts import template_features
-from pretune.parts.core.parameter import Params
+from pretune.parts.core.parameter import FROZEN_PROMPT, Params
 from pretune.parts.core.registry import BUILT_IN
 from pretune.parts.presets import PRESETS
 from pretune.results import EpochScore, Provenance
@@ -238,7 +238,7 @@ def agreements(backbone: Backbone, best: Compute) -> Iterator[Agreement]:
     """Train each in full precision, in the device's own, and in a shared pass."""
     full = replace(best, dtype=torch.float32)
     ways = {"float32": (full, False), best.precision: (best, False), "shared passes": (full, True)}
-    for name, given in ({name: {"method": name} for name in PRESETS} | _OTHERS).items():
+    for name, given in ({name: {"method": name} for name in PRESETS if name != FROZEN_PROMPT} | _OTHERS).items():
         schedule = {
             key: value for key, value in _SHORT.items() if key != "steps_per_shot" or key in PRESETS[given["method"]]
         }

@@ -15,12 +15,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pretune.config.space import Space
 from pretune.decision.forecast import seconds_left
 from pretune.decision.plan import owed
 from pretune.decision.search import Search
+from pretune.errors import some
 from pretune.observer import Observer
 from pretune.report.cells import SCORE_HEADINGS, duration, percent
 from pretune.report.runs import state_of
+from pretune.report.sheets import printable
 from pretune.search.views import latest_objective
 from pretune.store.run import Run, label, settings_text
 
@@ -120,6 +123,7 @@ class _Tally(Observer):
         self.searched: list[str] = []
         self.doing, self.done, self.total = "", 0.0, 0
         self.is_training = False
+        self.search: Search | None = None
         self.forecast: Forecast | None = None
         self._origin: tuple[float, float] | None = None
 
@@ -136,7 +140,7 @@ class _Tally(Observer):
         self._advance(done, total)
 
     def begin(self, search: Search) -> None:
-        self.forecast = Forecast(search)
+        self.search, self.forecast = search, Forecast(search)
 
     def plan(self, finished: list[Run], runs: int, searched: list[str]) -> None:
         runs = self.forecast.total if self.forecast else runs
@@ -152,10 +156,7 @@ class _Tally(Observer):
         if self.forecast:
             self.forecast.hear(run)
         if run.epochs or run.state != "running":
-            shares = (
-                each.epochs / each.params.get("epochs", 1) if each.state == "running" else 1
-                for each in self.runs.values()
-            )
+            shares = (each.epochs / (each.length or 1) if each.state == "running" else 1 for each in self.runs.values())
             self._advance(sum(shares), self.forecast.total if self.forecast else self.total, timed=run.epochs > 0)
 
     def close(self) -> None:
@@ -186,6 +187,21 @@ class _Tally(Observer):
             return "balanced", latest_objective(run)
         return "H", score.h if score else None
 
+    def where(self, run: Run) -> str:
+        """Name the seed, the shots and the data sets of a cell, or of any run on several data sets."""
+        search = self.search
+        if not search or not (search.settings.is_grid or search.manifest.datasets[1:]):
+            return ""
+        datasets = search.manifest.datasets_of(run)
+        trained = [name for name in datasets if name not in run.taken]
+        data = some(trained, 12) if trained else f"taken for {some(datasets, 12)}"
+        return f"(seed {run.draw}, {run.shots} shots, {data})"
+
+    def about(self, run: Run) -> str:
+        searches = self.search.manifest.searches if self.search else []
+        own = [name for each in searches if each.arm == run.arm for name in Space.of_document(each.parameters).searched]
+        return " ".join(filter(None, [self.where(run), settings_text(run.params, own if run.row else self.searched)]))
+
     def images_text(self) -> str:
         return f"{self.doing}: {self.done:.0f}/{self.total}{self.time_left()}"
 
@@ -210,15 +226,18 @@ class _Lines(_Tally):
         if run.state != "running":
             metric, value = self.validated(run)
             news = run.error or f"val {metric} {percent(value)} at epoch {run.epochs}"
-            settings = settings_text(run.params, self.searched)
-            self._print(f"[{self.runs_text()}] {label(run)} {state_of(run)}: {news}  {settings}".rstrip(), always=True)
+            self._print(
+                f"[{self.runs_text()}] {label(run)} {state_of(run)}: {news}  {self.about(run)}".rstrip(), always=True
+            )
         elif run.epochs:
-            self._print(f"[{self.runs_text()}] {label(run)}: epoch {_epoch(run)}, loss {_loss(run)}")
+            self._print(
+                f"[{self.runs_text()}] {label(run)}: epoch {_epoch(run)}, loss {_loss(run)}  {self.where(run)}".rstrip()
+            )
 
     def _print(self, line: str, *, always: bool = False) -> None:
         if always or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            self.stage(line)
+            self.stage(printable(line))
 
 
 class _LiveTable(_Tally):
@@ -269,12 +288,12 @@ class _LiveTable(_Tally):
         latest = runs[-max(3, self.console.height - 6) :]
         for run in sorted(latest, key=lambda run: (run.role, run.number)):
             cells = (state_of(run), _epoch(run), _loss(run), percent(self.validated(run)[1]))
-            table.add_row(label(run), *cells, Text(settings_text(run.params, self.searched)), style=_STYLES[run.state])
+            table.add_row(Text(printable(label(run))), *cells, Text(self.about(run)), style=_STYLES[run.state])
         return Group(table, "", bar)
 
 
 def _epoch(run: Run) -> str:
-    return f"{run.epochs}/{run.params['epochs']}" if "epochs" in run.params else "-"
+    return f"{run.epochs}/{run.length}" if run.length else "-"
 
 
 def _loss(run: Run) -> str:

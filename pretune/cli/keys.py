@@ -36,6 +36,10 @@ _VALUES = {
     "training_seed": "7",
     "pixel_range": "[0, 4095]",
     "plugins": "[my_encoder.py]",
+    "rows": "{CoOp: {method: coop}, PRE: {method: pre}}",
+    "published": "{method=pre: {eurosat: [86.2, 64.5, 73.8]}}",
+    "reuse": "[runs]",
+    "based_on": "kgcoop",
     "enqueue": "[{lr: 0.002}]",
     "equal_budget": "encoder",
     "equal_time": "10m",
@@ -284,6 +288,10 @@ def _applies(key: str, registry: Registry) -> str:
         return f"it needs {needs}" if needs else "always"
     if key in VARIED:
         return "to the whole search, unless it is a list"
+    if key in ("seeds", "shots", "data"):
+        return "to the whole search. Rows and a grid can be resumed with more"
+    if key == "plugins":
+        return "to the whole search, which redoes the runs that used any code that has changed"
     resumes = "can" if not SETTINGS[key].shapes_results else "cannot"
     return f"to the whole search, which {resumes} be resumed with another value"
 
@@ -307,7 +315,7 @@ def _value_in(definition: Definition, key: str) -> str:
     if key in SETTINGS:
         value = getattr(definition.settings, SETTINGS[key].attribute)
         return "not set" if value is None else spell(value)
-    values = dict.fromkeys(params[name] for params in definition.space.corners() if name in params)
+    values = dict.fromkeys(params[name] for space in definition.spaces for params in space.corners() if name in params)
     if not values:
         return "it applies to no trial"
     defaults = " or ".join(spell(value) for value in values if value is not None)

@@ -158,6 +158,13 @@ def report(
         ),
     ] = None,
     backbone: flags.MovedBackboneFlag = None,
+    row: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The row of the table to compare with each other one. By default it is the winner, or else the last.",
+        ),
+    ] = None,
     upload_images: Annotated[
         bool,
         Option(
@@ -169,7 +176,8 @@ def report(
 ) -> None:
     """Write a search's results as one HTML page.
 
-    Its tables are also written as CSV, Markdown and LaTeX, and all the files are logged to MLflow.
+    Its tables are also written as CSV, Markdown and LaTeX, and any figures for a paper as PDF. All the files are logged
+    to MLflow.
 
     \b
     Example:
@@ -182,11 +190,13 @@ def report(
     from pretune.report.page.writing import log_report, write_report
 
     with display([]) as observer:
-        files = write_report(search, user_path(out) if out else None, observer, data or (), backbone)
+        files = write_report(search, user_path(out) if out else None, observer, data or (), backbone, row)
         run_id = log_report(search, files, tracking_uri, observer, upload_images=upload_images)
     print(f"Report: {files[0]}")
     if files[1:]:
         print("Its tables are beside it, as CSV, Markdown and LaTeX.")
+    if figures := [file.name for file in files if file.suffix == ".pdf"]:
+        print(f"So are its figures: {', '.join(figures)}")
     if run_id:
         print(f"Logged to the MLflow run {run_id}, under report/.")
 

@@ -188,6 +188,20 @@ def export(
             "sets.",
         ),
     ] = None,
+    row: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="A row of the search's table to export, which then goes under DIR/cells. By default the winner is "
+            "exported.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="The seed of that row's run. By default it is the first.")
+    ] = None,
+    shots: Annotated[
+        str | None, Option(metavar="N", help="The shots of that row's run. By default there must be only one number.")
+    ] = None,
     refit: Annotated[
         bool,
         Option(
@@ -235,19 +249,21 @@ def export(
     device: flags.DeviceFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Export a search's winner, ready to use or to serve.
+    """Export a search's winner, or any cell of its table, ready to use or to serve.
 
     This writes the winner's prompt, a configuration file for 'pretune train', and an MLflow model.
 
     \b
     Examples:
       pretune export runs/my_search --refit --bundle
+      pretune export runs/my_table --row CoOp --data eurosat --seed 2
       pretune export runs/my_classifier --onnx --false-alarms 0.01
     """
     from rich.filesize import decimal
 
     from pretune.cli.display import display
     from pretune.export import driver
+    from pretune.export.configuration import Pick
 
     with display([]) as observer:
         result = driver.export(
@@ -262,12 +278,15 @@ def export(
             data=data,
             backbone=backbone,
             device=device,
+            pick=Pick(row, seed, shots),
         )
     if as_json:
         print(json.dumps(asdict(result), indent=2))
         return
     balanced = result.balanced
-    print(f"Winner:     {result.winner}{', refitted on all the classes' if result.refitted else ''}")
+    print(
+        f"{'Row:   ' if row else 'Winner:'}     {result.winner}{', refitted on all the classes' if result.refitted else ''}"
+    )
     print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")

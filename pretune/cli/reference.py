@@ -21,6 +21,7 @@ from pretune.cli import app, keys, main
 from pretune.cli.keys import Explanation, code, docstring, table
 from pretune.cluster.jobs import Job
 from pretune.comparing.driver import HeadToHead
+from pretune.config.rows import AVERAGE
 from pretune.data import benchmarks as catalogue
 from pretune.data.benchmarks import BENCHMARKS, Benchmark, download
 from pretune.export.driver import Export
@@ -33,7 +34,7 @@ from pretune.model import prompt
 from pretune.parts.core.registry import BUILT_IN
 from pretune.published import tables
 from pretune.published.reproduction import Reproduction
-from pretune.published.tables import AVERAGE, TABLES, PublishedTable
+from pretune.published.tables import TABLES, PublishedTable
 from pretune.report import frames
 from pretune.report.terminal import overview_document
 from pretune.search.views import RunResult, SearchResult, Status
@@ -139,8 +140,8 @@ def _benchmark_row(benchmark: Benchmark) -> list[str]:
 
 
 def _figures(published: PublishedTable) -> str:
-    names = [name for name in published.figures if name != AVERAGE]
-    if AVERAGE in published.figures:
+    names = [name for name in published.data_with_figures if name != AVERAGE]
+    if AVERAGE in published.data_with_figures:
         return "For each data set, and the average" if names else "For the average"
     return f"For {', '.join(map(code, names))}" if names else "None"
 

@@ -20,11 +20,13 @@ from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
 from pretune.parts.presets import PRESETS
+from pretune.paths import user_path
 from pretune.published.tables import TABLES
 from pretune.report.cells import all_class_text, score_text
 from pretune.store.run import settings_text
 
 if TYPE_CHECKING:
+    from pretune.decision.reuse import Tally
     from pretune.search.views import SearchResult
 
 
@@ -42,7 +44,8 @@ def search(
 ) -> None:
     """Search for the best prompt.
 
-    Running the same command again resumes the search, and so does --out alone.
+    Running the same command again resumes the search, and so does --out alone. A search's folder as --space repeats
+    that search in a new --out.
 
     \b
     Examples:
@@ -73,8 +76,9 @@ def search(
     console.print("", *_next_steps(result, definition, named_store=bool(tracking_uri)), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
-    if result.trials and all(trial.state != "complete" for trial in result.trials):
-        cause = next((f" The first cause: {trial.error}" for trial in result.trials if trial.error), "")
+    ended = result.trials or (result.candidates if result.finished else [])
+    if ended and all(trial.state != "complete" for trial in ended):
+        cause = next((f" The first cause: {trial.error}" for trial in ended if trial.error), "")
         print(f"Error: no trial completed.{cause} Tracebacks, if any, are in {result.out}/ray.log", file=sys.stderr)
         raise typer.Exit(1)
 
@@ -96,6 +100,8 @@ def _next_steps(result: "SearchResult", definition: Definition, *, named_store: 
         if not winner.balanced:
             yield "It was trained on the base classes alone. export --refit trains it on all."
         yield f"Classify images: pretune predict {folder} IMAGES"
+    if definition.settings.rows:
+        yield f"Export a row's prompt: pretune export {folder} --row NAME"
     if result.classifier and (suspected := result.classifier.suspected_labels):
         yield f"Images with a likelier label than their own: {suspected:,}. The report shows them."
     yield f"Write a report: pretune report {folder}{store}"
@@ -186,7 +192,8 @@ def check(
     """Check a search, or explain a setting or a parameter.
 
     Without a KEY, this reports every problem with a search. If there is none, it prints the search as a search file
-    with every setting spelled out. It runs the search's plugins, trains nothing, and contacts no server.
+    with every setting spelled out, and says how many runs would be kept, redone and new. It runs the search's plugins
+    and trains nothing. It reads the data and loads the model only if the folder holds a search, or reuse names one.
 
     With a KEY, it says what that key means, its values and default, when it applies, which methods change it, and how
     to set it. Add --space to see its value in that search, or to ask about a parameter of that search's plugins.
@@ -216,6 +223,7 @@ def check(
             find_source(benchmark)
         except InputError as error:
             notes.append(str(error))
+    tally = _tally(definition, out)
     if as_json:
         print(json.dumps(definition.as_document(), indent=2))
     else:
@@ -225,7 +233,22 @@ def check(
         )
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
+    print(tally, file=sys.stderr)
     print(f"Valid. The results would go to {out}", file=sys.stderr)
+
+
+def _tally(definition: Definition, out: Path) -> "Tally":
+    """Which runs can be kept or taken shows only from the data and the weights."""
+    from pretune.search.resolving import fresh_tally
+    from pretune.store.folder import SearchFolder
+
+    if not (definition.settings.reuse or SearchFolder.latest(user_path(out)).manifest()):
+        return fresh_tally(definition, out)
+    from pretune.cli.display import display
+    from pretune.search import driver
+
+    with display([]) as observer:
+        return driver.foresee(definition, out, observer)
 
 
 def reproduce(
@@ -273,27 +296,22 @@ def reproduce(
     flags.check_places(request.folder, address, tracking_uri)
     from pretune.cli.display import display, plain_console
     from pretune.published import reproduction
-    from pretune.report.leaderboard import terminal_table
+    from pretune.report.leaderboard import paper_tables
     from pretune.report.sheets import printable
-    from pretune.report.usage import reproduction_sheet
 
     try:
         with display(request.definition.notes) as observer:
-            result = reproduction.reproduce(request, request.folder, tracking_uri, observer, address)
+            result, scores = reproduction.reproduce(request, request.folder, tracking_uri, observer, address)
     except KeyboardInterrupt:
         print("Interrupted. Finished runs are saved, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
 
     console = plain_console(sys.stderr if as_json else sys.stdout)
-    console.print(f"\n{request.table.title} ({result.source})\n", terminal_table(reproduction_sheet(result.rows)))
-    lines = ["Test scores, mean ± sd over seeds."]
-    if any(row.mean_of_hs for row in result.rows):
-        lines.append("H is that of the mean Base and New. PRE's average H is the mean of Hs.")
-    if not result.comparable:
-        lines.append("NOT COMPARABLE with the published figures.")
+    console.print(f"\n{request.table.title} ({result.source})\n\n", *paper_tables(scores), sep="")
+    lines = [] if result.comparable else ["NOT COMPARABLE with the published figures."]
     store = f" --tracking-uri {quoted(result.tracking_uri)}" if tracking_uri else ""
     report = f"For CSV, Markdown and LaTeX: pretune report {quoted(result.out)}{store}"
-    console.print("", *map(printable, [*lines, *result.remarks, "", report]), sep="\n", soft_wrap=True)
+    console.print(*map(printable, [*lines, *result.remarks, "", report]), sep="\n", soft_wrap=True)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     if result.finished and not any(row.runs for row in result.rows if row.params["method"] != "zeroshot"):

@@ -3,16 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from pretune.config.keys import apart_from, key_of, keyed
+from pretune.config.rows import Row, rows_of, search_draws
 from pretune.config.settings import DEFAULTS, SETTINGS, Settings
 from pretune.config.space import Choice, Space
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.data.classes import Classes, plain, tidy
+from pretune.data.draw import Draw
+from pretune.data.sources import dataset_names
 from pretune.errors import InputError, bullets, cause_of, some
 from pretune.parts.core.identities import owners
 from pretune.parts.core.registry import Registry
@@ -25,6 +29,7 @@ _MAX_SENTENCES = 1_000_000
 _EXAMPLE = 'a map from each class\'s name to its sentences, such as {"cat": ["A small furry pet."]}'
 
 RUNS = Path("runs")
+_OF_A_TABLES_CELLS = ("data", "seeds", "shots", "plugins")
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,10 @@ class Definition:
     """What the file of that setting holds."""
     shipped: frozenset[str] = frozenset()
     """The keys whose values come from files that pretune ships."""
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    """By its source, the name that a folder has for a data set, which may have moved."""
+    repeated: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """If it repeats another search, the fingerprints that each data set had there."""
 
     @property
     def registry(self) -> Registry:
@@ -135,6 +144,30 @@ class Definition:
     def backbones(self) -> list[str]:
         choice = self.space.searched.get("backbone")
         return [*map(str, choice.values)] if isinstance(choice, Choice) else [self.settings.backbone]
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """By the name that each data set's results are stored under."""
+        sources = self.settings.sources
+        return {
+            self.stored_names.get(each, name): each for each, name in zip(sources, dataset_names(sources), strict=True)
+        }
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Without the plugins, use the manifest's."""
+        return [*rows_of(self.settings.rows or {}, self.space, self.sources)]
+
+    @property
+    def spaces(self) -> list[Space]:
+        """Those that its runs come from."""
+        return [space for row in self.rows for space in row.spaces(self.registry)] or [self.space]
+
+    @property
+    def all_draws(self) -> list[Draw]:
+        settings = self.settings
+        searched_on = search_draws(settings) if any(row.is_search for row in self.rows) else []
+        return [*dict.fromkeys([*settings.draws, *settings.fresh_draws, *searched_on])]
 
     def as_document(self, keys: Collection[str] | None = None) -> dict[str, Any]:
         """Return a search file that gives the same search, with every setting spelled out, or only some `keys`."""
@@ -172,7 +205,9 @@ class Definition:
         # Without the defaults, so that a release that adds a setting still finds the folder.
         changed = {key: value for key, value in self.shaping_settings().items() if value != DEFAULTS.get(key)}
         chosen = apart_from(self.registry.parameters, changed) | self.space.as_document()
-        if "plugins" in chosen:  # by name alone, so that a changed file meets its folder and is refused
+        if self.settings.rows:  # a table grows in its folder
+            chosen = {key: value for key, value in changed.items() if key not in _OF_A_TABLES_CELLS}
+        if "plugins" in chosen:  # by name alone, so that a mended file meets its folder
             chosen["plugins"] = owners(chosen["plugins"])
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
         return RUNS / f"{self.folder_prefix}{_in_a_name(Path(self.settings.backbone).name)}-{digest}"
@@ -180,7 +215,7 @@ class Definition:
     @property
     def folder_prefix(self) -> str:
         data = "+".join(Path(data).stem for data in self.settings.sources)
-        return f"{_in_a_name(self.name)}-{_in_a_name(data)}-"
+        return f"{_in_a_name(self.name)}-" + ("" if self.settings.rows else f"{_in_a_name(data)}-")
 
 
 def _in_a_name(text: str) -> str:

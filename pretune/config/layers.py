@@ -160,6 +160,7 @@ class Entry:
     folder: Path | None
     """Of the file that it stands in."""
     is_shipped: bool = False
+    is_stored: bool = False
 
 
 Layer = list[Entry]
@@ -214,7 +215,7 @@ def stored_layer(values: Mapping[str, Any], where: str, registry: Registry, prob
     known = {*SETTINGS, *map(key_of, registry.parameters)}
     for key in sorted(values.keys() - known):
         problems.append(f"{where}: {key}: this is a parameter of a part that is no longer given. Give that part.")
-    return [Entry(key, to_node(value), where, None) for key, value in values.items() if key in known]
+    return [Entry(key, to_node(value), where, None, is_stored=True) for key, value in values.items() if key in known]
 
 
 def override_layers(overrides: Mapping[str, object], registry: Registry, problems: list[str]) -> list[Layer]:

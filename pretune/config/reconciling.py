@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from pretune.config.keys import key_of
 from pretune.config.layers import Entry
+from pretune.config.rows import AVERAGE, DATA, SEARCH, Row, names_of, rows_of, values_in
 from pretune.config.settings import DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
+from pretune.data.benchmarks import benchmark_name
+from pretune.data.sources import dataset_names
 from pretune.data.validation import VALIDATIONS, NoChoice, OnClassFolds, Validation
 from pretune.errors import suggest
 from pretune.features.needs import VARIED
@@ -16,7 +20,7 @@ from pretune.kinds import spell
 MOST_CELLS = 100_000
 
 
-class Reconciler:
+class _Changing:
     """Changes `values` in place. `origins` has the layer that each was given in, and its entry there."""
 
     def __init__(self, values: dict[str, Any], origins: Mapping[str, tuple[int, Entry]], space: Space) -> None:
@@ -29,10 +33,19 @@ class Reconciler:
     def _validation(self) -> Validation:
         return VALIDATIONS[self._values.get("select_on", Validation.name)]
 
+    def _refuse(self, key: str, problem: str) -> None:
+        self.problems.append(f"{self._origins[key][1].where}: {key}: {problem}")
+
+
+class Reconciler(_Changing):
+    """Settles the settings of a search or of a training."""
+
     def for_search(self) -> None:
         values = self._values
         self._common()
         self._protocol(chooses=True)
+        if "rows" in values:
+            self._beside_rows()
         self._enqueue()
         self._objective()
         self._equal_budget()
@@ -40,13 +53,13 @@ class Reconciler:
             self.notes.append("training_seed is ignored: a search gives each of its runs a seed.")
         if values.get("sampler") == "grid":
             self._grid()
-        else:
+        elif "rows" not in values:
             if "seeds" in values:
                 self._refuse(
-                    "seeds", "it needs sampler: grid. To rerun a search's leaders on fresh seeds, use confirm."
+                    "seeds", "it needs rows, or sampler: grid. To rerun a search's leaders on fresh seeds, use confirm."
                 )
             if isinstance(values.get("shots"), list):
-                self._refuse("shots", "a list needs sampler: grid. Set that, or give one number.")
+                self._refuse("shots", "a list needs sampler: grid, or rows. Set either, or give one number.")
             if not self._validation.chooses:
                 self._refuse("select_on", "none needs sampler: grid, since other samplers and ASHA choose as they go.")
         if self._validation.needs_refit and values.get("base_classes") == "all":
@@ -58,10 +71,12 @@ class Reconciler:
         for key, remedy in (("data", "data=D"), ("shots", "shots=N"), ("seeds", "seeds=null --set seed=N")):
             if isinstance(self._values.get(key), list):
                 self._refuse(key, f"only a search takes a list. Give one, as in --set {remedy}.")
+        if "rows" in self._values:
+            self._refuse("rows", "only a search runs them. To train one again, export it with --row.")
         if not self._validation.makes_classifier:
             self._values["select_on"] = NoChoice.name
         self._values["confirm"] = False
-        for key in ("enqueue", "equal_budget", "equal_time", "objective", "max_gflops"):
+        for key in ("enqueue", "equal_budget", "equal_time", "objective", "max_gflops", "reuse", "published"):
             self._values.pop(key, None)
 
     def _common(self) -> None:
@@ -182,6 +197,28 @@ class Reconciler:
             elif key != "views":  # fewer are allowed, and marked on the results
                 self._refuse(key, f"protocol: paper fixes it at {value}. Remove it, or set protocol to null.")
 
+    def _beside_rows(self) -> None:
+        """The sampler and the pruning are those of the rows that are searches, which all have one budget."""
+        values = self._values
+        if values.get("sampler") == "grid":
+            del values["sampler"]
+        for key in ("confirm", "enqueue", "equal_budget", "equal_time"):
+            if values.pop(key, None):
+                self.notes.append(f"{key} is ignored: each row runs on all the seeds, and a searched one gets trials.")
+        if self._validation.makes_classifier:
+            self._refuse(
+                "rows", "a classifier has none. Remove select_on: cross_validation, and keep base_classes: all."
+            )
+        self._seeds()
+
+    def _seeds(self) -> None:
+        if "seeds" in self._values and isinstance(self._origins["seeds"][1].node.value, str):
+            [seed] = self._values["seeds"]
+            self.warnings.append(
+                f"seeds: {seed} is one seed, the one numbered {seed}, and not a count as confirm.seeds is. "
+                "For several, list them: seeds: [1, 2, 3]."
+            )
+
     def _grid(self) -> None:
         values, endless = self._values, self._space.endless
         for name in endless:
@@ -195,16 +232,71 @@ class Reconciler:
         if values.get("trials", cells) != cells and self._origins["trials"][0] >= self._origins["sampler"][0]:
             self.notes.append(f"trials is ignored: a grid runs all its {cells} cells.")
         values |= {"trials": cells, "asha": False}
-        if "seeds" in values and isinstance(self._origins["seeds"][1].node.value, str):
-            self.warnings.append(
-                f"seeds: {seeds[0]} is one seed, the one numbered {seeds[0]}, and not a count as confirm.seeds is. "
-                "For several, list them: seeds: [1, 2, 3]."
-            )
+        self._seeds()
         if "seeds" in values and "seed" in values and self._origins["seed"][0] >= self._origins["seeds"][0]:
             self.notes.append("seed is ignored: seeds gives the draws.")
         if values.get("confirm") and (draws > 1 or "seeds" in values or not self._validation.chooses):
             self.notes.append("confirm is off: it does not go with seeds, a list of shots, or select_on: none.")
             values["confirm"] = False
 
-    def _refuse(self, key: str, problem: str) -> None:
-        self.problems.append(f"{self._origins[key][1].where}: {key}: {problem}")
+
+class TableReconciler(_Changing):
+    """Settles `rows` and `published`, whose values are bound up with the parameters and with the data."""
+
+    def rows(self) -> None:
+        """A parameter that is given later than the rows overrules them, as it would any other value."""
+        listed, settings = deepcopy(self._values["rows"]), Settings.of_keys(self._values)
+        for name in (name for name in self._space.as_document() if self._is_later(key_of(name), "rows")):
+            maps = [each for row in listed.values() for each in (row, *row.get(DATA, {}).values())]
+            if [each.pop(name) for each in maps if name in each]:
+                self.notes.append(f"{name} takes the place of the rows' own values of it.")
+        self._values["rows"] = listed
+        lists = [each.values for each in self._space.searched.values() if isinstance(each, Choice)]
+        if len(listed) * len(settings.draws) * math.prod(map(len, lists)) > MOST_CELLS:
+            self._refuse("rows", f"this table has over {MOST_CELLS:,} runs. Shorten its lists.")
+            return
+        sources = dict(zip(dataset_names(settings.sources), settings.sources, strict=True))
+        rows = [*rows_of(listed, self._space, sources)]
+        for name, values in listed.items():
+            self._row(name, values, [row for row in rows if row.listed == name], sources)
+        used = {name for row in rows for name in row.parameters}
+        for name in (name for name in self._space.as_document() if name not in used):
+            if self._is_typed(key_of(name)):
+                self._refuse(key_of(name), "it applies to no row. Remove it.")
+
+    def _row(self, name: str, values: dict[str, Any], rows: list[Row], sources: Mapping[str, str]) -> None:
+        registry = self._space.registry
+        idle = [key for key in values if key not in (DATA, SEARCH) and not any(key in row.parameters for row in rows)]
+        for dataset, own in rows[0].data.items():
+            idle += [key for key in own if all(key in row.space(registry, dataset).idle() for row in rows)]
+        for key in idle:
+            needs = registry.parameters[key].when.text
+            self._refuse("rows", f"{name}: {key}: it can never apply, since it needs {needs}. Set that, or remove it.")
+        if not any(row.is_search for row in rows):
+            if SEARCH in values and not any(self._is_later(key, "rows") for key in self._origins):
+                self.notes.append(f"{name} has no list or range, and so is no search.")
+        elif not self._validation.chooses:
+            self._refuse("rows", f"{name} is a search, and select_on: none chooses nothing. Set select_on to null.")
+        known = {each for dataset, source in sources.items() for each in names_of(source, dataset)}
+        for dataset in sorted(values.get(DATA, {}).keys() - known):
+            if self._is_typed("rows") and not self._is_later("data", "rows"):
+                self._refuse("rows", f"{name}: data: there is no data set {dataset}. {suggest(dataset, sources)}")
+
+    def published(self, data_then: str | list[str]) -> None:
+        """An average is over the data that was given when it was."""
+        figures, now = self._values["published"], Settings.of_keys(self._values).sources
+        if sorted(map(benchmark_name, now)) != sorted(map(benchmark_name, Settings(data=data_then).sources)):
+            self._values["published"] = {
+                key: {data: each for data, each in row.items() if data != AVERAGE} for key, row in figures.items()
+            }
+        parameters, names = {*self._space.registry.parameters, *VARIED, "shots"}, self._values.get("rows", {})
+        for key in figures if self._is_typed("published") and not self._is_later("rows", "published") else ():
+            if key not in names and not (values_in(key) and values_in(key).keys() <= parameters):
+                self._refuse("published", f"'{key}' is neither a row's name, nor values such as 'method=coop shots=4'.")
+
+    def _is_later(self, key: str, than: str) -> bool:
+        return key in self._origins and self._origins[key][0] > self._origins[than][0]
+
+    def _is_typed(self, key: str) -> bool:
+        """Tell whether the user gave it now, and no shipped file or stored definition."""
+        return key in self._origins and not (self._origins[key][1].is_shipped or self._origins[key][1].is_stored)

@@ -22,7 +22,8 @@ from pretune.config.layers import (
     read_setting,
     stored_layer,
 )
-from pretune.config.reconciling import Reconciler
+from pretune.config.reconciling import Reconciler, TableReconciler
+from pretune.config.rows import read_published, read_rows
 from pretune.config.settings import DEFAULTS, RETIRED, S3, SETTINGS, Settings
 from pretune.config.space import Choice, Dimension, Range, Space
 from pretune.data.sources import find_source, is_path
@@ -50,6 +51,8 @@ class Stored:
     where: str
     plugins: list[Plugin]
     """Copies, for the files that are gone."""
+    is_repeated: bool = False
+    """If so, the copies serve even where there are files."""
 
     def values(self, *, whole: bool) -> _Values:
         """Return all that it gives, or else only the settings that shape results."""
@@ -59,6 +62,8 @@ class Stored:
             given["views"] = settings.views
         if not whole:
             return {key: value for key, value in given.items() if SETTINGS[key].shapes_results}
+        # What it took from folders that are gone is in its own.
+        given["reuse"] = [path for path in settings.reuse or [] if Path(path).is_dir()] or None
         if settings.sampler == "grid":  # which counts its own
             given.pop("trials", None)
         return given | keyed(space.as_document())
@@ -89,7 +94,7 @@ class Request:
                 found.notes.append(f"{name} is taken as your own parameter. For the setting, write {as_setting(name)}.")
         found.apply(self._layers(stored, registry, found.problems))
         name = self._path.stem if self._path else stored.definition.name if stored else "train"
-        return found.definition(name, stored.definition if stored else None)
+        return found.definition(name, stored)
 
     @cached_property
     def _path(self) -> Path | None:
@@ -111,7 +116,9 @@ class Request:
         try:
             if paths not in self._registries:
                 copies = stored.plugins if stored else []
-                self._registries[paths] = Registry.of_files([*map(Path, paths)], self.parts, copies)
+                self._registries[paths] = Registry.of_files(
+                    [*map(Path, paths)], self.parts, copies, only_copies=bool(stored and stored.is_repeated)
+                )
             for name in RESERVED & self._registries[paths].parameters.keys():
                 raise name_taken(name, "a setting")
         except InputError as error:
@@ -159,12 +166,13 @@ class _Resolution:
         if not self._searching and "enqueue" in self._values:
             self._values |= _first_enqueued(self._values, self._origins, self._registry)
 
-    def definition(self, name: str, stored: Definition | None) -> Definition:
+    def definition(self, name: str, stored: Stored | None) -> Definition:
         values, origins = self._values, self._origins
         descriptions = None if self._misread else self._descriptions(stored)
-        self._drop_idle(is_on_stored=stored is not None)
+        if "rows" not in values.keys() | self._misread:
+            self._drop_idle(is_on_stored=stored is not None)
         for key, value in values.items():
-            is_checked = self._here or key not in ("data", "backbone", "encoders")
+            is_checked = self._here or key not in ("data", "backbone", "encoders", "reuse")
             if is_checked and (problem := _value_problem(key, value, self._searching)):
                 self.problems.append(f"{origins[key][1].where}: {key}: {problem}")
         given = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
@@ -182,7 +190,7 @@ class _Resolution:
     def _space(self) -> Space:
         return _space_of(self._values, self._registry)
 
-    def _descriptions(self, stored: Definition | None) -> Descriptions | None:
+    def _descriptions(self, stored: Stored | None) -> Descriptions | None:
         """Giving them also gives their weight its usual value. Stored ones stand in for a file that is gone."""
         values, registry = self._values, self._registry
         if "descriptions" not in values:
@@ -190,14 +198,16 @@ class _Resolution:
                 self._refuse("description_weight", "there is nothing to weigh. Set descriptions, or remove it.")
             return None
         if "description_weight" not in values:
-            if "description_weight" in _space_of(values | {"description_weight": USUAL_WEIGHT}, registry).idle():
+            idle = _space_of(values | {"description_weight": USUAL_WEIGHT}, registry).idle()
+            if "description_weight" in idle and "rows" not in values:
                 needs = registry.parameters["description_weight"].when.text
                 self._refuse("descriptions", f"nothing would read them. They need {needs}.")
             else:
                 values["description_weight"] = USUAL_WEIGHT
         path = Path(values["descriptions"])
-        if stored and stored.descriptions and str(path) == stored.settings.descriptions and not path.exists():
-            return stored.descriptions
+        is_stored = stored and str(path) == stored.definition.settings.descriptions
+        if stored and is_stored and stored.definition.descriptions and (stored.is_repeated or not path.exists()):
+            return stored.definition.descriptions
         try:
             return Descriptions.read(path)
         except InputError as error:
@@ -231,8 +241,13 @@ class _Resolution:
     def _reconcile(self) -> None:
         reconciler = Reconciler(self._values, self._origins, self._space)
         reconciler.for_search() if self._searching else reconciler.for_training()
-        self.problems += reconciler.problems
-        self.notes += reconciler.notes
+        table = TableReconciler(self._values, self._origins, self._space)
+        if self._searching and "rows" in self._values:
+            table.rows()
+        if "published" in self._values:
+            table.published(self._stages[self._origins["published"][0]].get("data", Settings.data))
+        self.problems += [*reconciler.problems, *table.problems]
+        self.notes += [*reconciler.notes, *table.notes]
         self._warnings += reconciler.warnings
 
     def _refuse(self, key: str, problem: str) -> None:
@@ -263,6 +278,10 @@ def _apply(
                 values[entry.key] = read_parameter(entry.node, parameter.kind)
             elif entry.key == "enqueue":
                 values[entry.key] = _read_enqueued(entry, registry, here)
+            elif entry.key == "rows":
+                values[entry.key] = read_rows(entry.node, registry)
+            elif entry.key == "published":
+                values[entry.key] = read_published(entry.node)
             elif entry.key in VARIED and isinstance(entry.node.value, list):
                 values[entry.key] = _read_variants(entry, here)
             else:
@@ -292,6 +311,8 @@ def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
     """Make a path absolute: from its search file's folder if it exists there, else from the working folder."""
     if entry.key == "plugins" and isinstance(value, list):
         return [_absolute(str(typed), entry.folder) for typed in value]
+    if entry.key == "reuse" and isinstance(value, list):
+        return [str(_anchored(replace(entry, key="storage"), str(typed), here)) for typed in value]
     if entry.key == "descriptions":
         return _absolute(str(value), entry.folder)
     if entry.key == "data" and isinstance(value, list):
@@ -332,6 +353,9 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
         return None if searching else f"train runs one configuration. Fix it with --set {key}=VALUE, or use search."
     if key in ("data", "backbone", "encoders") and isinstance(value, list):
         return " Also: ".join(filter(None, (_value_problem(key, str(each), searching) for each in value))) or None
+    if key == "reuse" and isinstance(value, list) and searching:
+        lacking = [path for path in map(str, value) if not Path(path).is_dir()]
+        return f"there is no folder {lacking[0]}. Give a search's, or set reuse to null." if lacking else None
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if (

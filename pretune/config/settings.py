@@ -16,6 +16,7 @@ from pretune.data.validation import VALIDATIONS, Validation
 from pretune.kinds import (
     Configurations,
     Duration,
+    FigureMap,
     FileList,
     Flag,
     Integer,
@@ -24,6 +25,7 @@ from pretune.kinds import (
     NameMap,
     OneOf,
     Real,
+    RowMap,
     Several,
     Span,
     Text,
@@ -158,7 +160,7 @@ class Settings:
         False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
     )
     shots: Shots | list[Shots] = _setting(
-        16, Several(_SHOTS), "The most training images to draw from each class. A list of numbers needs sampler: grid."
+        16, Several(_SHOTS), "The most training images to draw from each class. A list needs rows, or sampler: grid."
     )
     val_shots: Shots = _setting(16, _SHOTS, "The most validation images to draw from each class.")
     test_shots: Shots = _setting("all", _SHOTS, "The most test images to draw from each class.")
@@ -166,7 +168,7 @@ class Settings:
     seeds: list[int] | None = _setting(
         None,
         Several(_SEED, or_one=False),
-        "A grid runs each configuration once for each of these seeds, on that seed's own draw of images.",
+        "Each row, or each cell of a grid, runs once for each of these seeds, on that seed's own draw of images.",
     )
     training_seed: int | None = _setting(
         None,
@@ -239,8 +241,31 @@ class Settings:
     plugins: list[str] | None = _setting(
         None, FileList(), "Python files that define parts of your own. pretune runs them."
     )
+    rows: dict[str, dict[str, Any]] | None = _setting(
+        None,
+        RowMap(),
+        "The rows of a table, each run on every data set, seed and number of shots. In a row, data holds values for "
+        "single data sets, and a list or a range makes it a search, for each data set if it has search: each.",
+        shapes_results=False,
+    )
+    published: dict[str, dict[str, list[float | None]]] | None = _setting(
+        None,
+        FigureMap(),
+        "Figures to print beside a table's own. A key is a row's name, or values such as 'method=coop shots=4'. Under "
+        "it stand data sets, or average.",
+        shapes_results=False,
+    )
+    reuse: list[str] | None = _setting(
+        None,
+        Several(Text("a search's folder"), or_one=False),
+        "Other searches, whose runs are taken wherever they equal one that this search would train.",
+        shapes_results=False,
+    )
     trials: int = _setting(
-        24, Integer(1, 1_000_000), "The number of trials to run, not counting the baselines.", shapes_results=False
+        24,
+        Integer(1, 1_000_000),
+        "The number of trials to run, not counting the baselines. With rows, each one that is a search gets as many.",
+        shapes_results=False,
     )
     enqueue: list[dict[str, Value]] | None = _setting(
         None,
@@ -385,9 +410,24 @@ class Settings:
         return self.seed if self.training_seed is None else self.training_seed
 
     @property
+    def is_grid(self) -> bool:
+        """Whether its trials are the cells of a table, which are all run to their end."""
+        return self.sampler == "grid" or bool(self.rows)
+
+    @property
+    def runs_presets(self) -> bool:
+        """Whether each method's preset is a baseline."""
+        return not (self.is_grid or self.validation.makes_classifier)
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether it takes more seeds, shots and data sets. No cell's result depends on another's."""
+        return self.is_grid and not self.validation.makes_classifier
+
+    @property
     def chooses(self) -> bool:
-        """Among several numbers of shots, the most would win, which says nothing."""
-        return self.validation.chooses and not isinstance(self.shots, list)
+        """Rows are all reported. Among several numbers of shots, the most would win, which says nothing."""
+        return self.validation.chooses and not (self.rows or isinstance(self.shots, list))
 
     @property
     def validation(self) -> Validation:
@@ -441,7 +481,8 @@ RETIRED = ("cuda_graphs", "resources.pack")
 """A file may still have these keys, which shaped no result."""
 
 _SEARCH_ONLY = (
-    "seeds trials enqueue equal_budget equal_time objective max_gflops sampler confirm distinct_leaders end_early asha"
+    "seeds rows published reuse trials enqueue equal_budget equal_time objective max_gflops sampler confirm "
+    "distinct_leaders end_early asha"
 )
 
 

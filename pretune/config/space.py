@@ -12,7 +12,6 @@ from pretune.kinds import Value
 from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.part import variant_of
 from pretune.parts.core.registry import BUILT_IN, Registry
-from pretune.parts.presets import PRESETS
 
 # Of a range. On 1e-3 to 1e-1, that is a factor of 1.6.
 ALIKE_WITHIN = 0.1
@@ -179,9 +178,9 @@ class Space:
     def identity(self, params: Params) -> Configuration:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
         # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
-        decided = {*self.searched, *self.fixed, *PRESETS[params["method"]]}
+        decided = {*self.searched, *self.fixed, *self.registry.preset(params)}
         filled = {name for name, parameter in self.registry.parameters.items() if parameter.fill} - decided
-        return Configuration.of(params, but={"method", *filled})
+        return Configuration.trained_by(params, but=filled)
 
     def as_document(self) -> dict[str, Any]:
         """Return the `parameters` of a search file that gives this space."""

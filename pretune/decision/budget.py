@@ -2,32 +2,40 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 
+from pretune.config.rows import RowSearch
 from pretune.config.settings import Settings
 from pretune.config.space import Choice, Space
 from pretune.kinds import Value
-from pretune.store.run import Run
+from pretune.store.run import Role, Run
 
 FAILURES_TO_GIVE_UP = 5
 # The first epoch runs at the warm-up rate, and so says nothing about a configuration.
 _EARLIEST = 2
 
 Arm = Value | None
-"""A value of the parameter that `equal_budget` names. Without that setting, `None` is the whole search's only arm."""
+"""A value of the parameter that `equal_budget` names. Without that setting, `None` is the whole search's only arm.
+
+Each search of a row is an arm too.
+"""
 
 
 def arm_of(trial: Run, settings: Settings) -> Arm:
-    return trial.params.get(settings.equal_budget or "")
+    return trial.arm or trial.params.get(settings.equal_budget or "")
 
 
 class Budget:
     """What each arm has had, and what it may still have."""
 
-    def __init__(self, settings: Settings, space: Space, runs: Iterable[Run] = ()) -> None:
-        self._settings, self._space = settings, space
+    def __init__(
+        self, settings: Settings, space: Space, runs: Iterable[Run] = (), searches: Sequence[RowSearch] = ()
+    ) -> None:
+        self._settings, self._space, self._searches = settings, space, searches
+        self.role: Role = "candidate" if searches else "trial"
+        """That of the runs which it is spent on."""
         self._trials = defaultdict[Arm, dict[int, Run]](dict)
         for run in runs:
             self.count(run)
@@ -35,6 +43,8 @@ class Budget:
     @cached_property
     def spaces(self) -> dict[Arm, Space]:
         """Each arm's own part of the space."""
+        if self._searches:
+            return {each.arm: Space.of_document(each.parameters, self._space.registry) for each in self._searches}
         name = self._settings.equal_budget or ""
         choice = self._space.searched.get(name)
         if not isinstance(choice, Choice):
@@ -44,11 +54,11 @@ class Budget:
     @property
     def quota(self) -> int:
         """An arm's trials, unless its budget is one of time."""
-        return math.ceil(self._settings.trials / len(self.spaces))
+        return self._settings.trials if self._searches else math.ceil(self._settings.trials / len(self.spaces))
 
     def count(self, run: Run) -> None:
         """Take a run as it now stands."""
-        if run.role == "trial":
+        if run.role == self.role:
             self._trials[arm_of(run, self._settings)][run.number] = run
 
     def trials_of(self, arm: Arm) -> list[Run]:
@@ -98,8 +108,8 @@ def rung_epochs(run: Run, settings: Settings) -> list[int]:
 
     Short schedules put several on one epoch, which counts as the lowest of them.
     """
-    epochs, found = run.params.get("epochs", 0), list[int]()
-    while settings.asha and run.role == "trial":
+    epochs, found = run.length, list[int]()
+    while settings.asha and run.role == ("candidate" if settings.rows else "trial"):
         exact = epochs * settings.first_rung * settings.reduction ** len(found)
         epoch = max(_EARLIEST, math.ceil(round(exact, 9)))
         if epoch >= epochs:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretune.data.listing import Listing
-from pretune.results import Predictions
+from pretune.results import Predictions, Rounded, exact
 
 _MISSES = 0.05  # of a 95% interval
 Z_95 = NormalDist().inv_cdf(1 - _MISSES / 2)
@@ -96,11 +96,12 @@ def compare(
     The interval is so wide that it holds `among` so many together. With `mcnemar`, it is as in McNemar's test, which
     covers the images alone, and which a few groups cannot make certain.
     """
-    pairs = (
-        np.array(scores) if scores else np.mean([each.contributions(metric).sum(axis=2) for each in datasets], axis=0).T
-    )
+    if scores:
+        pairs = np.array([[*map(exact, pair)] for pair in scores])
+    else:
+        pairs = np.mean([each.contributions(metric).sum(axis=2) for each in datasets], axis=0).T
     by_seed = (pairs[:, 0] - pairs[:, 1]).tolist()
-    a, b, difference = map(_rounded, (*pairs.mean(axis=0), fmean(by_seed)))
+    a, b, difference = map(Rounded, (*pairs.mean(axis=0), fmean(by_seed)))
     if not datasets:
         return Comparison(a, b, difference, None, None, within_noise=True)
     if mcnemar:
@@ -110,7 +111,7 @@ def compare(
     else:
         noises = [ImageNoise.of(each.differences(metric), each.listing, metric) for each in datasets]
         ends = difference_interval(by_seed, ImageNoise.of_mean(noises), among)
-    low, high = map(_rounded, ends)
+    low, high = map(Rounded, ends)
     return Comparison(a, b, difference, low, high, within_noise=low <= 0 <= high)
 
 
@@ -195,7 +196,3 @@ def _variance_of_sum(values: Floats, labels: Numbers, groups: Numbers) -> float:
     deviations = np.where(counts > 1, (values - means) * np.sqrt(counts / np.maximum(counts - 1, 1)), values)
     variance, whole = (float(np.sum(np.bincount(groups, each) ** 2)) for each in (deviations, values))
     return variance if variance > _ROUNDING else whole
-
-
-def _rounded(value: float) -> float:
-    return round(float(value), 2) + 0.0  # which is never minus zero

@@ -52,6 +52,8 @@ class _Pace:
         runs, timed = [run for stage in stages for run in stage.runs], self.by_kind.keys()
         methods = {run.params["method"] for run in runs if "epochs" in run.params}
         ended = [run for run in self._search.runs if run.state != "running" and run.seconds and run.epochs]
+        if self._search.manifest.rows and any(stage.open for stage in stages):  # whose searches may be of any method
+            return False
         if any(stage.open for stage in stages if stage.role == "trial") and "epochs" in self._usual_trial:
             methods |= {params["method"] for params in self._search.manifest.defaults if "epochs" in params}
             if sum(run.role == "trial" for run in ended) < min(_TIMED_TRIALS, _TIMED_SHARE * self._trained_trials):
@@ -72,7 +74,7 @@ class _Pace:
         """Count each stretch between two rungs by the chance that the run gets so far."""
         settings = self._search.settings
         rungs = sorted({epoch for epoch in rung_epochs(run, settings) if epoch > run.epochs})
-        stretches = pairwise([run.epochs, *rungs, run.params.get("epochs", 1)])
+        stretches = pairwise([run.epochs, *rungs, run.length or 1])
         return float(sum((end - start) / settings.reduction**passed for passed, (start, end) in enumerate(stretches)))
 
     def seconds_for_one(self, role: Role) -> float:
@@ -96,8 +98,13 @@ class _Pace:
         return {"method": None, "epochs": epochs} if epochs else {"method": None}
 
     def _trainings(self, run: Run) -> int:
+        trained_on = len(self._search.manifest.datasets_of(run)) - len(run.taken)
+        return self._on_a_dataset(run) * (trained_on or len(run.taken))
+
+    def _on_a_dataset(self, run: Run) -> int:
         """A sampled trial trains on the folds alone, and any other run on all the base classes too."""
         settings = self._search.settings
-        if not settings.validation.needs_refit:
+        if run.skips_folds or not settings.validation.needs_refit:
             return 1
-        return _CLASS_FOLDS if run.role == "trial" and settings.sampler != "grid" else _CLASS_FOLDS + 1
+        is_sampled = run.role == "candidate" or (run.role == "trial" and not settings.is_grid)
+        return _CLASS_FOLDS if is_sampled else _CLASS_FOLDS + 1

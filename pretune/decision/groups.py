@@ -6,6 +6,7 @@ The runs alone say what is confirmed: no setting puts finished ones aside.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import fmean, stdev
 from typing import Literal
 
@@ -13,8 +14,9 @@ from pretune.config.settings import Settings
 from pretune.config.space import Space
 from pretune.data.draw import Shots
 from pretune.decision.budget import Arm, arm_of
+from pretune.decision.cells import Cell, by_identity, identity_of
 from pretune.parts.core.parameter import Configuration, Params
-from pretune.results import Result, harmonic_mean, mean_accuracy
+from pretune.results import Result, Rounded, exact, harmonic_mean, mean_accuracy
 from pretune.store.run import Run, arm_name, ended_trials, fitted, ranked, subject
 
 _FEWEST_SEEDS = 2
@@ -93,7 +95,7 @@ class RunGroup:
     ended: list[Run]
     """One for each seed, the failed ones included."""
     title: str | None = None
-    """With an equal budget, that of the arm whose best it is."""
+    """The name of its row, or with an equal budget that of the arm whose best it is."""
 
     @property
     def runs(self) -> list[Run]:
@@ -133,6 +135,16 @@ def grid_cells(settings: Settings, runs: list[Run]) -> list[RunGroup]:
     return [*cells, *_unsearched(runs, {draw.seed for draw in settings.draws})]
 
 
+def row_cells(cells: list[Cell], runs: list[Run], datasets: list[str]) -> list[RunGroup]:
+    """Return each row at each number of shots, once some seed of it has ended. Equal rows have the same runs."""
+    trials, groups = by_identity(ended_trials(runs), datasets), dict[tuple[Shots, str], list[Run]]()
+    for cell in cells:
+        own = groups.setdefault((cell.draw.shots, cell.row.name), [])
+        if cell.is_whole and (run := trials.get(identity_of(cell.run, datasets))):
+            own.append(run)
+    return [RunGroup(own, name) for (_, name), own in groups.items() if own]
+
+
 def on_equal_seeds(runs: list[Run], is_in_space: Callable[[Run], bool]) -> list[Run]:
     """Leave out the seeds that an unfinished grid has run for only some of its cells, unless all else has failed."""
     ended = Counter(run.draw for run in ended_trials(runs) if is_in_space(run))
@@ -164,6 +176,21 @@ def titled(groups: list[RunGroup], settings: Settings) -> list[RunGroup]:
         title = None if arm is None else arm_name(settings.equal_budget or "", arm)
         found.append(group if any(each.title == title for each in found) else replace(group, title=title))
     return found
+
+
+def one_for_each_arm(groups: list[RunGroup], leaders: list[Run], settings: Settings) -> list[RunGroup]:
+    """Return a `titled` group for each arm, and then what was not searched. An arm's former leaders are left out.
+
+    A best trial that equals the defaults is confirmed by their reruns, so those then stand for its arm too.
+    """
+    named = {each.title: each for each in groups if each.title}
+    unsearched = [each for each in groups if each.kind != "trial"]
+    for leader, group in product(leaders, unsearched):
+        arm = arm_of(leader, settings)
+        if arm is not None and group.kind == "defaults" and group.params == leader.params:
+            title = arm_name(settings.equal_budget or "", arm)
+            named.setdefault(title, replace(group, title=title))
+    return [*named.values(), *unsearched]
 
 
 def _unsearched(runs: list[Run], seeds: Collection[int | None]) -> list[RunGroup]:
@@ -264,7 +291,7 @@ def summary_of(group: RunGroup) -> GroupSummary:
 def figures_of(results: Sequence[Result]) -> Figures:
     base, new, h = (spread([getattr(result.test, part) for result in results]) for part in ("base", "new", "h"))
     balanced = spread([result.balanced.test for result in results if result.balanced])
-    h_of_means = round(harmonic_mean(base.mean, new.mean), 2) if base and new else None
+    h_of_means = Rounded(harmonic_mean(exact(base.mean), exact(new.mean))) if base and new else None
     among_all = [result.test.all for result in results]
     # If some runs lack it, a mean over the others would not compare.
     return Figures(base, new, h, h_of_means, balanced, None if None in among_all else spread(among_all))
@@ -277,8 +304,8 @@ def _on_one_dataset(results: Sequence[Result]) -> Figures:
 
 
 def spread(values: Sequence[float | None]) -> Spread | None:
-    present = [value for value in values if value is not None]
+    present = [exact(value) for value in values if value is not None]
     if not present:
         return None
-    sd = round(stdev(present), 2) if len(present) > 1 else None
-    return Spread(round(fmean(present), 2), sd)
+    sd = Rounded(stdev(present)) if len(present) > 1 else None
+    return Spread(Rounded(fmean(present)), sd)

@@ -3,17 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, takewhile
 
+from pretune.config.rows import search_draws
 from pretune.data.draw import Draw
 from pretune.decision.budget import Budget
+from pretune.decision.cells import by_arm, identity_of
 from pretune.decision.groups import confirmation_runs
 from pretune.decision.search import Search
 from pretune.features.needs import Variant
-from pretune.parts.core.parameter import Configuration, Params
+from pretune.parts.core.parameter import Params
 from pretune.store.run import PROBE, Role, Run, ended_trials, ranked
-
-_Key = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Stage:
 
 def owed(search: Search) -> list[Stage]:
     """Return the missing runs in order. That takes no data, no model, no plugin and no clock."""
-    rules = (_untrained, _trials, _zero_shot_rivals, _refits, _confirmations) if search.is_a_search else (_training,)
+    of_a_search = (_untrained, _trials, _zero_shot_rivals, _refits, _confirmations)
+    rules = (_candidates, _rows) if search.manifest.rows else of_a_search if search.is_a_search else (_training,)
     numbering = _Numbering(search)
     stages = [replace(stage, runs=numbering.missing(stage.runs)) for rule in rules if (stage := rule(search))]
     may_propose = _unproposed(search) > 0
@@ -59,6 +61,8 @@ def runs_left(search: Search) -> Counter[Role]:
 def what_is_lacking(search: Search) -> str | None:
     """Say how a search is unfinished, if it is."""
     left, verdict, seeds = runs_left(search), search.verdict, search.settings.confirm_seeds
+    if left["candidate"]:
+        return f"its rows' searches have {left['candidate']:,} candidates left"
     if left["trial"]:
         ended = len(ended_trials(search.runs))
         return f"{ended:,} of its {ended + left['trial']:,} trials have ended"
@@ -73,7 +77,9 @@ def what_is_lacking(search: Search) -> str | None:
 
 def planned_trials(search: Search) -> int:
     """Return how many there will be in the end. Only a search that has run its plugins can count its space."""
-    if search.settings.sampler != "grid":
+    if search.manifest.rows:
+        return len(search.cells)
+    if not search.settings.is_grid:
         return Budget(search.settings, search.space, search.runs).planned()
     missing = _Numbering(search).missing(_cells(search))
     return len({run.number for run in (*search.runs, *missing) if run.role == "trial"})
@@ -84,18 +90,32 @@ def _training(search: Search) -> Stage:
     return Stage("training", [replace(_run("train", params, draw), seed=search.settings.seed_to_train_with)], [draw])
 
 
+def _candidates(search: Search) -> Stage:
+    candidates = by_arm(search.runs)
+    running = [run for runs in candidates.values() for run in runs if run.state == "running"]
+    unproposed = sum(each.size - len(candidates[each.arm]) for each in search.manifest.searches)
+    draws, title = search_draws(search.settings), "Searching the rows"
+    return Stage("candidates", running, draws, "candidate", unproposed, proposes=True, title=title)
+
+
+def _rows(search: Search) -> Stage:
+    """A row whose candidates have all failed has no cells."""
+    runs = [cell.run for cell in search.cells if cell.is_whole and not cell.open]
+    return Stage("trials", runs, search.settings.draws, open=sum(bool(cell.open) for cell in search.cells))
+
+
 def _untrained(search: Search) -> Stage | None:
     """A classifier's runs without epochs come first, so that one is ready to use before Ray has started."""
     settings = search.settings
     if not settings.validation.makes_classifier:
         return None
     runs = [*takewhile(lambda run: "epochs" not in run.params, _opening(search))]
-    proposes = settings.sampler != "grid"
+    proposes = not settings.is_grid
     return Stage("untrained", runs, settings.draws, proposes=proposes, is_untrained=True, needs_workers=False)
 
 
 def _trials(search: Search) -> Stage:
-    draws, proposes = search.settings.draws, search.settings.sampler != "grid"
+    draws, proposes = search.settings.draws, not search.settings.is_grid
     runs = [*_probes(search, draws), *_opening(search)]
     if search.is_settled:
         return Stage("trials", runs, draws, needs_workers=False)
@@ -119,7 +139,7 @@ def _zero_shot_rivals(search: Search) -> Stage | None:
 
 def _refits(search: Search) -> Stage | None:
     settings = search.settings
-    if not settings.validation.needs_refit or settings.sampler == "grid":
+    if not settings.validation.needs_refit or settings.is_grid:
         return None
     wanted = _places(search) if settings.equal_budget and not settings.confirm else 1
     numbers: set[int | None] = {leader.number for leader in search.leaders[:wanted]}
@@ -155,10 +175,12 @@ def _opening(search: Search) -> list[Run]:
     """
     settings = search.settings
     baselines = [_run("baseline", params, settings.draws[0]) for params in search.manifest.baselines]
-    has_no_limit = settings.equal_budget or settings.sampler == "grid"
+    has_no_limit = settings.equal_budget or settings.is_grid
+
+    replaced = sum(run.role == "trial" for run in search.outdated)
 
     def goes_on(run: Run) -> bool:
-        is_wanted = has_no_limit or run.number < settings.trials or run.is_retrained
+        is_wanted = has_no_limit or run.number < settings.trials + replaced or run.is_retrained
         return run.state == "running" and (run.role == "baseline" or (run.role == "trial" and bool(is_wanted)))
 
     return [*baselines, *_cells(search), *filter(goes_on, search.runs)]
@@ -184,7 +206,7 @@ def _trials_left(search: Search) -> int:
 
 def _unproposed(search: Search) -> int:
     """Count the trials whose configurations are not known yet. All of a grid's are."""
-    if search.manifest.cells:
+    if search.manifest.cells or search.manifest.rows:
         return 0
     return max(0, search.planned - sum(run.role == "trial" for run in search.runs))
 
@@ -202,16 +224,17 @@ class _Numbering:
 
     def __init__(self, search: Search) -> None:
         self._runs, self._given = search.runs, set[Hashable]()
+        self._identity = partial(identity_of, datasets=search.manifest.datasets)
         self._taken = {run.key for run in (*search.runs, *search.outdated)}
         self._numbers = defaultdict[Role, Iterator[int]](count)
-        self._stored: dict[Role, dict[_Key, Run]] = {}
+        self._stored: dict[Role, dict[Hashable, Run]] = {}
 
     def missing(self, wanted: list[Run]) -> list[Run]:
         """Leave out those that have ended, or that an earlier call has returned. One that has begun stands as it is."""
         runs = []
         for run in wanted:
             stored = run if run.number >= 0 else self._stored_as(run)
-            identity = stored.key if stored else _identity(run)
+            identity = stored.key if stored else self._identity(run)
             if identity not in self._given and (stored is None or stored.state == "running"):
                 self._given.add(identity)
                 runs.append(stored or replace(run, number=self._free_number(run.role)))
@@ -219,19 +242,8 @@ class _Numbering:
 
     def _stored_as(self, wanted: Run) -> Run | None:
         if wanted.role not in self._stored:
-            self._stored[wanted.role] = {_identity(run): run for run in self._runs if run.role == wanted.role}
-        return self._stored[wanted.role].get(_identity(wanted))
+            self._stored[wanted.role] = {self._identity(run): run for run in self._runs if run.role == wanted.role}
+        return self._stored[wanted.role].get(self._identity(wanted))
 
     def _free_number(self, role: Role) -> int:
         return next(number for number in self._numbers[role] if (role, number) not in self._taken)
-
-
-def _identity(run: Run) -> _Key:
-    """Return what makes two runs that count the same one."""
-    idle = []
-    if run.role == "trial":  # two presets that were overridden into agreement are one cell
-        idle.append("method")
-    elif run.params["method"] == "zeroshot":  # which sees no shots
-        idle.append("augment")
-    draw = None if run.role == "baseline" else run.drawn
-    return run.role, Configuration.of(run.params, but=idle), draw, *run.sources

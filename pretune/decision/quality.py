@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pretune.data.listing import Listing
 from pretune.decision.comparison import effective_count, share_interval
-from pretune.results import Predictions
+from pretune.results import Predictions, Rounded
 
 _BINS = 10
 
@@ -40,7 +40,7 @@ class Estimate:
         weights = 1 / np.bincount(labels)[labels]
         share = float(np.average(predicted == labels, weights=weights))
         low, high = share_interval(share, effective_count(weights, groups))
-        return cls(round(100 * share, 2), low, high, len(labels), len(np.unique(labels)), len(np.unique(groups)))
+        return cls(Rounded(100 * share), low, high, len(labels), len(np.unique(labels)), len(np.unique(groups)))
 
 
 def recalls(predicted: Labels, labels: Labels, groups: Labels) -> dict[int, Estimate]:

@@ -13,6 +13,7 @@ from pretune.config.space import Space
 from pretune.data.listing import Listing
 from pretune.decision import groups
 from pretune.decision.budget import Budget
+from pretune.decision.cells import Cell, asked_for, cells_of
 from pretune.decision.groups import GroupSummary, is_among, leaders_of, summary_of
 from pretune.decision.quality import Quality, Review
 from pretune.decision.verdict import Verdict, can_be_beaten, in_order, standing_trial, verdict_of
@@ -33,7 +34,7 @@ class Search:
     runs: list[Run]
     """Those that count, by role and number, the running ones included."""
     outdated: Sequence[Run] = ()
-    """Those whose data, weights, precision or code have changed since. They only keep their numbers."""
+    """Those that are superseded, as when their code has changed. They keep their numbers, and are in no table."""
     registry: Registry = BUILT_IN
     """Only whoever trains has run the plugins, and has theirs."""
     is_a_search: bool = True
@@ -41,10 +42,15 @@ class Search:
 
     @classmethod
     def of(cls, folder: SearchFolder, manifest: Manifest, registry: Registry = BUILT_IN) -> Self:
-        by_whether_they_count: dict[bool, list[Run]] = {True: [], False: []}
-        for run in folder.runs(manifest):
-            by_whether_they_count[manifest.counts(run)].append(run)
-        return cls(folder, manifest, by_whether_they_count[True], by_whether_they_count[False], registry)
+        return cls(folder, manifest, [], registry=registry).sorting(folder.runs(manifest))
+
+    def sorting(self, runs: list[Run]) -> Self:
+        """Return it with those of the runs that count, and with the others as outdated."""
+        counted = [*filter(self.manifest.counts, runs)]
+        if self.manifest.rows:
+            counted = asked_for(self.manifest, self.settings.draws, counted)
+        keys = {run.key for run in counted}
+        return replace(self, runs=counted, outdated=[run for run in runs if run.key not in keys])
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -71,8 +77,13 @@ class Search:
         return self
 
     def with_runs(self, runs: list[Run]) -> Self:
-        """Return it at a later moment, without reading its folder again."""
-        later = replace(self, runs=runs)
+        """Return it at a later moment, without reading its folder again. A row may have another best by then."""
+        if self.manifest.searches:
+            later = self.sorting(
+                sorted({run.key: run for run in (*self.outdated, *runs)}.values(), key=lambda run: run.key)
+            )
+        else:
+            later = replace(self, runs=runs)
         vars(later).update(definition=self.definition, listings=self.listings)
         return later
 
@@ -101,6 +112,11 @@ class Search:
         return [run for run in self.runs if not self.manifest.is_superseded(run)]
 
     @cached_property
+    def cells(self) -> list[Cell]:
+        """Those of its rows."""
+        return [*cells_of(self.manifest, self.settings.draws, self.runs)]
+
+    @cached_property
     def planned(self) -> int:
         """How many trials there will be in the end. For a budget of time, that is an estimate."""
         if self.manifest.is_sampler_spent or self.is_settled:
@@ -113,7 +129,7 @@ class Search:
     def is_settled(self) -> bool:
         """Whether a classifier's heads leave nothing that its folds could resolve, so that no more trials run."""
         settings, trials = self.settings, [run for run in self.runs if run.role == "trial"]
-        is_open = settings.confirm or settings.equal_budget or settings.sampler == "grid" or not settings.end_early
+        is_open = settings.confirm or settings.equal_budget or settings.is_grid or not settings.end_early
         if is_open or not (settings.validation.makes_classifier and self.listings):
             return False
         if any("epochs" in trial.params or trial.state == "running" for trial in trials):
@@ -190,6 +206,8 @@ class Search:
         raise InputError(self.why_no_winner(str(self.folder.path)))
 
     def why_no_winner(self, name: str = "This search") -> str:
+        if self.settings.rows:
+            return f"{name} is a table of rows, and has no winner. 'pretune export --row NAME' gives a row's prompt."
         if not self.settings.chooses:
             kind = "a list of shots" if self.settings.validation.chooses else f"select_on: {self.settings.select_on}"
             return f"{name} is a grid with {kind}, and has no winner. Each cell's prompt is under trials."
@@ -211,7 +229,7 @@ class Search:
     def is_exhausted(self) -> bool:
         """Whether its sampler has run every configuration, though its budget would allow more."""
         budget = Budget(self.settings, self.space, self.runs)
-        has_ended = self.settings.sampler != "grid" and len(ended_trials(self.runs)) >= self.planned
+        has_ended = not self.settings.is_grid and len(ended_trials(self.runs)) >= self.planned
         return has_ended and not self.is_settled and all(map(budget.left, budget.spaces))
 
     @property
@@ -244,9 +262,17 @@ class Search:
     @cached_property
     def table(self) -> list[GroupSummary]:
         """A grid's cells, each over its seeds. Other searches have none."""
-        if self.settings.sampler != "grid":
-            return []
-        return [*map(summary_of, groups.grid_cells(self.settings, self.runs))]
+        return [*map(summary_of, self.table_groups)] if self.settings.is_grid else []
+
+    @cached_property
+    def table_groups(self) -> list[groups.RunGroup]:
+        """The runs of each line of a paper's table: a row's, a grid's cell's, or those that the verdict weighs."""
+        if self.settings.rows:
+            return groups.row_cells(self.cells, self.runs, self.manifest.datasets)
+        if self.settings.is_grid:
+            return groups.grid_cells(self.settings, self.runs)
+        named = groups.titled(self._groups, self.settings)
+        return groups.one_for_each_arm(named, self.leaders, self.settings) if self.settings.equal_budget else named
 
     @cached_property
     def _groups(self) -> list[groups.RunGroup]:

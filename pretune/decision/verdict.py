@@ -90,10 +90,7 @@ def verdict_of(
         return run.result.on_test(metric) or 0 if tested else run.result.validated
 
     def against(rival: RunGroup) -> Rivalry | None:
-        by_draw = {run.draw: run for run in rival.runs}
-        only = rival.runs[0] if len(rival.ended) == 1 else None
-        pairs = [(run, other) for run in best.runs if (other := by_draw.get(run.draw, only))]
-        if not pairs:
+        if not (pairs := pairs_of(best, rival)):
             return None
         has_interval = tested and (len(pairs) > 1 or not confirmed)
         datasets = paired(pairs, folder, listings) if has_interval else {}
@@ -145,6 +142,14 @@ def can_be_beaten(trial: Run, folder: SearchFolder, listings: dict[str, Listing]
         datasets.append(Paired(pool, [replace(own, predicted=np.array(pool.labels))], [own]))
     found = compare(datasets, "balanced", mcnemar=True)
     return found.difference > 0 and not found.within_noise
+
+
+def pairs_of(group: RunGroup, rival: RunGroup) -> list[tuple[Run, Run]]:
+    """Pair their runs by draw. Zero-shot's one run serves for all."""
+    by_draw = {run.draw: run for run in rival.runs}
+    is_alone = len(rival.ended) == 1 and (rival.kind == "zeroshot" or len(group.ended) == 1)
+    only = next(iter(rival.runs), None) if is_alone else None
+    return [(run, other) for run in group.runs if (other := by_draw.get(run.draw, only))]
 
 
 def paired(pairs: list[tuple[Run, Run]], folder: SearchFolder, listings: dict[str, Listing]) -> dict[str, Paired]:

@@ -15,13 +15,13 @@ from pretune.config.settings import SETTINGS, is_search_only
 from pretune.data.sources import dataset_names, is_path
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
+from pretune.decision.table import Table
 from pretune.errors import InputError, some
 from pretune.model.prompt import Prompt
-from pretune.parts.core.admission import NONE
 from pretune.parts.core.identities import PASSED, changed_pieces, digests_of_plugin, owners
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
-from pretune.parts.core.registry import BUILT_IN
+from pretune.parts.core.registry import BUILT_IN, without_idle_switches
 from pretune.paths import user_path
 from pretune.store.manifest import Manifest
 from pretune.store.run import Run, label
@@ -43,9 +43,48 @@ class Chosen:
     prompt: Path
 
 
-def choose(search: Search, typed_data: str | None) -> Chosen:
-    settings, run = search.settings, search.required_winner()
-    sources = dict(zip(search.manifest.datasets, settings.sources, strict=True))
+@dataclass(frozen=True)
+class Pick:
+    """A cell of the search's table. Without a row, it is the winner."""
+
+    row: str | None = None
+    seed: int | None = None
+    shots: str | None = None
+
+    def run_in(self, search: Search) -> Run:
+        """By default it has the row's first seed, and not its best, which would flatter it."""
+        if self.row is None:
+            if self.seed is not None or self.shots:
+                raise InputError("--seed and --shots choose among the runs of a row. Name one with --row.")
+            return search.required_winner()
+        lines = Table.of(search).named(self.row)
+        found = [line for line in lines if self.shots in (None, str(line.shots))]
+        if len(found) != 1:
+            raise InputError(
+                f"Choose the shots of {self.row} with --shots: {some([str(line.shots) for line in lines])}."
+            )
+        runs = found[0].group.runs
+        if found[0].group.kind == "probe":
+            raise InputError(
+                "The linear probe is not saved. For one that is, give a row method: frozen and head: linear."
+            )
+        if not (chosen := [run for run in runs if self.seed in (None, run.draw)]):
+            raise InputError(
+                f"{self.row} has no run on seed {self.seed}. It has {some([str(run.draw) for run in runs])}."
+            )
+        return chosen[0]
+
+    def folder_for(self, choice: Chosen) -> str:
+        """Return its place in the search's folder. A cell's lies apart, so that it replaces no other export."""
+        run = choice.run
+        if self.row is None:
+            return f"export/{choice.dataset if run.datasets else ''}"
+        [row] = dataset_names([self.row.replace(".", "_").replace("/", "_")])
+        return f"cells/{row}-{choice.dataset}-shots{run.shots}-seed{run.draw}"
+
+
+def choose(search: Search, typed_data: str | None, pick: Pick) -> Chosen:
+    run, sources = pick.run_in(search), search.definition.sources
     dataset, data = _data(sources, typed_data)
     prompt = search.folder.prompt_path(run, dataset)
     assert prompt
@@ -80,13 +119,13 @@ def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:
         if name in sources:
             return name, place
     raise InputError(
-        f"This search has a winning prompt for each data set. Choose one with --data NAME: {some([*sources], 60)}."
+        f"This search has a prompt for each data set. Choose one with --data NAME: {some([*sources], 60)}."
     )
 
 
 def carry_plugins(search: Search, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
     """Copy the search's plugins and their modules if the winner needs them, and return their paths from the folder."""
-    if BUILT_IN.knows(without_idle_switches(prompt.params)):
+    if BUILT_IN.knows(_without_unneeded_parts(prompt.params)):
         return []
     places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
     paths = []
@@ -105,9 +144,9 @@ def carry_plugins(search: Search, prompt: Prompt, folder: Path, lacking: Callabl
     return paths
 
 
-def without_idle_switches(params: Params) -> Params:
+def _without_unneeded_parts(params: Params) -> Params:
     """Return a configuration without the switches of the user's parts if they are all off, so that it needs none."""
-    rest = {name: value for name, value in params.items() if name in BUILT_IN.parameters or value not in (False, NONE)}
+    rest = without_idle_switches(params)
     return rest if BUILT_IN.knows(rest) else params
 
 
@@ -124,7 +163,7 @@ def _unchanged(place: Path, manifest: Manifest) -> Plugin:
     if not place.is_file():
         raise refusal(f"The plugin {place}")
     plugin = Plugin.read(place)
-    stored, now = manifest.code, digests_of_plugin(plugin)
+    stored, now = manifest.code, digests_of_plugin(plugin, as_text=True)
     pieces = changed_pieces(plugin.name, stored, now, is_whole=manifest.is_code_whole)
     if plugin.name in pieces:
         raise refusal(f"The plugin {place}")
@@ -158,7 +197,9 @@ def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[st
     if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
-    return _given(settings | choice.run.drawn._asdict()) | {"parameters": _given(without_idle_switches(prompt.params))}
+    return _given(settings | choice.run.drawn._asdict()) | {
+        "parameters": _given(_without_unneeded_parts(prompt.params))
+    }
 
 
 def carry_descriptions(search: Search, folder: Path, lacking: Callable[[str], None]) -> None:
@@ -179,7 +220,7 @@ def may_have_shared_passes(search: Search, winner: Run) -> bool:
         return False  # its own folds fill the pass
 
     def can_share(run: Run) -> bool:
-        params = without_idle_switches(run.params)
+        params = _without_unneeded_parts(run.params)
         return (
             settings.lets_share(is_sampled=bool(run.proposer)) and BUILT_IN.knows(params) and BUILT_IN.can_share(params)
         )

@@ -25,6 +25,7 @@ from pretune.export.backbone import MERGED_FOLDER, bundle_backbone, bundle_encod
 from pretune.export.configuration import (
     CONFIG_FILE,
     Chosen,
+    Pick,
     carry_descriptions,
     carry_plugins,
     choose,
@@ -67,7 +68,7 @@ class Export:
     model: str
     """The folder of the MLflow model."""
     winner: str
-    """What the search calls the run that won."""
+    """What the search calls the run that won, or that `--row` named."""
     dataset: str
     """The name of the data set that the prompt is for."""
     params: Params
@@ -107,6 +108,7 @@ def export(
     data: str | None = None,
     backbone: str | None = None,
     device: str | None = None,
+    pick: Pick | None = None,
 ) -> Export:
     notes: list[str] = []
 
@@ -115,9 +117,10 @@ def export(
         observer.note(text)
 
     search = Search.open(user_path(folder)).with_a_winner(note)
-    choice = choose(search, data)
+    pick = pick or Pick()
+    choice = choose(search, data, pick)
     run, stored = choice.run, load_saved(choice.prompt)
-    out = user_path(out or search.folder.path / "export" / (choice.dataset if run.datasets else ""))
+    out = user_path(out or search.folder.path / pick.folder_for(choice))
 
     def lacking(text: str, *, to_serve: bool = False) -> None:
         if refit or to_serve:
@@ -131,7 +134,7 @@ def export(
         raise InputError("--false-alarms is folded into the ONNX model, so it needs --onnx. Add that, or leave it out.")
     if onnx_precision and not onnx:
         raise InputError("--onnx-precision needs --onnx. Add that, or leave it out.")
-    for doubt in doubts(search):
+    for doubt in () if pick.row else doubts(search):
         note(doubt)
     if refit and not stored.classes["new"]:
         note("--refit has nothing to do: the winner was trained on all the classes.")

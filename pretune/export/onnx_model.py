@@ -212,6 +212,7 @@ class _Whole(nn.Module):
         frozen = self._frozen(pixels) if scorer.needs.features else None
         image, *others = self._readings(pixels) if scorer.needs.passes_image_tower else [frozen]
         assert image is not None
+        image = scorer.adapted(image)
         scored = scorer.scored_output(scorer.output(image, self._text, next(iter(others), None)), frozen)
         scored = replace(
             scored, further={key: each(pixels) for key, each in zip(self._keys, self._further, strict=True)}

@@ -30,7 +30,7 @@ from pretune.errors import InputError, some
 from pretune.inference.classifier import Classifier
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
-from pretune.results import Provenance, Score
+from pretune.results import Provenance, Rounded, Score
 from pretune.training.evaluator import evaluate
 from pretune.training.task import provenance
 
@@ -205,7 +205,7 @@ def assess(classifier: Classifier, selection: Selection) -> Assessment:
         classifier.observer.note(_flattery(fitted, predicted == labels))
     return Assessment(
         test=evaluate(logits, labels, selection.classes.base_count).score,
-        accuracy=round(100 * accuracy, 2),
+        accuracy=Rounded(100 * accuracy),
         balanced_accuracy=overall.balanced,
         accuracy_interval=share_interval(accuracy, effective_count(np.ones(len(labels)), answers[2])),
         balanced_interval=(overall.low, overall.high),

@@ -172,7 +172,9 @@ class Scorer:
 
     @property
     def changes_image_features(self) -> bool:
-        return bool(self.parts.replacements.pool) or self.needs.passes_image_tower
+        return (
+            bool(self.parts.replacements.pool or self.parts.having(Part.adapt_image)) or self.needs.passes_image_tower
+        )
 
     @cached_property
     def needs(self) -> Needs:
@@ -199,6 +201,12 @@ class Scorer:
         else:
             text = self.shared_text if context is self.vectors.context else self._text(context, self.candidates)
         return self.output(image, text, second, kept)
+
+    def adapted(self, image: Tensor) -> Tensor:
+        """The parts get a copy, since the frozen features serve every step."""
+        for part in self.parts.having(Part.adapt_image):
+            image = functional.normalize(part.adapt_image(image.clone()), dim=-1)
+        return image
 
     def output(self, image: Tensor, text: Tensor, second: Tensor | None = None, kept: Tensor | None = None) -> Output:
         """Return what follows from both towers' unit features."""
@@ -241,6 +249,10 @@ class Scorer:
 
     def _image(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Return the images' unit features, and any second ones."""
+        image, second = self._encoded(batch)
+        return self.adapted(image), second
+
+    def _encoded(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         pool = self.parts.replacements.pool
         if not self.needs.passes_image_tower:
             return functional.normalize(pool(batch.frames), dim=-1) if pool else batch.features, None

@@ -49,6 +49,6 @@ def too_deep(params: Params, tower: str, layers: int) -> list[str]:
     depth, method = params["depth"], params["method"]
     if depth <= layers:
         return []
-    is_published = PRESETS[method].get("depth") == depth
+    is_published = PRESETS.get(method, {}).get("depth") == depth
     remedy = f"That is {method}'s own, which its baseline uses unless depth is fixed at" if is_published else "Use"
     return [f"depth: {depth} is beyond the {tower} tower's {layers} layers. {remedy} {layers} or less."]

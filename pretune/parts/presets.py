@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pretune.kinds import OneOf, Value
-from pretune.parts.core.parameter import AUTO, Parameter, Params
+from pretune.parts.core.parameter import AUTO, FROZEN_PROMPT, Condition, Parameter, Params
 
 
 def _with_head(head: str, strength: float) -> Callable[[Params], Value]:
@@ -51,6 +51,7 @@ PRESETS: dict[str, Params] = {
     "clap": {"head": "clap", "head_strength": _with_head("clap", 1.0)},
     # No paper's: the frozen model with a head, whichever that is.
     "frozen": {"head": "kernel"},
+    FROZEN_PROMPT: {},
     # On KgCoOp.
     "dept": _DEPT | {"regularizer": "anchor", "regularizer_weight": 2.0},
     "tcp": {"tcp": True, "init": "random", "regularizer": "anchor", "optimizer": "adam", "epochs": 50},
@@ -70,6 +71,23 @@ PRESETS: dict[str, Params] = {
     },
     "skip_tuning": _SKIPPING | _SKIP_RATES | {"tuning": "layers", "epochs": 20},
 }
+
+
+_NAMES = "CoOp PRE KgCoOp ProGrad CoCoOp IVLP MaPLe PromptSRC QNet GDA CLAP DePT TCP ActionCLIP A5 2SFS MMRL"
+_TITLES = {name.lower(): name for name in _NAMES.split()} | {
+    "zeroshot": "Zero-shot",
+    "tip_adapter": "Tip-Adapter",
+    "xclip": "X-CLIP",
+    "lora": "CLIP-LoRA",
+    "skip_tuning": "Skip Tuning",
+    "frozen": "Frozen model",
+    FROZEN_PROMPT: "Frozen prompt",
+}
+
+
+def title_of(method: str) -> str:
+    """Return a method's name as papers print it."""
+    return _TITLES.get(method, method)
 
 
 class About(NamedTuple):
@@ -111,6 +129,11 @@ ABOUT = {
     "frozen": About(
         "The `template` with `head: kernel`, or any other head that you set, and no epochs", "0", "pretune's own"
     ),
+    FROZEN_PROMPT: About(
+        "The `template`, with epochs for the parts that you switch on, so that those are trained alone",
+        "Those of the parts",
+        "pretune's own",
+    ),
     "dept": About("`kgcoop` with `head: dept`", "4,096, and 513 for each class", "DePT (Zhang et al., 2024)"),
     "tcp": About("`kgcoop` with prompts of each class's own", "331,904", "TCP (Yao, Zhang and Xu, 2024)"),
     "actionclip": About(
@@ -145,3 +168,9 @@ ABOUT = {
 }
 
 METHOD = Parameter("pre", "The preset that supplies the other defaults.", kind=OneOf(PRESETS))
+BASED_ON = Parameter(
+    "coop",
+    "The preset that supplies whatever a method of your own leaves out.",
+    when=Condition("a method of your own", ("method",), lambda params: params["method"] not in PRESETS),
+    kind=OneOf([name for name in PRESETS if name != "zeroshot"]),
+)

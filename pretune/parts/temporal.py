@@ -25,7 +25,7 @@ from pretune.features.needs import Needs
 from pretune.kinds import Integer, Real
 from pretune.parts.core.arguments import Replacements, Towers
 from pretune.parts.core.lazy import Module, Tensor, nn, torch
-from pretune.parts.core.parameter import TRAINED, VIDEO_HEADS, Condition, Parameter, Params
+from pretune.parts.core.parameter import METHOD_KEYS, TRAINED, VIDEO_HEADS, Condition, Parameter, Params, base_method
 from pretune.parts.core.part import Part
 
 _HEADS = 8
@@ -38,8 +38,8 @@ class Temporal(Part):
     order = 55
     requires = Condition(
         f"a method with epochs, other than {' and '.join(VIDEO_HEADS)}",
-        ("method",),
-        lambda params: TRAINED.holds(params) and params["method"] not in VIDEO_HEADS,
+        METHOD_KEYS,
+        lambda params: TRAINED.holds(params) and base_method(params) not in VIDEO_HEADS,
     )
 
     temporal = Parameter(False, "Pool a video's frames with a Transformer. actionclip and xclip always do.")
@@ -51,7 +51,7 @@ class Temporal(Part):
 
     @classmethod
     def is_on(cls, params: Params) -> bool:
-        return super().is_on(params) or params["method"] in VIDEO_HEADS
+        return super().is_on(params) or base_method(params) in VIDEO_HEADS
 
     def needs(self) -> Needs:
         return Needs(frames=True)

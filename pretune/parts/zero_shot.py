@@ -11,7 +11,15 @@ from pretune.backbone.tokenizer import Ids, Tokenizer
 from pretune.features.sentences import template_sentences
 from pretune.kinds import Text, Value
 from pretune.parts.core.arguments import Towers
-from pretune.parts.core.parameter import ALWAYS, UNPROMPTED, VIDEO_HEADS, Condition, Parameter
+from pretune.parts.core.parameter import (
+    ALWAYS,
+    FROZEN_PROMPT,
+    UNPROMPTED,
+    VIDEO_HEADS,
+    Condition,
+    Parameter,
+    base_method,
+)
 from pretune.parts.core.part import SentencePart
 
 
@@ -36,8 +44,8 @@ class ZeroShot(SentencePart):
     template = template_parameter()
 
     def check(self, towers: Towers) -> list[str]:
-        method = self.params["method"]
-        if self.params.get("tuning") != "none" or method in VIDEO_HEADS:
+        method = base_method(self.params)
+        if self.params.get("tuning") != "none" or method in (*VIDEO_HEADS, FROZEN_PROMPT):
             return []
         return [f"method: {method} has no context, so tuning: none leaves it nothing to train. Use another of either."]
 

@@ -1,15 +1,18 @@
 """A table's grid, run or resumed, with each of its figures beside the published one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Self
 
 from pretune.backbone.compute import best_compute
 from pretune.config.definition import Definition
 from pretune.data.draw import Shots
 from pretune.data.sources import dataset_names
-from pretune.decision.groups import GroupSummary, Spread, spread
+from pretune.decision.groups import Figures, Spread, spread
+from pretune.decision.search import Search
+from pretune.decision.table import Line, Table
 from pretune.errors import cause_of
 from pretune.inference.assessment import assess, select_test_images
 from pretune.inference.classifier import Classifier
@@ -17,7 +20,7 @@ from pretune.inference.locating import load_saved
 from pretune.inference.predictions import evaluation_definition
 from pretune.observer import Observer
 from pretune.parts.core.parameter import Params
-from pretune.published.tables import AVERAGE, TableRequest, benchmark_name
+from pretune.published.tables import TableRequest
 from pretune.results import Provenance, Score
 from pretune.search import driver
 from pretune.search.views import RunResult, SearchResult
@@ -88,6 +91,19 @@ class Row:
     published: Score | None = None
     """What the paper printed, if anything."""
 
+    @classmethod
+    def of(cls, line: Line, column: str, table: Table) -> Self:
+        summary, figures, search = line.summary, line.figures[column], table.search
+        varied = settings_text(summary.params, search.space.searched or ["method"])
+        name = "zero-shot" if summary.kind == "zeroshot" else line.name if line.row else varied
+        head = (name, summary.params, summary.shots, column, summary.runs)
+        if search.on_all_classes or figures.new is None:
+            return cls(*head, accuracy=figures.base)
+        mean_of_hs = summary.mean_of_hs if column == table.average else None
+        return cls(
+            *head, figures.base, figures.new, figures.h_of_means, mean_of_hs, published=line.published.get(column)
+        )
+
 
 @dataclass(frozen=True)
 class Reproduction:
@@ -115,30 +131,29 @@ class Reproduction:
 
 def reproduce(
     request: TableRequest, out: Path | None, tracking_uri: str | None, observer: Observer, address: str | None = None
-) -> Reproduction:
-    result, table = driver.search(request.definition, out, tracking_uri, observer, address), request.table
-    # Of the zero-shot baselines, papers give the first: that with the data's own template.
-    standings = [each for each in result.table if each.kind == "zeroshot"][:1]
-    standings += [each for each in result.table if each.kind == "trial"]
+) -> tuple[Reproduction, Table]:
+    """Return the search's table too, with a column for each target."""
+    result, about = driver.search(request.definition, out, tracking_uri, observer, address), request.table
+    table = Table.of(Search.open(Path(result.out)))
+    table = replace(table, lines=[line for line in table.lines if line.group.kind != "probe"])
     provenances = [result.provenance]
     if request.targets and result.finished:
         transfer = Transfer(request.targets, request.definition, tracking_uri or result.tracking_uri, observer)
-        rows = [*_target_rows(request, result, standings, transfer)]
+        table = _with_targets(table, result, transfer)
         provenances += transfer.provenances.values()
-    else:
-        rows = [row for standing in standings for row in _rows(request, standing)]
     doubts = [*Provenance.of_all(provenances).remarks(), *_doubts(request, result)]
-    return Reproduction(
-        table.name,
-        table.source,
+    reproduction = Reproduction(
+        about.name,
+        about.source,
         not doubts,
-        [*doubts, *table.remarks],
-        rows,
+        [*doubts, *about.remarks],
+        [Row.of(line, column, table) for line in table.lines for column in line.figures],
         result.finished,
         result.out,
         result.tracking_uri,
         result.run_id,
     )
+    return reproduction, table
 
 
 def _doubts(request: TableRequest, result: SearchResult) -> Iterator[str]:
@@ -152,40 +167,20 @@ def _doubts(request: TableRequest, result: SearchResult) -> Iterator[str]:
         yield "The search stopped early, so runs are missing. The same command goes on from here."
 
 
-def _name(request: TableRequest, standing: GroupSummary) -> str:
-    is_cell = standing.kind == "trial"
-    return settings_text(standing.params, request.definition.space.searched or ["method"]) if is_cell else "zero-shot"
+def _with_targets(table: Table, result: SearchResult, transfer: Transfer) -> Table:
+    by_key = {(run.role, run.number): run for run in (*result.baselines, *result.trials)}
+    keys = [*dict.fromkeys(run.key for line in table.lines for run in line.group.runs)]
+    scored = dict(zip(keys, transfer.accuracies([by_key[key] for key in keys]), strict=True))
 
-
-def _rows(request: TableRequest, standing: GroupSummary) -> Iterator[Row]:
-    sources = request.definition.settings.sources
-    parts = standing.datasets or {dataset_names(sources)[0]: standing.test}
-    scored = [(name, benchmark_name(source), parts[name], None) for name, source in zip(parts, sources, strict=False)]
-    average = (AVERAGE, AVERAGE if request.on_the_papers_data else "", standing.test, standing.mean_of_hs)
-    for data, benchmark, figures, mean_of_hs in [*scored, average] if standing.datasets else scored:
-        head = (_name(request, standing), standing.params, standing.shots, data, standing.runs)
-        if figures.balanced:
-            yield Row(*head, accuracy=figures.base)
-        else:
-            published = request.table.score({**standing.params, "shots": standing.shots}, benchmark)
-            yield Row(*head, figures.base, figures.new, figures.h_of_means, mean_of_hs, published=published)
-
-
-def _target_rows(
-    request: TableRequest, result: SearchResult, standings: list[GroupSummary], transfer: Transfer
-) -> Iterator[Row]:
-    def is_of(run: RunResult, standing: GroupSummary) -> bool:
-        same = run.params == standing.params and standing.shots in (None, run.shots)
-        return same and run.state == "complete"
-
-    runs = [run for run in (*result.baselines, *result.trials) if any(is_of(run, each) for each in standings)]
-    scored = [*zip(runs, transfer.accuracies(runs), strict=True)]
-    for standing in standings:
-        yield from _rows(request, standing)
-        by_seed = [accuracies for run, accuracies in scored if is_of(run, standing)]
-        columns = {name: [each[name] for each in by_seed] for first in by_seed[:1] for name in first}
+    def with_targets(line: Line) -> Line:
+        by_seed = [scored[run.key] for run in line.group.runs]
+        columns = {name: [each[name] for each in by_seed] for name in by_seed[0]}
         if len(columns) > 1:
             columns["average of the targets"] = [fmean(each.values()) for each in by_seed]
-        for data, accuracies in columns.items():
-            name = _name(request, standing)
-            yield Row(name, standing.params, standing.shots, data, len(by_seed), accuracy=spread(accuracies))
+        targets = {
+            f"{name} as a target" if name in line.figures else name: Figures(spread(each), None, None, None, None, None)
+            for name, each in columns.items()
+        }
+        return replace(line, figures=line.figures | targets)
+
+    return replace(table, lines=[*map(with_targets, table.lines)])

@@ -1,4 +1,5 @@
-"""`pretune reproduce` runs these tables of the papers. Each is a grid file under `search_spaces/tables/`.
+"""`pretune reproduce` runs these tables of the papers. Each is a search file under `search_spaces/tables/`, with its
+`published` figures, so `pretune search --space tables/main` runs one too.
 
 The published figures are given as they were printed, slips included. If the data, the backbone or any setting is not
 the paper's, or a run failed, the output says `NOT COMPARABLE` and gives the reason. Where a paper has figures for each
@@ -8,32 +9,28 @@ data set, you may run only some of them. A published average is shown only for t
 on all of ImageNet. `--target` replaces the data that they score on, and each command computes those scores anew.
 """
 
-import math
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pretune.config.definition import Definition
 from pretune.config.layers import SHIPPED
 from pretune.config.request import load_definition
-from pretune.data.benchmarks import BENCHMARKS
+from pretune.config.rows import AVERAGE
+from pretune.data.benchmarks import benchmark_name
 from pretune.data.sources import find_source
 from pretune.errors import InputError, suggest
 from pretune.kinds import spell
-from pretune.results import Score
-
-AVERAGE = "average"
 
 # A result's provenance judges these by what they turn out to be.
 _JUDGED_LATER = ("data", "backbone", "views", "augment", "resize")
-_BY_FOLDER = {each.folder: each.name for each in BENCHMARKS.values()}
 
 
 @dataclass(frozen=True)
 class PublishedTable:
-    """A table of a paper: the grid that runs it, and the figures that were printed."""
+    """A table of a paper, and the search file that runs it."""
 
     name: str
     title: str
@@ -42,19 +39,15 @@ class PublishedTable:
     grid: str | None = None
     targets: list[str] = field(default_factory=list)
     """Other data that the prompts are scored on."""
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    figures: dict[str, list[list[float]]] = field(default_factory=dict)
 
     @property
     def file(self) -> Path:
         return SHIPPED / "tables" / f"{self.grid or self.name}.yaml"
 
-    def score(self, configuration: Mapping[str, object], data: str) -> Score | None:
-        """Return what the paper printed for a configuration, on a benchmark or on `AVERAGE`."""
-        for row, figures in zip(self.rows, self.figures.get(data, []), strict=False):
-            if all(configuration.get(name) == value for name, value in row.items()):
-                return Score(*(None if math.isnan(figure) else figure for figure in figures))
-        return None
+    @property
+    def data_with_figures(self) -> list[str]:
+        published = load_definition(self.file, {}).settings.published or {}
+        return [*dict.fromkeys(data for row in published.values() for data in row)]
 
 
 TABLES = {
@@ -84,7 +77,7 @@ class TableRequest:
 
         table = find_table(name)
         definition, folder = resolve(table.file, overrides, out)
-        if definition.settings.sampler != "grid":
+        if not definition.settings.is_grid:
             raise InputError(
                 f"A table is a grid. To search its space, use: pretune search --space tables/{definition.name}"
             )
@@ -92,6 +85,9 @@ class TableRequest:
             raise InputError(f"--target is for the tables that score prompts on other data, and {name} does not.")
         if table.targets and definition.settings.sources[1:]:
             raise InputError(f"{name} trains on one data set. Give one --data, and the others as --target.")
+        if not definition.settings.published:  # as in a search that an earlier release began
+            published = load_definition(table.file, {"data": definition.settings.sources}).settings.published
+            definition = replace(definition, settings=replace(definition.settings, published=published))
         request = cls(table, definition, [*dict.fromkeys(targets or table.targets)], folder)
         for source in (*definition.settings.sources, *request.targets):  # now, and not after hours of training
             find_source(source)
@@ -112,7 +108,7 @@ class TableRequest:
     def has_the_papers_figures(self) -> bool:
         """Whether the paper ran this very list of data sets, or gives figures for each of them apart."""
         ours = set(map(benchmark_name, self.definition.settings.sources))
-        return self.on_the_papers_data or ours <= self.table.figures.keys() - {AVERAGE}
+        return self.on_the_papers_data or ours <= {*self.table.data_with_figures} - {AVERAGE}
 
     def changes(self) -> Iterator[str]:
         theirs, ours = self.as_published.identity(), self.definition.identity()
@@ -121,10 +117,3 @@ class TableRequest:
         for key in {**theirs, **ours}:
             if key not in _JUDGED_LATER and ours.get(key) != theirs.get(key):
                 yield f"{key}={spell(ours.get(key))}"
-
-
-def benchmark_name(source: str) -> str:
-    """Return the benchmark that some data goes by the name of. Its provenance says whether it is the real thing."""
-    path = Path(source)
-    name = (path.parent if path.suffix == ".json" else path).name.lower()
-    return _BY_FOLDER.get(name, name)

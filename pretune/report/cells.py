@@ -1,6 +1,6 @@
 """Values as they appear in tables."""
 
-from pretune.results import Score
+from pretune.results import Score, exact
 
 UNTRAINED = "* The prompt was never trained on this class."
 SCORE_HEADINGS = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}
@@ -12,8 +12,7 @@ def marked(name: str, trained: bool | None) -> str:
 
 
 def percent(accuracy: float | None) -> str:
-    """Go by the two decimals that are stored, so that a score reads the same whether raw, stored or tie-broken."""
-    return "-" if accuracy is None else f"{round(accuracy, 2):.1f}"
+    return "-" if accuracy is None else f"{exact(accuracy):.1f}"
 
 
 def score_text(score: Score) -> str:

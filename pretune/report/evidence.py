@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 from pretune.config.space import Choice
 from pretune.decision.budget import Arm, arm_of
@@ -10,10 +9,9 @@ from pretune.decision.comparison import compare
 from pretune.decision.groups import GroupSummary, confirmation_runs, finished_confirmation
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
-from pretune.decision.verdict import Verdict
 from pretune.report.cells import duration, percent
 from pretune.report.runs import RULED_OUT, STATES, count_states, heading, metric, objective, state_of, tested
-from pretune.report.sheets import Cell, Number, Sheet, is_numbered, signed
+from pretune.report.sheets import Cell, Number, Sheet, signed
 from pretune.store.run import Run, arm_name, ranked, subject
 
 _SPLITS = {"val": "validation", "test": "test"}
@@ -52,21 +50,6 @@ def arms_text(search: Search) -> str:
 
 def arms_caption(search: Search) -> str:
     return f"{arms_text(search)} These scores are of one run in the search."
-
-
-def arm_standings(search: Search, verdict: Verdict) -> list[GroupSummary]:
-    """Return one standing for each value, and then what was not searched. A value's former leaders are left out.
-
-    A best trial that equals the defaults is confirmed by their reruns, so those then stand for its value too.
-    """
-    named = {each.name: each for each in verdict.standings if each.kind == "trial" and not is_numbered(each)}
-    unsearched = [each for each in verdict.standings if each.kind != "trial"]
-    for leader in search.leaders:
-        name = _name(arm_of(leader, search.settings), search)
-        for standing in unsearched:
-            if standing.kind == "defaults" and standing.params == leader.params:
-                named.setdefault(name, replace(standing, name=name))
-    return [*named.values(), *unsearched]
 
 
 def with_budgets(sheet: Sheet, search: Search) -> Sheet:

@@ -3,8 +3,9 @@
 A value that a run lacks is missing. A column has the same type in every
 search, even if all its values are missing. These are the columns.
 
-- `role`, `number`, `state`, `source`, `space`, `epochs`, `prompt` and `error` are as in [a run's JSON](#runresult),
-  except that `state` may also be `running`. `name` is what pretune calls the run, such as `trial 3`.
+- `role`, `number`, `state`, `row`, `source`, `space`, `epochs`, `prompt` and `error` are as in
+  [a run's JSON](#runresult), except that `state` may also be `running`.
+  `name` is what pretune calls the run, such as `trial 3`.
 - `seed` is the seed of its training. `draw` and `shots` are the seed and the size of its draw of images.
 - `objective` is the validation score that it was ranked by. A pruned trial's is from an earlier epoch.
 - `val_base`, `val_new`, `val_h`, `val_all` and `val_balanced` are its validation scores. `test_base`, `test_new`,
@@ -35,6 +36,7 @@ _RUN = {"role": "object", "number": "int64", "name": "object"}
 _RUN_COLUMNS = {
     **_RUN,
     "state": "object",
+    "row": "object",
     "source": "Int64",
     "space": "int64",
     "seed": "uint64",
@@ -62,7 +64,7 @@ def runs_frame(search: Search) -> pandas.DataFrame:
         runs[moment] = pandas.to_datetime(runs[moment], unit="s", utc=True)
     datasets = search.manifest.datasets if search.manifest.datasets[1:] else []
     scores = [
-        _frame([_scores(run.datasets.get(name)) for run in records], dict.fromkeys(_SCORES, "float64")).add_suffix(
+        _frame([_scores(run.results.get(name)) for run in records], dict.fromkeys(_SCORES, "float64")).add_suffix(
             f"_{name}"
         )
         for name in datasets
@@ -90,6 +92,7 @@ def _run_row(run: Run, search: Search) -> _Row:
     draw, prompt = run.drawn, search.folder.prompt_path(run)
     row = _naming(run) | {
         "state": run.state,
+        "row": run.row,
         "source": run.source,
         "space": run.space,
         "seed": run.seed,

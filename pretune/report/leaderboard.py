@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 
 from rich.console import RenderableType
-from rich.table import Table
+from rich.table import Table as Grid
 from rich.text import Text
 
 from pretune.config.space import Space
 from pretune.decision.search import Search
+from pretune.decision.table import Table
 from pretune.decision.verdict import Verdict
 from pretune.report import wording
 from pretune.report.cells import percent
 from pretune.report.evidence import Reruns, arms_caption, arms_sheet
+from pretune.report.paper import differences_table, scores_table, searched_table
 from pretune.report.runs import (
     heading,
     is_edited,
@@ -28,11 +30,16 @@ from pretune.report.wording import SETTLED
 from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5
+_COLUMNS = 6
 _HALVES = (">Test\nBase", ">Test\nNew", ">Test\nH", ">Test\nAll")
 _ALL_CLASSES = (">Test\nbalanced", ">Test\naccuracy")
 
 
 def summary(search: Search) -> Iterator[RenderableType]:
+    if search.settings.rows:
+        yield from paper_tables(Table.of(search))
+        yield _paragraph([*_remarks(search), *wording.stamp(search)])
+        return
     verdict, space = search.verdict, whole_space(search)
     yield terminal_table(datasets_sheet(search.table, space)) if search.table else _leaders(search, space)
     yield _paragraph([*_remarks(search), *wording.stamp(search)])
@@ -54,12 +61,37 @@ def summary(search: Search) -> Iterator[RenderableType]:
     yield _paragraph([*_conclusion(search, verdict), *reruns.findings()])
 
 
-def terminal_table(sheet: Sheet) -> Table:
-    headings = [f">{text}" if sheet.is_numeric(column) else text for column, text in enumerate(sheet.headings)]
-    return table(headings, ([*map(cell_text, row)] for row in sheet.rows))
+def paper_tables(paper: Table) -> Iterator[RenderableType]:
+    """The scores come last, so that they stay on the screen with their differences."""
+    if not paper.lines:
+        return
+    name = paper.main_name
+    for each in filter(
+        None, [searched_table(paper), scores_table(paper), differences_table(paper, name) if name else None]
+    ):
+        for block in each.sheet.blocks(_COLUMNS):
+            yield from (terminal_table(block), Text("\n", end=""))
+        yield Text(printable(each.caption) + "\n")
 
 
-def _narrow_table(sheet: Sheet) -> Table:
+def terminal_table(sheet: Sheet) -> Grid:
+    """A group's heading stands above its first column."""
+    headings = [*sheet.headings]
+    for column, group in enumerate(sheet.groups):
+        is_first = group not in sheet.groups[:column]
+        headings[column] = f"{group * is_first}\n{headings[column]}"
+    grid = table([f">{text}" if sheet.is_numeric(column) else text for column, text in enumerate(headings)])
+    for at, row in enumerate(sheet.rows):
+        grid.add_row(
+            *(
+                Text(printable(cell_text(cell)), "bold" if (at, column) in sheet.bold else "")
+                for column, cell in enumerate(row)
+            )
+        )
+    return grid
+
+
+def _narrow_table(sheet: Sheet) -> Grid:
     """Give each word of a heading a line, so that the table fits 80 columns."""
     return terminal_table(Sheet([text.replace(" ", "\n") for text in sheet.headings], sheet.rows))
 
@@ -82,7 +114,7 @@ def _conclusion(search: Search, verdict: Verdict) -> Iterator[str]:
     yield from wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
 
 
-def _leaders(search: Search, space: Space) -> Table:
+def _leaders(search: Search, space: Space) -> Grid:
     leaders, chosen = ranked(search.runs)[:_LEADERS], search.chosen
     leaders += [chosen] if chosen and chosen not in leaders else []
     val = ">" + heading(search).replace(" ", "\n")
@@ -114,16 +146,18 @@ def _remarks(search: Search) -> Iterator[str]:
     yield f"Trials: {states_text(search)}." + (
         " Every configuration in the space has run." if search.is_exhausted else ""
     )
+    if search.outdated:
+        yield f"Superseded runs, which stay in the folder and are in no table: {len(search.outdated):,}."
     if search.is_settled:
         yield SETTLED
     if is_edited(search):
         yield f"They are from {len(search.manifest.spaces)} versions of the space, which the report lists."
     for role in SEARCH_ROLES:
         for failed in [run for run in _ended(search, role) if state_of(run) == "failed"][:1]:
-            yield f"{_label(failed).capitalize()} failed. {failed.error}"
+            yield f"{failed.row or _label(failed).capitalize()} failed. {failed.error}"
     yield from ruled_out_remarks(search)
     fixed = [f"{name}={brief(value)}" for name, value in search.space.fixed.items() if name != "method"]
-    if fixed and not search.table and len(search.qualities) != 1:
+    if fixed and not search.settings.is_grid and len(search.qualities) != 1:
         yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 

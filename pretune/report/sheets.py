@@ -2,9 +2,12 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby, zip_longest
+from typing import Self
 
 from rich import box
 from rich.table import Table
@@ -14,9 +17,13 @@ from pretune.config.space import Space
 from pretune.decision.groups import Figures, GroupSummary, Spread
 from pretune.decision.verdict import Verdict
 from pretune.report.cells import SCORE_HEADINGS, percent
+from pretune.results import exact
 from pretune.store.run import settings_text
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+TICK = "✓"
+_LATEX_COLUMNS = 12
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
 _LATEX = str.maketrans(
@@ -32,6 +39,7 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        TICK: r"$\surd$",
     }
 )
 
@@ -42,7 +50,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
     for heading in headings:
         numeric = heading.startswith(">")
         grid.add_column(
-            heading.removeprefix(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+            Text("\n".join(map(printable, heading.removeprefix(">").split("\n")))),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
         )
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
@@ -80,6 +91,40 @@ class Sheet:
 
     headings: list[str]
     rows: list[list[Cell]]
+    groups: list[str] = field(default_factory=list)
+    """For each column, the heading above its own, such as its data set. The first columns have an empty one."""
+    bold: frozenset[tuple[int, int]] = frozenset()
+    """The rows and columns of the best figures."""
+    rules: frozenset[int] = frozenset()
+    """The rows that begin a new part of the table."""
+
+    def flat(self) -> Self:
+        """Return it with one line of headings."""
+        headings = [f"{group} {own}".strip() for group, own in zip_longest(self.groups, self.headings, fillvalue="")]
+        return replace(self, headings=headings, groups=[])
+
+    def spans(self) -> list[tuple[str, int]]:
+        """Return each group with its number of columns."""
+        return [(group, len([*columns])) for group, columns in groupby(self.groups)]
+
+    def blocks(self, columns: int) -> list[Self]:
+        """Cut it between its groups into sheets of about so many grouped columns, each with the first columns."""
+        names = [*filter(None, dict.fromkeys(self.groups))]
+        if not names:
+            return [self]
+        parts = math.ceil(len(names) / max(1, columns // max(map(self.groups.count, names))))
+        size = math.ceil(len(names) / parts)
+        return [self._only({"", *names[first : first + size]}) for first in range(0, len(names), size)]
+
+    def _only(self, groups: set[str]) -> Self:
+        kept = [column for column, group in enumerate(self.groups) if group in groups]
+        return replace(
+            self,
+            headings=[self.headings[column] for column in kept],
+            rows=[[row[column] for column in kept] for row in self.rows],
+            groups=[self.groups[column] for column in kept],
+            bold=frozenset((row, kept.index(column)) for row, column in self.bold if column in kept),
+        )
 
     def is_numeric(self, column: int) -> bool:
         return not any(isinstance(row[column], str) for row in self.rows)
@@ -94,8 +139,7 @@ def cell_text(cell: Cell) -> str:
 
 
 def signed(points: float) -> Number:
-    stored = round(points, 2)
-    return Number(stored, f"{stored:+.1f}")
+    return Number(round(points, 2), f"{round(exact(points), 1) + 0.0:+.1f}")
 
 
 def is_numbered(standing: GroupSummary) -> bool:
@@ -146,6 +190,7 @@ def datasets_sheet(standings: list[GroupSummary], space: Space) -> Sheet:
 
 def as_csv(sheet: Sheet) -> str:
     """A column of spreads becomes two: its means and its standard deviations."""
+    sheet = sheet.flat()
     paired = [any(isinstance(row[column], Spread) for row in sheet.rows) for column in range(len(sheet.headings))]
 
     def fields(row: Sequence[Cell]) -> Iterator[str | float | None]:
@@ -169,18 +214,45 @@ def as_csv(sheet: Sheet) -> str:
 
 def as_markdown(sheet: Sheet, notes: Sequence[str] = ()) -> str:
     rule = ["---:" if sheet.is_numeric(column) else "---" for column in range(len(sheet.headings))]
-    rows = [map(_markdown, sheet.headings), rule, *(map(_markdown, row) for row in sheet.rows)]
+    rows = [[*map(_markdown, sheet.flat().headings)], rule, *_body(sheet, _markdown, "**{}**")]
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([*lines, *(["", *map(_markdown, notes)] if notes else []), ""])
 
 
 def as_latex(sheet: Sheet, notes: Sequence[str] = ()) -> str:
-    columns = "".join("r" if sheet.is_numeric(column) else "l" for column in range(len(sheet.headings)))
-    rows: list[Sequence[Cell]] = [sheet.headings, *sheet.rows]
-    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
+    """Many data sets stand in blocks, one below the other, so that the table fits a page's width."""
+    blocks = sheet.blocks(_LATEX_COLUMNS)
+    widest = max(blocks, key=lambda block: len(block.headings))
+    columns = "".join("r" if widest.is_numeric(column) else "l" for column in range(len(widest.headings)))
     comments = [f"% {printable(note)}" for note in (r"Needs \usepackage{booktabs}.", *notes)]
-    table = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([*comments, *table, r"\end{tabular}", ""])
+    lines = [line for block in blocks for line in (r"\midrule", *_latex_block(block))][1:]
+    return "\n".join(
+        [*comments, rf"\begin{{tabular}}{{{columns}}}", r"\toprule", *lines, r"\bottomrule", r"\end{tabular}", ""]
+    )
+
+
+def _latex_block(sheet: Sheet) -> Iterator[str]:
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    if spans := sheet.spans():
+        ends = accumulate(span for _, span in spans)
+        yield line(rf"\multicolumn{{{span}}}{{c}}{{{_latex(group)}}}" for group, span in spans)
+        yield " ".join(
+            rf"\cmidrule(lr){{{end - span + 1}-{end}}}" for (group, span), end in zip(spans, ends, strict=True) if group
+        )
+    yield line(map(_latex, sheet.headings))
+    for at, cells in enumerate(_body(sheet, _latex, r"\textbf{{{}}}")):
+        yield from [r"\midrule"] if not at or at in sheet.rules else []
+        yield line(cells)
+
+
+def _body(sheet: Sheet, spelled: Callable[[Cell], str], bold: str) -> Iterator[list[str]]:
+    for at, row in enumerate(sheet.rows):
+        yield [
+            bold.format(spelled(cell)) if (at, column) in sheet.bold else spelled(cell)
+            for column, cell in enumerate(row)
+        ]
 
 
 def _field(cell: str | float | Number | None) -> str | float | None:
@@ -198,4 +270,4 @@ def _markdown(cell: Cell) -> str:
 def _latex(cell: Cell) -> str:
     if isinstance(cell, str):
         return re.sub("-(?=-)", "-{}", printable(cell).translate(_LATEX))
-    return "--" if cell is None else re.sub("^-", "$-$", cell_text(cell)).replace("±", r"$\pm$")
+    return "--" if cell is None else re.sub("^[-+]", r"$\g<0>$", cell_text(cell)).replace("±", r"$\pm$")

@@ -1,4 +1,4 @@
-"""What `evaluate`, `explain` and `reproduce` print."""
+"""What `evaluate` and `explain` print."""
 
 import heapq
 from collections.abc import Iterator
@@ -9,11 +9,9 @@ from rich.text import Text
 
 from pretune.inference.assessment import Assessment
 from pretune.inference.loaded import Word
-from pretune.published.reproduction import Row
 from pretune.report.cells import UNTRAINED, all_class_text, marked, percent, score_text
-from pretune.report.sheets import Cell, Sheet, printable, table
+from pretune.report.sheets import printable, table
 from pretune.report.wording import interval_text
-from pretune.results import Score
 
 _CONFUSIONS = 10
 
@@ -68,27 +66,3 @@ def word_table(vectors: list[list[Word]]) -> RenderableType:
         for number, words in enumerate(vectors, 1)
     ]
     return table([">Vector", "Nearest words, with their distances"], rows)
-
-
-def reproduction_sheet(rows: list[Row]) -> Sheet:
-    """Group the rows by data set, as papers do, and leave out the columns that have nothing to say."""
-    order = [*dict.fromkeys(row.data for row in rows)]
-    rows = sorted(rows, key=lambda row: order.index(row.data))
-    published = [row.published or Score() for row in rows]
-    has_shots = len({row.shots for row in rows} - {None}) > 1
-    columns: dict[str, list[Cell]] = {
-        "Data": [row.data for row in rows],
-        "Configuration": [row.name for row in rows],
-        "Shots": [row.shots if has_shots else None for row in rows],
-        "Runs": [row.runs for row in rows],
-        "Accuracy": [row.accuracy for row in rows],
-        "Base": [row.base for row in rows],
-        "New": [row.new for row in rows],
-        "H": [row.h for row in rows],
-        "Mean\nof Hs": [row.mean_of_hs for row in rows],
-        "Paper\nBase": [score.base for score in published],
-        "Paper\nNew": [score.new for score in published],
-        "Paper\nH": [score.h for score in published],
-    }
-    kept = {heading: cells for heading, cells in columns.items() if any(cell is not None for cell in cells)}
-    return Sheet([*kept], [[*cells] for cells in zip(*kept.values(), strict=True)])

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 
-from pretune.config.settings import Settings
 from pretune.decision.quality import Estimate, Quality
 from pretune.decision.search import Search
 from pretune.decision.verdict import Rivalry, Verdict
@@ -11,17 +10,23 @@ from pretune.report.cells import SCORE_NAMES, percent
 from pretune.report.sheets import cell_text, signed
 
 
-def selection(settings: Settings) -> str:
+def selection(search: Search) -> str:
+    settings = search.settings
+    rule = f"{settings.validation.statement} (select_on: {settings.select_on})."
+    if settings.rows:
+        return (
+            f"The searched rows were {rule[0].lower()}{rule[1:]}" if search.manifest.searches else "Nothing was chosen."
+        )
     if isinstance(settings.shots, list):
         return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
-    return f"{settings.validation.statement} (select_on: {settings.select_on})."
+    return rule
 
 
 def stamp(search: Search) -> list[str]:
     """Return what must go wherever these results go."""
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
-    return [selection(settings), *objective, *search.precision_remarks, *search.manifest.provenance.remarks()]
+    return [selection(search), *objective, *search.precision_remarks, *search.manifest.provenance.remarks()]
 
 
 def seeds_text(verdict: Verdict) -> str:

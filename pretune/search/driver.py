@@ -17,6 +17,7 @@ from pretune.config.definition import Definition
 from pretune.config.keys import apart_from
 from pretune.config.settings import is_search_only
 from pretune.decision.plan import owed, runs_left
+from pretune.decision.reuse import Donors, Tally, tally_of
 from pretune.decision.search import Search
 from pretune.errors import InputError, cause_of
 from pretune.kinds import spell
@@ -25,7 +26,7 @@ from pretune.observer import Observer
 from pretune.ownership import Receipt
 from pretune.paths import user_path
 from pretune.results import PROMPT_FILE, DivergedError, FullResult
-from pretune.search.opening import admitted, entered, is_winner_damaged
+from pretune.search.opening import admitted, entered, foreseen, is_winner_damaged
 from pretune.search.preparation import Inputs, announce_device
 from pretune.search.queue import SearchQueue
 from pretune.search.views import RunResult, SearchResult
@@ -55,6 +56,7 @@ def search(
     deadline = time.monotonic() + (definition.settings.time_limit or math.inf)
     path = user_path(out or definition.default_folder())
     place = Place.latest(definition.settings, path)
+    place.folder.check_unused()
     definition, is_resumed = admitted(place, definition), bool(place.manifest())
     tracker = _checked_tracker(definition, path, tracking_uri, address, observer)
     inputs = Inputs(definition, observer, place.listings())
@@ -65,22 +67,41 @@ def search(
         inputs.serve(begun)
         workshop = Workshop(inputs, observer, executor or ray, ray if address else None)
         begun = workshop.in_one_precision(begun)
+        donors, tally = _tallied(begun, observer)
+        observer.stage(str(tally))
         workshop.encode(begun.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
         place.save(begun.manifest, begun.listings)
         keepers = [place.storage.send] if place.storage else []
-        queue = SearchQueue(begun, inputs.fill, keepers, [observer.update, tracker.update], observer.note, deadline)
+        watchers = [observer.update, tracker.update]
+        queue = SearchQueue(begun, inputs.fill, keepers, watchers, observer.note, deadline, donors)
         observer.begin(queue.search)
         with tracker.following(lambda: queue.search) as open_mlflow:
             _run(queue, workshop, observer, open_mlflow)
         _note_extent(begun, queue, observer, is_resumed=is_resumed)
         ended = queue.search
-        if runs_left(ended)["trial"] and ended.settings.sampler != "grid" and not queue.sampling.remaining:
+        if runs_left(ended)["trial"] and not ended.settings.is_grid and not queue.sampling.remaining:
             ended = ended.with_manifest(replace(ended.manifest, is_sampler_spent=True))
             place.save(ended.manifest, {})
         if is_winner_damaged(ended):
             raise InputError(f"The winner's prompt in {path} is damaged. The same command trains that run again.")
-    return SearchResult.of(ended, tracker)
+    return SearchResult.of(ended, tracker, tally)
+
+
+def foresee(definition: Definition, out: Path, observer: Observer) -> Tally:
+    """Refuse what `search` would, and count what it would do. This reads the data and the model, and writes nothing."""
+    place = Place.latest(definition.settings, user_path(out), in_storage=False)
+    inputs = Inputs(admitted(place, definition), observer, place.listings())
+    _, begun = foreseen(place, inputs, observer)
+    begun = Workshop(inputs, observer, InProcessExecutor(gpu=False)).in_one_precision(begun)
+    return _tallied(begun, observer)[1]
+
+
+def _tallied(search: Search, observer: Observer) -> tuple[Donors, Tally]:
+    donors = Donors(search)
+    for remark in donors.remarks():
+        observer.note(remark)
+    return donors, tally_of(search, donors)
 
 
 def train(definition: Definition, out: Path | None, tracking_uri: str | None, observer: Observer) -> RunResult:
@@ -138,9 +159,9 @@ def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_re
     if queue.search.is_settled:  # which its summary says
         return
     if not owed(begun):
-        more = "" if settings.sampler == "grid" else f" A larger {extent} extends the search."
+        more = "" if settings.is_grid else f" A larger {extent} extends the search."
         observer.note(f"{begun.folder.path} already holds every trial asked for.{more}")
-    for given in queue.sampling.unrun if is_resumed else ():
+    for given in queue.sampling.unrun if is_resumed and not settings.rows else ():
         observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise {extent}.")
 
 

@@ -4,11 +4,11 @@ When its data has changed, a classifier's search begins a new round beside the e
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 from pretune.config.definition import Definition
 from pretune.config.space import Choice
 from pretune.data.listing import Listing, image_changes
-from pretune.data.sources import dataset_names
 from pretune.decision.groups import seeds_begun
 from pretune.decision.plan import planned_trials
 from pretune.decision.search import Search
@@ -17,7 +17,7 @@ from pretune.features.needs import VARIED
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.search.preparation import Inputs
-from pretune.store.following import own_augment, space_changes, with_implied
+from pretune.store.following import own_augment, space_changes, stored_names, with_implied, with_unstated_basis
 from pretune.store.guarding import check_folder
 from pretune.store.manifest import Manifest
 from pretune.store.remote import Place
@@ -28,53 +28,60 @@ _LEADERS = 3
 
 def admitted(place: Place, definition: Definition) -> Definition:
     """Return the definition to go on with here. Refuse what can be refused before anything slow is loaded."""
-    place.folder.check_unused()
-    names = dataset_names(definition.settings.sources)
     if manifest := place.manifest():
+        definition = replace(definition, stored_names=stored_names(manifest, definition.settings.sources))
         place.folder.check_settings(definition, manifest)
         definition = _continuing(definition, manifest, place.folder.runs())
-    _check_files(place, manifest.datasets if manifest else names)
+    _check_files(place, [*definition.sources])
     if manifest and definition.settings.validation.makes_classifier:  # whose data may have changed
-        _check_files(place.next_round(), names)
+        _check_files(place.next_round(), [*definition.sources])
+    for other in definition.settings.reuse or []:
+        if Path(other) != place.folder.path:
+            Search.open(Path(other))
     return definition
 
 
 def entered(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Search]:
     """Return the round to work in, this or the next, and its search. Only whoever holds the lock may."""
-    current, manifest = _with_manifest(place, inputs, observer)
-    registry, earlier = inputs.definition.registry, place.manifest()
-    manifest = with_implied(manifest, current.folder.runs(manifest), registry)
-    if current is place and earlier and (changes := space_changes(earlier.parameters, manifest.parameters)):
+    folder, definition, new = place.folder, inputs.definition, inputs.manifest()
+    folder.tidy()
+    if place.storage:
+        if not _is_outgrown_by(place, new, inputs):  # whoever is refused must not have displaced the running driver
+            folder.continued(definition, new, place.storage.manifest(), _image_changes(place, new, inputs))
+        if fetched := place.storage.take_over():
+            observer.note(f"{fetched} runs were fetched from {place.storage.place}.")
+    current, search = foreseen(place, inputs, observer)
+    if current is not place and current.storage:
+        current.storage.take_over()
+    return current, _with_winner_reopened(search, observer)
+
+
+def foreseen(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Search]:
+    """Return the same, as far as the folder itself tells it. This writes nothing."""
+    definition, new, earlier = inputs.definition, inputs.manifest(), place.folder.manifest()
+    for name, then in definition.repeated.items():
+        if any(then.get(draw, each) != each for draw, each in new.fingerprints.get(name, {}).items()):
+            observer.note(
+                f"The images of {name} are not those of the search that this repeats, so its scores will differ."
+            )
+    if _is_outgrown_by(place, new, inputs):
+        current, earlier = place.next_round(), None
+        observer.note(
+            f"The data has changed, so round {current.folder.round} begins, with the earlier leaders first. "
+            "Earlier rounds stay in the folder, and their scores are not ranked with the new ones."
+        )
+        manifest = current.folder.continued(definition, _succeeded_by(place, new), None)
+    else:
+        current, manifest = place, place.folder.continued(definition, new, earlier, _image_changes(place, new, inputs))
+    runs, registry = current.folder.runs(manifest), definition.registry
+    manifest = with_implied(with_unstated_basis(manifest, earlier, runs, registry), runs, registry)
+    if earlier and not manifest.rows and (changes := space_changes(earlier.parameters, manifest.parameters)):
         observer.note(
             f"This is version {len(manifest.spaces)} of the space: {'; '.join(changes)}. "
             "Earlier trials stay, inform the sampler, and can still win."
         )
-    listings = dict(zip(manifest.datasets, inputs.first.listings.values(), strict=True))
-    search = _with_winner_reopened(Search.of(current.folder, manifest, registry), observer)
-    return current, search.with_manifest(replace(manifest, planned=planned_trials(search)), listings)
-
-
-def _with_manifest(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Manifest]:
-    folder, definition, new, listings = place.folder, inputs.definition, inputs.manifest(), inputs.first.listings
-    is_outgrown = definition.settings.validation.makes_classifier and _is_outgrown_by(place, new, listings)
-    of_images = _image_changes(place, new, listings)
-    folder.tidy()
-    if place.storage:
-        if not is_outgrown:  # whoever is refused must not have displaced the driver that is running
-            folder.continued(definition, new, place.storage.manifest(), of_images)
-        if fetched := place.storage.take_over():
-            observer.note(f"{fetched} runs were fetched from {place.storage.place}.")
-    if not is_outgrown:
-        return place, folder.continued(definition, new, folder.manifest(), of_images)
-
-    following = place.next_round()
-    if following.storage:
-        following.storage.take_over()
-    observer.note(
-        f"The data has changed, so round {following.folder.round} begins, with the earlier leaders first. "
-        "Earlier rounds stay in the folder, and their scores are not ranked with the new ones."
-    )
-    return following, following.folder.continued(definition, _succeeded_by(place, new), None)
+    search = Search.of(current.folder, manifest, registry)
+    return current, search.with_manifest(replace(manifest, planned=planned_trials(search)), inputs.first.listings)
 
 
 def _check_files(place: Place, datasets: list[str]) -> None:
@@ -83,22 +90,22 @@ def _check_files(place: Place, datasets: list[str]) -> None:
         place.storage.check_replaceable(datasets)
 
 
-def _is_outgrown_by(place: Place, manifest: Manifest, listings: dict[str, Listing]) -> bool:
-    """Tell whether this is the round's data, changed. Data that shares no image with it is other data."""
+def _is_outgrown_by(place: Place, manifest: Manifest, inputs: Inputs) -> bool:
+    """Tell whether this is a classifier's data, changed. Data that shares no image with it is other data."""
     stored = place.manifest()
-    if stored is None or stored.has_data_of(manifest) or len(stored.datasets) != len(listings):
+    if not (stored and inputs.definition.settings.validation.makes_classifier) or stored.has_data_of(manifest):
         return False
     if not {*stored.backbones.values()} & {*manifest.backbones.values()}:
         return False
-    return all(_names(old) & _names(new) for old, new in zip(place.listings(), listings.values(), strict=True))
+    earlier = place.listings()
+    return all(_names(earlier.get(name)) & _names(listing) for name, listing in inputs.first.listings.items())
 
 
-def _image_changes(place: Place, manifest: Manifest, listings: dict[str, Listing]) -> list[str]:
+def _image_changes(place: Place, manifest: Manifest, inputs: Inputs) -> list[str]:
     stored = place.manifest()
-    if stored is None or stored.has_data_of(manifest):
-        return []
-    pairs = zip(place.listings(), listings.values(), strict=False)
-    return [line for old, new in pairs if old for line in image_changes(old, new)]
+    changed = stored.changed_data(manifest) if stored else []
+    old, new = place.listings() if changed else {}, inputs.first.listings
+    return [line for name in changed if name in old and name in new for line in image_changes(old[name], new[name])]
 
 
 def _succeeded_by(place: Place, manifest: Manifest) -> Manifest:
@@ -130,7 +137,9 @@ def _with_winner_reopened(search: Search, observer: Observer) -> Search:
     observer.note(f"The prompt of the winner, {label(winner)}, is damaged or gone, so that run is trained again.")
     begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True)
     search.folder.save(replace(begun, curve=[], results={}))
-    return Search.of(search.folder, search.manifest, search.registry)
+    return search.with_runs(
+        [replace(begun, curve=[], results={}) if run.key == winner.key else run for run in search.runs]
+    )
 
 
 def _continuing(definition: Definition, manifest: Manifest, runs: list[Run]) -> Definition:

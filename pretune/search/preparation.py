@@ -31,8 +31,9 @@ from pretune.features.needs import Needs, Variant
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
 from pretune.features.texts import Described, description_features
-from pretune.model.feasibility import check_configurations, check_shots
+from pretune.model.feasibility import check_configurations, check_shots, check_trainable
 from pretune.observer import Observer
+from pretune.parts.core.bytecode import digest
 from pretune.parts.core.parameter import Params
 from pretune.process import release_freed_memory
 from pretune.results import Provenance
@@ -81,13 +82,12 @@ class VariantInputs:
     def baselines(self) -> list[Params]:
         """Zero-shot with the data's template and with the plain one, then each method's preset if that is a rival."""
         definition = self.definition
-        if not definition.searching:
+        if definition.settings.rows or not definition.searching:
             return []
         templates = dict.fromkeys([definition.space.fixed.get("template", self._template), PLAIN_TEMPLATE])
         untemplated = definition.registry.configure({"method": "zeroshot", **definition.space.first_variant})
         zero_shot = [untemplated | {"template": template} for template in templates]
-        has_presets = definition.settings.sampler != "grid" and not definition.settings.validation.makes_classifier
-        return [*zero_shot, *definition.space.baselines()] if has_presets else zero_shot
+        return [*zero_shot, *definition.space.baselines()] if definition.settings.runs_presets else zero_shot
 
     def fill(self, params: Params, tokenizer: Tokenizer | None = None) -> Params:
         """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
@@ -107,6 +107,9 @@ class VariantInputs:
                 f"image_precision: int8 needs a plain Vision Transformer that it leaves accurate, and "
                 f"{self.backbone.identity.name} has none. Remove that setting."
             )
+        check_trainable(
+            (params for space in self.definition.spaces for params in space.corners()), self.definition.registry
+        )
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 observer.note(warning)
@@ -123,10 +126,6 @@ class VariantInputs:
         settings = replace(self.definition.settings, precision=precisions.text, image_precision=precisions.image)
         self.definition = replace(self.definition, settings=settings)
 
-    def rename(self, names: list[str]) -> None:
-        """Data that has moved keeps the names that its results were stored under."""
-        self._selections = dict(zip(names, self._selections.values(), strict=True))
-
     def findings(self) -> dict[str, Any]:
         """Return what a manifest says of the data and of this machine's libraries."""
         installed = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
@@ -135,8 +134,8 @@ class VariantInputs:
             for name, drawn in self._selections.items()
         }
         return {
-            "datasets": [*self._selections],
             "fingerprints": fingerprints,
+            "traits": {name: _traits(selection) for name, selection in self._first.items()},
             "encoders": {key: encoder.identity.fingerprint for key, encoder in self.further.items()},
             "versions": {"python": platform.python_version(), "pretune": __version__, **installed},
             "provenance": Provenance.of_all([*map(self._provenance, self._first.values())]),
@@ -164,9 +163,9 @@ class VariantInputs:
 
     def _make_room_for_trials(self) -> None:
         """Let go of the towers' packed weights, and of the image tower once every draw is encoded."""
-        image, settings = self.backbone.image, self.definition.settings
+        image = self.backbone.image
         self.towers.release()
-        if self._tasks.keys() >= {*settings.draws, *settings.fresh_draws}:
+        if self._tasks.keys() >= {*self.definition.all_draws}:
             image = ImageTower(torch.nn.Identity(), image.preprocess, None)
         self.backbone = Backbone(self.backbone.identity, replace(self.backbone.text), image)
         gc.collect()
@@ -299,7 +298,8 @@ class VariantInputs:
         """Configurations that stand for all that may run."""
         space = self.definition.space
         confirmed = space.baselines() if self.definition.settings.confirm else []
-        return [*self.baselines, *confirmed, *space.part_by_part(), *self._earlier]
+        searched = (params for each in self.definition.spaces for params in each.part_by_part())
+        return [*self.baselines, *confirmed, *searched, *self._earlier]
 
     @cached_property
     def _epochs(self) -> int:
@@ -314,6 +314,13 @@ class VariantInputs:
     @property
     def _views(self) -> int:
         return self._wanted_views if self.definition.settings.views == "all" else self.definition.settings.views
+
+
+def _traits(selection: Selection) -> dict[str, str]:
+    """Return all that results depend on in some data, besides what its fingerprint covers."""
+    dataset, classes = selection.dataset, selection.classes
+    read = repr((dataset.benchmark, selection.published, selection.pixels, classes.own, classes.base_count))
+    return {"template": dataset.template, "augment": dataset.augment, "read": digest(ascii(read).encode())}
 
 
 def announce_device(settings: Settings, observer: Observer) -> None:
@@ -345,7 +352,7 @@ class _Known:
 class Inputs:
     """Every backbone is checked at the start. Only the first stays in memory, and the others are loaded on demand."""
 
-    def __init__(self, definition: Definition, observer: Observer, listings: Sequence[Listing | None] = ()) -> None:
+    def __init__(self, definition: Definition, observer: Observer, listings: Mapping[str, Listing] = {}) -> None:
         """The `listings` are those of the search that goes on, if any."""
         self._observer, selections = observer, select_all(definition, observer, listings)
         self._known: dict[str, _Known] = {}
@@ -386,26 +393,23 @@ class Inputs:
     def manifest(self) -> Manifest:
         """Return that of a search that would begin now."""
         definition, findings = self.definition, self.first.findings()
-        space, provenance = definition.space, findings.pop("provenance")
+        provenance = findings.pop("provenance")
         is_published = all(name in PUBLISHED_BACKBONES for name in self._known)
         departures = [*dict.fromkeys([*provenance.departures, *self._departures])]
-        has_cells = definition.settings.sampler == "grid" or not definition.searching
         return Manifest.of(
             definition,
+            self.fill,
             baselines=[*map(self.fill, self.first.baselines)],
-            defaults=[*map(self.fill, space.baselines())],
-            cells=[*map(self.fill, space.cells())] if has_cells else [],
             backbones={name: each.fingerprint for name, each in self._known.items()},
             provenance=replace(provenance, published_backbone=is_published, departures=departures),
             **findings,
         )
 
     def serve(self, search: Search) -> None:
-        """Before anything is encoded, take a search's names for the data, and allow for its earlier configurations.
+        """Before anything is encoded, allow for a search's earlier configurations.
 
         Those may have to run again, though an edit may have taken them out of the space.
         """
-        self.first.rename(search.manifest.datasets)
         runs = (run for run in search.runs if run.state == "running" or (run.role, run.state) == ("trial", "complete"))
         self._earlier = [run.params for run in runs if run.space < len(search.manifest.spaces)]
         if self._earlier:

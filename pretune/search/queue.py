@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pretune.decision.budget import FAILURES_TO_GIVE_UP, rung_epochs
 from pretune.decision.plan import Stage, owed
+from pretune.decision.reuse import Donors, Origin, computing_versions
 from pretune.decision.search import Search
 from pretune.features.needs import Variant, without_variant
 from pretune.parts.core.parameter import Params
@@ -37,6 +38,7 @@ class SearchQueue:
         watchers: Sequence[Listener],
         note: Callable[[str], None],
         deadline: float = math.inf,
+        donors: Donors | None = None,
     ) -> None:
         """Each run that ends goes to the folder, and then to the `keepers` in turn.
 
@@ -45,6 +47,7 @@ class SearchQueue:
         self._search, self._settings, self._folder, self._fill = search, search.settings, search.folder, fill
         self._keepers, self._watchers, self._note, self._deadline = keepers, watchers, note, deadline
         self._runs: dict[RunKey, Run] = {run.key: search.folder.rewound(run) for run in search.runs}
+        self._donors, self._versions = donors, computing_versions()
         self._stage = Stage("", [], [])
         self._waiting = deque[Run]()
         self._number = 0
@@ -65,15 +68,20 @@ class SearchQueue:
     def sampling(self) -> "Sampling":
         from pretune.search.sampling import Sampling  # which imports Optuna, as one training need not
 
-        return Sampling(self._search.space, self._settings, self.search.runs, self._search.manifest.leaders)
+        search, manifest = self.search, self._search.manifest
+        mended = [run.params for run in search.outdated if run.role == "trial" and manifest.changed_code(run)]
+        return Sampling(search.space, self._settings, search.runs, [*manifest.leaders, *mended], manifest.searches)
 
     def stages(self) -> Iterator[Stage]:
         """Begin each stage that is owed, once the one before is done. None comes twice, so this always ends."""
         begun: set[str] = set()
+        for run, origins in [*self._donors.candidates()] if self._donors else ():
+            self._take(run, origins)
         while self._may_start and (stage := next((each for each in owed(self.search) if each.name not in begun), None)):
             begun.add(stage.name)
-            self._stage, self._waiting = stage, deque(run for run in stage.runs if run.role not in WITHOUT_TRAINER)
-            yield stage
+            left = [run for run in stage.runs if not self._is_taken_whole(run)]
+            self._stage, self._waiting = stage, deque(run for run in left if run.role not in WITHOUT_TRAINER)
+            yield replace(stage, runs=left)
 
     @property
     def has_more(self) -> bool:
@@ -92,6 +100,11 @@ class SearchQueue:
         return [*dict.fromkeys(Variant.of(run.params) for run in self._waiting)] if self._may_start else []
 
     def most_at_once(self, cards: int = 0) -> int:
+        if self._stage.role == "candidate":
+            searches = len(self._search.manifest.searches)
+            return self._settings.concurrency or max(cards, searches * self._settings.trials_at_once())
+        if self._settings.rows:
+            return self._settings.concurrency or len(self._waiting)
         has_trials = self._stage.proposes or any(run.role == "trial" for run in self._waiting)
         return self._settings.trials_at_once(cards) if has_trials else self._settings.concurrency or len(self._waiting)
 
@@ -106,6 +119,7 @@ class SearchQueue:
         self._folder.save(run)
         self._runs[run.key] = run
         self._tell(run)
+        trained_on = (name for name in self._search.manifest.datasets_of(run) if name not in run.taken)
         return Assignment(
             run.key,
             without_variant(run.params),
@@ -117,6 +131,8 @@ class SearchQueue:
             shares=self._shares(run),
             variant=Variant.of(run.params),
             max_gflops=self._settings.max_gflops,
+            by_data={name: without_variant(run.params_on(name)) for name in trained_on},
+            skips_folds=run.skips_folds,
         )
 
     def compute(self, run: Run, results_of: Callable[[], Mapping[str, FullResult]]) -> None:
@@ -151,8 +167,11 @@ class SearchQueue:
         if report.error:
             self._finish(replace(run, error=report.error, failure=report.failure), "failed", {})
         elif report.results:
-            stopped_early = run.epochs < run.params.get("epochs", 0)
-            self._finish(run, "pruned" if stopped_early else "complete", report.results)
+            results = {name: replace(each, made_with=self._versions) for name, each in report.results.items()}
+            if run.taken:
+                self._take(run, self._origins(run), results)
+            else:
+                self._finish(run, "pruned" if run.epochs < run.length else "complete", results)
 
     def lose(self, assignment: Assignment, failure: RunFailure) -> None:
         """Let the run go on from its checkpoint, or else fail it."""
@@ -169,11 +188,41 @@ class SearchQueue:
         self._note(f"{label(run)} goes on from epoch {run.epochs}. {failure.text}")
 
     def _begun(self, run: Run) -> Run:
-        """One that was interrupted keeps its start and its version of the space."""
+        """One that was interrupted keeps its start and its version of the space.
+
+        It keeps its curve too, unless it now has other data sets to train on than its checkpoint has.
+        """
         manifest = self._search.manifest
         run = self._runs.get(run.key) or replace(run, space=len(manifest.spaces))
-        basis = manifest.basis_of(run, self._search.registry)
-        return replace(run, started=run.started or time.time(), curve=[*run.curve], basis=basis)
+        basis, taken = manifest.basis_of(run, self._search.registry), [*self._origins(run)]
+        curve = [*run.curve] if taken == run.taken else []
+        return replace(run, started=run.started or time.time(), curve=curve, basis=basis, taken=taken)
+
+    def _origins(self, run: Run) -> dict[str, Origin]:
+        return self._donors.origins(run) if self._donors else {}
+
+    def _is_taken_whole(self, run: Run) -> bool:
+        origins = self._origins(run)
+        if len(origins) < len(self._search.manifest.datasets_of(run)):
+            return False
+        self._take(run, origins)
+        return True
+
+    def _take(self, run: Run, origins: Mapping[str, Origin], trained: Mapping[str, FullResult] = {}) -> None:
+        """End a run with others' results. A curve is a mean over the data sets, so only a whole run's is kept."""
+        found = {name: origin.result() for name, origin in origins.items()} | dict(trained)
+        results = {name: found[name] for name in self._search.manifest.datasets_of(run)}
+        run, theirs = replace(self._begun(run), taken=[*origins]), next(iter(origins.values())).run
+        self._folder.save(replace(run, curve=[]))  # first, so that a kill never leaves files without a record
+        if all(origin.run is theirs for origin in origins.values()) and len(theirs.results) == len(origins) == len(
+            results
+        ):
+            self._finish(replace(run, curve=theirs.curve, seconds=theirs.seconds), theirs.state, results)
+        else:
+            mean = mean_result([*results.values()])
+            self._finish(
+                replace(run, curve=[EpochScore(run.length, None, mean.val, mean.objective)]), "complete", results
+            )
 
     def _finish(self, run: Run, state: State, results: Mapping[str, FullResult]) -> None:
         run = replace(run)  # so that it counts as running until it is saved
@@ -194,7 +243,9 @@ class SearchQueue:
     def _shares(self, run: Run) -> bool:
         """What must repeat exactly runs alone, unless the user says otherwise. So does a run that has broken off."""
         wanted = self._settings.lets_share(is_sampled=run.proposer is not None)
-        return wanted and run.key not in self._broken_off and self._search.registry.can_share(run.params)
+        return (
+            wanted and run.key not in self._broken_off and all(map(self._search.registry.can_share, run.configurations))
+        )
 
     @property
     def _may_start(self) -> bool:
@@ -205,15 +256,30 @@ class SearchQueue:
 
     def _free_number(self) -> int:
         outdated = {run.key for run in self._search.outdated}
-        keys = (("trial", number) for number in count(self._number))
+        keys = ((self._stage.role, number) for number in count(self._number))
         _, self._number = next(key for key in keys if key not in self._runs and key not in outdated)
         return self._number
 
     def _propose(self) -> None:
         number = self._free_number()
-        if proposal := self.sampling.propose(number):
+        if self._stage.role == "candidate":
+            self._propose_candidate(number)
+        elif proposal := self.sampling.propose(number):
             (params, proposer), draw = proposal, self._settings.draws[0]
             seed = derive_seed(self._settings.seed, number)
             run = Run("trial", number, self._fill(params), seed, proposer, shots=draw.shots, draw=draw.seed)
             self._waiting.append(run)
             self.sampling.hear(run)
+
+    def _propose_candidate(self, number: int) -> None:
+        if not (proposal := self.sampling.propose_candidate(number)):
+            return
+        (params, proposer, arm, turn), manifest, seed = proposal, self._search.manifest, self._settings.seed
+        row, search = next((row, each) for row in manifest.rows for each in row.searches if each.arm == arm)
+        by_data = search.by_data(params, manifest.datasets, self._search.registry)
+        run = Run(
+            "candidate", number, self._fill(params), derive_seed(seed, turn), proposer, shots=search.shots, draw=seed
+        )
+        filled = {name: self._fill(each) for name, each in by_data.items()}
+        self._waiting.append(replace(run, row=row.name, by_data=filled, arm=search.arm, only=search.only))
+        self.sampling.hear(self._waiting[-1])

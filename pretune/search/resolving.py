@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from pretune.config.definition import Definition
 from pretune.config.keys import keyed
 from pretune.config.request import Request, Stored
 from pretune.config.settings import SETTINGS
+from pretune.decision.plan import planned_trials
+from pretune.decision.reuse import Donors, Tally, tally_of
+from pretune.decision.search import Search
 from pretune.errors import InputError, bullets, some
 from pretune.kinds import spell
 from pretune.parts.core.identities import PASSED, in_words, owners
 from pretune.parts.core.part import Part
 from pretune.paths import user_path
 from pretune.store.folder import MANIFEST_FILE, SearchFolder
-from pretune.store.following import unrecorded_code
+from pretune.store.following import stored_names, unrecorded_code
 from pretune.store.manifest import Manifest
 from pretune.store.remote import Place
 from pretune.version import __version__
@@ -34,10 +38,13 @@ def resolve(
     """Return the definition and its folder.
 
     Without a `space`, the overrides change the definition that `out` holds. They do so too if an earlier release began
-    that search, since the shipped files and the defaults may have changed under the command.
+    that search, since the shipped files and the defaults may have changed under the command. A `space`
+    that is a search's folder gives that search's definition.
     """
     if space is None and out is None:
         raise InputError("Give a search file with --space, or the folder of a search to go on with, with --out.")
+    if space is not None and (original := SearchFolder.latest(user_path(space)).manifest()):
+        return _repeating(user_path(space), original, Request(None, overrides, parts=parts), out)
     request = Request(space, overrides, parts=parts)
     manifest = SearchFolder.latest(user_path(out)).manifest() if out else None
     definition = _on(request, out, manifest) if out and manifest else request.resolved()
@@ -48,6 +55,32 @@ def resolve(
     if space is None and not manifest:
         raise InputError(f"{out} holds no search to go on with. To begin one there, give a search file with --space.")
     return definition, out
+
+
+def _repeating(folder: Path, original: Manifest, request: Request, out: Path | None) -> tuple[Definition, Path]:
+    """Return a search's definition with the code and the precisions that it had, and without its other folders."""
+    if out is None or user_path(out) == folder:
+        raise InputError(
+            f"{folder} is a search. To repeat it, name a new --out. To go on with it, give it as --out alone."
+        )
+    _check_parts(request, folder, original)
+    precisions = {"precision": original.provenance.precision, "image_precision": original.provenance.image_precision}
+    settings = original.settings | precisions | dict.fromkeys(["reuse", "storage", "time_limit"])
+    stored = replace(original, settings=settings).definition()
+    definition = request.resolved(Stored(stored, str(folder / MANIFEST_FILE), original.plugin_copies, is_repeated=True))
+    if names := [plugin.name for plugin in definition.registry.plugins]:
+        definition = definition.noting([f"This runs the plugins of {folder}: {some(names)}."], warns=False)
+    names_there = stored_names(original, definition.settings.sources)
+    return replace(definition, stored_names=names_there, repeated=original.fingerprints), out
+
+
+def fresh_tally(definition: Definition, out: Path) -> Tally:
+    """Count what a new search would do, without its data or its model."""
+    manifest = Manifest.of(definition)
+    manifest = replace(manifest, baselines=manifest.defaults if definition.settings.runs_presets else [])
+    search = Search(SearchFolder(out), manifest, [], registry=definition.registry)
+    search = search.with_manifest(replace(manifest, planned=planned_trials(search)))
+    return tally_of(search, Donors(search))
 
 
 def _on(request: Request, out: Path, manifest: Manifest) -> Definition:

@@ -15,6 +15,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from pretune.config.rows import RowSearch
 from pretune.config.settings import Settings
 from pretune.config.space import ALIKE_WITHIN, Choice, Dimension, Space
 from pretune.decision.budget import Arm, Budget, arm_of, rung_objectives
@@ -78,15 +79,19 @@ class Study:
             if run.state != "running":
                 self.tell(run)
 
-    def ask(self, number: int) -> tuple[Params, Proposer] | None:
-        """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left."""
-        if enqueued := self._next_enqueued(number):
+    def ask(self, number: int, turn: int | None = None) -> tuple[Params, Proposer] | None:
+        """Propose a configuration that has not been seen, and say who did. Return `None` if there is none left.
+
+        Its random numbers come from its `turn`, which by default is its number.
+        """
+        turn = number if turn is None else turn
+        if enqueued := self._next_enqueued(turn):
             self._reopen(number, enqueued, was_enqueued=True)
             return enqueued, "enqueue"
         by_tpe = self._settings.sampler == "tpe" and self._ended >= startup_trials(self._trials)
-        params = self._best_candidate(number, by_tpe)
+        params = self._best_candidate(turn, by_tpe)
         proposer: Proposer = "tpe" if by_tpe and params else "random"
-        params = params or self._any_unseen(number)
+        params = params or self._any_unseen(turn)
         if params is None:
             return None
         self._reopen(number, params)
@@ -250,18 +255,25 @@ class Asha:
 class Sampling:
     """Gives the next trial to the arm that has had least. It hears of every run as it starts, trains and ends."""
 
-    def __init__(self, space: Space, settings: Settings, runs: list[Run], leaders: Sequence[Params] = ()) -> None:
-        """An earlier round's `leaders` go first, and then what the settings enqueue."""
-        self._settings, self._budget = settings, Budget(settings, space, runs)
+    def __init__(
+        self,
+        space: Space,
+        settings: Settings,
+        runs: list[Run],
+        leaders: Sequence[Params] = (),
+        searches: Sequence[RowSearch] = (),
+    ) -> None:
+        """The `leaders` go first, and then what the settings enqueue. A row begins with its method's values."""
+        self._settings, self._budget = settings, Budget(settings, space, runs, searches)
         self._studies: dict[Arm, Study] = {}
         searched = [{name: each[name] for name in space.searched if name in each} for each in leaders]
         enqueued = [*searched, *(settings.enqueue or [])]
-        for arm, own in self._budget.spaces.items() if settings.sampler != "grid" else ():
-            fitting = [given for given in enqueued if _fits(given, own)]
+        for arm, own in self._budget.spaces.items() if searches or not settings.is_grid else ():
+            fitting = [given for given in (_usual_values(own) if searches else enqueued) if _fits(given, own)]
             self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, self._budget.quota)
         self._exhausted: set[Arm] = set()
         self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
-        for arm in {arm_of(run, settings) for run in runs if run.role == "trial"}:
+        for arm in {arm_of(run, settings) for run in runs if run.role == self._budget.role}:
             self._rungs[arm] = Asha(settings, self._budget.trials_of(arm))
         for run in runs:
             if run.role == "baseline":
@@ -288,16 +300,25 @@ class Sampling:
             self._exhausted.add(arm)
         return None
 
+    def propose_candidate(self, number: int) -> tuple[Params, Proposer, Arm, int] | None:
+        """Also return its arm and its turn there, so that no other row has a say in what a row tries."""
+        for arm in self._open_arms:
+            turn = len(self._budget.trials_of(arm))
+            if proposal := self._studies[arm].ask(number, turn):
+                return *proposal, arm, turn
+            self._exhausted.add(arm)
+        return None
+
     def passes(self, trial: Run, rung: int, objective: float) -> bool:
         return self._rungs[arm_of(trial, self._settings)].passes(trial.number, rung, objective) or trial.is_retrained
 
     def hear(self, run: Run) -> None:
         self._budget.count(run)
         arm = arm_of(run, self._settings)
-        if (run.role, run.state) == ("trial", "failed"):
+        if (run.role, run.state) == (self._budget.role, "failed"):
             self._rungs[arm].forget(run.number)
         study = self._studies.get(arm)
-        if study and run.role == "trial" and run.state != "running":
+        if study and run.role == self._budget.role and run.state != "running":
             study.tell(run)
         elif study and run.role == "baseline" and run.result and run.params["method"] != "zeroshot":
             study.learn_from(run)
@@ -311,6 +332,16 @@ class Sampling:
     def _turn(self, arm: Arm) -> tuple[bool, float, int]:
         """Failing may take no time, so the number of trials breaks ties."""
         return not self._studies[arm].enqueued, self._budget.spent(arm), len(self._budget.trials_of(arm))
+
+
+def _usual_values(space: Space) -> list[Params]:
+    """Return those of each method's own values that lie in the space."""
+    presets = space.baselines()
+    inside = [
+        {name: each[name] for name in space.searched if each.get(name) is not None and space.holds(name, each[name])}
+        for each in presets
+    ]
+    return [*filter(None, inside)]
 
 
 def _fits(given: Params, space: Space) -> bool:

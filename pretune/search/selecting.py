@@ -1,8 +1,7 @@
 """The images that some settings select, and all that is wrong with them. Importing this imports no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, repeat
 from pathlib import Path
 
 from pretune.config.definition import Definition
@@ -23,7 +22,7 @@ from pretune.data.selection import (
     training_errors,
     training_warnings,
 )
-from pretune.data.sources import DIGITS, dataset_names, load_dataset
+from pretune.data.sources import DIGITS, load_dataset
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.observer import Observer
@@ -31,16 +30,16 @@ from pretune.store.manifest import draw_key, joined
 
 
 def select_all(
-    definition: Definition, observer: Observer, earlier: Sequence[Listing | None] = (), draws: Sequence[Draw] = ()
+    definition: Definition, observer: Observer, earlier: Mapping[str, Listing] = {}, draws: Sequence[Draw] = ()
 ) -> dict[str, dict[Draw, Selection]]:
     """Return some draws, or else all that may be needed, of every data set, by name, or refuse them all.
 
     A search that goes on gives its `earlier` listing of each, so that no image changes sides or brightness.
     """
     settings = definition.settings
-    draws, selections = [*draws] or [*settings.draws, *settings.fresh_draws], {}
-    listings = chain(earlier, repeat(None))
-    for name, source, listing in zip(dataset_names(settings.sources), settings.sources, listings, strict=False):
+    draws, selections = [*draws] or definition.all_draws, {}
+    for name, source in definition.sources.items():
+        listing = earlier.get(name)
         prefix = f"{name}: " if settings.sources[1:] else ""
         try:
             found = dict(zip(draws, _checked_draws(definition, source, draws, observer, listing), strict=True))
@@ -68,8 +67,9 @@ def drawn_again(search: Search, dataset: str, source: str, draws: Sequence[Draw]
     # Without a fingerprint of its own, it is known only together with the others.
     names, known = ([dataset], own) if own.keys() >= {*keys} else (manifest.datasets, manifest.draws)
     settings = replace(search.settings, data=[places[name] for name in names])
-    definition = replace(search.definition, settings=settings, descriptions=None)
-    found = [*select_all(definition, Observer(), [*map(search.listings.get, names)], draws).values()]
+    stored_names = {places[name]: name for name in names}
+    definition = replace(search.definition, settings=settings, descriptions=None, stored_names=stored_names)
+    found = [*select_all(definition, Observer(), search.listings, draws).values()]
     fingerprints = [joined([drawn[draw].fingerprint() for drawn in found]) for draw in checked]
     return [*found[names.index(dataset)].values()] if checked and fingerprints == [*map(known.get, keys)] else []
 

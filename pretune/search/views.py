@@ -11,10 +11,11 @@ from pretune.decision.forecast import seconds_left
 from pretune.decision.groups import GroupSummary
 from pretune.decision.plan import owed, runs_left
 from pretune.decision.quality import Quality
+from pretune.decision.reuse import Tally
 from pretune.decision.search import Search
 from pretune.decision.verdict import Verdict
 from pretune.parts.core.parameter import Params
-from pretune.results import Balanced, Cost, Provenance, Score
+from pretune.results import Balanced, Cost, Provenance, Score, without_tie_break
 from pretune.store.folder import SearchFolder
 from pretune.store.guarding import is_in_use
 from pretune.store.run import SEARCH_ROLES, Run, fitted, label
@@ -39,6 +40,8 @@ class DatasetResult:
     """The path of its prompt file for that data set."""
     run_id: str | None
     """The id of this part of the run in MLflow."""
+    params: Params
+    """Its configuration there, which in a row may differ by data set."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class RunResult:
     """One run that has ended, of any role."""
 
     role: str
-    """One of `trial`, `baseline`, `confirmation`, `refit`, `probe` and `train`."""
+    """One of `trial`, `baseline`, `candidate`, `confirmation`, `refit`, `probe` and `train`."""
     number: int
     """Its number. Each role counts from 0."""
     state: str
@@ -95,13 +98,20 @@ class RunResult:
     """Its own training time, with its part of any shared pass. It is `null` if it was not timed, as a probe is not."""
     space: int
     """The version of the search's space under which it started, counted from 1."""
+    row: str | None
+    """The name of the row that it is a cell or a candidate of."""
 
     @classmethod
     def of(cls, run: Run, folder: SearchFolder, run_id: Callable[[Run, str | None], str | None]) -> Self:
         result = run.result
         parts = {
             name: DatasetResult(
-                each.val, each.test, each.balanced, _text(folder.prompt_path(run, name)), run_id(run, name)
+                each.val,
+                each.test,
+                each.balanced,
+                _text(folder.prompt_path(run, name)),
+                run_id(run, name),
+                run.params_on(name),
             )
             for name, each in run.datasets.items()
         }
@@ -129,6 +139,7 @@ class RunResult:
             result.chosen if result else {},
             round(run.seconds, 2) or None,
             run.space,
+            run.row,
         )
 
 
@@ -163,7 +174,7 @@ class SearchResult:
     probes: list[RunResult]
     """The linear probes that were fitted for comparison."""
     table: list[GroupSummary]
-    """For a grid, each configuration's scores over its seeds."""
+    """For rows or a grid, each configuration's scores over its seeds."""
     provenance: Provenance
     """The conditions behind the results. Unlike a run's, they name no `device`."""
     exhausted: bool
@@ -176,9 +187,13 @@ class SearchResult:
     """
     classifier: Quality | None
     """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
+    candidates: list[RunResult]
+    """The runs of the rows' searches. The best of each is then trained on every seed, as trials."""
+    tally: Tally
+    """What this command found to keep, to redo and to train."""
 
     @classmethod
-    def of(cls, search: Search, tracker: "BufferedTracker") -> Self:
+    def of(cls, search: Search, tracker: "BufferedTracker", tally: Tally) -> Self:
         def trial(run: Run) -> RunResult:
             return RunResult.of(run, search.folder, tracker.run_id_of)
 
@@ -210,6 +225,8 @@ class SearchResult:
             finished=not owed(search),
             round=search.manifest.round,
             classifier=qualities[0] if len(qualities) == 1 else None,
+            candidates=ended("candidate"),
+            tally=tally,
         )
 
 
@@ -310,4 +327,5 @@ def is_starting(path: Path) -> bool:
 def latest_objective(run: Run) -> float | None:
     if run.result:
         return run.result.validated
-    return next((round(point.objective, 2) for point in reversed(run.curve) if point.objective is not None), None)
+    scores = (without_tie_break(point.objective, point.val) for point in run.curve if point.objective is not None)
+    return [None, *scores][-1]

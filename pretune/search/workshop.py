@@ -38,8 +38,8 @@ class Workshop:
 
     def in_one_precision(self, search: Search) -> Search:
         """Hold the whole search to one precision, since scores in another would not compare."""
-        first, provenance = self._first, search.manifest.provenance
-        earlier = provenance.precision or next((run.precision for run in search.runs if run.precision), None)
+        first, provenance, runs = self._first, search.manifest.provenance, [*search.runs, *search.outdated]
+        earlier = provenance.precision or next((run.precision for run in runs if run.precision), None)
         own = (self._extractors_of(first) if self._cluster and not earlier else first).compute
         text = earlier or own.precision
         if text != first.compute.precision and not self._cluster:
@@ -47,16 +47,16 @@ class Workshop:
                 f"This search has runs in {text}, and goes on in it so that they compare. That may be slower "
                 f"here than {first.compute.precision}, in which a search with another --out would run."
             )
-        if search.runs and not earlier and not search.settings.precision:
+        if runs and not earlier and not search.settings.precision:
             self._observer.note(
                 f"This search's earlier runs do not name their precision, and any further ones are in {text}. "
                 "If only some of them had a GPU, they do not compare exactly."
             )
         fastest = INT8 if own.device == "cpu" and self._inputs.is_faster_in_int8 else own.precisions.image
-        image = provenance.image_precision or (text if earlier or search.runs else fastest)
+        image = provenance.image_precision or (text if earlier or runs else fastest)
         first.fix_precisions(Precisions(text, image))
         self._extractors.clear()  # which have no workers yet, and would compute as they chose
-        if search.runs:
+        if runs:
             return search
         provenance = replace(provenance, precision=text, image_precision=image)
         return search.with_manifest(replace(search.manifest, provenance=provenance))

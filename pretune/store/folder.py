@@ -1,14 +1,14 @@
-"""The search folder holds everything about a search. No record in it holds a path, so it can be moved.
+"""The search folder holds everything about a search. It names your files by relative paths, so it can be moved.
 
 | Path | What it holds |
 | --- | --- |
 | `search.json` | The definition, with copies of its plugins and descriptions, and fingerprints of all that it met. |
 | `data/NAME.json` | A data set's classes, its test and any cross-validated images, and their groups. |
 | `trials/0000/` | The files of one trial, which the next table lists. |
-| `baselines/`, `confirmations/`, `refits/`, `probes/` | The other runs, each in a folder like a trial's. |
+| `baselines/`, `candidates/`, `confirmations/`, `refits/`, `probes/` | The other runs, each kept like a trial. |
 | `rounds/0002/` | All of the above, for each later round of a classifier. |
 | `mlflow.db`, `mlflow-artifacts/` | MLflow's store, which can be rebuilt from the records. |
-| `report/`, `export/` | What `pretune report` and `pretune export` wrote. |
+| `report/`, `export/`, `cells/` | What `pretune report` and `pretune export` wrote. |
 | `ray.log` | Ray's log, with the tracebacks of failed runs. |
 
 | A run's file | What it holds |
@@ -25,7 +25,7 @@ and one prompt straight into its folder. The JSON files have `format_version` 3.
 as they are read, and reading rewrites nothing.
 
 A run's `basis` has the fingerprints of its data, its weights and its plugins, and its precisions. It counts only while
-`search.json` has the same.
+`search.json` has the same. Otherwise it is superseded, and stays in the folder.
 
 `train`, `report` and `export` each list what they wrote in a hidden file, such as `.pretune-report.json`. It has the
 path and the SHA-256 of each file, and only those files are replaced the next time.
@@ -57,6 +57,7 @@ from pretune.paths import partials_in, write_atomically
 from pretune.results import PROMPT_FILE, FullResult, Predictions
 from pretune.store.following import changed_content, changed_settings, continuation
 from pretune.store.manifest import Manifest
+from pretune.store.places import note_place, with_absolute_paths, with_relative_paths
 from pretune.store.run import SEARCH_ROLES, Run
 
 MANIFEST_FILE = "search.json"
@@ -99,7 +100,9 @@ class SearchFolder:
 
     def manifest(self) -> Manifest | None:
         file = self.round_path / MANIFEST_FILE
-        return parse_manifest(_content(file), str(file), self._preset_runs) if file.exists() else None
+        if not file.exists():
+            return None
+        return with_absolute_paths(parse_manifest(_content(file), str(file), self._preset_runs), self.path)
 
     def runs(self, manifest: Manifest | None = None) -> list[Run]:
         """Return them by role and number, as a manifest has them. By default that is the folder's own."""
@@ -138,6 +141,13 @@ class SearchFolder:
                 return Predictions(arrays["predicted"].astype(np.int64), None, arrays["confidence"], arrays["of_label"])
         except (OSError, ValueError, EOFError, TypeError, KeyError, zipfile.BadZipFile) as error:
             raise _damaged(str(file), error) from error
+
+    def full_result(self, run: Run, dataset: str) -> FullResult:
+        """Return a trained run's result with its files, as training left it."""
+        result, folder = run.results[dataset], self.folder_of(run, dataset)
+        held_out = self.held_out(run, dataset) if result.fitted_images else None
+        prompt, tested = _content(folder / PROMPT_FILE), self.predictions(run, dataset)
+        return FullResult(**vars(result), prompt=prompt, tested=tested, held_out=held_out)
 
     def save(self, run: Run, results: Mapping[str, FullResult] = {}) -> None:
         """Write the record last, so that a finished one has all its files."""
@@ -193,7 +203,9 @@ class SearchFolder:
         for dataset, listing in listings.items():
             # Not through pydantic, which refuses the file names that are not UTF-8.
             write_atomically(self.listing_path(dataset), json.dumps(asdict(listing)).encode())
-        write_atomically(self.round_path / MANIFEST_FILE, _MANIFEST.dump_json(manifest, indent=1))
+        portable = with_relative_paths(manifest, self.path)
+        write_atomically(self.round_path / MANIFEST_FILE, _MANIFEST.dump_json(portable, indent=1))
+        note_place(manifest, self.path)
 
     def continued(
         self, definition: Definition, new: Manifest, stored: Manifest | None, of_images: Sequence[str] = ()

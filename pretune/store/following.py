@@ -1,4 +1,4 @@
-"""Which definitions may follow one another in a folder: any edit of the space, and none that spoils a comparison."""
+"""Which definitions may follow one another in a folder: an edited space, mended code, and a grid with more cells."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,13 @@ from typing import Any
 from pretune.config.definition import Definition
 from pretune.config.keys import keyed
 from pretune.config.settings import SETTINGS
-from pretune.data.sources import DIGITS
+from pretune.data.sources import DIGITS, dataset_names
 from pretune.errors import some
 from pretune.features.needs import VARIED
 from pretune.parts.core.bytecode import Digests
-from pretune.parts.core.identities import changed_pieces, in_words, named_pieces, owners, used_by
-from pretune.parts.core.registry import Registry
-from pretune.store.manifest import Implied, Manifest
+from pretune.parts.core.identities import changed_pieces, in_words, owners, used_by
+from pretune.parts.core.registry import Registry, without_idle_switches
+from pretune.store.manifest import CODE, Implied, Manifest, draw_key
 from pretune.store.run import Run
 
 _BY_CONTENT = (
@@ -27,34 +27,59 @@ _BY_CONTENT = (
     "columns.split",
     "columns.group",
 )
+_OF_THE_CELLS = ("seeds", "shots", "seed")
+_OF_THE_SAMPLER = ("sampler", "asha", "asha.first_rung", "asha.reduction")
+_KEEP_EARLIER = "To add to the grid, list the earlier ones too"
 _LIST_BOTH = "To search over both, list them in brackets"
+
+
+def stored_names(stored: Manifest, sources: list[str]) -> dict[str, str]:
+    """Return the name in the folder of each source. A data set is known by its place, its name, or else its position.
+
+    Its content is compared later. One that the folder has never had gets a name that no other has had.
+    """
+    by_place, own = stored.definition().stored_names, dict(zip(sources, dataset_names(sources), strict=True))
+    names = {source: by_place[source] for source in sources if source in by_place}
+    known = [*dict.fromkeys([*stored.datasets, *stored.fingerprints])]
+    names |= {
+        source: name for source, name in own.items() if source not in names and name in {*known} - {*names.values()}
+    }
+    unnamed = [source for source in sources if source not in names]
+    gone = [name for name in stored.datasets if name not in names.values()]
+    if len(unnamed) == len(gone):
+        return names | dict(zip(unnamed, gone, strict=True))
+    return names | dict(zip(unnamed, dataset_names([*known, *unnamed])[len(known) :], strict=True))
 
 
 def changed_settings(definition: Definition, stored: Manifest) -> Iterator[str]:
     """Yield the differences that are refused. Data and backbones may have moved, and are judged by content."""
-    yield from _changed_code(definition.registry.digests(), stored)
+    settings, earlier = definition.settings, stored.definition().settings
+    grows = settings.can_grow and earlier.can_grow
     # The words for a classifier's classes are part of the data's content, and grow with it.
-    is_classifier = stored.definition().settings.validation.makes_classifier
-    by_content = {*_BY_CONTENT, "plugins", *(["class_names"] if is_classifier else [])}
-    before, now = stored.shaping_settings | keyed(stored.parameters), definition.identity()
-    for key in now.keys() & SETTINGS.keys() - by_content:
-        old, new = before[key], now[key]
+    free = {*_BY_CONTENT, "plugins", *(["class_names"] if earlier.validation.makes_classifier else [])}
+    if grows and any(
+        draw_key(draw) in stored.draws for draw in settings.draws
+    ):  # which shows that the data is the same
+        free |= {*_OF_THE_CELLS}
+    if grows and (settings.rows or earlier.rows):  # whose searches are known by these
+        free |= {*_OF_THE_SAMPLER}
+    if settings.is_grid != earlier.is_grid and settings.sampler == earlier.sampler:
+        yield "rows: " + ("it had none" if settings.rows else "it had some, and now has none")
+    now, had = {*definition.sources}, {*stored.datasets}
+    if now != had and not (grows and now & had):
+        remedy = _KEEP_EARLIER if grows else "Only rows and a grid can take more data sets, or fewer"
+        yield f"data: was {some(stored.datasets)}, is now {some([*definition.sources])}. {remedy}"
+    before, given = stored.shaping_settings | keyed(stored.parameters), definition.identity()
+    for key in given.keys() & SETTINGS.keys() - free:
+        old, new = before[key], given[key]
         if old == new:
             continue
         is_searched = key == "augment" and (isinstance(old, list) or isinstance(new, list))
         if is_searched and all(each or own_augment(before["data"]) for each in (old, new)):
             continue
         remedy = f". {_LIST_BOTH}" if key == "augment" and not is_searched else ""
+        remedy = f". {_KEEP_EARLIER}" if grows and key in ("seeds", "shots") else remedy
         yield f"{key}: was {json.dumps(old)}, is now {json.dumps(new)}{remedy}"
-
-
-def _changed_code(digests: Digests, stored: Manifest) -> Iterator[str]:
-    """Plugins and classes may be added, since the earlier runs had their parts off."""
-    for owner in owners(stored.code):
-        if owner not in digests:
-            yield f"plugins: was run with {in_words(owner)}, which is no longer given"
-        elif pieces := changed_pieces(owner, stored.code, digests, is_whole=stored.is_code_whole):
-            yield f"plugins: was run with other code for {in_words(owner)}. What has changed: {named_pieces(pieces)}"
 
 
 def unrecorded_code(digests: Digests, stored: Manifest) -> Iterator[str]:
@@ -63,7 +88,7 @@ def unrecorded_code(digests: Digests, stored: Manifest) -> Iterator[str]:
         if used := used_by(owner, digests):
             yield (
                 f"An earlier release began this search, and did not record the code that {in_words(owner)} uses: "
-                f"{some(used)}. From now on a change to it is refused. If it has changed already, the earlier results "
+                f"{some(used)}. From now on a change to it is noticed. If it has changed already, the earlier results "
                 "are stale, so start again with a new --out."
             )
 
@@ -71,19 +96,21 @@ def unrecorded_code(digests: Digests, stored: Manifest) -> Iterator[str]:
 def changed_content(new: Manifest, stored: Manifest, of_images: Sequence[str]) -> Iterator[str]:
     """`of_images` says what is known of any change to the data."""
 
-    def change(key: str) -> str:
-        now, then = new.settings[key], stored.settings[key]
+    def change(key: str, now: str, then: str) -> str:
         return f"{key}: the content of {now} is not what it was " + (f"in {then}" if now != then else "at the start")
 
-    if not stored.has_data_of(new):
-        yield change("data")
-        yield from (f"data: {line}" for line in of_images)
+    places, earlier = new.definition().sources, stored.definition().sources
+    for name in stored.changed_data(new):
+        place = places.get(name, name)
+        is_other = earlier.get(name, place) != place and new.definition().settings.can_grow
+        yield change("data", place, earlier.get(name, place)) + (f". {_KEEP_EARLIER}" if is_other else "")
+    yield from (f"data: {line}" for line in of_images)
     weights = stored.encoders
     if "backbone" in stored.parameters | new.parameters:
         weights = stored.backbones | weights
     elif stored.backbone_fingerprint != new.backbone_fingerprint:
-        is_renamed = stored.settings["backbone"] != new.settings["backbone"]
-        yield change("backbone") + (f". {_LIST_BOTH}" if is_renamed else "")
+        now, then = new.settings["backbone"], stored.settings["backbone"]
+        yield change("backbone", now, then) + (f". {_LIST_BOTH}" if now != then else "")
     for name, fingerprint in weights.items():
         if (new.backbones | new.encoders).get(name, fingerprint) != fingerprint:
             key = "encoders" if name in stored.encoders else "backbone"
@@ -96,40 +123,69 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
     is_published = stored.provenance.published_backbone and new.provenance.published_backbone
     departures = [*dict.fromkeys([*stored.provenance.departures, *new.provenance.departures])]
     provenance = replace(stored.provenance, published_backbone=is_published, departures=departures)
-    # Data that has moved keeps the names that its results were stored under.
-    by_name = zip(stored.datasets, new.fingerprints.values(), strict=True)
+    has_other_data = {*new.datasets} != {*stored.datasets}
+    if has_other_data or new.rows:
+        precisions = stored.provenance.precision, stored.provenance.image_precision
+        provenance = replace(new.provenance, precision=precisions[0], image_precision=precisions[1])
+    unverified = {} if has_other_data else stored.joint_fingerprints
+    fingerprints = {name: stored.fingerprints.get(name, {}) | own for name, own in new.fingerprints.items()}
     return replace(
         new,
         search_id=stored.search_id,
         begun_by=stored.begun_by,
-        spaces=[*stored.spaces, *(new.spaces if is_edited else [])],
+        spaces=new.spaces if new.rows and is_edited else [*stored.spaces, *(new.spaces if is_edited else [])],
         leaders=stored.leaders,
         unvaried=_formerly_fixed(stored, new) | stored.unvaried,
         implied=stored.implied,
         unstated_basis=stored.unstated_basis,
-        datasets=stored.datasets,
-        fingerprints={name: stored.fingerprints.get(name, {}) | own for name, own in by_name},
-        joint_fingerprints={draw: each for draw, each in stored.joint_fingerprints.items() if draw not in new.draws},
+        unstated_code=stored.unstated_code,
+        fingerprints=stored.fingerprints | fingerprints,
+        traits=stored.traits | new.traits,
+        joint_fingerprints={draw: each for draw, each in unverified.items() if draw not in new.draws},
         backbones=stored.backbones | new.backbones,
         encoders=stored.encoders | new.encoders,
         versions=stored.versions,
-        provenance=provenance if is_edited else stored.provenance,
+        provenance=provenance if is_edited or has_other_data or new.rows else stored.provenance,
         redrawn=stored.redrawn if new.redrawn is None else new.redrawn,
         round=stored.round,
     )
 
 
 def with_implied(manifest: Manifest, runs: list[Run], registry: Registry) -> Manifest:
-    """Record what some runs lack: their basis, or newer parameters, whose default is to do without them."""
+    """Record the newer parameters that some runs lack, whose default is to do without them."""
     implied = [*manifest.implied]
-    for run in (manifest.completed(run) for run in runs if run.role != "probe"):
-        complete = registry.configure(run.params)
-        for name in (name for name in complete if name not in run.params):
+    counted = (manifest.completed(run) for run in runs if run.role != "probe" and not manifest.changed_code(run))
+    for params in (params for run in counted for params in (run.params, *run.by_data.values())):
+        complete = registry.configure(params)
+        for name in (name for name in complete if name not in params):
             when = {each: complete.get(each) for each in ("method", *registry.parameters[name].when.reads)}
             if (found := Implied(name, complete[name], when)) not in implied:
                 implied.append(found)
-    basis = {} if all(run.basis for run in runs) else manifest.unstated_basis or manifest.facts
-    return replace(manifest, implied=implied, unstated_basis=basis)
+    return replace(manifest, implied=implied)
+
+
+def with_unstated_basis(manifest: Manifest, stored: Manifest | None, runs: list[Run], registry: Registry) -> Manifest:
+    """Record what the runs that name no basis depend on, when a search first meets them."""
+    unstated = [run for run in runs if not run.basis]
+    if not (stored and unstated) or manifest.unstated_basis:
+        return manifest
+    others = (CODE, *(f"data/{name}/" for name in manifest.datasets if name not in stored.datasets))
+    basis = {key: value for key, value in manifest.facts.items() if not key.startswith(others)}
+    now = registry.digests(as_text=not stored.is_code_whole)
+    kept = [
+        owner
+        for owner in owners(stored.code)
+        if owner in now and not changed_pieces(owner, stored.code, now, is_whole=stored.is_code_whole)
+    ]
+
+    def code_of(run: Run) -> dict[str, str]:
+        """One that had a part which is gone may have used any code that has changed."""
+        is_known = run.role == "probe" or registry.knows(without_idle_switches(run.params))
+        used = registry.owners_in(run.params) if is_known else {*owners(stored.code)} - {*kept}
+        return {CODE + owner: manifest.facts[CODE + owner] if owner in kept else "unknown" for owner in sorted(used)}
+
+    code = {f"{run.role}/{run.number}": used for run in unstated if (used := code_of(run))}
+    return replace(manifest, unstated_basis=basis, unstated_code=code)
 
 
 def space_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -3,11 +3,13 @@
 import hashlib
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 from pretune.config.definition import Definition, Descriptions
+from pretune.config.rows import Row, RowSearch
 from pretune.config.settings import DEFAULTS, SETTINGS, Settings
 from pretune.config.space import Space
 from pretune.data.draw import Draw
@@ -16,10 +18,13 @@ from pretune.migrate import FORMAT_VERSION
 from pretune.parts.core.identities import digest_of, owners
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
-from pretune.parts.core.registry import BUILT_IN, Registry
+from pretune.parts.core.registry import BUILT_IN, Registry, without_idle_switches
 from pretune.results import Provenance
 from pretune.store.run import Run
 from pretune.version import __version__
+
+CODE = "code/"
+"""How the key of a fact about a plugin or a passed class begins."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,10 @@ class Manifest:
     """Each method's preset, under the latest version's fixed values."""
     cells: list[Params] = field(default_factory=list)
     """A grid's configurations."""
+    rows: list[Row] = field(default_factory=list)
+    """A table's rows, each with its configurations or its searches."""
+    own_parameters: list[str] | None = None
+    """Those of the user's parts, if they are known."""
     planned: int = 0
     """The number of trials that there will be in the end, those of earlier versions of the space included."""
     is_sampler_spent: bool = False
@@ -86,10 +95,14 @@ class Manifest:
     """The other parameters that some runs' records lack."""
     unstated_basis: dict[str, str] = field(default_factory=dict)
     """What the runs that name no basis are taken to depend on: all that the search had when it first met them."""
+    unstated_code: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Apart from that, the code that each of them used, by `role/number`."""
     datasets: list[str]
     """The names that the data sets' results are stored under."""
     fingerprints: dict[str, dict[str, str]]
     """By data set, a hash of its images in each draw that was ever planned, by `shots/seed`."""
+    traits: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By data set, its own `template` and `augment`, and a hash of how it is `read`."""
     joint_fingerprints: dict[str, str] = field(default_factory=dict)
     """One hash over all the data sets, for each draw in which their own are not known until the search is resumed."""
     backbones: dict[str, str]
@@ -108,9 +121,17 @@ class Manifest:
     """The version of this format."""
 
     @classmethod
-    def of(cls, definition: Definition, **found: Any) -> Self:
+    def of(cls, definition: Definition, fill: Callable[[Params], Params] = dict, **found: Any) -> Self:
         """Return that of a new search, with what was `found` in preparing it."""
         registry, descriptions = definition.registry, definition.descriptions
+        settings, space, datasets = definition.settings, definition.space, [*definition.sources]
+        has_cells = settings.sampler == "grid" or not definition.searching
+        unfound: dict[str, Any] = {
+            "datasets": datasets,
+            "fingerprints": {},
+            "backbones": {},
+            "provenance": Provenance(),
+        }
         return cls(
             search_id=uuid.uuid4().hex,
             name=definition.name,
@@ -120,14 +141,28 @@ class Manifest:
             code=registry.digests(),
             descriptions=descriptions.sentences if descriptions else None,
             descriptions_digest=descriptions.digest if descriptions else None,
-            **found,
+            defaults=[] if settings.rows else [*map(fill, space.baselines())],
+            cells=[*map(fill, space.cells())] if has_cells else [],
+            rows=[row.planned(settings, datasets, registry, fill) for row in definition.rows],
+            own_parameters=[name for name in registry.parameters if name not in BUILT_IN.parameters],
+            **unfound | found,
         )
 
     def definition(self, registry: Registry = BUILT_IN) -> Definition:
         """This runs no plugin, so its space knows the parameters of none unless their registry is given."""
         descriptions = Descriptions(self.descriptions) if self.descriptions else None
         space = Space.of_document(self.parameters, registry)
-        return Definition(self.name, Settings.of_keys(self.settings), space, descriptions=descriptions)
+        names = dict(zip(self._settings.sources, self.datasets, strict=False))
+        return Definition(self.name, self._settings, space, descriptions=descriptions, stored_names=names)
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings.of_keys(self.settings)
+
+    @property
+    def searches(self) -> list[RowSearch]:
+        """Rows with equal values share one."""
+        return [*{each.arm: each for row in self.rows for each in row.searches}.values()]
 
     @property
     def plugin_copies(self) -> list[Plugin]:
@@ -144,6 +179,13 @@ class Manifest:
         return {name for version in self.spaces for name in version.parameters}
 
     @property
+    def given(self) -> list[str]:
+        """The parameters that any version of the space or any row has, apart from the method."""
+        maps = [version.parameters for version in self.spaces]
+        maps += [values for row in self.rows for values in (row.parameters, *row.data.values())]
+        return [name for name in dict.fromkeys(name for each in maps for name in each) if name != "method"]
+
+    @property
     def shaping_settings(self) -> dict[str, Any]:
         """Those that shape the results and are no choice, with digests in place of the user's files."""
         settings = DEFAULTS | self.settings | {"plugins": self.code or None, "descriptions": self.descriptions_digest}
@@ -153,7 +195,8 @@ class Manifest:
     @property
     def draws(self) -> dict[str, str]:
         """The fingerprint of all the data in each draw."""
-        known = self.fingerprints.get(self.datasets[0], {})
+        each = [self.fingerprints.get(name, {}) for name in self.datasets]
+        known = [draw for draw in each[0] if all(draw in own for own in each)]
         own = {draw: joined([self.fingerprints[name][draw] for name in self.datasets]) for draw in known}
         return own | self.joint_fingerprints
 
@@ -174,31 +217,58 @@ class Manifest:
             **{f"backbone/{name}": each for name, each in self.backbones.items()},
             **{f"encoder/{key}": each for key, each in self.encoders.items()},
             **{f"precision/{tower}": each for tower, each in precisions.items() if each},
-            **{f"code/{owner}": digest_of(owner, self.code) for owner in owners(self.code)},
+            **{CODE + owner: digest_of(owner, self.code) for owner in owners(self.code)},
         }
 
     def basis_of(self, run: Run, registry: Registry) -> dict[str, str]:
+        owners = {owner for params in run.configurations for owner in registry.owners_in(params)}
         keys = [
-            *(f"data/{name}/{draw_key(run.drawn)}" for name in self.datasets),
+            *(f"data/{name}/{draw_key(run.drawn)}" for name in self.datasets_of(run)),
             f"backbone/{run.params.get('backbone', self.settings['backbone'])}",
             *(f"encoder/{key}" for key in self.encoders),
             "precision/text",
             "precision/image",
-            *(f"code/{owner}" for owner in sorted(registry.owners_in(run.params))),
+            *(CODE + owner for owner in sorted(owners)),
         ]
         return {key: self.facts[key] for key in keys if key in self.facts}
 
+    def stated_basis(self, run: Run) -> dict[str, str]:
+        """Return that of a run as it is stored. One that has not begun has none."""
+        if run.basis or not run.started:
+            return run.basis
+        return self.unstated_basis | self.unstated_code.get(f"{run.role}/{run.number}", {})
+
+    def datasets_of(self, run: Run) -> list[str]:
+        """Return those that a run has had, or is to have."""
+        named = dict.fromkeys(key.split("/")[1] for key in self.stated_basis(run) if key.startswith("data/"))
+        return [*(run.results or named)] or ([run.only] if run.only else self.datasets)
+
+    def changed_code(self, run: Run) -> list[str]:
+        """Return the plugins and the passed classes that a run used, and that are now otherwise or gone."""
+        used = {key: value for key, value in self.stated_basis(run).items() if key.startswith(CODE)}
+        return [key.removeprefix(CODE) for key, value in used.items() if self.facts.get(key) != value]
+
     def counts(self, run: Run) -> bool:
-        """Tell whether all that a run depends on is still as it was, and whether it has had every data set."""
-        is_whole = not run.results or run.results.keys() >= {*self.datasets}
-        basis = run.basis or self.unstated_basis
-        return is_whole and all(self.facts.get(key, value) == value for key, value in basis.items())
+        """Tell whether all that a run depends on is still as it was, and whether its data is what is asked for."""
+        wanted, settings = {*self.datasets} & {run.only} if run.only else {*self.datasets}, self._settings
+        if {*self.datasets_of(run)} != wanted or self.changed_code(run):
+            return False
+        if settings.can_grow and run.role == "trial" and run.drawn not in settings.draws:
+            return False
+        if settings.can_grow and run.role == "probe" and all(draw.shots != run.shots for draw in settings.draws):
+            return False
+        return all(self.facts.get(key, value) == value for key, value in self.stated_basis(run).items())
 
     def completed(self, run: Run) -> Run:
         """Give a run the parameters that came after it, and its backbone the name that those weights have now."""
         if run.role == "probe":
             return run
-        params = self.unvaried | run.params
+        by_data = {name: self._completed(params) for name, params in run.by_data.items()}
+        return replace(run, params=self._completed(run.params), by_data=by_data)
+
+    def _completed(self, stored: Params) -> Params:
+        """It loses the switches of parts that it did without, and that are gone."""
+        params = self.unvaried | stored
         for each in self.implied:
             if all(params.get(name) == value for name, value in each.when.items()):
                 params.setdefault(each.name, each.value)
@@ -206,7 +276,10 @@ class Manifest:
         if "backbone" in params and params["backbone"] not in listed:
             names = {self.backbones.get(name): name for name in listed}
             params["backbone"] = names.get(self.backbones.get(params["backbone"], ""), params["backbone"])
-        return replace(run, params=params)
+        if self.own_parameters is None:
+            return params
+        kept = {*without_idle_switches(params), *self.own_parameters}
+        return {name: value for name, value in params.items() if name in kept}
 
     def is_superseded(self, run: Run) -> bool:
         """Tell whether this is a run of a method's defaults that an edit has since changed or removed."""
@@ -219,9 +292,21 @@ class Manifest:
         return self.search_id == other.search_id and len(self.spaces) < len(other.spaces)
 
     def has_data_of(self, other: Self) -> bool:
-        ours, theirs = self.draws, other.draws
-        shared = ours.keys() & theirs.keys()
-        return bool(shared) and all(ours[draw] == theirs[draw] for draw in shared)
+        shares_a_draw = bool(self.draws.keys() & other.draws.keys())
+        return shares_a_draw and {*self.datasets} == {*other.datasets} and not self.changed_data(other)
+
+    def changed_data(self, other: Self) -> list[str]:
+        """Return the data sets that both know, and that are not the same. Those with one hash count together."""
+        for draw in self.joint_fingerprints.keys() & other.draws.keys():
+            theirs = [other.fingerprints.get(name, {}).get(draw, "") for name in self.datasets]
+            if self.joint_fingerprints[draw] not in (joined(theirs), other.joint_fingerprints.get(draw)):
+                return self.datasets
+
+        def differs(name: str) -> bool:
+            theirs = other.fingerprints.get(name, {})
+            return any(theirs.get(draw, each) != each for draw, each in self.fingerprints.get(name, {}).items())
+
+        return [*filter(differs, other.datasets)]
 
 
 def draw_key(draw: Draw) -> str:

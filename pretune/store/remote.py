@@ -26,6 +26,7 @@ from pretune.store.folder import (
     parse_run,
 )
 from pretune.store.manifest import Manifest
+from pretune.store.places import with_absolute_paths
 from pretune.store.run import Run
 
 _DRIVER_FILE = "driver"
@@ -49,7 +50,9 @@ class Storage:
     def manifest(self) -> Manifest | None:
         with self._reaching(InputError):
             content = self._read(MANIFEST_FILE)
-        return None if content is None else parse_manifest(content, f"{self.place}/{MANIFEST_FILE}")
+        if content is None:
+            return None
+        return with_absolute_paths(parse_manifest(content, f"{self.place}/{MANIFEST_FILE}"), self._folder.path)
 
     def listing(self, dataset: str) -> Listing | None:
         name = self._name(self._folder.listing_path(dataset))
@@ -195,9 +198,11 @@ class Place:
         ours, theirs = self.folder.manifest(), self.storage.manifest() if self.storage else None
         return theirs if theirs and (not ours or ours.is_behind(theirs)) else ours
 
-    def listings(self) -> list[Listing | None]:
+    def listings(self) -> dict[str, Listing]:
+        """Return those of every data set that the search has had."""
         manifest = self.manifest()
-        return [*map(self._listing, manifest.datasets)] if manifest else []
+        names = dict.fromkeys([*manifest.datasets, *manifest.fingerprints]) if manifest else {}
+        return {name: listing for name in names if (listing := self._listing(name))}
 
     def save(self, manifest: Manifest, listings: Mapping[str, Listing]) -> None:
         self.folder.save_manifest(manifest, listings)

@@ -16,7 +16,7 @@ from pretune.results import EpochScore, Failure, FullResult, Result, mean_result
 PROBE: Params = {"method": "linear_probe"}
 OWN_TEMPLATE = "each data set's own"
 
-Role = Literal["baseline", "probe", "trial", "refit", "confirmation", "train"]
+Role = Literal["baseline", "probe", "candidate", "trial", "refit", "confirmation", "train"]
 SEARCH_ROLES: list[Role] = [role for role in get_args(Role) if role != "train"]
 Proposer = Literal["random", "tpe", "enqueue"]
 State = Literal["running", "complete", "pruned", "failed"]
@@ -53,6 +53,18 @@ class Run:
     """The version of the space under which it first started."""
     is_retrained: bool = False
     """Whether it had won, and lost its prompt. No rung stops it the second time."""
+    row: str | None = None
+    """The name of the row that it is a cell or a candidate of."""
+    by_data: dict[str, Params] = field(default_factory=dict)
+    """Its configuration on each data set, if that is not `params` on all of them."""
+    arm: str | None = None
+    """Of a candidate, the search that proposed it."""
+    only: str | None = None
+    """The one data set that this search is for, if it is not for all."""
+    skips_folds: bool = False
+    """Whether it does without any folds of the classes, since they would choose nothing."""
+    taken: list[str] = field(default_factory=list)
+    """The data sets whose results come from equal runs, and which it does not train on."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -62,6 +74,18 @@ class Run:
     @property
     def drawn(self) -> Draw:
         return Draw(self.shots, self.draw)
+
+    def params_on(self, dataset: str) -> Params:
+        return self.by_data.get(dataset, self.params)
+
+    @property
+    def configurations(self) -> list[Params]:
+        return [*self.by_data.values()] or [self.params]
+
+    @property
+    def length(self) -> int:
+        """The epochs that it is to run."""
+        return max(int(params.get("epochs", 0)) for params in self.configurations)
 
     @property
     def source(self) -> int | None:
@@ -114,9 +138,9 @@ def ended_trials(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.role == "trial" and run.state != "running"]
 
 
-def ranked(runs: Iterable[Run]) -> list[Run]:
+def ranked(runs: Iterable[Run], role: Role = "trial") -> list[Run]:
     """Return the complete trials, the best on validation images first. A pruned trial is never among them."""
-    complete = (run for run in runs if (run.role, run.state) == ("trial", "complete") and run.results)
+    complete = (run for run in runs if (run.role, run.state) == (role, "complete") and run.results)
     return sorted(complete, key=lambda run: (-fmean(each.objective for each in run.results.values()), run.number))
 
 
@@ -132,6 +156,8 @@ def subject(run: Run) -> str:
     """Name the configuration that this is a run of."""
     if run.role == "probe":
         return "linear probe"
+    if run.row:
+        return f"candidate {run.number} for {run.row}" if run.role == "candidate" else run.row
     if run.role == "trial" or run.source is not None:
         return f"trial {run.number if run.role == 'trial' else run.source}"
     if run.params["method"] == "zeroshot":
@@ -150,7 +176,8 @@ def label(run: Run) -> str:
         return f"{subject(run)}, seed {run.seed}"
     if run.role == "refit":
         return f"refit of {subject(run)}"
-    return "zero-shot" if run.role != "trial" and run.params["method"] == "zeroshot" else subject(run)
+    is_zero_shot = run.role not in ("trial", "candidate") and run.params["method"] == "zeroshot"
+    return "zero-shot" if is_zero_shot else subject(run)
 
 
 def settings_text(params: Params, names: Iterable[str]) -> str:

@@ -1,7 +1,8 @@
 """Each run of a search is a child of the search's parent run.
 
-Its `pretune.role` is `trial`, `baseline`, `confirmation`, `refit` or `probe`, and `pretune.number` counts the runs of
-that role. `pretune.search` is its search's id, and `pretune.objective` is that search's objective. `pretune.space` is
+Its `pretune.role` is `trial`, `baseline`, `candidate`, `confirmation`, `refit` or `probe`, and `pretune.number` counts
+the runs of that role. `pretune.row` names its row, and `pretune.superseded` says whether the tables leave it out.
+ `pretune.search` is its search's id, and `pretune.objective` is that search's objective. `pretune.space` is
 the version of the space under which it started. The run with the best prompt has the tag `pretune.is_winner`.
 
 Its parameters are those of its configuration, with its number of `shots` and the seed of its `draw`. MLflow's charts
@@ -45,6 +46,7 @@ from pretune.tracking.store import Store
 if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun
 
+SUPERSEDED_TAG, ROW_TAG = "pretune.superseded", "pretune.row"
 _WINNER_TAG = "pretune.is_winner"
 _WINNER_MARK = "★ winner: "
 
@@ -130,6 +132,11 @@ class Child:
         with self._unless_deleted():
             self._log({}, params, {name: value for name, value in tags.items() if name not in self.tags})
 
+    def retag(self, tags: Mapping[str, str]) -> None:
+        if not self.is_deleted and not tags.items() <= self.tags.items():
+            with self._unless_deleted():
+                self._log({}, {}, tags)
+
     def mark(self, *, is_winner: bool) -> None:
         """Keep any name that the user has given it."""
         if self.is_deleted or is_winner == (_WINNER_TAG in self.tags):
@@ -184,7 +191,7 @@ def contents_of(
     tags = tags_of(shown) | search_tags(search, run)
     tags |= {PARENT_TAG: parent_id, "pretune.number": str(run.number), "pretune.state": state}
     if dataset:
-        params["data"] = dataset
+        params |= params_of(shown) | {"data": dataset}
         tags |= {"pretune.role": "dataset", "pretune.part_of": run.role, "pretune.dataset": dataset}
     name = _name(search, run, dataset, state)
     return Contents(shown, name, params, tags, search.folder.prompt_path(run, dataset))
@@ -202,20 +209,22 @@ def search_tags(search: Search, run: Run) -> dict[str, str]:
         "pretune.select_on": search.settings.select_on,
         "pretune.objective": search.settings.objective,
         "pretune.space": str(run.space),
+        SUPERSEDED_TAG: "false",
+        **({ROW_TAG: run.row} if run.row else {}),
     }
 
 
 def _part(run: Run, dataset: str) -> Run:
     result = run.datasets[dataset]
     curve = [EpochScore(run.epochs, None, result.val, result.objective)]
-    return replace(run, results={dataset: result}, curve=curve, seconds=0)
+    return replace(run, params=run.params_on(dataset), results={dataset: result}, curve=curve, seconds=0)
 
 
 def _name(search: Search, run: Run, dataset: str | None, state: str) -> str:
     parts = [label(run), f"on {dataset}" if dataset else ""]
     if state in ("pruned", "interrupted"):  # the UI draws a stopped run like a failed one
         parts.append(f"({state})")
-    if run.role == "trial" or run.params["method"] == "zeroshot":
+    if not run.row and (run.role == "trial" or run.params["method"] == "zeroshot"):
         parts.append(settings_text(run.params, search.space.searched))
     if run.role in ("trial", "probe") and isinstance(search.settings.shots, list):
         parts.append(f"shots={run.shots}")

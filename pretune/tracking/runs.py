@@ -17,7 +17,7 @@
 Every run, a parent too, has the tag `pretune.select_on`. All but failed and unfinished children also have the other
 fields of their [provenance](#provenance): `pretune.published_split`, `pretune.published_backbone`,
 `pretune.skipped_images`, `pretune.precision`, `pretune.image_precision`, and any `pretune.revisions`,
-`pretune.protocol` and `pretune.departures`. A child or a single run also has `pretune.device`.
+`pretune.taken_from`, `pretune.protocol` and `pretune.departures`. A child or a single run also has `pretune.device`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -167,7 +167,7 @@ def _balanced(result: Result) -> dict[str, float]:
 
 def _provenance_tags(provenance: Provenance) -> dict[str, str]:
     known = {name: value for name, value in asdict(provenance).items() if value not in (None, [], {})}
-    return {f"pretune.{name}": spell(value) for name, value in known.items()}
+    return {f"pretune.{name}": spell(value)[:_LONGEST_PARAM] for name, value in known.items()}
 
 
 def log_batch(

@@ -16,7 +16,7 @@ from pretune.errors import cause_of
 from pretune.observer import Observer
 from pretune.process import deferred_interrupts
 from pretune.store.run import Role, Run, ranked
-from pretune.tracking.contents import Child, child_params, contents_of, search_tags
+from pretune.tracking.contents import ROW_TAG, SUPERSEDED_TAG, Child, child_params, contents_of, search_tags
 from pretune.tracking.parent import Parent
 from pretune.tracking.runs import PARENT_TAG, abandon, find_runs
 from pretune.tracking.store import OutageError, Store, connect, shown_uri, usable, without_password
@@ -54,6 +54,7 @@ class SearchTracker:
         self._last_news = 0.0
         self._find_children()
         self._abandon_replaced(search.runs)
+        self._mark_superseded(search)
 
     def run_id_of(self, run: Run, dataset: str | None = None) -> str | None:
         child = self._children.get(_key(run, dataset))
@@ -82,6 +83,7 @@ class SearchTracker:
             elif run is winner or not all(child.is_whole for child in children):
                 self.log(run)
         self._abandon_twins()
+        self._mark_superseded(search)
         winner_id = self.run_id_of(winner) if winner else None
         for child in self._children.values():
             child.mark(is_winner=child.run_id == winner_id)
@@ -127,6 +129,13 @@ class SearchTracker:
             child = self._children.pop(key)
             if not child.is_deleted:
                 abandon(self.store, child.run_id)
+
+    def _mark_superseded(self, search: Search) -> None:
+        """They stay in MLflow, as they do in the folder. A row may also have got another name."""
+        for runs, mark in ((search.runs, "false"), (search.outdated, "true")):
+            for run in runs:
+                for child in filter(None, map(self._children.get, _keys(run))):
+                    child.retag({SUPERSEDED_TAG: mark} | ({ROW_TAG: run.row} if run.row else {}))
 
     def _abandon_twins(self) -> None:
         """A request that timed out and was sent again may have made a run twice."""

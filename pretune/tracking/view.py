@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pretune.decision.search import Search
+from pretune.tracking.contents import SUPERSEDED_TAG
 from pretune.tracking.runs import PARENT_TAG
 from pretune.tracking.store import Store
 
@@ -41,7 +42,8 @@ class View:
             name += f", space {versions}"
         halves = ["val/base", "val/new", "val/h"] if search.validates_new else []
         axes = [*(half for half in halves if half != ranked_by), ranked_by]  # the last gives the lines their colour
-        rows = _rows(f"tags.`{PARENT_TAG}` = '{parent_id}'", ranked_by)
+        counted = f" AND tags.`{SUPERSEDED_TAG}` = 'false'" if search.outdated else ""
+        rows = _rows(f"tags.`{PARENT_TAG}` = '{parent_id}'{counted}", ranked_by)
         return cls(name, rows, _columns(columns) | _charts(params, axes))
 
     @classmethod

@@ -93,6 +93,9 @@ class Assignment:
     variant: Variant = UNVARIED
     max_gflops: float | None = None
     """It fails before any training if an image would take more."""
+    by_data: Mapping[str, Params] | None = None
+    """The data sets to train on, each with its configuration. By default they are all, with `params`."""
+    skips_folds: bool = False
     patience: float = 1.0
     """A worker stands idle while the queue hears its news, so what needs no answer is gathered for so many seconds."""
 

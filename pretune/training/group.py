@@ -30,21 +30,23 @@ class TrainerGroup:
         *,
         fold_seed: int | None = None,
         whole: bool = True,
+        by_data: Mapping[str, Params] = {},
     ) -> None:
         """With a `fold_seed`, folds give the validation scores: folds of pooled images, or else of the classes.
 
         After folds of the classes, test scores and the prompt come from one more training on them all, if `whole`.
-        If not, there are no test scores, and the prompt is the first fold's.
+        If not, there are no test scores, and the prompt is the first fold's. A data set with a configuration of its own
+        may have fewer epochs, and then waits for the others.
         """
         self._members: dict[str, _Trainers | CrossValidation] = {}
         for name, task in tasks.items():
-            filled = registry.fill(params, tower.tokenizer, task.template)
+            filled = registry.fill(by_data.get(name, params), tower.tokenizer, task.template)
             trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
             if fold_seed is not None and task.validation.folds == "images":
                 self._members[name] = CrossValidation(trainer_on, task, fold_seed)
             else:
                 self._members[name] = _Trainers(trainer_on, task, fold_seed, whole=whole)
-        self._lead = self._trainers[0]
+        self._lead = max(self._trainers, key=lambda trainer: trainer.epochs)
         self._latest: dict[str, EpochScore] = {}
 
     @property

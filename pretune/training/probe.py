@@ -10,7 +10,7 @@ from torch import Tensor
 from pretune.backbone.compute import Compute
 from pretune.features.logistic import fit_logistic, with_ones
 from pretune.model.prompt import Prompt
-from pretune.results import Balanced, FullResult, Predictions, objective, score
+from pretune.results import Balanced, FullResult, Predictions, Rounded, objective, score
 from pretune.training.evaluator import evaluate_half
 from pretune.training.execution import Workload
 from pretune.training.task import Split, Task, image_folds
@@ -34,7 +34,7 @@ def fit_probe(task: Task, compute: Compute, fold_seed: int = 0) -> FullResult:
     if len(validated) > 1:
         weight = next(islice(_path(task, compute), place, None))
     test = evaluate_half(_features(task.test, 0, compute) @ weight, torch.tensor(task.test.labels))
-    balanced = Balanced(round(val.balanced, 2), round(test.balanced, 2) if test else None)
+    balanced = Balanced(Rounded(val.balanced), Rounded(test.balanced) if test else None)
     provenance = compute.stamp(task.provenance)
     scores = [score(each, None, each.accuracy if each else None) for each in (val, test)]
     tested = Predictions(np.array(test.predicted)) if test else None

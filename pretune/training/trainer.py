@@ -21,7 +21,7 @@ from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, St
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import OptimizerPart, Part, SchedulePart
 from pretune.parts.core.registry import BUILT_IN, Registry
-from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions
+from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions, Rounded
 from pretune.seeds import derive_seed
 from pretune.training.evaluator import Evaluation, Evaluator
 from pretune.training.sharing import SharedPasses, Step, Work, seeded, seeded_work
@@ -159,7 +159,7 @@ class Trainer:
     def result(self, point: EpochScore, test: Evaluation) -> FullResult:
         assert point.val
         assert point.objective is not None
-        balanced = Balanced(round(point.objective, 2), round(test.base.balanced, 2) if test.base else None)
+        balanced = Balanced(Rounded(round(point.objective, 2)), Rounded(test.base.balanced) if test.base else None)
         fitted = (part.fitted[name] for part in self.parts for name in part.learns)
         among_all = np.array(test.among_all.predicted) if test.among_all and self.task.objective == "all" else None
         return FullResult(

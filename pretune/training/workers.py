@@ -86,10 +86,17 @@ class Runner:
 
     def _new_group(self) -> TrainerGroup:
         run, workload = self._run, self._workload
-        tasks = workload.tasks[run.draw]
-        fold_seed = run.draw.seed if any(task.validation.folds for task in tasks.values()) else None
+        tasks = {name: workload.tasks[run.draw][name] for name in run.by_data or workload.tasks[run.draw]}
+        has_folds = any(task.validation.folds for task in tasks.values()) and not run.skips_folds
         return TrainerGroup(
-            run.params, tasks, workload.tower, run.seed, workload.registry, fold_seed=fold_seed, whole=run.whole
+            run.params,
+            tasks,
+            workload.tower,
+            run.seed,
+            workload.registry,
+            fold_seed=run.draw.seed if has_folds else None,
+            whole=run.whole,
+            by_data=run.by_data or {},
         )
 
 

@@ -73,3 +73,10 @@ BENCHMARKS = {
     name: Benchmark(name, **entry | {"archive": Download(**entry["archive"]) if "archive" in entry else None})
     for name, entry in tomllib.loads(resources.files(__name__).joinpath("catalogue.toml").read_text("utf-8")).items()
 }
+
+
+def benchmark_name(source: str) -> str:
+    """Return the benchmark that some data goes by the name of. Its provenance says whether it is the real thing."""
+    path = Path(source)
+    name = (path.parent if path.suffix == ".json" else path).name.lower()
+    return next((each.name for each in BENCHMARKS.values() if each.folder == name), name)

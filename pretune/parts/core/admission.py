@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
 
-from pretune.errors import InputError
+from pretune.errors import InputError, suggest
 from pretune.kinds import OneOf, spell
-from pretune.parts.core.parameter import ALWAYS, PROMPTED, WITH_SHOTS, Condition, Parameter, Params
+from pretune.parts.core.parameter import ALWAYS, METHOD_KEYS, PROMPTED, WITH_SHOTS, Condition, Parameter, Params
 from pretune.parts.core.part import Part, Parts
+from pretune.parts.presets import PRESETS
 
 NONE = "none"
 
@@ -91,14 +92,9 @@ def admitted(part: type[Part], known: Sequence[type[Part]]) -> type[Part]:
     relatives = [each for each in known if part.family and each.family == part.family]
     _check_names(part, relatives, known)
 
-    switch = part.parameters.get(part.key()) or _switch(part, relatives)
-    if switch.default != (NONE if part.family else False):
-        raise InputError(
-            f"the part '{part.name}' must be off unless a search asks for it. Change its default or family."
-        )
-    earlier = {"method", *(name for each in known for name in each.parameters)}
+    earlier = {*METHOD_KEYS, *(name for each in known for name in each.parameters)}
     parameters = {}
-    for name, parameter in ({part.key(): switch} | part.parameters).items():
+    for name, parameter in (_switch(part, relatives) | part.parameters).items():
         if unknown := [each for each in parameter.when.reads if each not in earlier]:
             raise InputError(f"'{name}' applies according to '{unknown[0]}'. Declare that parameter before it.")
         parameters[name] = _shared(name, parameter, relatives, known) if name in earlier else parameter
@@ -119,6 +115,8 @@ def _check_names(part: type[Part], relatives: list[type[Part]], known: Sequence[
             raise InputError(f"the name '{name}' is not lower-case letters, digits and _. Use another.")
     if part.name in (NONE, *(each.name for each in relatives)):
         raise name_taken(part.name, "another part, or by this one if it is given twice")
+    if part.family == "method" and part.name in PRESETS:
+        raise name_taken(part.name, "one of pretune's methods")
     if not relatives and part.key() in (each.key() for each in known):
         raise name_taken(part.key(), "another part, or by this one if it is given twice")
     for name in part.parameters:
@@ -134,10 +132,33 @@ def _requirement(part: type[Part]) -> Condition:
     return WITH_SHOTS if alone.having(Part.scores) and not alone.having(Part.build) else part.requires
 
 
-def _switch(part: type[Part], relatives: list[type[Part]]) -> Parameter:
-    if not part.family:
-        return Parameter(False)
-    return relatives[0].parameters[part.family] if relatives else Parameter(NONE)
+def _switch(part: type[Part], relatives: list[type[Part]]) -> dict[str, Parameter]:
+    """A method needs none, since `method` is always there."""
+    if part.family == "method":
+        return {}
+    usual = relatives[0].parameters[part.key()] if relatives else Parameter(NONE if part.family else False)
+    switch = part.parameters.get(part.key()) or usual
+    if switch.default != (NONE if part.family else False):
+        raise InputError(
+            f"the part '{part.name}' must be off unless a search asks for it. Change its default or family."
+        )
+    return {part.key(): switch}
+
+
+def preset_of(part: type[Part], parameters: Mapping[str, Parameter]) -> Params:
+    """Return the values of a user's method, as a search file would have read them."""
+    given = getattr(part, "preset", {})
+    if not isinstance(given, dict) or "method" in given:
+        raise InputError(f"the preset of '{part.name}' must be a dict such as {{'based_on': 'coop', 'epochs': 20}}.")
+    preset = {}
+    for name, value in given.items():
+        try:
+            if name not in parameters:
+                raise InputError(f"this is no parameter. {suggest(str(name), parameters)}")
+            preset[name] = parameters[name].kind.parse(spell(value))
+        except InputError as error:
+            raise InputError(f"the preset of '{part.name}': {name}: {error}") from None
+    return preset
 
 
 def _shared(name: str, parameter: Parameter, relatives: list[type[Part]], known: Sequence[type[Part]]) -> Parameter:

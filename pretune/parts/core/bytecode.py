@@ -3,13 +3,16 @@
 It is read from the compiled code, since a function from a notebook has no source.
 """
 
+import ast
 import dis
 import hashlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from numbers import Number
 from pathlib import PurePath
@@ -35,9 +38,33 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def source_digest(source: bytes) -> str:
+def text_digest(source: bytes) -> str:
     """Return the same whatever the line endings are."""
     return digest(source.replace(b"\r\n", b"\n"))
+
+
+@cache
+def source_digest(source: bytes) -> str:
+    """Return the same whatever the comments, the docstrings, the layout and the version of Python are."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return digest(ascii(_meaning(ast.parse(source))).encode())
+    except (SyntaxError, ValueError, RecursionError):  # which running it will report
+        return text_digest(source)
+
+
+def _meaning(node: object) -> object:
+    """Leave out empty fields, since Python's releases add some."""
+    if isinstance(node, list):
+        return [_meaning(each) for each in node if not _is_idle(each)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = ((name, _meaning(value)) for name, value in ast.iter_fields(node))
+    return type(node).__name__, sorted((name, value) for name, value in fields if value not in (None, []))
+
+
+def _is_idle(node: object) -> bool:
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
 def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType
 from typing import Self
 
 from pretune.errors import some
-from pretune.parts.core.bytecode import Digests, differing, digest
+from pretune.parts.core.bytecode import Digests, differing, digest, text_digest
 from pretune.parts.core.class_code import ITSELF
 from pretune.parts.core.parameter import Parameter
 from pretune.parts.core.part import Part
@@ -57,8 +57,10 @@ def _essence(thing: object) -> object:
     return thing if isinstance(thing, _PLAIN) else None
 
 
-def digests_of_plugin(plugin: Plugin) -> Digests:
-    return {plugin.name: plugin.digest} | _under(plugin.name, plugin.module_digests)
+def digests_of_plugin(plugin: Plugin, *, as_text: bool = False) -> Digests:
+    """A search that has no copy of a plugin knows its file only `as_text`, with its comments."""
+    own = text_digest(plugin.source) if as_text else plugin.digest
+    return {plugin.name: own} | _under(plugin.name, plugin.module_digests)
 
 
 def digests_of_class(part: type[Part], compiled: Digests) -> Digests:
@@ -87,7 +89,7 @@ def changed_pieces(owner: str, stored: Mapping[str, str], now: Mapping[str, str]
 
 def digest_of(owner: str, digests: Mapping[str, str]) -> str:
     """Return one that changes exactly when `changed_pieces` finds any."""
-    own = {} if owner.startswith(PASSED) else {owner: digests[owner]}
+    own = {} if owner.startswith(PASSED) else {"": digests[owner]}
     return digest(repr(sorted((own | _pieces(owner, digests)).items())).encode())
 
 

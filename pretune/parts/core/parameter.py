@@ -24,17 +24,29 @@ class Condition:
     holds: Callable[[Params], bool]
 
 
+def base_method(params: Params) -> str:
+    """Return the method, or if it is the user's own, the one of pretune's that it builds on."""
+    method: str = params.get("based_on") or params["method"]
+    return method
+
+
+def _unless(text: str, methods: Collection[str]) -> Condition:
+    return Condition(text, METHOD_KEYS, lambda params: base_method(params) not in methods)
+
+
+METHOD_KEYS = ("method", "based_on")
 ALWAYS = Condition("", (), lambda params: True)
 _UNTRAINED = ("zeroshot", "gda", "tip_adapter", "clap", "frozen")
 VIDEO_HEADS = ("actionclip", "xclip")
-_UNPROMPTED = (*_UNTRAINED, *VIDEO_HEADS, "lora", "2sfs", "mmrl", "skip_tuning")
+FROZEN_PROMPT = "frozen_prompt"
+_UNPROMPTED = (*_UNTRAINED, *VIDEO_HEADS, FROZEN_PROMPT, "lora", "2sfs", "mmrl", "skip_tuning")
 WITH_SHOTS = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
-TRAINED = Condition("a method with epochs", ("method",), lambda params: params["method"] not in _UNTRAINED)
-PROMPTED = Condition("a method with a context", ("method",), lambda params: params["method"] not in _UNPROMPTED)
-UNPROMPTED = Condition("a method without a context", ("method",), lambda params: not PROMPTED.holds(params))
+TRAINED = _unless("a method with epochs", _UNTRAINED)
+PROMPTED = _unless("a method with a context", _UNPROMPTED)
+UNPROMPTED = Condition("a method without a context", METHOD_KEYS, lambda params: not PROMPTED.holds(params))
 PROMPTED_OR_TUNED = Condition(
     "a method with a context, or a tuning",
-    ("method", "tuning"),
+    (*METHOD_KEYS, "tuning"),
     lambda params: PROMPTED.holds(params) or params.get("tuning", "none") != "none",
 )
 
@@ -93,6 +105,11 @@ class Configuration(frozenset[tuple[str, Any]]):
     @classmethod
     def of(cls, params: Params, *, but: Collection[str] = ()) -> Self:
         return cls((name, value) for name, value in params.items() if name not in but)
+
+    @classmethod
+    def trained_by(cls, params: Params, *, but: Collection[str] = ()) -> Self:
+        """Two presets that were overridden into agreement are one. But a user's method may have hooks of its own."""
+        return cls.of(params, but=but if "based_on" in params else {"method", *but})
 
 
 def _equal_to(values: Mapping[str, Value]) -> Condition:

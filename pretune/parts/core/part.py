@@ -20,7 +20,7 @@ from pretune.parts.core.arguments import (
     Vectors,
 )
 from pretune.parts.core.lazy import Tensor, torch
-from pretune.parts.core.parameter import AUTO, TRAINED, Condition, Parameter, Params
+from pretune.parts.core.parameter import AUTO, METHOD_KEYS, TRAINED, Condition, Parameter, Params
 
 if TYPE_CHECKING:
     from pretune.backbone.transformer import Changes
@@ -36,6 +36,8 @@ class Part:
     name: ClassVar[str]
     """A class without one is only a base for others."""
     family: ClassVar[str | None] = None
+    preset: ClassVar[Params]
+    """In the family `method`: the defaults that it gives to other parameters, if any."""
     order: ClassVar[int] = 100
     """Lower ones act first, and draw their first weights first."""
     requires: ClassVar[Condition] = TRAINED
@@ -107,6 +109,10 @@ class Part:
         """Return the steps of the forward pass that it takes over."""
         return Replacements()
 
+    def adapt_image(self, features: Tensor) -> Tensor:
+        """Return other features for the images' unit ones: [images, feature width]. They get unit length again."""
+        return features
+
     def fuse(self, context: Tensor, batch: Batch) -> Tensor:
         """Return a context for each image: [images, context_length, text width]."""
         return context
@@ -171,7 +177,7 @@ _Sole = TypeVar("_Sole", SentencePart, OptimizerPart, SchedulePart)
 
 def variant_of(part: type[Part], params: Params) -> tuple[object, ...]:
     """Return all of a configuration that this part's checks and needs depend on."""
-    names = ["method", *part.parameters, *part.also_reads]
+    names = [*METHOD_KEYS, *part.parameters, *part.also_reads]
     return part, part.is_on(params), *map(params.get, names)
 
 
@@ -199,7 +205,7 @@ class Parts(tuple[Part, ...]):
 
     def for_inference(self) -> Self:
         """Return those that see images or classes, and so cannot be folded into a prompt's vectors."""
-        hooked = self.having(Part.fuse, Part.logits, Part.scores)
+        hooked = self.having(Part.adapt_image, Part.fuse, Part.logits, Part.scores)
         return type(self)(part for part in self if part in hooked or part.replacements().act_in_inference)
 
     def changes(self, side: str) -> "Changes | None":

@@ -160,7 +160,7 @@ class Plugin:
 
     @property
     def digest(self) -> str:
-        """That of its own file."""
+        """That of its own file's code."""
         return source_digest(self.source)
 
     @property
@@ -169,7 +169,7 @@ class Plugin:
 
     def parts(self, namespace: Namespace) -> list[type[Part]]:
         """Run the file, and return its parts."""
-        module = ModuleType(f"pretune_plugin_{self.digest}")
+        module = ModuleType(f"pretune_plugin_{digest(self.source)}")
         module.__file__ = self.file
         sys.modules[module.__name__] = module  # dataclasses and pickle look there
         try:

@@ -12,14 +12,14 @@ from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.errors import InputError, some
 from pretune.features.needs import Variant, without_variant
 from pretune.kinds import OneOf, Value
-from pretune.parts.core.admission import admitted, merged_parameters
+from pretune.parts.core.admission import NONE, admitted, merged_parameters, preset_of
 from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.class_code import ClassCode
 from pretune.parts.core.identities import PASSED, PartCode, digests_of_class, digests_of_plugin
 from pretune.parts.core.parameter import PROMPTED, Parameter, Params
 from pretune.parts.core.part import Part, Parts
 from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
-from pretune.parts.presets import METHOD, PRESETS
+from pretune.parts.presets import BASED_ON, METHOD, PRESETS
 
 
 def _shipped_parts() -> Iterator[type[Part]]:
@@ -51,18 +51,29 @@ class Registry:
         # By name, so that a prompt means the same in whatever order its plugins are given.
         by_name = sorted(self.added, key=lambda part: part.key())
         self.parts = sorted([*_SHIPPED, *by_name], key=lambda part: part.order)
-        self.parameters: dict[str, Parameter] = {"method": METHOD} | merged_parameters([*_SHIPPED, *self.added])
+        methods = [part for part in self.added if part.family == "method"]
+        method = Parameter(METHOD.default, METHOD.help, kind=OneOf([*PRESETS, *(part.name for part in methods)]))
+        self.parameters = {"method": method, "based_on": BASED_ON} | merged_parameters([*_SHIPPED, *self.added])
+        self._presets = PRESETS | {part.name: preset_of(part, self.parameters) for part in methods}
 
     @classmethod
-    def of_files(cls, paths: Sequence[Path], passed: Sequence[type[Part]] = (), copies: Sequence[Plugin] = ()) -> Self:
-        """One of the `copies` stands in for a file that is gone.
+    def of_files(
+        cls,
+        paths: Sequence[Path],
+        passed: Sequence[type[Part]] = (),
+        copies: Sequence[Plugin] = (),
+        *,
+        only_copies: bool = False,
+    ) -> Self:
+        """One of the `copies` stands in for a file that is gone, or with `only_copies` for any.
 
         A plugin may add to `sys.path` as it runs, so its modules are sought again once it has.
         """
         by_name = {copy.name: copy for copy in copies}
 
         def read(path: Path) -> Plugin:
-            return by_name[path.name] if path.name in by_name and not path.exists() else Plugin.read(path)
+            is_copied = path.name in by_name and (only_copies or not path.exists())
+            return by_name[path.name] if is_copied else Plugin.read(path)
 
         registry = cls([*map(read, paths)], passed)
         plugins = tuple(map(read, paths))
@@ -96,11 +107,11 @@ class Registry:
                 )
         self._code = dict(zip(self._code, code, strict=True))
 
-    def digests(self) -> Digests:
+    def digests(self, *, as_text: bool = False) -> Digests:
         """Return what shows whether an added part has changed, or any of the user's code that it runs."""
         digests: Digests = {}
         for plugin in self.plugins:
-            digests |= digests_of_plugin(plugin)
+            digests |= digests_of_plugin(plugin, as_text=as_text)
         for part, code in self._of_passed.items():
             digests |= digests_of_class(part, code.digests)
         return digests
@@ -113,10 +124,12 @@ class Registry:
         """Return that of the user's own parts among these that inference must run, by their keys."""
         return {part.key(): self._code[type(part)] for part in parts if type(part) in self._code}
 
+    def preset(self, params: Params) -> Params:
+        return self._presets.get(params.get("based_on", ""), {}) | self._presets.get(params.get("method", ""), {})
+
     def default_for(self, name: str, earlier: Params) -> Any:
         """Return the value of a parameter that the user left alone, given those declared before it."""
-        preset = PRESETS.get(earlier.get("method", ""), {})
-        default = preset.get(name, self.parameters[name].default)
+        default = self.preset(earlier).get(name, self.parameters[name].default)
         return default(earlier) if callable(default) else default
 
     def configure(self, given: Mapping[str, Value]) -> Params:
@@ -156,3 +169,8 @@ class Registry:
 
 
 BUILT_IN = Registry()
+
+
+def without_idle_switches(params: Params) -> Params:
+    """Return a configuration without the switches of the user's parts that are off, which make no difference to it."""
+    return {name: value for name, value in params.items() if name in BUILT_IN.parameters or value not in (False, NONE)}

@@ -24,6 +24,10 @@ TableName = Literal[
     "reruns",
     "budget",
     "paper-table",
+    "differences",
+    "ablation",
+    "searches",
+    "spreads",
     "leaderboard",
     "pareto-front",
     "costs",
@@ -189,6 +193,8 @@ class Section:
     blocks: list[Block]
     files: dict[TableName, Sheet] = field(default_factory=dict)
     layout: Literal["wide", "half", "folded"] = "wide"
+    note: str = ""
+    """What goes into those files with them."""
 
     @classmethod
     def absent(cls, title: str, why: str, layout: Literal["wide", "half"] = "wide") -> Self:

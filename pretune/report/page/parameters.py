@@ -146,7 +146,7 @@ def parameters_section(search: Search) -> Section:
         f"Validation {metric(search)} by value, among the trials that have the parameter. Blue trials are complete, "
         "and medians are of those alone. Grey ones were pruned, and stand where they stopped."
     )
-    if search.settings.sampler != "grid":
+    if not search.settings.is_grid:
         caption += " The other parameters vary too, so these are no controlled comparisons: a grid gives those."
     if is_edited(search):
         caption += " The trials of every version of the space are here."

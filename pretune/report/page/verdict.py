@@ -1,4 +1,4 @@
-"""The top of the page: what was searched, how far it has come, what is best and by how much, and a paper's table."""
+"""The top of the page: what was searched, how far it has come, and what is best and by how much."""
 
 import json
 from collections import Counter
@@ -16,7 +16,7 @@ from pretune.decision.verdict import Rivalry, Verdict
 from pretune.errors import some
 from pretune.kinds import spell
 from pretune.report import wording
-from pretune.report.evidence import Reruns, arm_standings, arms_caption, arms_sheet, arms_text, with_budgets
+from pretune.report.evidence import Reruns, arms_caption, arms_sheet
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, TableName, Tone
 from pretune.report.runs import (
     documents,
@@ -28,11 +28,10 @@ from pretune.report.runs import (
     states_text,
     whole_space,
 )
-from pretune.report.sheets import Cell, Sheet, datasets_sheet, signed, standings_sheet
+from pretune.report.sheets import Cell, Sheet, signed, standings_sheet
 from pretune.store.following import space_changes
+from pretune.store.places import with_relative_paths
 from pretune.store.run import label, settings_text
-
-_PAPER_ROWS = 150
 
 
 def facts(search: Search) -> dict[str, str]:
@@ -95,7 +94,7 @@ def _utc(seconds: float) -> str | None:
 
 
 def settings_section(search: Search) -> Section:
-    space, manifest = search.space, search.manifest
+    space, manifest = search.space, with_relative_paths(search.manifest, search.folder.path)
     rows: list[list[Cell]] = []
     settings = apart_from(manifest.parameters, manifest.shaping_settings | manifest.settings)
     for key, value in (settings | manifest.parameters).items():
@@ -104,7 +103,7 @@ def settings_section(search: Search) -> Section:
             rows.append([key, f"{dimension.low:g} to {dimension.high:g}{scale}", "searched"])
         elif isinstance(dimension, Choice):
             rows.append([key, ", ".join(map(spell, dimension.values)), "searched"])
-        elif value is not None:
+        elif value is not None and key != "published":
             rows.append([key, spell(value), "fixed" if key in space.fixed else "setting"])
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return Section("Settings", [Table(Sheet(["Key", "Value", "Kind"], rows), versions, limit=len(rows))], {}, "folded")
@@ -123,7 +122,7 @@ def verdict_section(search: Search) -> Section:
         files = {"comparisons": _comparisons(verdict), "standings": standings_sheet(verdict, whole_space(search))}
         caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
         blocks.append(Table(files["standings"], caption, strong=0, limit=15))
-    else:
+    elif not search.settings.rows:
         blocks.append(Paragraph(search.why_no_winner(), "lead"))
     if reruns.uncounted:
         files["reruns"] = reruns.sheet()
@@ -132,35 +131,7 @@ def verdict_section(search: Search) -> Section:
         files["budget"] = arms_sheet(search)
         blocks.append(Table(files["budget"], arms_caption(search)))
     blocks += [Paragraph(" ".join(wording.stamp(search)), "quiet"), *failures(search)]
-    return Section("Verdict", blocks, files)
-
-
-def paper_sections(search: Search) -> Iterator[Section]:
-    """A grid has one, and so has any search with an equal budget or on several data sets."""
-    verdict, space = search.verdict, whole_space(search)
-    budget = ""
-    if search.table:
-        standings = search.table
-        sheet = datasets_sheet(standings, space)
-    elif verdict and search.settings.equal_budget:
-        standings = arm_standings(search, verdict)
-        sheet = with_budgets(datasets_sheet(standings, space), search)
-        budget = f"{arms_text(search)} Trials and training time are those of its search, without the reruns."
-    elif verdict and verdict.best.datasets:
-        standings = verdict.standings
-        sheet = datasets_sheet(standings, space)
-    else:
-        return
-    has_seeds = any(each.runs > 1 for each in standings)
-    meanings = {
-        "Runs": "Test scores, as mean ± sd over seeds." if has_seeds else "Test scores, of one run each.",
-        "H of means": "H of means is the H of the mean Base and the mean New.",
-        "Mean of Hs": "Mean of Hs averages that over the data sets. Papers print either as the average.",
-        "H by seed": "H by seed averages each seed's own H.",
-        "Trials": budget,
-    }
-    caption = " ".join(text for heading, text in meanings.items() if heading in sheet.headings)
-    yield Section("Table for a paper", [Table(sheet, caption, limit=_PAPER_ROWS)], {"paper-table": sheet})
+    return Section("Conditions" if search.settings.rows else "Verdict", blocks, files)
 
 
 def _differences(search: Search, verdict: Verdict) -> Table | Paragraph:

@@ -12,11 +12,13 @@ import jinja2
 from markupsafe import Markup
 
 from pretune.decision.search import Search
+from pretune.decision.table import Table
 from pretune.errors import InputError, cause_of
 from pretune.observer import Observer
 from pretune.ownership import Receipt
 from pretune.report import wording
 from pretune.report.evidence import Reruns, arms_text
+from pretune.report.figures import as_pdf, plots_of
 from pretune.report.page import verdict
 from pretune.report.page.blocks import LONG_TEXT, Section, TableName, needed_width
 from pretune.report.page.classifier import (
@@ -29,9 +31,10 @@ from pretune.report.page.classifier import (
 from pretune.report.page.course import cost_section, curves_section, progress_section
 from pretune.report.page.gains import against_zero_shot, gains_section, thumbnails_section
 from pretune.report.page.originals import words_section
+from pretune.report.page.paper import paper_sections
 from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
-from pretune.report.page.verdict import paper_sections, verdict_section
+from pretune.report.page.verdict import verdict_section
 from pretune.report.sheets import Sheet, as_csv, as_latex, as_markdown, cell_text, printable
 from pretune.tracking.parent import find_parent
 from pretune.tracking.store import (
@@ -136,9 +139,17 @@ def _without_images(page: str, observer: Observer) -> str:
 
 
 def write_report(
-    search: Search, out: Path | None, observer: Observer, data: Sequence[str] = (), backbone: str | None = None
+    search: Search,
+    out: Path | None,
+    observer: Observer,
+    data: Sequence[str] = (),
+    backbone: str | None = None,
+    row: str | None = None,
 ) -> list[Path]:
-    """Return the files, the page first. `data` and `backbone` say where those are now, if they have moved."""
+    """Return the files, the page first. `data` and `backbone` say where those are now, if they have moved.
+
+    The `row` is the one that is compared with each other one.
+    """
     sources, out = search.settings.sources, out or search.folder.path / "report"
     if data and len(data) != len(sources):
         raise InputError(
@@ -147,19 +158,35 @@ def write_report(
         )
     places = dict(zip(search.manifest.datasets, data or sources, strict=False))
     receipt = report_receipt(out, [*sources, *data])
-    receipt.check_files([PAGE_FILE, *(name for table in _usual_tables(search) for name in table_files(table))])
-    if search.settings.validation.makes_classifier:
+    table = Table.of(search)
+    of_a_paper, plots = [*paper_sections(table, row)], plots_of(table)
+    tables = [*_usual_tables(search), *(name for section in of_a_paper for name in section.files)]
+    receipt.check_files([PAGE_FILE, *plots, *(name for each in tables for name in table_files(each))])
+    if search.settings.rows:
+        middle = []
+    elif search.settings.validation.makes_classifier:
         middle = _classifier_sections(search, places, observer)
     else:
         middle = _search_sections(search, places, backbone, observer)
-    last = [*verdict.version_sections(search), verdict.settings_section(search)]
-    sections = [verdict_section(search), *paper_sections(search), *middle, *last]
+    shown = [section for section in of_a_paper if section.layout != "folded"]
+    folded = [section for section in of_a_paper if section.layout == "folded"]
+    sections = [
+        verdict_section(search),
+        *shown,
+        *middle,
+        *verdict.version_sections(search),
+        *folded,
+        verdict.settings_section(search),
+    ]
     texts = {PAGE_FILE: _page(search, sections)} | _tables(search, sections)
+    files = {name: text.encode() for name, text in texts.items()} | {
+        name: as_pdf(plot, table) for name, plot in plots.items()
+    }
     try:
-        receipt.replace_files({name: text.encode() for name, text in texts.items()})
+        receipt.replace_files(files)
     except OSError as error:
         raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Use another --out.") from error
-    return [out / name for name in texts]
+    return [out / name for name in files]
 
 
 def _usual_tables(search: Search) -> list[TableName]:
@@ -217,10 +244,13 @@ def _tables(search: Search, sections: list[Section]) -> dict[str, str]:
     notes, texts = _notes(search), {}
     for section in sections:
         for name, sheet in section.files.items():
-            stamped = Sheet([*sheet.headings, "select_on"], [[*row, search.settings.select_on] for row in sheet.rows])
+            stamped = Sheet(
+                [*sheet.flat().headings, "select_on"], [[*row, search.settings.select_on] for row in sheet.rows]
+            )
+            own = [*filter(None, [section.note]), *notes]
             texts[f"{name}.csv"] = as_csv(stamped)
-            texts[f"{name}.md"] = as_markdown(sheet, notes)
-            texts[f"{name}.tex"] = as_latex(sheet, notes)
+            texts[f"{name}.md"] = as_markdown(sheet, own)
+            texts[f"{name}.tex"] = as_latex(sheet, own)
     return texts
 
 
