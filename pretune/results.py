@@ -30,13 +30,12 @@ def exact(value: float) -> float:
 
 
 class _KeptExactly:
-    """Tells pydantic how to store a `Rounded`."""
+    """Tells pydantic how to store a `Rounded`, once something else has imported it."""
 
-    def __get_pydantic_core_schema__(self, *_: object) -> object:
-        from pydantic_core import core_schema
+    def __get_pydantic_core_schema__(self, _: object, handler: Any) -> object:
+        from pydantic import AfterValidator, PlainSerializer
 
-        written = core_schema.plain_serializer_function_ser_schema(exact)
-        return core_schema.no_info_after_validator_function(Rounded, core_schema.float_schema(), serialization=written)
+        return handler.generate_schema(Annotated[float, AfterValidator(Rounded), PlainSerializer(exact)])
 
 
 Percent = Annotated[float, _KeptExactly()]

@@ -17,6 +17,8 @@ def pytest_configure(config):
         if config.option.markexpr != "weights":  # which alone uses the real hub's cache
             os.environ["HF_HUB_CACHE"] = tempfile.mkdtemp(prefix="hub-")
             config.add_cleanup(partial(shutil.rmtree, os.environ["HF_HUB_CACHE"]))
+        os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-")
+        config.add_cleanup(partial(shutil.rmtree, os.environ["XDG_STATE_HOME"]))
         config.pluginmanager.import_plugin("shared_fixtures")
 
 

@@ -50,8 +50,10 @@ def stored_results(name):
     """Return the verdict, the winner and the table of runs."""
     search = pretune.load_search(STORED / name)
     winner = asdict(search.winner)
-    for key in ("params", "provenance"):  # which a later release spells out further
-        del winner[key]
+    for key in ("params", "provenance", "row"):  # which a later release spells out further
+        winner.pop(key, None)
+    for part in winner["datasets"].values():
+        part.pop("params", None)
     verdict = asdict(search.verdict)
     for standing in (verdict["best"], *verdict["standings"]):
         del standing["params"]

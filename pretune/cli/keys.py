@@ -38,7 +38,7 @@ _VALUES = {
     "plugins": "[my_encoder.py]",
     "rows": "{CoOp: {method: coop}, PRE: {method: pre}}",
     "published": "{method=pre: {eurosat: [86.2, 64.5, 73.8]}}",
-    "reuse": "[runs]",
+    "reuse": "[my_table]",
     "based_on": "kgcoop",
     "enqueue": "[{lr: 0.002}]",
     "equal_budget": "encoder",
@@ -71,6 +71,7 @@ _BUDGET = {"encoder": "[none, mlp]"}
 _BESIDE = {
     "descriptions": {"blend": "true"},
     "seeds": {"sampler": "grid"},
+    "based_on": {"plugins": "[my_method.py]", "method": "my_method"},
     "enqueue": {"lr": "[0.002, 0.02]"},
     "equal_budget": _BUDGET,
     "equal_time": _BUDGET | {"equal_budget": "encoder"},

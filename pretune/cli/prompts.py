@@ -284,9 +284,8 @@ def export(
         print(json.dumps(asdict(result), indent=2))
         return
     balanced = result.balanced
-    print(
-        f"{'Row:   ' if row else 'Winner:'}     {result.winner}{', refitted on all the classes' if result.refitted else ''}"
-    )
+    heading = "Row:" if row else "Winner:"
+    print(f"{heading:12}{result.winner}{', refitted on all the classes' if result.refitted else ''}")
     print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pretune.config.keys import apart_from, key_of, keyed
-from pretune.config.rows import Row, rows_of, search_draws
+from pretune.config.rows import TableRow, rows_of, search_draws
 from pretune.config.settings import DEFAULTS, SETTINGS, Settings
 from pretune.config.space import Choice, Space
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
@@ -154,7 +154,7 @@ class Definition:
         }
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TableRow]:
         """Without the plugins, use the manifest's."""
         return [*rows_of(self.settings.rows or {}, self.space, self.sources)]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretune.config.keys import key_of
 from pretune.config.layers import Entry
-from pretune.config.rows import AVERAGE, DATA, SEARCH, Row, names_of, rows_of, values_in
+from pretune.config.rows import AVERAGE, DATA, SEARCH, TableRow, names_of, rows_of, values_in
 from pretune.config.settings import DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
 from pretune.data.benchmarks import benchmark_name
@@ -56,7 +56,7 @@ class Reconciler(_Changing):
         elif "rows" not in values:
             if "seeds" in values:
                 self._refuse(
-                    "seeds", "it needs rows, or sampler: grid. To rerun a search's leaders on fresh seeds, use confirm."
+                    "seeds", "it needs sampler: grid, or rows. To rerun a search's leaders on fresh seeds, use confirm."
                 )
             if isinstance(values.get("shots"), list):
                 self._refuse("shots", "a list needs sampler: grid, or rows. Set either, or give one number.")
@@ -264,7 +264,7 @@ class TableReconciler(_Changing):
             if self._is_typed(key_of(name)):
                 self._refuse(key_of(name), "it applies to no row. Remove it.")
 
-    def _row(self, name: str, values: dict[str, Any], rows: list[Row], sources: Mapping[str, str]) -> None:
+    def _row(self, name: str, values: dict[str, Any], rows: list[TableRow], sources: Mapping[str, str]) -> None:
         registry = self._space.registry
         idle = [key for key in values if key not in (DATA, SEARCH) and not any(key in row.parameters for row in rows)]
         for dataset, own in rows[0].data.items():

@@ -39,9 +39,13 @@ class RowSearch:
     arm: str
     """What its candidates are known by. It changes with the row's values, and not with its name."""
     only: str | None
+    """The one data set that it is for, if it is not for all."""
     shots: Shots
+    """The most training images that it draws from each class."""
     parameters: dict[str, Any]
+    """Its space, as a search file has it."""
     data: ByData
+    """By data set, the values that take the place of a candidate's there."""
     size: int
     """How many candidates it gets: `trials`, unless it has fewer configurations."""
 
@@ -53,20 +57,23 @@ class RowSearch:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     """One line of a table. A listed row gives one for each value of the lists under `parameters`."""
 
     name: str
+    """What the tables call it."""
     listed: str
-    """The name of that row."""
+    """The name of the listed row that it comes from."""
     parameters: dict[str, Any]
     """Those that it has on every data set, as a search file has them."""
     data: ByData
     """By data set, the values that take their place there."""
     is_for_each: bool = False
+    """Whether its search finds a configuration for each data set."""
     configurations: ByData = field(default_factory=dict)
-    """By data set, unless it is a search. Only a manifest's rows have these, or else the next."""
+    """By data set, unless it is a search. Like the next, these are filled in for a manifest."""
     searches: list[RowSearch] = field(default_factory=list)
+    """Its searches, if it is one."""
 
     @property
     def is_search(self) -> bool:
@@ -106,7 +113,7 @@ def names_of(source: str, name: str) -> set[str]:
     return {name, *dataset_names([source]), benchmark_name(source)}
 
 
-def rows_of(listed: Mapping[str, dict[str, Any]], shared: Space, sources: Mapping[str, str]) -> Iterator[Row]:
+def rows_of(listed: Mapping[str, dict[str, Any]], shared: Space, sources: Mapping[str, str]) -> Iterator[TableRow]:
     """Give each listed row the `shared` values that apply to it. The `sources` are by their data sets' names."""
     for name, values in listed.items():
         own = {key: value for key, value in values.items() if key not in (DATA, SEARCH)}
@@ -119,17 +126,17 @@ def rows_of(listed: Mapping[str, dict[str, Any]], shared: Space, sources: Mappin
         lists = {
             key: each.values for key, each in shared.searched.items() if isinstance(each, Choice) and key not in own
         }
-        rows: dict[str, Row] = {}
+        rows: dict[str, TableRow] = {}
         for choice in product(*lists.values()):
             parameters = shared.as_document() | dict(zip(lists, choice, strict=True)) | own
-            row = _without_idle(Row(name, name, parameters, data, values.get(SEARCH) == "each"), shared.registry)
+            row = _without_idle(TableRow(name, name, parameters, data, values.get(SEARCH) == "each"), shared.registry)
             marks = [f"{key}={spell(row.parameters[key])}" for key in lists if key in row.parameters and lists[key][1:]]
             title = ", ".join([name, *marks])
             rows[title] = replace(row, name=title)
         yield from rows.values()
 
 
-def _without_idle(row: Row, registry: Registry) -> Row:
+def _without_idle(row: TableRow, registry: Registry) -> TableRow:
     idle = set.intersection(*({*space.idle()} for space in row.spaces(registry)))
     return replace(row, parameters={key: value for key, value in row.parameters.items() if key not in idle})
 

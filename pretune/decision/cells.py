@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from pretune.config.rows import ByData, Row
+from pretune.config.rows import ByData, TableRow
 from pretune.data.draw import Draw
 from pretune.parts.core.parameter import AUTO, Configuration
 from pretune.store.manifest import Manifest
@@ -15,7 +15,7 @@ from pretune.store.run import Run, ranked
 class Cell:
     """One row on one draw, over all the data sets."""
 
-    row: Row
+    row: TableRow
     draw: Draw
     configurations: ByData
     """Those that are known so far. A search gives its best candidate's."""

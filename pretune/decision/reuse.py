@@ -23,7 +23,7 @@ from pretune.errors import InputError, some
 from pretune.features.needs import without_variant
 from pretune.parts.core.identities import in_words
 from pretune.parts.core.parameter import Configuration
-from pretune.parts.core.registry import BUILT_IN, without_idle_switches
+from pretune.parts.core.registry import is_own, without_idle_switches
 from pretune.results import PROMPT_FILE, FullResult
 from pretune.store.manifest import CODE, Manifest, draw_key
 from pretune.store.run import Run
@@ -276,5 +276,5 @@ def _place(run: Run, dataset: str, *, is_open: bool) -> Hashable:
     if is_open:
         return run.role, run.arm, dataset
     params = without_idle_switches(run.params_on(dataset))
-    own = [name for name in params if name not in BUILT_IN.parameters]
+    own = [*filter(is_own, params)]
     return run.role, run.drawn, dataset, run.row or (Configuration.of(params, but=own), bool(own))

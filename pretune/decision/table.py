@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self, cast
 
-from pretune.config.rows import AVERAGE, Row, names_of, values_in
+from pretune.config.rows import AVERAGE, TableRow, names_of, values_in
 from pretune.data.draw import Shots
 from pretune.decision.comparison import Comparison, compare
 from pretune.decision.groups import Figures, GroupSummary, RunGroup, summary_of
@@ -33,7 +33,7 @@ class Line:
     figures: dict[str, Figures]
     """By column: on each data set, and with several on average."""
     published: dict[str, Score] = field(default_factory=dict)
-    row: Row | None = None
+    row: TableRow | None = None
 
     @property
     def shots(self) -> Shots | None:

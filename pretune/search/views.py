@@ -189,7 +189,7 @@ class SearchResult:
     """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
     candidates: list[RunResult]
     """The runs of the rows' searches. The best of each is then trained on every seed, as trials."""
-    tally: Tally
+    tally: Tally = field(compare=False)
     """What this command found to keep, to redo and to train."""
 
     @classmethod

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from pretune.config.definition import Definition, Descriptions
-from pretune.config.rows import Row, RowSearch
+from pretune.config.rows import RowSearch, TableRow
 from pretune.config.settings import DEFAULTS, SETTINGS, Settings
 from pretune.config.space import Space
 from pretune.data.draw import Draw
@@ -79,7 +79,7 @@ class Manifest:
     """Each method's preset, under the latest version's fixed values."""
     cells: list[Params] = field(default_factory=list)
     """A grid's configurations."""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[TableRow] = field(default_factory=list)
     """A table's rows, each with its configurations or its searches."""
     own_parameters: list[str] | None = None
     """Those of the user's parts, if they are known."""

@@ -1,6 +1,6 @@
 """A folder names the user's files by their paths from itself, so that it can be sent with nothing of this machine's.
 
-The cache notes where each search was last written. So one that is moved without its data still finds that here.
+The user's state folder notes where each search was last written. So one that is moved without its data still finds it.
 """
 
 import os
@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from pretune.cache import cache_folder
+import platformdirs
+
 from pretune.parts.core.bytecode import digest
 from pretune.paths import user_path, write_atomically
 from pretune.store.manifest import Manifest
@@ -57,7 +58,7 @@ def note_place(manifest: Manifest, folder: Path) -> None:
 
 
 def _note_of(manifest: Manifest) -> Path:
-    return cache_folder() / "pretune-searches" / digest(manifest.search_id.encode())
+    return platformdirs.user_state_path("pretune") / "searches" / digest(manifest.search_id.encode())
 
 
 def _with_paths(manifest: Manifest, convert: Callable[[str, str], str]) -> Manifest:

@@ -34,6 +34,8 @@ def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_n
     for path in [*photos.glob("glass/*.png")]:  # The walkthrough's photos have near-copies too.
         ImageOps.mirror(Image.open(path)).save(path.with_stem(f"mirrored{path.stem}"))
     tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
+    for data in ("dtd", "eurosat", "caltech"):
+        tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8])
     page, printed = (ROOT / f"docs/walkthrough-{name}.md").read_text("utf-8"), ""
     for block in BLOCK.finditer(page):
         if block["file"]:
@@ -41,7 +43,8 @@ def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_n
         elif block["language"] == "sh":
             printed = "".join(run(line, cli, clip_name, tmp_path) for line in block["text"].splitlines())
         elif block["language"] == "text":
-            shown = re.findall(r"[A-Za-z]{3,}", block["text"].splitlines()[0])
+            first = block["text"].splitlines()[0]
+            shown = [first] if first.startswith("Runs, counted") else re.findall(r"[A-Za-z]{3,}", first)
             assert re.search(".*".join(shown), printed), printed
     written = re.findall(r"`(my_\w+/[\w./-]+)`", page)
     assert written

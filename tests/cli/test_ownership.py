@@ -263,12 +263,12 @@ def test_a_search_that_goes_on_spares_what_has_since_taken_the_place_of_its_file
 
 def test_the_next_round_of_a_classifier_is_checked_too(tmp_path):
     folder = shutil.copytree(STORED / "classifier-v2", tmp_path / "search")
-    put(folder, "rounds/0003/data/digits.json")
     stored = Search.open(folder).definition
+    put(folder, listing := f"rounds/0003/data/{next(iter(stored.sources))}.json")
     definition = replace(stored, settings=replace(stored.settings, data="digits"))
     place = Place.latest(Search.open(folder).settings, folder)
     found = refused(folder, lambda: admitted(place, definition))
-    assert found == ["rounds/0003/data/digits.json"]
+    assert found == [listing]
 
 
 def test_what_a_killed_search_left_is_its_own_and_tidying_removes_nothing_else(ended, images, out, tmp_path):

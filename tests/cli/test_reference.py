@@ -131,6 +131,10 @@ def test_each_keys_example_is_valid_and_sets_it_in_both_forms(key, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     Path("about.yaml").write_text("cat: A small animal.")
     Path("my_encoder.py").write_text(PLUGIN)
+    Path("my_method.py").write_text(
+        "import pretune\nclass Mine(pretune.Part):\n    family, name = 'method', 'my_method'"
+    )
+    Path("my_table").mkdir()
     example = explain_key(key, None)[0]
     Path("example.yaml").write_text(example.in_file)
     by_flags = load_definition(None, flags.overrides(shlex.split(example.flags)[1::2]))

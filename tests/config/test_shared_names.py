@@ -14,7 +14,7 @@ from pretune.config.request import load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.export.driver import export
-from pretune.parts.core.plugins import Plugin
+from pretune.parts.core.bytecode import text_digest
 from pretune.report.page.verdict import settings_section
 from pretune.search import driver
 from pretune.search.resolving import resolve
@@ -97,7 +97,7 @@ def test_a_search_from_before_the_settings_opens_and_extends(images, tracking_ur
     given = {"data": images, "backbone": f"local-dir:{STORED}/export-v1/model/data/backbone", "trials": 4}
     definition, _ = resolve(out / "space.yaml", given, out)
     manifest = json.loads((out / "search.json").read_text())
-    manifest["identity"]["plugins"] = {"my_encoder.py": Plugin.read(out / "my_encoder.py").digest}
+    manifest["identity"]["plugins"] = {"my_encoder.py": text_digest((out / "my_encoder.py").read_bytes())}
     manifest["data_fingerprint"] = manifest["draws"]["16/1"] = check_data(definition, Spy()).selection.fingerprint()
     (out / "search.json").write_text(json.dumps(manifest))
 

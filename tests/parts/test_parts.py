@@ -41,7 +41,8 @@ def tiny_preset(method):
     params = BUILT_IN.configure({"method": method})
     most = {"depth": 2, "tcp_layer": 2, "context_length": 4, "temporal_layers": 1, "tuning_from": 2}
     most |= {"steps_per_shot": 3, "prototype_steps": 3}
-    return {"method": method} | {name: limit for name, limit in most.items() if (params.get(name) or 0) > limit}
+    part = {"tuning": "norms"} if method == "frozen_prompt" else {}
+    return {"method": method, **part} | {name: limit for name, limit in most.items() if (params.get(name) or 0) > limit}
 
 
 EVERYTHING = {"encoder": "mlp", "fusion": "cross_attention", "depth": 3, "vision": "coupled", "regularizer": "prograd"}

@@ -23,7 +23,7 @@ from pretune.backbone.compute import CPU
 from pretune.errors import InputError
 from pretune.export.driver import export
 from pretune.model.prompt import Prompt
-from pretune.parts.core.bytecode import differing
+from pretune.parts.core.bytecode import differing, text_digest
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import Registry
 
@@ -311,8 +311,7 @@ def test_mended_code_is_refused_everywhere_and_an_export_goes_on_with_its_own(se
     assert "came from the plugin head.py" in cli("predict", "out", image, status=2).stderr
 
     mend(project)
-    with pytest.raises(InputError, match=r"the plugin head\.py\. What has changed: my_tools/constants\.py"):
-        search()
+    assert "2 redone, 0 new. The code of the plugin head.py has changed" in cli("check", "--out", "out").stderr
     exported = export(project / "out", Spy())  # from the folder's own copies
     data = ["--data", images]
     for command in (["predict", "out", image], ["evaluate", "out", *data], ["compare", "out", exported.prompt, *data]):
@@ -346,14 +345,14 @@ def test_a_search_that_never_recorded_its_modules_resumes_with_a_warning_and_the
     first, file = resume(), project / "out/search.json"
     manifest = json.loads(file.read_text())
     manifest |= {"is_code_whole": False, "plugins": [], "code": dict([*manifest["code"].items()][:1])}
+    manifest["code"] |= {} if is_passed else {"head.py": text_digest((project / "head.py").read_bytes())}
     file.write_text(json.dumps(manifest))
     for record in (project / "out").glob("*/*/record.json"):
         record.write_text(json.dumps(json.loads(record.read_text()) | {"basis": {}}))
     with pytest.warns(UserWarning, match=r"did not record the code that the (plugin head\.py|part 'my_tilt') uses"):
         assert resume() == first
     mend(project)
-    with pytest.raises(InputError, match=r"What has changed: (my_tools/constants\.py|SIZE)"):
-        resume()
+    assert resume().tally.redone == 2
 
 
 def test_a_prompt_checks_only_the_code_that_shapes_its_predictions(make_trainer, project, tmp_path):

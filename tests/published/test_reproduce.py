@@ -10,11 +10,14 @@ from mlflow import MlflowClient
 import pretune
 from pretune.cli.training import reproduce as command
 from pretune.config.request import load_definition
+from pretune.config.rows import AVERAGE, values_in
+from pretune.data.benchmarks import benchmark_name
 from pretune.errors import InputError
+from pretune.kinds import spell
 from pretune.observer import Observer
 from pretune.published.reproduction import reproduce
-from pretune.published.tables import AVERAGE, TABLES, TableRequest, benchmark_name
-from pretune.results import Score, harmonic_mean
+from pretune.published.tables import TABLES, TableRequest
+from pretune.results import harmonic_mean
 
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
@@ -24,20 +27,22 @@ def test_every_published_row_is_one_cell_of_its_grid(table):
     assert (settings.protocol, settings.sampler, settings.seeds, settings.views) == ("paper", "grid", [1, 2, 3], "all")
     shots = {draw.shots for draw in settings.draws}
     cells = [{"method": "zeroshot"}, *({**cell, "shots": each} for cell in definition.space.cells() for each in shots)]
-    for row in table.rows:
-        assert sum(cell.items() >= row.items() for cell in cells) == 1, row
-    assert set(table.figures) <= {AVERAGE, *settings.sources}
-    assert all(len(figures) == len(table.rows) for figures in table.figures.values())
+    for key, by_data in (settings.published or {}).items():
+        assert sum(values_in(key).items() <= {k: spell(v) for k, v in cell.items()}.items() for cell in cells) == 1, key
+        assert [*by_data] == table.data_with_figures
+    assert set(table.data_with_figures) <= {AVERAGE, *settings.sources}
 
 
 def test_the_figures_agree_with_each_other_but_for_the_papers_known_slips():
     odd = set()
     for table in TABLES.values():
-        each = {data: rows for data, rows in table.figures.items() if data != AVERAGE}
-        for data, rows in each.items():
-            odd |= {(data, h) for base, new, h in rows if abs(harmonic_mean(base, new) - h) > 0.06}
-        for at, (_, _, h) in enumerate(table.figures[AVERAGE] if len(each) == 8 else []):
-            odd |= {(AVERAGE, h)} if abs(fmean(rows[at][2] for rows in each.values()) - h) > 0.03 else set()
+        for row in (load_definition(table.file, {}).settings.published or {}).values():
+            each = {data: figures for data, figures in row.items() if data != AVERAGE}
+            odd |= {
+                (data, h) for data, (base, new, h) in each.items() if base and abs(harmonic_mean(base, new) - h) > 0.06
+            }
+            if len(each) == 8 and abs(fmean(h for _, _, h in each.values()) - row[AVERAGE][2]) > 0.03:
+                odd.add((AVERAGE, row[AVERAGE][2]))
     assert odd == {
         (AVERAGE, 74.47),
         ("fgvc_aircraft", 34.53),
@@ -110,7 +115,7 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
     alone = [pretune.run_training(overrides=same | {"seed": seed}, out=tmp_path / "one").test for seed in (1, 2)]
     row = rows["encoder=mlp residual=true", "mine"]
     assert row["h"] == pytest.approx(harmonic_mean(fmean(s.base for s in alone), fmean(s.new for s in alone)), abs=0.02)
-    assert TABLES["residual"].score({"encoder": "mlp", "residual": True}, "food101") == Score(None, 91.02, 90.47)
+    assert "PRE, encoder=mlp, residual=false (published)" in printed.err
 
 
 def test_a_transfer_table_scores_each_prompt_on_its_own_backbone(
@@ -118,7 +123,7 @@ def test_a_transfer_table_scores_each_prompt_on_its_own_backbone(
 ):
     overrides = {"data": images, "backbone": [clip_name, siglip_name], "seeds": [1], "method": "coop", "depth": 1}
     request = TableRequest.of("cross-dataset", overrides | {"shots": 2, "views": 1}, [str(ten)])
-    rows = reproduce(request, tmp_path, tracking_uri, Observer()).rows
+    rows = reproduce(request, tmp_path, tracking_uri, Observer())[0].rows
     found = [row.accuracy.mean for row in rows if row.data == "ten" and row.name != "zero-shot"]
     assert found == [pretune.load_prompt(run).evaluate(ten).accuracy for run in sorted((tmp_path / "trials").iterdir())]
 
@@ -129,7 +134,7 @@ def test_a_transfer_table_scores_every_prompt_on_every_target(
     overrides = {"data": images, "backbone": deep_clip.identity.name, "seeds": [1, 2], "method": "maple"}
     overrides |= {"shots": 4, "views": 1}
     request = TableRequest.of("cross-dataset", overrides, [str(ten), str(folders)])
-    result = reproduce(request, tmp_path / "out", tracking_uri, Observer())
+    result, _ = reproduce(request, tmp_path / "out", tracking_uri, Observer())
     rows = {row.data: row for row in result.rows if row.name == "method=maple"}
     prompts = [pretune.load_prompt(folder) for folder in sorted((tmp_path / "out/trials").iterdir())]
     expected = [[prompt.evaluate(target).accuracy for prompt in prompts] for target in (ten, folders)]

@@ -243,7 +243,7 @@ def test_a_grid_has_the_papers_table_with_both_averages_of_h(tmp_path):
     add("trial", 0, (50, 50), [(78, 40), (40, 80)], shots=4, draw=1)
     add("trial", 1, (60, 60), [(82, 40), (40, 80)], shots=4, draw=2)
     page = Page(tmp_path)
-    assert page.table("paper-table", "Data", "Base mean", "Base sd", "H of means", "Mean of Hs") == [
+    assert page.table("spreads", "Data", "Base mean", "Base sd", "H of means", "Mean of Hs") == [
         ("one", "80.0", "2.83", "53.33", ""),
         ("two", "40.0", "0.0", "53.33", ""),
         ("average", "60.0", "1.41", "60.0", "53.33"),

@@ -11,15 +11,18 @@ from watching import Spy
 
 from pretune.config.request import load_definition
 from pretune.config.space import Choice, Range
+from pretune.decision.groups import spread
 from pretune.decision.search import Search
+from pretune.decision.table import Table
 from pretune.report.cells import percent
 from pretune.report.evidence import Reruns, arms_sheet, arms_text
 from pretune.report.page.course import cost_section
+from pretune.report.page.paper import paper_sections
 from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section
-from pretune.report.page.verdict import paper_sections
 from pretune.report.runs import whole_space
 from pretune.report.sheets import cell_text, datasets_sheet, signed
+from pretune.results import Rounded
 from pretune.search import driver
 from pretune.training.workers import InProcessExecutor
 
@@ -82,9 +85,9 @@ def test_the_objective_is_named_and_shown_wherever_h_would_be(tmp_path, objectiv
     assert not re.findall(r"(?:[vV]alidation|test) H\b", " ".join([*page.text.values(), printed]))
 
 
-def test_a_score_is_rounded_one_way_whether_raw_stored_or_tie_broken(tmp_path):
-    assert {percent(each) for each in (65.25, 65.2505, 65.2549)} == {cell_text(65.2505)} == {"65.2"}
-    assert signed(65.2549).text == "+65.2"
+def test_a_figure_is_rounded_once_and_a_tie_break_does_not_move_it(tmp_path):
+    assert cell_text(spread([47, 49, 47])) == "47.7 ± 1.2"
+    assert (Rounded(82.353), percent(Rounded(82.353)), signed(Rounded(82.353)).text) == (82.35, "82.4", "+82.4")
     add = by_hand(tmp_path, trials=1)
     add("trial", 0, (65.25, 65.25), (50, 50), gflops=1)
     text = " ".join([*Page(tmp_path).text.values(), terminal(tmp_path)])
@@ -160,13 +163,13 @@ def test_an_equal_budget_shows_what_each_method_got_and_names_the_papers_rows_fo
     ]
     assert "pre trial 1 80.0 79.0 3 2 0 0 1 3m 20s" in printed
     assert "not all had the same" not in printed
-    assert "Test scores, of one run each." in page.text["table-for-a-paper"]
-    assert page.table("paper-table", "Configuration", "H by seed mean", "Trials", "Training time")[:2] == [
+    assert "Test scores, of one run each." in page.text["over-the-seeds"]
+    assert page.table("spreads", "Configuration", "H by seed mean", "Trials", "Training time")[:2] == [
         ("pre", "79.0", "3", "200.25"),
         ("coop", "71.0", "3", "75.0"),
     ]
     for ending, row in (("md", "\n| coop | 1 |"), ("tex", "\ncoop & 1 &")):
-        assert row in page.files[0].with_name(f"paper-table.{ending}").read_text()
+        assert row in page.files[0].with_name(f"spreads.{ending}").read_text()
 
 
 def test_a_methods_former_leader_has_no_row_in_the_papers_table_and_unequal_shares_are_admitted(tmp_path):
@@ -178,8 +181,9 @@ def test_a_methods_former_leader_has_no_row_in_the_papers_table_and_unequal_shar
         for seed in range(2):
             add("confirmation", 3 * seed + source, scores, scores, params=params, source=source, draw=1001 + seed)
     search = Search.open(tmp_path)
-    [section] = paper_sections(search)
-    assert [row[:2] for row in section.files["paper-table"].rows] == [["pre", 2], ["coop", 2]]
+    first, *_, section = paper_sections(Table.of(search), None)
+    assert [row[0] for row in first.files["paper-table"].rows] == ["PRE", "CoOp"]
+    assert [row[:2] for row in section.files["spreads"].rows] == [["pre", 2], ["coop", 2]]
     assert "not all had the same" in arms_text(search)
     assert [(row[0], row[1], cell_text(row[-1])) for row in arms_sheet(search).rows] == [
         ("coop", "trial 0", "-"),
@@ -194,8 +198,8 @@ def test_a_method_whose_best_trial_is_its_defaults_still_has_a_row_in_the_papers
         add("trial", number, (60, 60), (60, 60), params=params, seconds=10)
         for seed in range(2):
             add("confirmation", 2 * seed + number, (60, 60), (60, 60), params=params, source=source, draw=1001 + seed)
-    [section] = paper_sections(Search.open(tmp_path))
-    rows = section.files["paper-table"].rows
+    *_, section = paper_sections(Table.of(Search.open(tmp_path)), None)
+    rows = section.files["spreads"].rows
     assert [(row[0], row[1], row[-2]) for row in rows] == [("coop", 2, 1), ("pre", 2, 1), ("pre defaults", 2, None)]
 
 

@@ -298,7 +298,8 @@ def test_the_report_has_the_held_out_answers_and_the_wrong_labels_first(done, ph
     page, [answers] = Page(Path(done.out)), Search.open(Path(done.out)).reviews.values()
     assert [*page.text][1:] == [
         *("verdict", "confusion-matrix", "each-class", "reliability", "would-more-images-help?"),
-        *("worst-mistakes", "suspected-labels", "leaderboard", "settings"),
+        *("worst-mistakes", "suspected-labels", "leaderboard", "table-for-a-paper", "differences"),
+        *("over-the-seeds", "settings"),
     ]
     assert f"{done.classifier.test.low:.1f} to {done.classifier.test.high:.1f}" in page.text["verdict"]
     assert sorted(page.table("suspected-labels", "Image", "Label", "Likelier label")[:2]) == [

@@ -14,10 +14,10 @@ from pretune.config.layers import SHIPPED, shipped_files
 from pretune.config.request import Request, Stored, load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.parts.core.registry import BUILT_IN
+from pretune.parts.core.registry import Registry
 from pretune.search import driver
 from pretune.search.resolving import resolve
-from pretune.store.following import with_implied
+from pretune.store.following import with_unstated_basis
 from pretune.store.manifest import Manifest
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -145,7 +145,7 @@ def test_the_stored_copies_stand_in_for_a_plugin_and_descriptions_that_are_gone(
     pretune.run_search("anchor", overrides=given | {"confirm": False}, out="out", tracking_uri=tracking_uri)
     source = plugin.read_text()
     plugin.write_text(source.replace("square", "abs"))
-    assert "was run with other code" in cli("search", "--out", "out", status=2).stderr
+    assert "0 kept, 2 redone, 0 new. The code of the plugin shrink.py" in cli("check", "--out", "out").stderr
 
     for file in (plugin, Path("about.json"), Path("log")):
         file.unlink()
@@ -261,8 +261,19 @@ def test_a_classifiers_rounds_go_on_from_the_storage_in_a_folder_that_is_new(sma
     assert (second.round, third.round, len(third.trials), third.verdict) == (2, 2, 3, second.verdict)
 
 
-def test_the_runs_of_an_earlier_format_are_outdated_by_any_change_once_the_search_has_been_resumed():
-    search = Search.open(STORED / "plugin-v1")
-    resumed = with_implied(search.manifest, search.runs, BUILT_IN)
-    mended = replace(resumed, code={"my_encoder.py": "other"})
-    assert [len(Search.of(search.folder, each).runs) for each in (resumed, mended)] == [len(search.runs), 0]
+def test_of_the_runs_of_an_earlier_format_only_those_that_used_changed_code_are_superseded(tmp_path):
+    search, file = Search.open(STORED / "plugin-v1"), tmp_path / "my_encoder.py"
+    source = (STORED / "plugin-v1/my_encoder.py").read_text()
+
+    def counted(manifest, text):
+        file.write_text(text)
+        registry = Registry.of_files([file])
+        now = replace(manifest, code=registry.digests(), is_code_whole=True)
+        now = with_unstated_basis(now, manifest, search.runs, registry)
+        return now, {run.params.get("encoder") for run in Search.of(search.folder, now).runs}
+
+    every = {run.params.get("encoder") for run in search.runs}
+    resumed, kept = counted(search.manifest, source)
+    assert kept == counted(resumed, source + "# a remark")[1] == every > {None}
+    for manifest in (search.manifest, resumed):
+        assert counted(manifest, source + "SIZE = 2")[1] == {None}

@@ -247,7 +247,7 @@ def test_a_sent_folder_names_no_place_of_ours_and_one_command_repeats_it(study, 
     sent = (tmp_path / "out").rename(tmp_path / "far/away/sent")
     assert Search.open(sent).settings.sources == [str(data / "a"), str(data / "b")]
 
-    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "their cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "their state"))
     monkeypatch.setenv("PRETUNE_DATA", str(data.rename(tmp_path / "theirs")))
     for name in ("my_idea.py", "my_layers.py", "study.yaml"):
         (tmp_path / name).unlink()

@@ -260,7 +260,8 @@ def test_workers_are_kept_share_the_gpu_run_every_method_on_shared_pixels_and_lo
         gpu_in_use.append(1 - ray.available_resources().get("GPU", 0))
 
     earlier = {worker.pid for worker in workers()}
-    methods = {"method": [*PRESETS], "fusion": ["none", "cross_attention"], "depth": 2, "epochs": 2, "shots": 2}
+    names = [name for name in PRESETS if name != "frozen_prompt"]  # which needs some part to train
+    methods = {"method": names, "fusion": ["none", "cross_attention"], "depth": 2, "epochs": 2, "shots": 2}
     methods |= {"tcp_layer": 2, "context_length": 4, "tuning_from": 2, "steps_per_shot": 2, "prototype_steps": 2}
     result = on_ray(
         Spy(watch),
@@ -272,8 +273,8 @@ def test_workers_are_kept_share_the_gpu_run_every_method_on_shared_pixels_and_lo
     )
     assert 1 <= len(pids) <= 2
     assert max(gpu_in_use) == pytest.approx(0.5)
-    assert [each.params["method"] for each in result.baselines] == [*PRESETS]
-    assert [each.error for each in result.trials + result.baselines] == [None] * (4 + len(PRESETS))
+    assert [each.params["method"] for each in result.baselines] == names
+    assert [each.error for each in result.trials + result.baselines] == [None] * (4 + len(names))
     client = MlflowClient(result.tracking_uri)
     for run in result.trials + result.baselines:
         metrics = client.get_run(run.run_id).data.metrics
@@ -341,10 +342,9 @@ def test_the_documented_loss_and_a_programs_own_parts_give_one_search_on_ray_and
 
     plugin.write_text(source)
     assert pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts) == result
-    plugin.write_text(source + "# changed")
+    plugin.write_text(source + "CHANGED = True")
     assert load_definition(space, given, parts=parts).default_folder() == definition.default_folder()
-    with pytest.raises(InputError, match=r"plugins: was .*my_loss\.py"):
-        pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri, parts=parts)
+    assert driver.foresee(load_definition(space, given, parts=parts), out, Observer()).changed == ["my_loss.py"]
 
 
 def test_a_trial_that_works_on_each_image_is_scored_once_when_it_is_pruned(without_onednn, search, small):

@@ -198,7 +198,7 @@ def test_the_objective_ranks_prunes_and_compares(search, objective):
     assert (result.verdict.metric, result.verdict.val_metric) == (objective, objective)
     [against] = [each for each in result.verdict.comparisons if each.kind == "defaults"]
     lead = getattr(result.best.test, objective) - getattr(result.baselines[1].test, objective)
-    assert against.difference == pytest.approx(lead, abs=0.01)
+    assert against.difference == pytest.approx(lead, abs=0.015)  # each of the three is rounded
     assert against.low <= against.difference <= against.high
 
 

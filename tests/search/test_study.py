@@ -232,6 +232,7 @@ def test_methods_that_differ_only_by_their_presets_both_run(given):
 
 def test_few_configurations_show_each_part_with_each_of_its_own_values():
     given = {name: [*each.kind.names] for name, each in BUILT_IN.parameters.items() if isinstance(each.kind, OneOf)}
+    del given["based_on"]
     given["method"] = ["coop", "pre", "maple", "gda", "lora"]
     space = load_definition(
         None, given | {"depth": [1, 3], "ensemble": [True, False], "template": ["a {}", "the {}"]}

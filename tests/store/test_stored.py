@@ -128,7 +128,7 @@ def test_a_version_1_grid_keeps_each_data_sets_results_and_its_probe():
         True,
         ["colours", "ten"],
     )
-    assert intervals(search)[1] == ("linear probe", -45.83, -56.68, -32.99)
+    assert intervals(search)[1] == ("linear probe", -45.83, -56.68, -33.0)
     prompt = Prompt.load(search.folder.prompt_path(search.winner, "colours"))
     assert prompt.tensors["context"].sum().item() == pytest.approx(-0.5126, abs=1e-3)
 

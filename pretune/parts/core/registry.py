@@ -10,7 +10,7 @@ import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.errors import InputError, some
-from pretune.features.needs import Variant, without_variant
+from pretune.features.needs import VARIED, Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import NONE, admitted, merged_parameters, preset_of
 from pretune.parts.core.bytecode import Digests
@@ -173,4 +173,9 @@ BUILT_IN = Registry()
 
 def without_idle_switches(params: Params) -> Params:
     """Return a configuration without the switches of the user's parts that are off, which make no difference to it."""
-    return {name: value for name, value in params.items() if name in BUILT_IN.parameters or value not in (False, NONE)}
+    return {name: value for name, value in params.items() if not (is_own(name) and value in (False, NONE))}
+
+
+def is_own(parameter: str) -> bool:
+    """Tell whether it is one of the user's parts'."""
+    return parameter not in BUILT_IN.parameters and parameter not in VARIED
