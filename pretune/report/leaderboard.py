@@ -30,7 +30,7 @@ from pretune.report.wording import SETTLED
 from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5
-_COLUMNS = 6
+_COLUMNS = 9
 _HALVES = (">Test\nBase", ">Test\nNew", ">Test\nH", ">Test\nAll")
 _ALL_CLASSES = (">Test\nbalanced", ">Test\naccuracy")
 

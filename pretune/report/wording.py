@@ -15,7 +15,7 @@ def selection(search: Search) -> str:
     rule = f"{settings.validation.statement} (select_on: {settings.select_on})."
     if settings.rows:
         return (
-            f"The searched rows were {rule[0].lower()}{rule[1:]}" if search.manifest.searches else "Nothing was chosen."
+            f"The searched rows were {rule[0].lower()}{rule[1:]}" if search.manifest.searches else "No row is chosen as a winner."
         )
     if isinstance(settings.shots, list):
         return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
