@@ -13,10 +13,10 @@ from pretune.report.sheets import cell_text, signed
 def selection(search: Search) -> str:
     settings = search.settings
     rule = f"{settings.validation.statement} (select_on: {settings.select_on})."
+    if search.manifest.searches:
+        return f"The searched rows' values were {rule[0].lower()}{rule[1:]}"
     if settings.rows:
-        return (
-            f"The searched rows were {rule[0].lower()}{rule[1:]}" if search.manifest.searches else "No row is chosen as a winner."
-        )
+        return "No row is chosen as a winner."
     if isinstance(settings.shots, list):
         return f"Nothing was chosen, since numbers of shots do not compete (select_on: {settings.select_on})."
     return rule

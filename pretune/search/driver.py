@@ -68,7 +68,8 @@ def search(
         workshop = Workshop(inputs, observer, executor or ray, ray if address else None)
         begun = workshop.in_one_precision(begun)
         donors, tally = _tallied(begun, observer)
-        observer.stage(str(tally))
+        if is_resumed or not definition.settings.validation.makes_classifier:  # whose first search is all new
+            observer.stage(str(tally))
         workshop.encode(begun.settings.draws)
         # Only now, so that a start that was given up during the long encoding binds nobody.
         place.save(begun.manifest, begun.listings)

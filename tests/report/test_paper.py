@@ -18,7 +18,7 @@ GRID = {"sampler": "grid", "select_on": "none", "seeds": [1, 2]}
 
 @pytest.fixture
 def two_methods(tmp_path):
-    published = {"method=coop": {"one": [99, 98, 98.5]}}
+    published = {"method=coop": {"one": [99.0, 98.0, 98.5]}}
     add = by_hand(tmp_path, {"one": LISTING, "two": LISTING}, **GRID, method=["coop", "pre"], published=published)
     add("baseline", 0, (50, 50), [(50, 90), (30, 30)], params=ZERO_SHOT)
     add("trial", 0, (50, 50), [(78, 20), (40, 80)], params=pre(method="coop"), draw=1)
@@ -49,14 +49,17 @@ def test_a_difference_from_each_rival_is_that_of_the_tables_figures(two_methods)
     assert coop.by_column["one"].difference == round(harmonic_mean(80, 70) - harmonic_mean(80, 40), 2)
     assert coop.overall.difference == round(harmonic_mean(70, 65.5) - 60, 2)
     assert texts(differences_table(two_methods, "CoOp").sheet)[1][:4] == ["PRE", "-21.3", "-7.2", "-7.7"]
-    with pytest.raises(InputError, match="no row 'Cop'.*CoOp"):
+    with pytest.raises(InputError, match=r"no row 'Cop'.*CoOp"):
         differences_table(two_methods, "Cop")
 
 
 def test_an_ablation_has_a_column_for_each_part_that_differs(two_methods):
     sheet = ablation_table(two_methods).sheet
     assert sheet.headings == ["Method", "encoder", "Base", "New", "H", "Change"]
-    assert texts(sheet) == [["CoOp", "", "60.0", "60.0", "60.0", "-"], ["PRE", "bilstm", "70.0", "65.5", "67.7", "+7.7"]]
+    assert texts(sheet) == [
+        ["CoOp", "", "60.0", "60.0", "60.0", "-"],
+        ["PRE", "bilstm", "70.0", "65.5", "67.7", "+7.7"],
+    ]
 
 
 def test_latex_has_four_data_sets_to_a_block_and_keeps_names_as_text():

@@ -167,7 +167,7 @@ def test_a_sampled_search_redoes_the_very_trials_that_used_the_mended_code(study
     after = study(**sampled)
     assert after.tally.redone == sum(run.params["my_adapter"] for run in before) > 0
     assert sorted(str(run.params) for run in after.trials) == sorted(str(run.params) for run in before)
-    with pytest.raises(InputError, match="data: was a, is now a, b. Only rows and a grid"):
+    with pytest.raises(InputError, match=r"data: was a, is now a, b\. Only rows and a grid"):
         pretune.run_search(study.write(**sampled | {"data": "ab"}), out=tmp_path / "out")
 
 
@@ -207,7 +207,7 @@ def test_equal_runs_are_taken_from_other_folders_and_no_others(study, trained, t
     assert counts(study("damaged", **only)) == (0, 0, 0, 1)
 
 
-def test_rows_that_are_searches_get_one_budget_and_are_searched_only_once(study, trained, tmp_path):
+def test_rows_that_are_searches_get_one_budget_and_are_searched_only_once(study, trained, tmp_path, tracking_uri):
     rows = {
         "Together": {"method": "coop", "lr": RATES, "data": {"b": {"epochs": 4}}},
         "Each": {"method": "my_ra", "lr": RATES, "search": "each"},
@@ -230,7 +230,7 @@ def test_rows_that_are_searches_get_one_budget_and_are_searched_only_once(study,
     assert {data for _, data, _ in trained} == {"c"}
     edit(tmp_path / "my_layers.py", "ReLU", "Tanh")
     assert counts(study(**searched)) == (10, 0, 10, 0)
-    fewer = pretune.run_search(study.write(**searched | {"trials": 2}), out=tmp_path / "out")
+    fewer = pretune.run_search(study.write(**searched | {"trials": 2}), out=tmp_path / "out", tracking_uri=tracking_uri)
     assert len(fewer.candidates) == 3 * 2
 
 
@@ -255,7 +255,7 @@ def test_a_sent_folder_names_no_place_of_ours_and_one_command_repeats_it(study, 
     assert scores(tmp_path / "again") == scores(sent)
 
 
-def test_an_interrupted_run_goes_on_with_the_data_set_that_it_lacked(study, tmp_path, monkeypatch):
+def test_an_interrupted_run_goes_on_with_the_data_set_that_it_lacked(study, tmp_path, monkeypatch, tracking_uri):
     one = {"rows": {"CoOp": {"method": "coop", "epochs": 4}}, "seeds": [1], "parameters": {}}
     study(data="a", **one)
     monkeypatch.setattr(workers.Runner, "_is_checkpoint_due", True)
@@ -265,9 +265,11 @@ def test_an_interrupted_run_goes_on_with_the_data_set_that_it_lacked(study, tmp_
         real(lease, news)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(workers.WorkerLease, "hear", interrupting)
-        pretune.run_search(study.write(data="ab", **one), out=tmp_path / "out", overrides={"views": 1})
+        with pytest.raises(KeyboardInterrupt):
+            pretune.run_search(study.write(data="ab", **one), out=tmp_path / "out", tracking_uri=tracking_uri)
+    assert [(run.taken, run.epochs) for run in Search.open(tmp_path / "out").runs] == [(["a"], 1)]
     assert counts(study(data="ab", **one)) == (1, 0, 0, 1)
     study("at_once", data="ab", **one)
     assert scores(tmp_path / "out") == scores(tmp_path / "at_once")
