@@ -224,6 +224,8 @@ def check(
         except InputError as error:
             notes.append(str(error))
     tally = _tally(definition, out)
+    if definition.settings.storage:
+        notes.append("The storage was not asked, so it may hold runs that are counted as new.")
     if as_json:
         print(json.dumps(definition.as_document(), indent=2))
     else:

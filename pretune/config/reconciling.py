@@ -281,6 +281,8 @@ class TableReconciler(_Changing):
         for dataset in sorted(values.get(DATA, {}).keys() - known):
             if self._is_typed("rows") and not self._is_later("data", "rows"):
                 self._refuse("rows", f"{name}: data: there is no data set {dataset}. {suggest(dataset, sources)}")
+            else:
+                self.notes.append(f"{name} has values for {dataset}, and no data set has that name now.")
 
     def published(self, data_then: str | list[str]) -> None:
         """An average is over the data that was given when it was."""

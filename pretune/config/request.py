@@ -184,7 +184,13 @@ class _Resolution:
             raise InputError(f"{count} with the settings:{bullets(problems)}")
         space, notes = self._space, [*self._warnings, *self.notes]
         settings = Settings.of_keys(values | space.first_variant)
-        return Definition(name, settings, space, notes, given, self._searching, self._warnings, descriptions, shipped)
+        found = Definition(name, settings, space, notes, given, self._searching, self._warnings, descriptions, shipped)
+        for params in filter(self._registry.trains_nothing, (each for own in found.spaces for each in own.corners())):
+            raise InputError(
+                f"method: {params['method']} trains only the parts that you switch on, and none of those has weights. "
+                "Switch one on, or use method: zeroshot."
+            )
+        return found
 
     @property
     def _space(self) -> Space:

@@ -73,12 +73,21 @@ def asked_for(manifest: Manifest, draws: list[Draw], runs: list[Run]) -> list[Ru
     stored, kept = by_arm(runs), dict[Hashable, Run]()
     for row in manifest.rows:
         for search in row.searches:
-            kept = {run.key: replace(run, row=row.name) for run in stored[search.arm][: search.size]} | kept
+            kept = {run.key: replace(run, row=row.name) for run in _unbroken(stored[search.arm])[: search.size]} | kept
     trials = by_identity(runs, manifest.datasets)
     for cell in [*cells_of(manifest, draws, kept.values())]:
         if cell.is_whole and (run := trials.get(identity_of(cell.run, manifest.datasets))):
             kept.setdefault(run.key, replace(run, row=cell.row.name))
     return sorted(kept.values(), key=lambda run: run.key)
+
+
+def _unbroken(candidates: list[Run]) -> list[Run]:
+    """Each was proposed and pruned by the earlier ones. So those after a superseded one are superseded too."""
+    chain: list[Run] = []
+    for run in candidates:
+        if run.turn == len(chain):
+            chain.append(run)
+    return chain
 
 
 def by_identity(runs: Iterable[Run], datasets: list[str]) -> dict[Hashable, Run]:

@@ -23,7 +23,7 @@ from pretune.errors import InputError, some
 from pretune.features.needs import without_variant
 from pretune.parts.core.identities import in_words
 from pretune.parts.core.parameter import Configuration
-from pretune.parts.core.registry import is_own, without_idle_switches
+from pretune.parts.core.registry import BUILT_IN, is_own, without_idle_switches
 from pretune.results import PROMPT_FILE, FullResult
 from pretune.store.manifest import CODE, Manifest, draw_key
 from pretune.store.run import Run
@@ -112,6 +112,23 @@ class Donors:
                 found[name] = origin
         return found
 
+    def keys_of(self, wanted: Run) -> dict[str, str]:
+        """Return all that a run depends on, by data set."""
+        wanted = self._with_basis(wanted)
+        return {name: self._key(self._search, wanted, name) for name in self._search.manifest.datasets_of(wanted)}
+
+    def waves(self, runs: list[Run]) -> list[list[Run]]:
+        """Rows may be equal on some data sets. Then each waits for the one before it, whose results it can take."""
+        if not any(run.by_data for run in runs if run.role == "trial"):
+            return [runs]
+        waves, first = defaultdict[int, list[Run]](list), dict[str, int]()
+        for run in runs:
+            keys = self.keys_of(run).values()
+            wave = max(first.get(key, -1) + 1 for key in keys)
+            first = dict.fromkeys(keys, wave) | first
+            waves[wave].append(run)
+        return [*waves.values()]
+
     def candidates(self) -> Iterator[tuple[Run, dict[str, Origin]]]:
         """Yield those that another folder ran in the very search of a row, numbered for this one."""
         search, manifest = self._search, self._search.manifest
@@ -164,17 +181,18 @@ class Donors:
 
     def _key(self, search: Search, run: Run, dataset: str) -> str:
         manifest, settings = search.manifest, search.settings
-        params, traits = run.params_on(dataset), manifest.traits[dataset]
+        params, traits = run.params_on(dataset), defaultdict(str, manifest.traits.get(dataset, {}))
         configuration = without_idle_switches(without_variant(params))
         if configuration.get("template", "") is None:
             configuration["template"] = traits["template"]
+        code = [value for key, value in manifest.stated_basis(run).items() if key.startswith(CODE)]
         own = {
             "configuration": configuration,
-            "seeds": [run.seed, run.draw],
-            "data": [manifest.fingerprints[dataset][draw_key(run.drawn)], traits["read"]],
+            "seeds": [run.seed, run.draw, run.shots],
+            "data": [manifest.fingerprints.get(dataset, {}).get(draw_key(run.drawn), dataset), traits["read"]],
             "backbone": manifest.backbones.get(params.get("backbone", settings.backbone)),
             "augment": params.get("augment") or settings.augment or traits["augment"],
-            "code": sorted(value for key, value in manifest.stated_basis(run).items() if key.startswith(CODE)),
+            "code": [] if BUILT_IN.knows(configuration) else sorted(code),
             "select_on": NoChoice.name if run.skips_folds and settings.validation.needs_refit else settings.select_on,
             "folds_only": bool(run.proposer) and settings.validation.needs_refit,
         }
@@ -186,26 +204,34 @@ class Tally:
     """What a start finds to do. A run counts once for each data set. Zero-shot baselines and probes do not count."""
 
     kept: int
-    """The runs that the folder already has."""
+    """The runs that the folder already has, or that equal one which is trained before them."""
     taken: int
     """The runs that come from the folders in `reuse`."""
     redone: int
     """The runs that are trained again, since code that they used has changed."""
     new: int
-    """The other runs that are trained. Where they depend on results that are still to come, this is the most."""
+    """The other runs that are trained."""
+    failed: int
+    """The runs that failed earlier. Each is tried again only once its folder is deleted."""
+    is_exact: bool
+    """If not, some of the runs depend on results that are still to come, so the last counts are estimates."""
     changed: list[str]
     """The plugins and the passed parts whose changes make runs to be redone."""
 
     def __str__(self) -> str:
         taken = f", {self.taken:,} taken from other folders" if self.taken else ""
-        text = f"Runs, counted on each data set: {self.kept:,} kept{taken}, {self.redone:,} redone, {self.new:,} new."
-        return text + (f" The code of {some([*map(in_words, self.changed)])} has changed." if self.changed else "")
+        new = f"{self.new:,}" if self.is_exact else f"about {self.new:,}"
+        text = f"Runs, counted on each data set: {self.kept:,} kept{taken}, {self.redone:,} redone, {new} new."
+        if self.changed:
+            text += f" The code of {some([*map(in_words, self.changed)])} has changed."
+        return text + (f" To try the {self.failed:,} that failed again, delete their folders." if self.failed else "")
 
 
 def tally_of(search: Search, donors: Donors) -> Tally:
     manifest, counts = search.manifest, Counter[str]()
-    ended = (run for run in search.current if run.state != "running" and _is_counted(run))
-    counts["kept"] = sum(len(manifest.datasets_of(run)) for run in ended)
+    for run in search.current:
+        if run.state != "running" and _is_counted(run):
+            counts["failed" if run.state == "failed" else "kept"] += len(manifest.datasets_of(run))
     adopted = [_as_ended(run, origins) for run, origins in donors.candidates()]
     counts["taken"] = sum(len(run.results) for run in adopted)
     search = search.with_runs(sorted([*search.runs, *adopted], key=lambda run: run.key))
@@ -219,11 +245,16 @@ def tally_of(search: Search, donors: Donors) -> Tally:
         counts["redone" if owners else "new"] += 1
         changed.update(owners)
 
-    for stage in owed(search):
+    stages, coming = owed(search), set[str]()
+    for stage in stages:
         for run in filter(_is_counted, stage.runs):
-            origins = donors.origins(run)
+            origins, keys = donors.origins(run), donors.keys_of(run) if manifest.rows and not run.proposer else {}
             for name in manifest.datasets_of(run):
-                count_one(run, name, origins)
+                if keys.get(name) in coming:
+                    counts["kept"] += 1
+                else:
+                    count_one(run, name, origins)
+            coming.update(keys.values())
         for _ in range(0 if manifest.rows else stage.open):
             for name in manifest.datasets:
                 count_one(Run(stage.role, -1, {}, 0), name, {}, is_open=True)
@@ -239,7 +270,12 @@ def tally_of(search: Search, donors: Donors) -> Tally:
         for name in manifest.datasets:
             run = Run("trial", -1, {}, 0, shots=cell.draw.shots, draw=cell.draw.seed, row=cell.row.name)
             count_one(run, name, {} if name in cell.open else origins)
-    return Tally(counts["kept"], counts["taken"], counts["redone"], counts["new"], sorted(changed))
+    may_choose = any(stage.role in ("refit", "confirmation") for stage in stages[1:]) or any(
+        cell.open for cell in search.cells
+    )
+    is_exact = not (may_choose or search.settings.equal_time)
+    kept, taken, redone, new, failed = (counts[key] for key in ("kept", "taken", "redone", "new", "failed"))
+    return Tally(kept, taken, redone, new, failed, is_exact, sorted(changed))
 
 
 def _is_counted(run: Run) -> bool:

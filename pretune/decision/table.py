@@ -14,7 +14,7 @@ from pretune.decision.search import Search
 from pretune.decision.verdict import Metric, paired, pairs_of
 from pretune.errors import InputError, suggest
 from pretune.kinds import spell
-from pretune.parts.core.parameter import Params
+from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.registry import BUILT_IN
 from pretune.parts.presets import title_of
 from pretune.results import Result, Score, exact
@@ -68,6 +68,8 @@ class Table:
     def of(cls, search: Search) -> Self:
         second = [each for each in search.table_groups if each.kind == "zeroshot"][1:]
         groups = [each for each in search.table_groups if each not in second and _is_tested(each)]
+        if cells := {*map(Configuration.trained_by, search.manifest.cells)}:  # less those that an edit has removed
+            groups = [each for each in groups if each.kind != "trial" or Configuration.trained_by(each.params) in cells]
         if search.settings.is_grid:
             groups.sort(key=lambda each: each.kind != "zeroshot")
         varied = varied_in(search, [each.params for each in groups if each.kind == "trial"])

@@ -1,6 +1,7 @@
 """What is exported: which prompt, how far that choice holds, and the file and the plugins that train it again."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pretune.decision.search import Search
 from pretune.decision.table import Table
 from pretune.errors import InputError, some
 from pretune.model.prompt import Prompt
+from pretune.parts.core.bytecode import digest
 from pretune.parts.core.identities import PASSED, changed_pieces, digests_of_plugin, owners
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
@@ -79,7 +81,9 @@ class Pick:
         run = choice.run
         if self.row is None:
             return f"export/{choice.dataset if run.datasets else ''}"
-        [row] = dataset_names([self.row.replace(".", "_").replace("/", "_")])
+        row = re.sub(r"\W+", "-", self.row)[:60]
+        if row != self.row.replace(" ", "-") or "-" in self.row:  # which another name could come to
+            row = f"{row.strip('-')}-{digest(ascii(self.row).encode())[:4]}"
         return f"cells/{row}-{choice.dataset}-shots{run.shots}-seed{run.draw}"
 
 

@@ -15,7 +15,7 @@ from pretune.features.images import Images
 from pretune.features.sentences import template_sentences
 from pretune.model.scorer import Model, final_logits
 from pretune.parts.core.arguments import Batch, LabelledBatch, Output, Scored, Shots, Towers
-from pretune.parts.core.parameter import FROZEN_PROMPT, TRAINED, Params, base_method
+from pretune.parts.core.parameter import TRAINED, Params
 from pretune.parts.core.part import Part, Parts, SentencePart, variant_of
 from pretune.parts.core.registry import Registry
 
@@ -135,19 +135,6 @@ def check_configurations(
         template_sentences(template, classes.base, tokenizer)
     for template in dict.fromkeys(filter(None, (part.needs().template for part in parts))):
         template_sentences(template, classes.names, tokenizer)
-
-
-def check_trainable(configurations: Iterable[Params], registry: Registry) -> None:
-    for params in (params for params in configurations if base_method(params) == FROZEN_PROMPT):
-        if not any(part.is_on(params) and _has_weights(part) for part in registry.parts):
-            raise InputError(
-                f"method: {params['method']} trains only the parts that you switch on, and none of those has weights. "
-                "Switch one on, or use method: zeroshot."
-            )
-
-
-def _has_weights(part: type[Part]) -> bool:
-    return part.build is not Part.build
 
 
 def check_shots(configurations: Iterable[Params], registry: Registry, selection: Selection, views: int) -> None:

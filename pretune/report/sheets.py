@@ -24,6 +24,13 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 TICK = "✓"
 _LATEX_COLUMNS = 12
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+# pdflatex knows these only as mathematics.
+_SYMBOLS = dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True))
+_SYMBOLS |= {TICK: "surd", "≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty", "★": "star", "⊕": "oplus"}
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$@]|:(?=\S)")
 _LATEX = str.maketrans(
@@ -39,7 +46,7 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        TICK: r"$\surd$",
+        **{letter: rf"$\{name}$" for letter, name in _SYMBOLS.items()},
     }
 )
 

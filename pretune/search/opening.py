@@ -9,6 +9,7 @@ from pathlib import Path
 from pretune.config.definition import Definition
 from pretune.config.space import Choice
 from pretune.data.listing import Listing, image_changes
+from pretune.data.sources import dataset_names
 from pretune.decision.groups import seeds_begun
 from pretune.decision.plan import planned_trials
 from pretune.decision.search import Search
@@ -59,11 +60,7 @@ def entered(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Se
 def foreseen(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Search]:
     """Return the same, as far as the folder itself tells it. This writes nothing."""
     definition, new, earlier = inputs.definition, inputs.manifest(), place.folder.manifest()
-    for name, then in definition.repeated.items():
-        if any(then.get(draw, each) != each for draw, each in new.fingerprints.get(name, {}).items()):
-            observer.note(
-                f"The images of {name} are not those of the search that this repeats, so its scores will differ."
-            )
+    _check_repeated(definition, new, observer)
     if _is_outgrown_by(place, new, inputs):
         current, earlier = place.next_round(), None
         observer.note(
@@ -82,6 +79,18 @@ def foreseen(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, S
         )
     search = Search.of(current.folder, manifest, registry)
     return current, search.with_manifest(replace(manifest, planned=planned_trials(search)), inputs.first.listings)
+
+
+def _check_repeated(definition: Definition, new: Manifest, observer: Observer) -> None:
+    """Other images under another name are other data, and must not stand in that data set's column."""
+    for name, source in definition.sources.items():
+        then = definition.repeated.get(name, {})
+        if all(then.get(draw, each) == each for draw, each in new.fingerprints[name].items()):
+            continue
+        text = f"The images in {source} are not those that {name} had in the search that this repeats."
+        if dataset_names([source]) != [name]:
+            raise InputError(f"{text} Give its data sets under their own names, or in their order.")
+        observer.note(f"{text} The scores will differ.")
 
 
 def _check_files(place: Place, datasets: list[str]) -> None:

@@ -31,7 +31,7 @@ from pretune.features.needs import Needs, Variant
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
 from pretune.features.texts import Described, description_features
-from pretune.model.feasibility import check_configurations, check_shots, check_trainable
+from pretune.model.feasibility import check_configurations, check_shots
 from pretune.observer import Observer
 from pretune.parts.core.bytecode import digest
 from pretune.parts.core.parameter import Params
@@ -107,9 +107,6 @@ class VariantInputs:
                 f"image_precision: int8 needs a plain Vision Transformer that it leaves accurate, and "
                 f"{self.backbone.identity.name} has none. Remove that setting."
             )
-        check_trainable(
-            (params for space in self.definition.spaces for params in space.corners()), self.definition.registry
-        )
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 observer.note(warning)

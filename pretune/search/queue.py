@@ -79,9 +79,11 @@ class SearchQueue:
             self._take(run, origins)
         while self._may_start and (stage := next((each for each in owed(self.search) if each.name not in begun), None)):
             begun.add(stage.name)
-            left = [run for run in stage.runs if not self._is_taken_whole(run)]
-            self._stage, self._waiting = stage, deque(run for run in left if run.role not in WITHOUT_TRAINER)
-            yield replace(stage, runs=left)
+            for at, wave in enumerate(self._donors.waves(stage.runs) if self._donors else [stage.runs]):
+                self._donors = Donors(self.search) if at else self._donors
+                left = [run for run in wave if not self._is_taken_whole(run)]
+                self._stage, self._waiting = stage, deque(run for run in left if run.role not in WITHOUT_TRAINER)
+                yield replace(stage, runs=left)
 
     @property
     def has_more(self) -> bool:
@@ -281,5 +283,5 @@ class SearchQueue:
             "candidate", number, self._fill(params), derive_seed(seed, turn), proposer, shots=search.shots, draw=seed
         )
         filled = {name: self._fill(each) for name, each in by_data.items()}
-        self._waiting.append(replace(run, row=row.name, by_data=filled, arm=search.arm, only=search.only))
+        self._waiting.append(replace(run, row=row.name, by_data=filled, arm=search.arm, turn=turn, only=search.only))
         self.sampling.hear(self._waiting[-1])

@@ -126,6 +126,8 @@ def _with_what_is_kept(definition: Definition, request: Request, out: Path) -> D
 def _default_folder(definition: Definition) -> Path:
     """Its name has a hash of the definition, so a search whose shipped space has changed since lies under another."""
     folder = definition.default_folder()
+    if not folder.exists() and (smaller := _smaller_grid(definition, folder.parent)):
+        return smaller
     if not definition.shipped or folder.exists():
         return folder
     siblings = sorted(folder.parent.glob(f"{glob.escape(definition.folder_prefix)}*"))
@@ -134,6 +136,26 @@ def _default_folder(definition: Definition) -> Path:
         listed = bullets([*map(str, found)])
         raise InputError(f"This command may mean any of these searches. Name one, or a new one, with --out:{listed}")
     return found[0] if found else folder
+
+
+def _smaller_grid(definition: Definition, runs: Path) -> Path | None:
+    """Return the largest that lacks only some seeds, shots or data sets."""
+    settings, found = definition.settings, []
+    for path in sorted(runs.glob("*")) if settings.sampler == "grid" and settings.can_grow else ():
+        with suppress(InputError):
+            manifest = SearchFolder(path).manifest()
+            if not manifest or manifest.name != definition.name:
+                continue
+            earlier, stored = manifest.definition().settings, manifest.shaping_settings | keyed(manifest.parameters)
+            differing = {
+                key
+                for key, value in (dict.fromkeys(stored) | definition.identity()).items()
+                if stored.get(key) != value
+            }
+            is_within = {*earlier.draws} <= {*settings.draws} and {*earlier.sources} <= {*settings.sources}
+            if is_within and differing <= {"data", "seed", "seeds", "shots", "plugins"}:
+                found.append((len(earlier.draws) * len(earlier.sources), path))
+    return max(found)[1] if found else None
 
 
 def _may_have_been_meant(path: Path, definition: Definition) -> bool:

@@ -35,6 +35,8 @@ _ATTEMPTS = 12
 _CANDIDATES = 1000
 _KEPT_APART = 100  # later trials may refine
 _RELENTING = 0.8
+# A row is sampled as if it had so many trials, so that a larger budget only goes on from a smaller one.
+_AS_FOR_A_ROW = 20
 
 
 def effort(params: Params, registry: Registry) -> float:
@@ -270,7 +272,8 @@ class Sampling:
         enqueued = [*searched, *(settings.enqueue or [])]
         for arm, own in self._budget.spaces.items() if searches or not settings.is_grid else ():
             fitting = [given for given in (_usual_values(own) if searches else enqueued) if _fits(given, own)]
-            self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, self._budget.quota)
+            trials = _AS_FOR_A_ROW if searches else self._budget.quota
+            self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, trials)
         self._exhausted: set[Arm] = set()
         self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
         for arm in {arm_of(run, settings) for run in runs if run.role == self._budget.role}:

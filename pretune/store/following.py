@@ -36,7 +36,8 @@ _LIST_BOTH = "To search over both, list them in brackets"
 def stored_names(stored: Manifest, sources: list[str]) -> dict[str, str]:
     """Return the name in the folder of each source. A data set is known by its place, its name, or else its position.
 
-    Its content is compared later. One that the folder has never had gets a name that no other has had.
+    Its content is compared later. A grid that keeps some data set goes by no position, since it may swap another. One
+    that the folder has never had gets a name that no other has had.
     """
     by_place, own = stored.definition().stored_names, dict(zip(sources, dataset_names(sources), strict=True))
     names = {source: by_place[source] for source in sources if source in by_place}
@@ -46,7 +47,8 @@ def stored_names(stored: Manifest, sources: list[str]) -> dict[str, str]:
     }
     unnamed = [source for source in sources if source not in names]
     gone = [name for name in stored.datasets if name not in names.values()]
-    if len(unnamed) == len(gone):
+    may_be_swapped = names and stored.definition().settings.can_grow and not stored.joint_fingerprints
+    if len(unnamed) == len(gone) and not may_be_swapped:
         return names | dict(zip(unnamed, gone, strict=True))
     return names | dict(zip(unnamed, dataset_names([*known, *unnamed])[len(known) :], strict=True))
 
@@ -69,6 +71,8 @@ def changed_settings(definition: Definition, stored: Manifest) -> Iterator[str]:
     if now != had and not (grows and now & had):
         remedy = _KEEP_EARLIER if grows else "Only rows and a grid can take more data sets, or fewer"
         yield f"data: was {some(stored.datasets)}, is now {some([*definition.sources])}. {remedy}"
+    elif stored.joint_fingerprints and had - now:
+        yield f"data: an earlier release knew {some(stored.datasets)} only together. Resume once with them all, first"
     before, given = stored.shaping_settings | keyed(stored.parameters), definition.identity()
     for key in given.keys() & SETTINGS.keys() - free:
         old, new = before[key], given[key]

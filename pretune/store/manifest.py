@@ -246,7 +246,12 @@ class Manifest:
     def changed_code(self, run: Run) -> list[str]:
         """Return the plugins and the passed classes that a run used, and that are now otherwise or gone."""
         used = {key: value for key, value in self.stated_basis(run).items() if key.startswith(CODE)}
-        return [key.removeprefix(CODE) for key, value in used.items() if self.facts.get(key) != value]
+        return [key.removeprefix(CODE) for key, value in used.items() if value not in self._code_digests]
+
+    @cached_property
+    def _code_digests(self) -> set[str]:
+        """Whatever their files are called."""
+        return {value for key, value in self.facts.items() if key.startswith(CODE)}
 
     def counts(self, run: Run) -> bool:
         """Tell whether all that a run depends on is still as it was, and whether its data is what is asked for."""

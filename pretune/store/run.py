@@ -59,6 +59,8 @@ class Run:
     """Its configuration on each data set, if that is not `params` on all of them."""
     arm: str | None = None
     """Of a candidate, the search that proposed it."""
+    turn: int = 0
+    """Its place in that search."""
     only: str | None = None
     """The one data set that this search is for, if it is not for all."""
     skips_folds: bool = False

@@ -69,6 +69,7 @@ def test_latex_has_four_data_sets_to_a_block_and_keeps_names_as_text():
     assert r"\begin{tabular}{l" + "r" * 12 + "}" in latex
     assert re.findall(r"multicolumn\{3\}\{c\}\{set\\_(\d)\}", latex) == [*"0123456"]
     assert [line.count(" & ") for line in latex.splitlines() if line.startswith(r"50\% \& more")] == [12, 9]
+    assert r"Ours ($\lambda$=1)" in as_latex(Sheet(["Method"], [["Ours (λ=1)"]]))
     assert latex.splitlines()[-3].endswith(r"\textbf{1.0} \\")
 
 

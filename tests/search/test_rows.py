@@ -294,3 +294,43 @@ def test_an_interrupted_run_goes_on_with_the_data_set_that_it_lacked(study, tmp_
 def test_a_mistake_in_the_rows_is_named(study, changes, message, tmp_path):
     with pytest.raises(InputError, match=message):
         pretune.run_search(study.write(**changes), out=tmp_path / "out")
+
+
+def test_rows_that_are_equal_on_a_data_set_train_there_once_and_a_mend_spares_it(study, trained, tmp_path):
+    rows = {"A": {"method": "coop"}, "B": {"method": "coop", "data": {"b": {"my_adapter": True}}}}
+    assert counts(study(rows=rows, seeds=[1])) == (1, 0, 0, 3)
+    edit(tmp_path / "my_layers.py", "ReLU", "Tanh")
+    assert (counts(study(rows=rows, seeds=[1])), trained) == ((3, 0, 1, 0), [("coop", "b", 1)])
+
+
+def test_a_swapped_data_set_gets_its_own_name_and_values_also_in_a_repeat(study, sets, cli, tmp_path):
+    one = {"rows": {"A": {"method": "coop"}}, "seeds": [1]}
+    study(**one)
+    assert counts(study(**one, data="bc")) == (1, 0, 0, 1)
+    assert [*scores(tmp_path / "out")["A", 2]] == ["b", "c", "average"]
+    study("alone", **one, data="a")
+    refusal = cli("search", "--space", "alone", "--out", "again", "--data", sets / "c", status=2).stderr
+    assert "are not those that a had" in " ".join(refusal.split())
+
+
+def test_a_rows_search_ends_as_a_fresh_one_would_after_a_mend_a_renaming_and_a_larger_budget(study, tmp_path):
+    rows = {"A": {"method": "coop", "lr": RATES, "my_adapter": [True, False]}}
+    searched = {"rows": rows, "seed": 3, "concurrency": 1, "data": "a", "seeds": [1], "trials": 7}
+    study(**searched | {"trials": 5})
+    edit(tmp_path / "my_layers.py", "ReLU", "Tanh")
+    mended, fresh = study(**searched), study("fresh", **searched)
+    assert [(run.params, run.val) for run in mended.candidates] == [(run.params, run.val) for run in fresh.candidates]
+    (tmp_path / "my_idea.py").rename(tmp_path / "renamed.py")
+    assert counts(study(**searched, plugins=["renamed.py"])) == (8, 0, 0, 0)
+
+
+def test_a_grid_grows_in_its_default_folder_and_its_table_has_only_todays_values(
+    study, tracking_uri, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    grid = {"rows": None, "sampler": "grid", "parameters": {"method": "coop", "epochs": 2, "lr": [0.01, 0.02]}}
+    first = pretune.run_search(study.write(**grid, data="a", seeds=[1]), tracking_uri=tracking_uri)
+    second = pretune.run_search(study.write(**grid, seeds=[1, 2]), tracking_uri=tracking_uri)
+    assert (second.out, counts(second)) == (first.out, (2, 0, 0, 6))
+    pretune.run_search(overrides={"lr": [0.02, 0.03]}, out=first.out, tracking_uri=tracking_uri)
+    assert [name for name, _ in scores(tmp_path / first.out)] == ["Zero-shot", "CoOp, lr=0.02", "CoOp, lr=0.03"]

@@ -16,7 +16,7 @@ from pretune.parts.core.admission import NONE, admitted, merged_parameters, pres
 from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.class_code import ClassCode
 from pretune.parts.core.identities import PASSED, PartCode, digests_of_class, digests_of_plugin
-from pretune.parts.core.parameter import PROMPTED, Parameter, Params
+from pretune.parts.core.parameter import FROZEN_PROMPT, PROMPTED, Parameter, Params, base_method
 from pretune.parts.core.part import Part, Parts
 from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
 from pretune.parts.presets import BASED_ON, METHOD, PRESETS
@@ -155,6 +155,11 @@ class Registry:
             return False
         kinds = {name: self.parameters[name].kind for name in params}
         return all(params[name] in kind.names for name, kind in kinds.items() if isinstance(kind, OneOf))
+
+    def trains_nothing(self, params: Params) -> bool:
+        """Tell whether it has a frozen prompt, and no part with weights beside it."""
+        is_frozen = base_method(params) == FROZEN_PROMPT
+        return is_frozen and not any(part.is_on(params) and part.build is not Part.build for part in self.parts)
 
     def can_share(self, params: Params) -> bool:
         """Tell whether a step only sends one context through the text tower, so that others' can go with it."""
