@@ -26,7 +26,7 @@ from pretune.report.cells import all_class_text, score_text
 from pretune.store.run import settings_text
 
 if TYPE_CHECKING:
-    from pretune.decision.reuse import Tally
+    from pretune.decision.tally import Tally
     from pretune.search.views import SearchResult
 
 

@@ -1,12 +1,12 @@
-"""Never the same run twice: finding the results that a wanted run can take, and counting what is left to train.
+"""Never the same run twice: finding the results that a wanted run can take in place of training.
 
 A result is known by all that it depends on. It comes from a run of this folder, superseded or not, or from one of the
 folders in `reuse`. Those must also have computed it with today's pretune and libraries.
 """
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import metadata
@@ -17,13 +17,10 @@ from typing import Any
 from pretune.config.settings import is_search_only
 from pretune.data.validation import NoChoice
 from pretune.decision.cells import by_arm
-from pretune.decision.plan import owed
 from pretune.decision.search import Search
 from pretune.errors import InputError, some
 from pretune.features.needs import without_variant
-from pretune.parts.core.identities import in_words
-from pretune.parts.core.parameter import Configuration
-from pretune.parts.core.registry import BUILT_IN, is_own, without_idle_switches
+from pretune.parts.core.registry import BUILT_IN, without_idle_switches
 from pretune.results import PROMPT_FILE, FullResult
 from pretune.store.manifest import CODE, Manifest, draw_key
 from pretune.store.run import Run
@@ -67,9 +64,8 @@ class Origin:
         """It keeps its provenance, and with that the run that trained it."""
         result = self.search.folder.full_result(self.run, self.dataset)
         where = f"{self.search.name} ({self.search.manifest.search_id}): {self.run.role} {self.run.number}"
-        return replace(
-            result, provenance=replace(result.provenance, taken_from=result.provenance.taken_from or [where])
-        )
+        provenance = replace(result.provenance, taken_from=result.provenance.taken_from or [where])
+        return replace(result, provenance=provenance)
 
     @cached_property
     def is_sound(self) -> bool:
@@ -139,9 +135,8 @@ class Donors:
             have = ours[row_search.arm]
             for donor, candidates in theirs:
                 own = candidates[row_search.arm][: row_search.size]
-                if [run.seed for run in have] != [run.seed for run in own[: len(have)]] or not all(
-                    run.taken for run in have
-                ):
+                have_same_start = [run.seed for run in have] == [run.seed for run in own[: len(have)]]
+                if not (have_same_start and all(run.taken for run in have)):
                     continue
                 for run in own[len(have) :]:
                     wanted = replace(manifest.completed(run), basis={}, results={}, started=0, state="running", space=1)
@@ -197,120 +192,3 @@ class Donors:
             "folds_only": bool(run.proposer) and settings.validation.needs_refit,
         }
         return json.dumps(self._shared[id(search)] | own, sort_keys=True)
-
-
-@dataclass(frozen=True)
-class Tally:
-    """What a start finds to do. A run counts once for each data set. Zero-shot baselines and probes do not count."""
-
-    kept: int
-    """The runs that the folder already has, or that equal one which is trained before them."""
-    taken: int
-    """The runs that come from the folders in `reuse`."""
-    redone: int
-    """The runs that are trained again, since code that they used has changed."""
-    new: int
-    """The other runs that are trained."""
-    failed: int
-    """The runs that failed earlier. Each is tried again only once its folder is deleted."""
-    is_exact: bool
-    """If not, some of the runs depend on results that are still to come, so the last counts are estimates."""
-    changed: list[str]
-    """The plugins and the passed parts whose changes make runs to be redone."""
-
-    def __str__(self) -> str:
-        taken = f", {self.taken:,} taken from other folders" if self.taken else ""
-        new = f"{self.new:,}" if self.is_exact else f"about {self.new:,}"
-        text = f"Runs, counted on each data set: {self.kept:,} kept{taken}, {self.redone:,} redone, {new} new."
-        if self.changed:
-            text += f" The code of {some([*map(in_words, self.changed)])} has changed."
-        return text + (f" To try the {self.failed:,} that failed again, delete their folders." if self.failed else "")
-
-
-def tally_of(search: Search, donors: Donors) -> Tally:
-    manifest, counts = search.manifest, Counter[str]()
-    for run in search.current:
-        if run.state != "running" and _is_counted(run):
-            counts["failed" if run.state == "failed" else "kept"] += len(manifest.datasets_of(run))
-    adopted = [_as_ended(run, origins) for run, origins in donors.candidates()]
-    counts["taken"] = sum(len(run.results) for run in adopted)
-    search = search.with_runs(sorted([*search.runs, *adopted], key=lambda run: run.key))
-    stale, changed = _Stale(search), set[str]()
-
-    def count_one(run: Run, name: str, origins: Mapping[str, Origin], *, is_open: bool = False) -> None:
-        if name in origins:
-            counts["kept" if origins[name].is_own else "taken"] += 1
-            return
-        owners = stale.replaced_by(run, name, is_open=is_open)
-        counts["redone" if owners else "new"] += 1
-        changed.update(owners)
-
-    stages, coming = owed(search), set[str]()
-    for stage in stages:
-        for run in filter(_is_counted, stage.runs):
-            origins, keys = donors.origins(run), donors.keys_of(run) if manifest.rows and not run.proposer else {}
-            for name in manifest.datasets_of(run):
-                if keys.get(name) in coming:
-                    counts["kept"] += 1
-                else:
-                    count_one(run, name, origins)
-            coming.update(keys.values())
-        for _ in range(0 if manifest.rows else stage.open):
-            for name in manifest.datasets:
-                count_one(Run(stage.role, -1, {}, 0), name, {}, is_open=True)
-    candidates = by_arm(search.runs)
-    for each in manifest.searches:
-        for name in ([each.only] if each.only else manifest.datasets) * (each.size - len(candidates[each.arm])):
-            count_one(Run("candidate", -1, {}, 0, arm=each.arm), name, {}, is_open=True)
-    for cell in (cell for cell in search.cells if cell.open):
-        settled = replace(
-            cell, configurations={name: each for name, each in cell.configurations.items() if name not in cell.open}
-        )
-        origins = donors.origins(settled.run) if settled.configurations else {}
-        for name in manifest.datasets:
-            run = Run("trial", -1, {}, 0, shots=cell.draw.shots, draw=cell.draw.seed, row=cell.row.name)
-            count_one(run, name, {} if name in cell.open else origins)
-    may_choose = any(stage.role in ("refit", "confirmation") for stage in stages[1:]) or any(
-        cell.open for cell in search.cells
-    )
-    is_exact = not (may_choose or search.settings.equal_time)
-    kept, taken, redone, new, failed = (counts[key] for key in ("kept", "taken", "redone", "new", "failed"))
-    return Tally(kept, taken, redone, new, failed, is_exact, sorted(changed))
-
-
-def _is_counted(run: Run) -> bool:
-    return run.role != "probe" and (run.role, run.params["method"]) != ("baseline", "zeroshot")
-
-
-def _as_ended(run: Run, origins: Mapping[str, Origin]) -> Run:
-    theirs = next(iter(origins.values())).run
-    return replace(run, state=theirs.state, results=theirs.results)
-
-
-class _Stale:
-    """The runs whose code has changed. Each is replaced once on each data set."""
-
-    def __init__(self, search: Search) -> None:
-        self._owners = defaultdict[Hashable, list[list[str]]](list)
-        for run in search.outdated:
-            if owners := search.manifest.changed_code(run):
-                for name in search.manifest.datasets_of(run):
-                    self._owners[_place(run, name, is_open=False)] = [owners]
-                    if run.proposer or run.sources:
-                        self._owners[_place(run, name, is_open=True)].append(owners)
-
-    def replaced_by(self, run: Run, dataset: str, *, is_open: bool) -> list[str]:
-        """Return the code that has changed under the run which this one takes the place of, if there is one."""
-        waiting = self._owners[_place(run, dataset, is_open=is_open)]
-        if not waiting:
-            return []
-        return waiting.pop() if is_open else waiting[0]
-
-
-def _place(run: Run, dataset: str, *, is_open: bool) -> Hashable:
-    """A mended plugin may have other parameters, so those do not count."""
-    if is_open:
-        return run.role, run.arm, dataset
-    params = without_idle_switches(run.params_on(dataset))
-    own = [*filter(is_own, params)]
-    return run.role, run.drawn, dataset, run.row or (Configuration.of(params, but=own), bool(own))

@@ -17,8 +17,9 @@ from pretune.config.definition import Definition
 from pretune.config.keys import apart_from
 from pretune.config.settings import is_search_only
 from pretune.decision.plan import owed, runs_left
-from pretune.decision.reuse import Donors, Tally, tally_of
+from pretune.decision.reuse import Donors
 from pretune.decision.search import Search
+from pretune.decision.tally import Tally, tally_of
 from pretune.errors import InputError, cause_of
 from pretune.kinds import spell
 from pretune.model.prompt import Prompt

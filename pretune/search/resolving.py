@@ -13,8 +13,9 @@ from pretune.config.keys import keyed
 from pretune.config.request import Request, Stored
 from pretune.config.settings import SETTINGS
 from pretune.decision.plan import planned_trials
-from pretune.decision.reuse import Donors, Tally, tally_of
+from pretune.decision.reuse import Donors
 from pretune.decision.search import Search
+from pretune.decision.tally import Tally, tally_of
 from pretune.errors import InputError, bullets, some
 from pretune.kinds import spell
 from pretune.parts.core.identities import PASSED, in_words, owners

@@ -11,8 +11,8 @@ from pretune.decision.forecast import seconds_left
 from pretune.decision.groups import GroupSummary
 from pretune.decision.plan import owed, runs_left
 from pretune.decision.quality import Quality
-from pretune.decision.reuse import Tally
 from pretune.decision.search import Search
+from pretune.decision.tally import Tally
 from pretune.decision.verdict import Verdict
 from pretune.parts.core.parameter import Params
 from pretune.results import Balanced, Cost, Provenance, Score, without_tie_break
