@@ -1,5 +1,6 @@
 """A search as a paper's table: its lines against its data sets, and how surely one line differs from each other one."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -222,12 +223,18 @@ def _line(name: str, group: RunGroup, search: Search) -> Line:
 
 
 def _published(name: str, summary: GroupSummary, search: Search) -> dict[str, Score]:
+    """Figures that name no shots are for the most."""
     values = {key: spell(value) for key, value in (summary.params | {"shots": summary.shots}).items()}
     keys = {dataset: names_of(source, dataset) - {AVERAGE} for dataset, source in search.definition.sources.items()}
     keys |= {average_column([*keys]): {AVERAGE}} if len(keys) > 1 else {}
+    most = max((draw.shots for draw in search.settings.draws), key=lambda shots: math.inf if shots == "all" else shots)
     for key, by_data in (search.settings.published or {}).items():
-        if key == name or (values_in(key) and values_in(key).items() <= values.items()):
+        own = {} if key == name else values_in(key)
+        wanted = {"shots": spell(summary.shots and most)} | own
+        if (key == name or own) and wanted.items() <= values.items():
             return {
-                column: Score(*by_data[min(found)]) for column, own in keys.items() if (found := own & by_data.keys())
+                column: Score(*by_data[min(found)])
+                for column, names in keys.items()
+                if (found := names & by_data.keys())
             }
     return {}

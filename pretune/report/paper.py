@@ -69,7 +69,7 @@ def _about_scores(table: Table) -> Iterator[str]:
     yield f"Test scores, as means over {seeds} seeds." if seeds > 1 else "Test scores, of one seed."
     if not table.search.on_all_classes:
         yield "Each H is that of the Base and the New beside it."
-    if any(line.published for line in table.lines) and table.search.manifest.datasets[1:]:
+    if any(table.average in line.published for line in table.lines) and table.search.manifest.datasets[1:]:
         yield "A published average H may instead be the mean of Hs, as PRE's is."
     if searched := [row.name for row in table.search.manifest.rows if row.is_search]:
         trials = table.search.settings.trials

@@ -197,6 +197,14 @@ def test_a_job_takes_descriptions_a_loss_hidden_states_and_two_backbones_to_anot
     alone = driver.search(load_definition(user.disk / "all.yaml", {}), user.disk / "alone", tracking_uri, Observer())
     assert essence(result) == essence(asdict(alone))
 
+    rows = {"Plain": {"method": "coop"}, "Ours": {"method": "coop", "my_spread": True, "lr": [0.002, 0.02]}}
+    table = {key: space[key] for key in ("data", "plugins", "views", "trials", "concurrency", "resources")}
+    table |= {"backbone": backbones[0], "seeds": [1, 2], "rows": rows, "parameters": {"epochs": 2}}
+    (user.disk / "table.yaml").write_text(json.dumps(table))
+    user.start("submit", "--space", "table.yaml", *options, "--out", user.disk / "rows", **cluster.variables).ends(0)
+    here = driver.search(load_definition(user.disk / "table.yaml", {}), user.disk / "here", tracking_uri, Observer())
+    assert (Search.open(user.disk / "rows").table, [each.runs for each in here.table]) == (here.table, [2, 2])
+
 
 def test_a_late_worker_gets_trials_and_a_killed_ones_trial_goes_on_elsewhere(user, tracking_uri):
     cluster = user.cluster("cluster")

@@ -74,10 +74,13 @@ def test_latex_has_four_data_sets_to_a_block_and_keeps_names_as_text():
 
 
 def test_figures_show_the_shots_and_each_parameter_with_the_rest_held_alike(tmp_path):
-    add = by_hand(tmp_path, **GRID, shots=[2, 8], lr=[0.001, 0.1])
+    published = {"lr=0.1": {"toy": [9.0]}, "lr=0.001 shots=2": {"toy": [1.0]}}
+    add = by_hand(tmp_path, **GRID, shots=[2, 8], lr=[0.001, 0.1], published=published)
     for number, (shots, rate) in enumerate([(2, 0.001), (2, 0.1), (8, 0.001), (8, 0.1)]):
         add("trial", number, (50, 50), (50 + number, 50), params=pre(lr=rate), shots=shots, draw=1)
-    plots = plots_of(Table.of(Search.open(tmp_path)))
+    table = Table.of(Search.open(tmp_path))
+    assert [bool(line.published) for line in table.lines] == [True, False, False, True]
+    plots = plots_of(table)
     drawn = {
         file: {name: {x: line.summary.test.base.mean for x, line in points.items()} for name, points in plot.series}
         for file, plot in plots.items()

@@ -171,7 +171,7 @@ def test_a_sampled_search_redoes_the_very_trials_that_used_the_mended_code(study
         pretune.run_search(study.write(**sampled | {"data": "ab"}), out=tmp_path / "out")
 
 
-def test_a_row_has_its_own_values_on_a_data_set_and_any_cell_is_exported_and_repeats(study, cli, tmp_path):
+def test_a_row_has_its_own_values_on_a_data_set_and_any_cell_is_exported_and_repeats(study, sets, cli, tmp_path):
     result = study()
     [coop] = [run for run in result.trials if (run.row, run.seed) == ("CoOp", 2)]
     assert [each.params["epochs"] for each in coop.datasets.values()] == [2, 3]
@@ -179,6 +179,10 @@ def test_a_row_has_its_own_values_on_a_data_set_and_any_cell_is_exported_and_rep
         exported = json.loads(cli("export", "out", "--row", row, "--data", data, "--seed", 2, "--json").stdout)
         again = pretune.run_training(exported["config"], out=tmp_path / "again")
         assert (again.seed, vars(again.test)) == (2, exported["test"])
+    image = next((sets / "b").rglob("*.png"))
+    onnx = json.loads(cli("export", "out", "--row", "Adapter alone", "--data", "b", "--onnx", "--json").stdout)
+    assert onnx["onnx_check"]["largest_difference"] < 1e-3
+    assert "came from the plugin my_idea.py" in cli("predict", onnx["prompt"], image, status=2).stderr
     assert (tmp_path / "out/cells/ours-b-shots2-seed2/plugins/my_idea-modules/my_layers.py").exists()
 
 

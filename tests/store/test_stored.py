@@ -14,6 +14,7 @@ from mlflow import pyfunc
 from PIL import Image
 
 import pretune
+from pretune.backbone.loading import load_backbone
 from pretune.config.request import load_definition
 from pretune.decision.plan import owed, what_is_lacking
 from pretune.decision.search import Search
@@ -243,6 +244,28 @@ def test_a_version_2_search_extends_from_its_folder_alone(name, images, ten, tra
     assert (len(result.trials), len(result.baselines)) == (3, sum(run.role == "baseline" for run in before.current))
     assert (after.manifest.spaces, after.manifest.joint_fingerprints) == (before.manifest.spaces, {})
     assert [*after.manifest.fingerprints] == before.manifest.datasets
+
+
+@pytest.mark.usefixtures("in_process", "rough_probe")
+def test_a_version_1_grid_takes_another_data_set_and_keeps_what_it_had(images, ten, folders, tracking_uri, tmp_path):
+    out = shutil.copytree(STORED / "grid-v1", tmp_path / "out")
+    before, data = (
+        Search.open(out),
+        [shutil.copytree(images, tmp_path / "colours"), shutil.copytree(ten, tmp_path / "ten")],
+    )
+    text, settings = (out / "search.json").read_text(), replace(before.settings, data=[*map(str, data)])
+    drawn = select_all(replace(before.definition, settings=settings), Observer()).values()
+    for draw in settings.draws:
+        text = text.replace(before.manifest.draws[draw_key(draw)], joined([each[draw].fingerprint() for each in drawn]))
+    weights = before.manifest.backbone_fingerprint, load_backbone(BUNDLED).identity.fingerprint
+    (out / "search.json").write_text(text.replace(*weights))
+
+    result = pretune.run_search(
+        out=out, overrides={"data": [*data, folders], "backbone": BUNDLED}, tracking_uri=tracking_uri
+    )
+    earlier = [run for run in before.runs if run.role == "trial"]
+    assert (result.tally.kept, result.tally.new) == (2 * len(earlier), len(earlier))
+    assert [run.datasets["ten"].test for run in result.trials] == [run.results["ten"].test for run in earlier]
 
 
 ODD = STORED / "odd-images"
