@@ -17,7 +17,7 @@ from pretune.report.sheets import TICK, Cell, Sheet, signed
 from pretune.results import exact
 from pretune.store.run import brief, ranked, settings_text
 
-_CONTEXT = "Context"
+_CONTEXT, _MEAN_OF_HS = "Context", "mean_of_hs"
 _PARTS = [
     name
     for name in dict.fromkeys(part.key() for part in BUILT_IN.parts)
@@ -42,6 +42,8 @@ def scores_table(table: Table) -> Captioned:
         for metric in metrics
         if any(_figure(line, data, metric) is not None for line in table.lines)
     ]
+    if _has_published_average(table) and not table.search.on_all_classes:
+        metrics, columns = metrics | {_MEAN_OF_HS: "Mean of Hs"}, [*columns, (table.average, _MEAN_OF_HS)]
     shows_runs = len({line.summary.runs for line in table.lines if line.group.kind != "zeroshot"}) > 1
     rows: list[list[Cell]] = []
     ours: list[tuple[int, Line]] = []
@@ -64,13 +66,17 @@ def scores_table(table: Table) -> Captioned:
     return Captioned(sheet, " ".join(_about_scores(table)))
 
 
+def _has_published_average(table: Table) -> bool:
+    return len(table.search.manifest.datasets) > 1 and any(table.average in line.published for line in table.lines)
+
+
 def _about_scores(table: Table) -> Iterator[str]:
     seeds = max(line.summary.runs for line in table.lines)
     yield f"Test scores, as means over {seeds} seeds." if seeds > 1 else "Test scores, of one seed."
     if not table.search.on_all_classes:
         yield "Each H is that of the Base and the New beside it."
-    if any(table.average in line.published for line in table.lines) and table.search.manifest.datasets[1:]:
-        yield "A published average H may instead be the mean of Hs, as PRE's is."
+        if _has_published_average(table):
+            yield "Some papers, such as PRE's, give the mean of Hs as their average H."
     if searched := [row.name for row in table.search.manifest.rows if row.is_search]:
         trials = table.search.settings.trials
         yield f"Searched, each with a budget of {trials} trials on a data set: {some(searched, 20)}."
@@ -208,6 +214,8 @@ def _metrics(table: Table) -> dict[str, str]:
 
 
 def _figure(line: Line, column: str, metric: str) -> float | None:
+    if metric == _MEAN_OF_HS:
+        return line.summary.mean_of_hs
     return figure_of(line.figures[column], metric) if column in line.figures else None
 
 

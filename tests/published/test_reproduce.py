@@ -108,7 +108,7 @@ def test_a_table_stands_beside_the_papers_figures_and_says_why_they_do_not_compa
     published = rows["encoder=mlp residual=false", "eurosat"]["published"]
     assert published == {"base": 82.33, "new": 60.2, "h": 69.55, "all": None}
     assert {row["published"] is None for key, row in rows.items() if key[1] != "eurosat"} == {True}
-    for words in ("NOT COMPARABLE", "split or backbone", "views=1", "epochs=3", "82.3", "mean of Hs", "data is"):
+    for words in ("NOT COMPARABLE", "split or backbone", "views=1", "epochs=3", "82.3", "data is"):
         assert words in printed.err
 
     same = {"data": images, "backbone": clip_name, "protocol": "paper", "epochs": 3, "views": 1, "encoder": "mlp"}

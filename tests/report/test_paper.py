@@ -43,6 +43,17 @@ def test_methods_stand_against_data_sets_and_only_our_own_best_is_bold(two_metho
     ]
 
 
+def test_a_published_average_brings_the_mean_of_hs_which_it_may_be(tmp_path):
+    add = by_hand(tmp_path, {"one": LISTING, "two": LISTING}, **GRID, published={"PRE": {"average": [1.0, 2.0, 3.0]}})
+    add("trial", 0, (50, 50), [(80, 40), (40, 80)], draw=1)
+    sheet = scores_table(Table.of(Search.open(tmp_path))).sheet
+    assert [row[-2:] for row in (sheet.headings, *texts(sheet))] == [
+        ["H", "Mean of Hs"],
+        ["60.0", "53.3"],
+        ["3.0", "-"],
+    ]
+
+
 def test_a_difference_from_each_rival_is_that_of_the_tables_figures(two_methods):
     zero_shot, coop = two_methods.differences("pre")
     assert (zero_shot.rival.name, coop.rival.name, zero_shot.seeds) == ("Zero-shot", "CoOp", 2)
