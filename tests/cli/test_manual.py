@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?ms)(?:Save this as `(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```")
 
 
-def run(line, cli, backbone, folder):
+def run(line, cli, smaller, folder):
     program, *arguments = shlex.split(line)
     if program == "python3":  # the installation
         return ""
@@ -23,7 +23,7 @@ def run(line, cli, backbone, folder):
         command = [sys.executable, *(file for each in arguments for file in sorted(folder.glob(each)))]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert program == "pretune"
-    done = cli(*arguments, *(["--backbone", backbone] if "--space" in arguments else []))
+    done = cli(*arguments, *(smaller if "--space" in arguments else []))
     return done.stderr + done.stdout
 
 
@@ -36,12 +36,15 @@ def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_n
     tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
     for data in ("dtd", "eurosat", "caltech"):
         tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8])
+    smaller = ["--backbone", clip_name]
+    if name == "research":  # TCP prompts the ninth layer
+        smaller = ["--backbone", tiny.write_open_clip(tmp_path / "clip", text={"layers": 9}), "--set", "epochs=2"]
     page, printed = (ROOT / f"docs/walkthrough-{name}.md").read_text("utf-8"), ""
     for block in BLOCK.finditer(page):
         if block["file"]:
             (tmp_path / block["file"]).write_text(block["text"])
         elif block["language"] == "sh":
-            printed = "".join(run(line, cli, clip_name, tmp_path) for line in block["text"].splitlines())
+            printed = "".join(run(line, cli, smaller, tmp_path) for line in block["text"].splitlines())
         elif block["language"] == "text":
             first = block["text"].splitlines()[0]
             shown = [first] if first.startswith("Runs, counted") else re.findall(r"[A-Za-z]{3,}", first)

@@ -123,12 +123,24 @@ def test_frozen_weights_are_neither_trained_nor_counted(space, clip_name, images
 
 def test_the_documented_encoder_can_be_imported_as_well_as_listed(space, clip_name, images, tmp_path):
     page = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
-    file = space(re.findall(r"(?s)```python\n(.*?)```", page)[1], "{encoder: my_linear, bias: false}")
+    file = space(re.findall(r"(?s)```python\n(.*?)```", page)[2], "{encoder: my_linear, bias: false}")
     runpy.run_path(tmp_path / "mine.py")
     overrides = {"backbone": clip_name, "data": images, "epochs": 2, "views": 1}
     assert pretune.run_training(file, overrides=overrides, out=tmp_path / "out").trainable_parameters == 36 * 32
     with pytest.raises(InputError, match="'my_linear' is not known"):
         load_definition(None, {"encoder": "my_linear"})
+
+
+def test_the_documented_method_trains_its_weights_alone_and_its_prompt_keeps_them(space, clip_name, images, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
+    file = space(re.findall(r"(?s)```python\n(.*?)```", page)[1], "{method: my_scale}")
+    run = pretune.run_training(
+        file, overrides={"backbone": clip_name, "data": images, "views": 1}, out=tmp_path / "out"
+    )
+    prompt = pretune.load_prompt(run.prompt, parts=[runpy.run_path(tmp_path / "mine.py")["Scale"]])
+    weight = Prompt.load(Path(run.prompt)).tensors["method.weight"]
+    assert (run.epochs, run.trainable_parameters, bool(weight.any())) == (20, weight.numel(), True)
+    assert prompt.evaluate(images).test == run.test
 
 
 FUSION_AND_HEAD = """
