@@ -34,8 +34,8 @@ def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_n
     for path in [*photos.glob("glass/*.png")]:  # The walkthrough's photos have near-copies too.
         ImageOps.mirror(Image.open(path)).save(path.with_stem(f"mirrored{path.stem}"))
     tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
-    for data in ("dtd", "eurosat", "caltech"):
-        tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8])
+    for seed, data in enumerate(("dtd", "eurosat", "caltech") if name == "research" else ()):
+        tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8], seed)
     smaller = ["--backbone", clip_name]
     if name == "research":  # TCP prompts the ninth layer
         smaller = ["--backbone", tiny.write_open_clip(tmp_path / "clip", text={"layers": 9}), "--set", "epochs=2"]
