@@ -34,8 +34,9 @@ FIRST_ROW = """
 const table = [...document.querySelectorAll(`#${arguments[0]} table`)].at(-1);
 const isStacked = !table.tHead.checkVisibility();
 const cells = [...table.tBodies[0].rows[0].cells].filter(cell => cell.checkVisibility());
+const above = [...table.tHead.rows].map(row => [...row.cells].flatMap(th => Array(th.colSpan).fill(th.innerText)));
 const heading = cell => isStacked
-    ? JSON.parse(getComputedStyle(cell, '::before').content) : table.tHead.rows[0].cells[cell.cellIndex].innerText;
+    ? JSON.parse(getComputedStyle(cell, '::before').content) : above.map(row => row[cell.cellIndex]).join(' ').trim();
 return [isStacked, Object.fromEntries(cells.map(cell => [heading(cell), cell.innerText]))];
 """
 MATRIX = """
