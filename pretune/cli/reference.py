@@ -140,8 +140,9 @@ def _benchmark_row(benchmark: Benchmark) -> list[str]:
 
 
 def _figures(published: PublishedTable) -> str:
-    names = [name for name in published.data_with_figures if name != AVERAGE]
-    if AVERAGE in published.data_with_figures:
+    with_figures = published.data_with_figures
+    names = [name for name in with_figures if name != AVERAGE]
+    if AVERAGE in with_figures:
         return "For each data set, and the average" if names else "For the average"
     return f"For {', '.join(map(code, names))}" if names else "None"
 

@@ -144,11 +144,9 @@ def _with_winner_reopened(search: Search, observer: Observer) -> Search:
         return search
     winner = search.required_winner()
     observer.note(f"The prompt of the winner, {label(winner)}, is damaged or gone, so that run is trained again.")
-    begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True)
-    search.folder.save(replace(begun, curve=[], results={}))
-    return search.with_runs(
-        [replace(begun, curve=[], results={}) if run.key == winner.key else run for run in search.runs]
-    )
+    begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True, curve=[], results={})
+    search.folder.save(begun)
+    return search.with_runs([begun if run.key == winner.key else run for run in search.runs])
 
 
 def _continuing(definition: Definition, manifest: Manifest, runs: list[Run]) -> Definition:

@@ -216,9 +216,8 @@ class SearchQueue:
         results = {name: found[name] for name in self._search.manifest.datasets_of(run)}
         run, theirs = replace(self._begun(run), taken=[*origins]), next(iter(origins.values())).run
         self._folder.save(replace(run, curve=[]))  # first, so that a kill never leaves files without a record
-        if all(origin.run is theirs for origin in origins.values()) and len(theirs.results) == len(origins) == len(
-            results
-        ):
+        is_from_one_run = all(origin.run is theirs for origin in origins.values())
+        if is_from_one_run and len(theirs.results) == len(origins) == len(results):
             self._finish(replace(run, curve=theirs.curve, seconds=theirs.seconds), theirs.state, results)
         else:
             mean = mean_result([*results.values()])

@@ -59,9 +59,8 @@ def changed_settings(definition: Definition, stored: Manifest) -> Iterator[str]:
     grows = settings.can_grow and earlier.can_grow
     # The words for a classifier's classes are part of the data's content, and grow with it.
     free = {*_BY_CONTENT, "plugins", *(["class_names"] if earlier.validation.makes_classifier else [])}
-    if grows and any(
-        draw_key(draw) in stored.draws for draw in settings.draws
-    ):  # which shows that the data is the same
+    # A draw that both have shows that the data is the same.
+    if grows and any(draw_key(draw) in stored.draws for draw in settings.draws):
         free |= {*_OF_THE_CELLS}
     if grows and (settings.rows or earlier.rows):  # whose searches are known by these
         free |= {*_OF_THE_SAMPLER}
