@@ -1,13 +1,14 @@
 """Cut the twelve development sets small, each as folders `train` and `test` of class folders.
 
-python benchmarks/development_sets.py SOURCES OUT
+python benchmarks/development_sets.py SOURCES OUT [--for-searches]
 
+With --for-searches they are larger, so that draws of 16 shots differ, and have a folder `val` too.
 SOURCES has a folder of each name in `SETS`. docs/measurements.md says where each comes from.
 """
 
+import argparse
 import random
 import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 Classes = dict[str, list[Path]]
 
 _TRAINED, _TESTED, _CLASSES = 16, 16, 10
+_FOR_SEARCHES = {"train": 24, "val": 8, "test": 24}
 _SIGNS = {
     1: "speed limit 30 sign",
     2: "speed limit 50 sign",
@@ -76,16 +78,32 @@ SETS: dict[str, Callable[[Path], Classes]] = {
 }
 
 
+def shared_out(files: list[Path]) -> Classes:
+    """A class with too few images keeps the splits' proportions."""
+    share, splits, first = min(1, len(files) / sum(_FOR_SEARCHES.values())), {}, 0
+    for split, count in _FOR_SEARCHES.items():
+        splits[split] = files[first : first + round(share * count)]
+        first += len(splits[split])
+    return splits
+
+
 def main() -> None:
-    sources, out = map(Path, sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--for-searches", action="store_true")
+    arguments = parser.parse_args()
     for name, read in SETS.items():
         # The grocery set's photos come in bursts, so its own test split is used.
-        later, generator = folders(sources / name, "test/*/*/*/*.jpg"), random.Random(0)
-        for label, files in read(sources / name).items():
+        later, generator = folders(arguments.sources / name, "test/*/*/*/*.jpg"), random.Random(0)
+        for label, files in read(arguments.sources / name).items():
             files = generator.sample(files, len(files))
             tested = generator.sample(later[label], _TESTED) if later else files[_TRAINED:][:_TESTED]
-            for split, chosen in {"train": files[:_TRAINED], "test": tested}.items():
-                (folder := out / name / split / label).mkdir(parents=True)
+            splits = {"train": files[:_TRAINED], "test": tested}
+            if arguments.for_searches:
+                splits = shared_out(files) | ({"test": tested} if later else {})
+            for split, chosen in splits.items():
+                (folder := arguments.out / name / split / label).mkdir(parents=True)
                 for file in chosen:
                     shutil.copyfile(file, folder / file.name)
 

@@ -52,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
     trials = parser.parse_args().trials
-    for arguments in (["--help"], ["check", "--space", "encoders"]):
+    for arguments in (["--help"], ["check", "--space", "pre"]):
         run = partial(subprocess.run, [sys.executable, "-m", "pretune", *arguments], capture_output=True, check=True)
         print(f"pretune {arguments[0]}: {median_seconds(run, 7):.2f} s")
     print("| Trials | A trial | The driver's memory |")
@@ -60,7 +60,7 @@ def main() -> None:
         os.environ["PRETUNE_CACHE"] = folder
         given = {"backbone": saved_model(Path(folder, "model"), _TINY), "trials": trials, "concurrency": 1}
         given |= {"epochs": 6, "shots": 2, "encoder": ["none", "mlp"], "shared": True, "resources.cpu": 1}
-        driver.search(load_definition("encoders", given), Path(folder, "out"), None, Stopwatch())
+        driver.search(load_definition("pre", given), Path(folder, "out"), None, Stopwatch())
 
 
 if __name__ == "__main__":

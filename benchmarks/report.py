@@ -31,7 +31,7 @@ EPOCHS = 50
 def make_search(path: Path, trials: int) -> None:
     """The encoder space on digits, where only `lr` and `residual` matter. The runs have no prompts."""
     definition, folder, chance = (
-        load_definition("encoders", {"data": DIGITS, "epochs": EPOCHS}),
+        load_definition("pre", {"data": DIGITS, "epochs": EPOCHS}),
         SearchFolder(path),
         random.Random(0),
     )

@@ -19,6 +19,7 @@ _SETTINGS_BEFORE_3 = {
     "fourth_band": "alpha",
     "quick_jpeg": False,
     "end_early": False,
+    "average_seeds": False,
 }
 _SETTINGS_BEFORE_2 = {"clean_text": False, "pixel_range": "each", "distinct_leaders": False}
 _RETIRED = ("cuda_graphs", "resources.pack")
@@ -28,14 +29,30 @@ _TOO_COSTLY = "It takes more than max_gflops allows"
 _RESHIPPED = ("asha.first_rung", "val_shots", "views", "plugins")
 """The settings whose stored values may differ from today's though no shipped file gives them now."""
 
-_CLASSIFIER_IN_2 = {
-    "encoders": None,
-    "head_reads": None,
-    "kernel_ridge": [0.03, 0.25, 1],
-    "kernel_prior": None,
-    "kernel_shrinkage": None,
+_SHIPPED_IN_2: dict[str, Document] = {
+    "classifier": {
+        "encoders": None,
+        "head_reads": None,
+        "kernel_ridge": [0.03, 0.25, 1],
+        "kernel_prior": None,
+        "kernel_shrinkage": None,
+    },
+    "encoders": {"head": None},
+    "best": {
+        "encoders": None,
+        "asha": True,
+        "asha.first_rung": 0.33,
+        "blend": True,
+        "blend_unseen": 0.25,
+        "unseen_centring": None,
+        "head": ["gda", "linear", "tip_adapter", "clap"],
+        "kernel_ridge": None,
+        "kernel_prior": None,
+        "kernel_shrinkage": None,
+        "regularizer_weight": {"low": 4.0, "high": 16.0, "log": True},
+    },
 }
-"""What the shipped classifier had then, where that has changed."""
+"""What the shipped spaces had then, where that has changed."""
 
 
 def _has_epochs(params: Document) -> bool:
@@ -63,6 +80,12 @@ _PARAMETERS: list[tuple[Callable[[Document], bool], Document]] = [
     (lambda params: params.get("head") == "kernel", {"kernel_prior": 0.0, "kernel_shrinkage": 5.0}),
     (lambda params: _has_context(params) or params.get("tuning", "none") != "none", {"skip_classes": False}),
     (lambda params: "template" in params or "ensemble" in params, {"description_weight": 0.0}),
+    (_has_context, {"context_padding": "x"}),
+    (lambda params: "head" in params and params.get("fusion", "none") == "none", {"unseen_centring": 0.0}),
+    (lambda params: params.get("class_position") == "end", {"name_words": "{}."}),
+    (lambda params: "warm_up_rate" in params, {"keep_short_batch": False}),
+    (lambda params: params.get("tuning") == "norms", {"outer_norms": True}),
+    (lambda params: bool(params.get("gda_unseen")), {"gda_unseen_strength": "same"}),
 ]
 
 
@@ -152,15 +175,21 @@ def may_have_been_meant(begun_by: str, stored: Document, today: Document, shippe
 
     `today` is all that it gives now, by key, and `shipped` has the keys that it leaves to shipped files.
     """
-    if begun_by == "0.1.0" and "encoders" in shipped:
-        reshipped = {key: value for key, value in _CLASSIFIER_IN_2.items() if key in shipped and key in today}
-        then = today | reshipped | _SETTINGS_BEFORE_3
-        keys = (then.keys() | stored.keys()) - {"end_early", "plugins"}
-        return bool(stored.get("plugins")) == bool(then["plugins"]) and all(stored.get(k) == then.get(k) for k in keys)
+    if begun_by == "0.1.0":
+        return any(_was_shipped(values, stored, today, shipped) for values in _SHIPPED_IN_2.values())
     changed_since = {*shipped, *_SETTINGS_BEFORE_2, *_SETTINGS_BEFORE_3, *_RESHIPPED} - {"data", "shots", "seed"}
     return begun_by == "0.0" and all(
         stored.get(key) == value for key, value in today.items() if key not in changed_since
     )
+
+
+def _was_shipped(values: Document, stored: Document, today: Document, shipped: Collection[str]) -> bool:
+    reshipped = {key: value for key, value in values.items() if (key in shipped if key in today else key in stored)}
+    if not reshipped.keys() & shipped:
+        return False
+    then = today | reshipped | _SETTINGS_BEFORE_3
+    keys = (then.keys() | stored.keys()) - {"end_early", "average_seeds", "plugins"}
+    return bool(stored.get("plugins")) == bool(then["plugins"]) and all(stored.get(k) == then.get(k) for k in keys)
 
 
 def _complete(params: Document) -> Document:

@@ -5,7 +5,7 @@
 # DATA/eurosat holds the folder 2750 and split_zhou_EuroSAT.json, as in CoOp. Or pass that folder as --data.
 # `pretune data eurosat --download` fetches both.
 
-extends: encoders.yaml
+extends: pre
 
 data: eurosat
 backbone: ViT-B-16:openai

@@ -3,7 +3,7 @@
 #
 #   pretune search --space paper
 
-extends: encoders
+extends: pre
 data: [caltech101, oxford_pets, stanford_cars, oxford_flowers, food101, fgvc_aircraft, dtd, eurosat]
 backbone: ViT-B-16:openai
 protocol: paper

@@ -10,13 +10,20 @@ _ENABLING = [{}, {"layers": 2}, {"ensemble": False}, {"gda_unseen": True}, {"met
 # What else a part needs before it can act on a tiny model.
 _SETTING = {"tcp": {"tcp_layer": 2}, "description_weight": {"regularizer": "anchor"}}
 _SETTING |= {"schedule": {"batch_size": 2}}
-_SETTING |= {"mmrl": {"tuning_from": 2}, "layers": {"tuning_from": 2}, "prototypes": {"prototype_steps": 3}}
+_SETTING |= {
+    "mmrl": {"tuning_from": 2},
+    "mmrlpp": {"tuning_from": 2},
+    "layers": {"tuning_from": 2},
+    "prototypes": {"prototype_steps": 3},
+}
 # Three classes are too few to skip any, and the kernel head gives a random model's text no weight.
-_TESTED_APART = ("skip_classes", "kernel_text")
+# The last two act only beside certain other values.
+_TESTED_APART = ("skip_classes", "kernel_text", "context_padding", "keep_short_batch")
 # For parameters that are text, or whose neighbouring values do too little.
 _OTHER_VALUES = {
     "context_length": [8, 2],
     "init": ["random", "an image of the"],
+    "name_words": ["{} texture."],
     "template": ["{} texture."],
     "weight_decay": [0.1],
     "batch_size": [4],

@@ -53,11 +53,13 @@ class Siglip:
         return self.vision.head(self.vision.post_layernorm(x[None]))[0]
 
 
-def through(layer, depth, x, inserted, place):
+def through(layer, depth, x, inserted, place, earlier):
     """Run a layer with any of MMRL's tokens at that place. Return the other tokens, and then those."""
     if inserted is None or depth < inserted[0]:
         return layer(x[None])[0], None
     tokens = inserted[1][depth - inserted[0]]
+    if earlier is not None:
+        tokens = inserted[2] * tokens + (1 - inserted[2]) * earlier
     before, own, after = layer(torch.cat([x[:place], tokens, x[place:]])[None])[0].tensor_split(
         [place, place + len(tokens)]
     )
@@ -71,11 +73,11 @@ def image_tokens(stock, pixels, prompts, inserted=None):
 def image_and_inserted_tokens(stock, pixels, prompts, inserted):
     count = 0 if prompts is None else prompts.shape[1]
     x = stock.embed(pixels, prompts[0] if count else torch.zeros(0))
-    patches = len(x) - count
+    patches, own = len(x) - count, None
     for depth, layer in enumerate(stock.image_layers):
         if count and 1 <= depth < len(prompts):
             x = torch.cat([x[:patches], prompts[depth]])
-        x, own = through(layer, depth, x, inserted, int(isinstance(stock, OpenClip)))
+        x, own = through(layer, depth, x, inserted, int(isinstance(stock, OpenClip)), own)
     return x[:patches], own
 
 
@@ -87,13 +89,14 @@ def text_feature(stock, frame, sentence, context=None, deep=None, own=None, inse
     ids = [*frame.start, *sentence, frame.end]
     end, ids = len(ids) - 1, ids + [frame.pad] * (frame.positions - len(ids))
     x = torch.stack([context[-1 - token] if token < 0 else stock.words[token] for token in ids]) + stock.positions
+    left = None
     for depth, layer in enumerate(stock.text_layers):
         vectors = deep[depth - 1] if deep is not None and 1 <= depth <= len(deep) else None
         if own is not None and depth == own[0]:
             vectors = own[1]
         if vectors is not None:
             x = torch.stack([vectors[-1 - token] if token < 0 else row for token, row in zip(ids, x, strict=True)])
-        x, _ = through(layer, depth, x, inserted, len(frame.start))
+        x, left = through(layer, depth, x, inserted, len(frame.start), left)
     return stock.read_text(x, end)
 
 

@@ -78,9 +78,26 @@ def with_weights(stock, part, work):
 
 
 def mmrl_tokens(part, side):
+    """Return the first layer, each layer's tokens, and the share that they take from the earlier ones."""
     if side not in part.sides:
         return None
-    return part.first, [layer(part.weights.shared) for layer in part.weights[side]]
+    own, shared = part.weights[side], part.weights.shared
+    if part.name == "mmrl":
+        return part.first, [layer(shared) for layer in own], 1
+    layers = zip(own["left"], own["right"], own["bias"], strict=True)
+    return (
+        part.first,
+        [shared @ own["weight"].T + shared @ right.T @ left.T + bias for left, right, bias in layers],
+        part.mmrl_renewal,
+    )
+
+
+def mmrl_projection(stock, part):
+    own = part.weights.projection
+    if part.name == "mmrl":
+        return own
+    frozen = stock.model.visual.proj.T if isinstance(stock, plain.OpenClip) else torch.eye(len(own["left"]))
+    return frozen + own["left"] @ own["right"]
 
 
 def mmrl_logits(stock, backbone, parts, part, vectors, names, clips):
@@ -93,6 +110,6 @@ def mmrl_logits(stock, backbone, parts, part, vectors, names, clips):
     seconds = []
     for [pixels] in (backbone.image.preprocess.normalise(torch.tensor(clip)) for clip in clips):
         _, tokens = plain.image_and_inserted_tokens(stock, pixels, vectors.vision, inserted["image"])
-        seconds.append(part.weights.projection @ norm(tokens).mean(dim=0))
+        seconds.append(mmrl_projection(stock, part) @ norm(tokens).mean(dim=0))
     cosines = (normalize(torch.stack(seconds))[:, None] * text).sum(dim=-1)
     return image, text, logits, stock.model.logit_scale.exp() * cosines

@@ -80,7 +80,7 @@ class Soak:
         self._home, self._generator = home, random.Random(seed)
         self._settings = {"views": 20, "shared": True, "resources.cpu": 1} | settings
         self._variables = os.environ | (variables or {})
-        self._command = [*PRETUNE, "search", "--space", "encoders", "--data", tiny.write_images(home / "data")]
+        self._command = [*PRETUNE, "search", "--space", "pre", "--data", tiny.write_images(home / "data")]
         self._command += ["--backbone", tiny.write_open_clip(home / "model"), "--json"]
         self._out, self._kept = home / "killed/out", {}
         self.signals = Counter()

@@ -228,9 +228,8 @@ class TextTower(Transformer):
             if chunk.inserted and layer < changes.first:
                 attention = chunk.inserted.attention_before
             elif chunk.inserted and changes.tokens is not None:
-                x = _overwritten(
-                    x, chunk.inserted.tokens, changes.tokens[layer - changes.first], chunk.inserted.numbers
-                )
+                places, numbers = chunk.inserted.tokens, chunk.inserted.numbers
+                x = x.index_copy(1, places, changes.tokens_before(layer, x.index_select(1, places), numbers))
             if layer < self.layers - 1:
                 x = self._layer(layer, x, attention, changes)
             else:

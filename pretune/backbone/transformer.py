@@ -44,6 +44,15 @@ class Changes:
     """[layers from the first, tokens, width]: inserted before the first layer, and overwritten before each other."""
     token_head: Tensor | None = None
     """[feature width, width]: gives an image a second feature, from the mean of the inserted tokens."""
+    renewal: float = 1
+    """The share of later `tokens` in what overwrites the earlier ones."""
+
+    def tokens_before(self, layer: int, earlier: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Return what enters a layer, or some `rows` of it, given [copies, tokens, width] from the one below."""
+        assert self.tokens is not None
+        own = self.tokens[layer - self.first]
+        own = (own if rows is None else own.index_select(0, rows)).expand(earlier.shape[0], -1, -1)
+        return own if self.renewal == 1 or layer == self.first else self.renewal * own + (1 - self.renewal) * earlier
 
     @property
     def inserted(self) -> int:

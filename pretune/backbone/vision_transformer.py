@@ -52,7 +52,7 @@ class VisionTransformer(Transformer):
                 x = self._norm("entry_norm", x, changes)
             if changes.tokens is not None and layer >= changes.first:
                 rest = x if layer == changes.first else x[:, inserted:]
-                x = torch.cat([changes.tokens[layer - changes.first].expand(x.shape[0], -1, -1), rest], dim=1)
+                x = torch.cat([changes.tokens_before(layer, x[:, :inserted]), rest], dim=1)
             read = None
             if layer == self.layers - 1:
                 read = torch.arange(inserted + (own_tokens if self.pool else 1), device=x.device)

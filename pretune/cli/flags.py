@@ -72,6 +72,15 @@ TrialsFlag = Annotated[
         f"{_FROM_FILE} {DEFAULTS['trials']}.",
     ),
 ]
+TimeFlag = Annotated[
+    str | None,
+    Option(
+        "--time",
+        metavar="T",
+        help="About how long to search in all, such as 10m. Give a longer time to extend a search that has ended. By "
+        "default the number of trials decides.",
+    ),
+]
 OutFlag = Annotated[
     Path | None,
     Option("--out", metavar="DIR", help="The folder to write the results to. By default it is a folder under runs/."),

@@ -32,6 +32,7 @@ def submit(
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
+    time: flags.TimeFlag = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
     device: flags.DeviceFlag = None,
@@ -63,7 +64,7 @@ def submit(
     Example:
       pretune submit --address http://127.0.0.1:8265 --space encoders --data /data/photos --detach
     """
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials, time=time)
     definition = load_definition(space, overrides, here=False)
     for note in definition.notes:
         _note(note)

@@ -14,7 +14,7 @@ from pretune.errors import InputError
 from pretune.features.needs import VARIED
 from pretune.kinds import Flag, Kind, OneOf, Value, spell
 from pretune.parts import presets
-from pretune.parts.core.parameter import PROMPTED, TRAINED
+from pretune.parts.core.parameter import PROMPTED, TRAINED, ByBenchmark
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.parts.presets import PRESETS
 
@@ -40,8 +40,13 @@ _VALUES = {
     "published": "{method=pre: {eurosat: [86.2, 64.5, 73.8]}}",
     "reuse": "[my_table]",
     "based_on": "kgcoop",
+    "portfolio": "[{method: frozen}, {method: tcp, epochs: 20}]",
     "enqueue": "[{lr: 0.002}]",
     "equal_budget": "encoder",
+    "time": "10m",
+    "members": "5",
+    "name_words": "a kind of {}.",
+    "unseen_centring": "0.5",
     "equal_time": "10m",
     "max_gflops": "40",
     "resources.cpu": "2",
@@ -192,8 +197,8 @@ def methods() -> Iterator[str]:
     about = ([code(method), *presets.ABOUT[method]] for method in presets.PRESETS)
     yield table(["Method", "What it is", "Trained parameters", "Source"], about)
     yield (
-        "These are each method's main values. A blank means that the parameter does not apply or, for "
-        "`context_length`, that the phrase decides. `pretune check KEY` gives the methods' values of any other."
+        "These are each method's main values. A blank means that the parameter does not apply, or that the data or "
+        "the phrase decides. `pretune check KEY` gives the methods' values of any other."
     )
     configured = (BUILT_IN.configure({"method": method}) for method in presets.PRESETS)
     rows = ([code(params.get(name)) for name in ("method", *_PRESET_COLUMNS)] for params in configured)
@@ -269,6 +274,7 @@ def _explained(key: str, registry: Registry, definition: Definition | None) -> E
     else:
         default = "not set" if declared.default is None else spell(declared.default)
     presets = (registry.configure({"method": method}) for method, preset in PRESETS.items() if key in preset)
+    values = {each["method"]: registry.declared_default(key, each) for each in presets if key in each}
     return Explanation(
         name,
         "setting" if key in SETTINGS else "parameter",
@@ -276,11 +282,15 @@ def _explained(key: str, registry: Registry, definition: Definition | None) -> E
         str(declared.kind),
         default,
         _applies(key, registry),
-        {each["method"]: spell(each[key]) for each in presets if each.get(key, declared.default) != declared.default},
+        {method: _spelt(value) for method, value in values.items() if value != declared.default},
         " ".join(f"--set {shlex.quote(f'{each}={value}')}" for each, value in typed.items()),
         _as_file(example),
         _value_in(definition, key) if definition else None,
     )
+
+
+def _spelt(value: Value | ByBenchmark) -> str:
+    return f"({value})" if isinstance(value, ByBenchmark) else spell(value)
 
 
 def _applies(key: str, registry: Registry) -> str:

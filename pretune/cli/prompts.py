@@ -168,14 +168,17 @@ def explain(
     from pretune.report.usage import word_table
 
     saved = load_saved(prompt)
+    member = saved.with_vectors
     with display([]) as observer:
-        vectors = nearest_words(saved.tensors["context"], matching_backbone(saved, backbone, observer).text, top)
+        if saved.members[1:]:
+            observer.note(f"This is an ensemble of {len(saved.members)} members, and only one of them is shown.")
+        vectors = nearest_words(member.tensors["context"], matching_backbone(saved, backbone, observer).text, top)
     if as_json:
         print(json.dumps([[asdict(word) for word in words] for words in vectors], indent=2))
     elif vectors:
         plain_console(sys.stdout).print(word_table(vectors))
     else:
-        print(f"This prompt has no learned vectors. It is the template '{saved.params['template']}'.")
+        print(f"This prompt has no learned vectors. It is the template '{member.params['template']}'.")
 
 
 def export(
@@ -286,11 +289,13 @@ def export(
     balanced = result.balanced
     heading = "Row:" if row else "Winner:"
     print(f"{heading:12}{result.winner}{', refitted on all the classes' if result.refitted else ''}")
-    print(f"Settings:   {settings_text(result.params, result.params)}")
+    if is_single := result.members == 1:
+        print(f"Settings:   {settings_text(result.params, result.params)}")
     print(f"Validation: {all_class_text(result.val.base, balanced.val) if balanced else score_text(result.val)}")
     print(f"Test:       {all_class_text(result.test.base, balanced.test) if balanced else score_text(result.test)}")
     print(f"Prompt:     {result.prompt}")
-    print(f"Config:     {result.config}{'' if result.repeats else ' (training it gives a similar prompt)'}")
+    remark = " (training it gives a similar prompt)" if is_single else " (with one for each other member beside it)"
+    print(f"Config:     {result.config}{'' if result.repeats else remark}")
     print(f"Model:      {result.model} (for MLflow, {'with' if result.bundled else 'without'} its backbone)")
     if check := result.onnx_check:
         labels = f"the prompt's label for {check.same_labels} of {check.images} images, " * bool(check.images)

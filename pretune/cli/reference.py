@@ -57,6 +57,7 @@ _HEADINGS = {
     "Fusions": ["fusions"],
     "Heads": ["heads"],
     "Blending": ["blend"],
+    "Centring": ["centring"],
     "Class descriptions": ["descriptions"],
     "Tuning": ["tuning"],
 }

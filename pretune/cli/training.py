@@ -35,6 +35,7 @@ def search(
     data: flags.DataListFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
+    time: flags.TimeFlag = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
     device: flags.DeviceFlag = None,
@@ -51,11 +52,12 @@ def search(
     Examples:
       pretune search --space classifier --data photos --out runs/my_classifier
       pretune search --space encoders --data photos --trials 40 --set shots=8
+      pretune search --space best --data photos --time 10m
       pretune search --out runs/my_classifier --trials 12
     """
     from pretune.search.resolving import resolve
 
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials, time=time)
     definition, out = resolve(space, overrides, out)
     flags.check_places(out, address, tracking_uri)
     from pretune.cli.display import display, plain_console
@@ -84,7 +86,7 @@ def search(
 
 
 def _next_steps(result: "SearchResult", definition: Definition, *, named_store: bool) -> Iterator[str]:
-    folder = quoted(_near(result.out))
+    folder, settings = quoted(_near(result.out)), definition.settings
     store = f" --tracking-uri {quoted(result.tracking_uri)}" if named_store else ""
     unconfirmed = result.verdict and (not result.verdict.confirmed or result.verdict.unconfirmed_leaders)
     if not result.finished and result.trials and all(trial.error for trial in result.trials):
@@ -92,7 +94,7 @@ def _next_steps(result: "SearchResult", definition: Definition, *, named_store: 
     elif not result.finished:
         yield "The time limit was reached. The same command goes on from here."
     elif unconfirmed and not (
-        definition.settings.confirm or definition.settings.seeds or definition.settings.validation.makes_classifier
+        settings.confirm or settings.seeds or settings.validation.makes_classifier or settings.members > 1
     ):
         yield "To rerun the leaders on fresh seeds, add --set confirm=true to the same command."
     if (winner := result.winner) and winner.prompt:
@@ -100,7 +102,9 @@ def _next_steps(result: "SearchResult", definition: Definition, *, named_store: 
         if not winner.balanced:
             yield "It was trained on the base classes alone. export --refit trains it on all."
         yield f"Classify images: pretune predict {folder} IMAGES"
-    if definition.settings.rows:
+    for ensemble in (each for each in result.ensembles if each != winner and each.prompt):
+        yield f"The ensemble of its seeds: {_near(ensemble.prompt or '')}"
+    if settings.rows:
         yield f"Export a row's prompt: pretune export {folder} --row NAME"
     if result.classifier and (suspected := result.classifier.suspected_labels):
         yield f"Images with a likelier label than their own: {suspected:,}. The report shows them."

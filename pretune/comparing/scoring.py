@@ -58,7 +58,7 @@ class ScoredTest(SideTest):
             classifier = Classifier(
                 prompt, self._moved_backbone, test_data.observer, test_data.compute, test_data.registry
             )
-            as_published = selection.dataset.benchmark
+            as_published = bool(selection.dataset.benchmark)
             logits = classifier.file_logits(pictures, classes.names, selection.pixels, as_published=as_published)
             in_half = np.array(evaluate(logits, labels, classes.base_count).predicted)
             found.append(Predictions(in_half, logits.argmax(dim=1).numpy()))

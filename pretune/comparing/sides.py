@@ -75,6 +75,8 @@ class ComparedModel:
         if not (search and self.is_winner and search.verdict and search.verdict.confirmed):
             return {}
         winner = self.runs[0]
+        if winner.role == "ensemble":
+            return {}
         return {
             run.draw: run
             for run in search.current

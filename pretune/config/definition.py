@@ -11,15 +11,18 @@ from typing import Any, Self
 
 from pretune.config.keys import apart_from, key_of, keyed
 from pretune.config.rows import TableRow, rows_of, search_draws
-from pretune.config.settings import DEFAULTS, SETTINGS, Settings
+from pretune.config.settings import DEFAULTS, SETTINGS, USUAL_VIEWS, Settings
 from pretune.config.space import Choice, Space
 from pretune.config.yaml_tree import Node, parse_yaml, to_node
 from pretune.data.classes import Classes, plain, tidy
 from pretune.data.draw import Draw
 from pretune.data.sources import dataset_names
 from pretune.errors import InputError, bullets, cause_of, some
+from pretune.features.needs import Variant
 from pretune.parts.core.identities import owners
+from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
+from pretune.parts.tuning import tunes_images
 
 DESCRIPTIONS_FILE = "descriptions.json"
 """The name of a copy that travels with a job or an export."""
@@ -169,6 +172,16 @@ class Definition:
         searched_on = search_draws(settings) if any(row.is_search for row in self.rows) else []
         return [*dict.fromkeys([*settings.draws, *settings.fresh_draws, *searched_on])]
 
+    @property
+    def portfolio(self) -> list[Params]:
+        return [*map(self.space.around, self.settings.portfolio or [])]
+
+    def variant_of(self, params: Params) -> Variant:
+        """Hidden states take long to encode. A search whose first trial needs none leaves them until one does."""
+        opening = [*(self.settings.portfolio or []), *(self.settings.enqueue or [])]
+        begins_frozen = any(not tunes_images(self.space.fixed | first) for first in opening[:1])
+        return Variant.of(params, is_late=begins_frozen and tunes_images(params))
+
     def as_document(self, keys: Collection[str] | None = None) -> dict[str, Any]:
         """Return a search file that gives the same search, with every setting spelled out, or only some `keys`."""
         document: dict[str, Any] = {}
@@ -196,6 +209,7 @@ class Definition:
 
     def shaping_settings(self) -> dict[str, Any]:
         shaping = {key: getattr(self.settings, each.attribute) for key, each in SETTINGS.items() if each.shapes_results}
+        shaping["views"] = self.settings.views or USUAL_VIEWS  # a run with its preset's has them among its parameters
         shaping["plugins"] = self.registry.digests() or None
         shaping["descriptions"] = self.descriptions and self.descriptions.digest
         return shaping
@@ -203,7 +217,8 @@ class Definition:
     def default_folder(self) -> Path:
         """Return a folder that is the same for the same search, however many trials are asked for."""
         # Without the defaults, so that a release that adds a setting still finds the folder.
-        changed = {key: value for key, value in self.shaping_settings().items() if value != DEFAULTS.get(key)}
+        usual = DEFAULTS | {"views": USUAL_VIEWS}
+        changed = {key: value for key, value in self.shaping_settings().items() if value != usual.get(key)}
         chosen = apart_from(self.registry.parameters, changed) | self.space.as_document()
         if self.settings.rows:  # a table grows in its folder
             chosen = {key: value for key, value in changed.items() if key not in _OF_A_TABLES_CELLS}

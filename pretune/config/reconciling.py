@@ -33,6 +33,10 @@ class _Changing:
     def _validation(self) -> Validation:
         return VALIDATIONS[self._values.get("select_on", Validation.name)]
 
+    def _is_typed(self, key: str) -> bool:
+        """Tell whether the user gave it now, and no shipped file or stored definition."""
+        return key in self._origins and not (self._origins[key][1].is_shipped or self._origins[key][1].is_stored)
+
     def _refuse(self, key: str, problem: str) -> None:
         self.problems.append(f"{self._origins[key][1].where}: {key}: {problem}")
 
@@ -46,9 +50,12 @@ class Reconciler(_Changing):
         self._protocol(chooses=True)
         if "rows" in values:
             self._beside_rows()
+        self._portfolio()
         self._enqueue()
         self._objective()
         self._equal_budget()
+        self._time()
+        self._members()
         if values.pop("training_seed", None) is not None:
             self.notes.append("training_seed is ignored: a search gives each of its runs a seed.")
         if values.get("sampler") == "grid":
@@ -76,7 +83,17 @@ class Reconciler(_Changing):
         if not self._validation.makes_classifier:
             self._values["select_on"] = NoChoice.name
         self._values["confirm"] = False
-        for key in ("enqueue", "equal_budget", "equal_time", "objective", "max_gflops", "reuse", "published"):
+        for key in (
+            "enqueue",
+            "equal_budget",
+            "equal_time",
+            "objective",
+            "max_gflops",
+            "reuse",
+            "published",
+            "time",
+            "members",
+        ):
             self._values.pop(key, None)
 
     def _common(self) -> None:
@@ -140,6 +157,31 @@ class Reconciler(_Changing):
             kept.append({name: value for name, value in inside.items() if name not in idle})
         self._values["enqueue"] = [each for each in kept if each]
 
+    def _portfolio(self) -> None:
+        """A value that is given later overrules its configurations' own. A later list or range leaves some out."""
+        values, origins, space = self._values, self._origins, self._space
+        if "portfolio" not in values:
+            return
+        if values.get("sampler") == "grid" or values.keys() & {"rows", "equal_budget"}:
+            self.notes.append("portfolio is ignored: it does not go with a grid, rows or equal_budget.")
+            del values["portfolio"]
+            return
+        later = [name for name in space.as_document() if origins.get(key_of(name), (-1,))[0] > origins["portfolio"][0]]
+        kept = []
+        for typed in values["portfolio"]:
+            own = space.registry.configure(space.fixed | typed)
+            for name in typed.keys() - own.keys() if not later and self._is_typed("portfolio") else ():
+                needs = space.registry.parameters[name].when.text
+                self._refuse(
+                    "portfolio", f"{name} needs {needs}, which one of its configurations lacks. Set that, or remove it."
+                )
+            deciding = (name for name in later if name in typed and (name in space.searched or name == "method"))
+            if all(space.holds(name, typed[name]) for name in deciding):
+                kept.append(
+                    {name: value for name, value in typed.items() if name not in later or name in space.searched}
+                )
+        values["portfolio"] = [each for each in kept if each] or None
+
     def _is_setting(self, name: str, value: Any) -> bool:
         """A backbone or an augmentation that is not searched is no part of the space, and may still be named."""
         return name in VARIED and self._values.get(name, DEFAULTS[name]) == value
@@ -180,6 +222,29 @@ class Reconciler(_Changing):
             values["trials"] = arms * math.ceil(asked / arms)
             if values["trials"] != asked:
                 self.notes.append(f"trials is raised to {values['trials']}, so that each {name} gets as many.")
+
+    def _time(self) -> None:
+        """Of a time and a number of trials, whichever was given later holds."""
+        values, origins = self._values, self._origins
+        if "time" not in values:
+            return
+        if values.get("sampler") == "grid" or "rows" in values:
+            self._refuse("time", "rows and a grid run all their cells. To stop early and go on later, use time_limit.")
+        elif "equal_budget" in values:
+            self._refuse("time", "it does not go with equal_budget. To give each the same time, use equal_time.")
+        elif "trials" in values and origins["trials"][0] > origins["time"][0]:
+            self.notes.append("time is dropped, so that trials sets the length.")
+            del values["time"]
+
+    def _members(self) -> None:
+        values = self._values
+        has_several_draws = "seeds" in values or isinstance(values.get("shots"), list) or "rows" in values
+        if values.get("members", 1) > 1 and (has_several_draws or not self._validation.chooses):
+            self.notes.append("members is ignored: an ensemble needs a winner, and one draw of shots.")
+            del values["members"]
+        elif values.get("members", 1) > 1 and self._validation.makes_classifier:
+            self.notes.append("members is ignored: a classifier is one calibrated model.")
+            del values["members"]
 
     def _protocol(self, *, chooses: bool) -> None:
         values = self._values
@@ -298,7 +363,3 @@ class TableReconciler(_Changing):
 
     def _is_later(self, key: str, than: str) -> bool:
         return key in self._origins and self._origins[key][0] > self._origins[than][0]
-
-    def _is_typed(self, key: str) -> bool:
-        """Tell whether the user gave it now, and no shipped file or stored definition."""
-        return key in self._origins and not (self._origins[key][1].is_shipped or self._origins[key][1].is_stored)

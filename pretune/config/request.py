@@ -58,8 +58,6 @@ class Stored:
         """Return all that it gives, or else only the settings that shape results."""
         settings, space = self.definition.settings, self.definition.space
         given = {key: value for key, value in settings.by_key().items() if value != DEFAULTS[key]}
-        if settings.protocol:  # which has a default of its own
-            given["views"] = settings.views
         if not whole:
             return {key: value for key, value in given.items() if SETTINGS[key].shapes_results}
         # What it took from folders that are gone is in its own.
@@ -163,8 +161,20 @@ class _Resolution:
             self._values = _apply(layer, self._values, self._registry, self.problems, self._misread, self._here)
             self._stages.append(dict(self._values))
             self._origins |= {entry.key: (number, entry) for entry in layer}
+        if not self._searching and "portfolio" in self._values:
+            self._take_first_of_portfolio()
         if not self._searching and "enqueue" in self._values:
             self._values |= _first_enqueued(self._values, self._origins, self._registry)
+
+    def _take_first_of_portfolio(self) -> None:
+        """For `train`, the first configuration with epochs takes the place of all but what is given later."""
+        values, origins, portfolio = self._values, self._origins, self._values.pop("portfolio")
+        later = {key for key in values if origins[key][0] > origins["portfolio"][0]}
+        first = next((given for given in portfolio if "epochs" in self._registry.configure(given)), portfolio[0])
+        for key in [key for key, value in values.items() if isinstance(value, Choice | Range) and key not in later]:
+            del values[key]
+        for key in keyed(first).keys() - later:
+            values[key], origins[key] = keyed(first)[key], origins["portfolio"]
 
     def definition(self, name: str, stored: Stored | None) -> Definition:
         values, origins = self._values, self._origins
@@ -209,7 +219,7 @@ class _Resolution:
                 needs = registry.parameters["description_weight"].when.text
                 self._refuse("descriptions", f"nothing would read them. They need {needs}.")
             else:
-                values["description_weight"] = USUAL_WEIGHT
+                values["description_weight"] = registry.preset(values).get("description_weight", USUAL_WEIGHT)
         path = Path(values["descriptions"])
         is_stored = stored and str(path) == stored.definition.settings.descriptions
         if stored and is_stored and stored.definition.descriptions and (stored.is_repeated or not path.exists()):
@@ -284,6 +294,10 @@ def _apply(
                 values[entry.key] = read_parameter(entry.node, parameter.kind)
             elif entry.key == "enqueue":
                 values[entry.key] = _read_enqueued(entry, registry, here)
+            elif entry.key == "portfolio":
+                values[entry.key] = read_configurations(
+                    entry.node, {name: each.kind for name, each in registry.parameters.items()}
+                )
             elif entry.key == "rows":
                 values[entry.key] = read_rows(entry.node, registry)
             elif entry.key == "published":

@@ -49,8 +49,9 @@ def _setting(default: Value | None, kind: Kind, help: str, *, key: str = "", sha
     return field(default=default, metadata={"key": key, "declared": (kind, help, shapes_results)})
 
 
-DATA = Text("a folder, a table of paths and labels, a benchmark's name, or digits")
+DATA = Text("a folder, a table of paths and labels, a benchmark's name, digits or backdrops")
 PAPER_VAL_SHOTS = 4
+USUAL_VIEWS = 8
 OBJECTIVES = ("h", "base", "new", "all")
 S3 = "s3://"
 _STORAGE = Text(
@@ -179,14 +180,14 @@ class Settings:
     augment: str | None = _setting(
         None,
         OneOf(("reference", "mild", "light", "none")),
-        "How training images are cropped and flipped. By default it is reference, or none for digits. If you "
-        "give a list, each trial chooses one of them.",
+        "How training images are cropped and flipped. By default it is none for digits and backdrops, and otherwise "
+        "any that the method names, or reference. With a list, each trial chooses one of them.",
     )
-    views: int | Literal["all"] = _setting(
-        8,
+    views: int | Literal["all"] | None = _setting(
+        None,
         Integer(1, 10_000, or_word="all"),
         "The number of augmented versions of each training image, which the epochs cycle through. With all, "
-        "each epoch has its own.",
+        f"each epoch has its own. By default it is any that the method names, or {USUAL_VIEWS}.",
     )
     resize: str = _setting(
         "backbone",
@@ -267,6 +268,25 @@ class Settings:
         "The number of trials to run, not counting the baselines. With rows, each one that is a search gets as many.",
         shapes_results=False,
     )
+    time: float | None = _setting(
+        None,
+        Duration(),
+        "Run trials until the search has taken about this long, over all its starts, whatever trials says.",
+        shapes_results=False,
+    )
+    members: int = _setting(
+        1,
+        Integer(1, 100),
+        "Above 1, the winner is an ensemble of up to this many of the best trials that really differ.",
+        shapes_results=False,
+    )
+    portfolio: list[dict[str, Value]] | None = _setting(
+        None,
+        Configurations(),
+        "Configurations to run before any other trial, in order. They need not lie in the space, and what they leave "
+        "out is as its fixed values or their method has it.",
+        shapes_results=False,
+    )
     enqueue: list[dict[str, Value]] | None = _setting(
         None,
         Configurations(),
@@ -327,6 +347,12 @@ class Settings:
         Integer(2, 100),
         "The number of fresh seeds on which each of the best trials is run again.",
         key="confirm.seeds",
+        shapes_results=False,
+    )
+    average_seeds: bool = _setting(
+        True,
+        Flag(),
+        "After a confirmation, also save and score the ensemble of the best configuration's reruns.",
         shapes_results=False,
     )
     distinct_leaders: bool = _setting(
@@ -415,6 +441,11 @@ class Settings:
         return self.sampler == "grid" or bool(self.rows)
 
     @property
+    def is_timed(self) -> bool:
+        """Whether a budget of time decides how many trials there are."""
+        return bool(self.time or self.equal_time)
+
+    @property
     def runs_presets(self) -> bool:
         """Whether each method's preset is a baseline."""
         return not (self.is_grid or self.validation.makes_classifier)
@@ -482,7 +513,7 @@ RETIRED = ("cuda_graphs", "resources.pack")
 
 _SEARCH_ONLY = (
     "seeds rows published reuse trials enqueue equal_budget equal_time objective max_gflops sampler confirm "
-    "distinct_leaders end_early asha"
+    "distinct_leaders end_early asha time members average_seeds portfolio"
 )
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any, Self
 
-from pretune.features.needs import VARIED
+from pretune.features.needs import OF_IMAGES, VARIED
 from pretune.kinds import Value
 from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.part import variant_of
@@ -172,14 +172,16 @@ class Space:
     def baselines(self) -> list[Params]:
         """Return each trained method's preset, with the fixed values over it."""
         methods = dict.fromkeys(params["method"] for params in self.corners())
-        given = self.first_variant | self.fixed
-        return [self.registry.configure({**given, "method": method}) for method in methods if method != "zeroshot"]
+        return [self.around({"method": method}) for method in methods if method != "zeroshot"]
+
+    def around(self, given: Mapping[str, Value]) -> Params:
+        """Complete some values, which may lie outside it, with its fixed ones and then with their method's preset."""
+        return self.registry.configure({**self.first_variant, **self.fixed, **given})
 
     def identity(self, params: Params) -> Configuration:
         """Return what tells configurations apart. Two presets that were overridden into agreement are one."""
-        # What the backbone or the data fills in is the same for all, unless the search or a preset decides it.
-        decided = {*self.searched, *self.fixed, *self.registry.preset(params)}
-        filled = {name for name, parameter in self.registry.parameters.items() if parameter.fill} - decided
+        # What the backbone or the data fills in is the same for all, unless the search decides it.
+        filled = {*self.registry.left_to_fill(params), *OF_IMAGES} - {*self.searched, *self.fixed}
         return Configuration.trained_by(params, but=filled)
 
     def as_document(self) -> dict[str, Any]:

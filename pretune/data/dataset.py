@@ -128,8 +128,8 @@ class Dataset:
     """The hand-written prompt that suits these images."""
     augment: str = "reference"
     """The augmentation that suits these images."""
-    benchmark: bool = False
-    """A benchmark's images are decoded as the published code does, and its duplicates stay where they are."""
+    benchmark: str | None = None
+    """Its name, if it is one. Its images are decoded as the published code does, and its duplicates stay in place."""
     keeps_splits: bool = False
     """Whether no near-copy may change its splits, although it is no benchmark."""
     grouping: Grouping = UNGROUPED

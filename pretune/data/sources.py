@@ -1,4 +1,4 @@
-"""From what the user typed as `data` to its images: a folder, a table, a benchmark, or scikit-learn's digits."""
+"""From what the user typed as `data` to its images: a folder, a table, a benchmark, or a set that needs no files."""
 
 import io
 import re
@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from pretune.data.backdrops import BACKDROPS, load_backdrops
 from pretune.data.benchmarks import BENCHMARKS, SPLIT_FILE, Benchmark
 from pretune.data.benchmarks.layouts import absence, find_listing, read_benchmark, read_split_file
 from pretune.data.dataset import AS_FOUND, SPLITS, Dataset, Example, Reading
@@ -55,6 +56,10 @@ def load_digits() -> Dataset:
     return Dataset(names, train, val, test, template="a handwritten digit {}.", augment="none", keeps_splits=True)
 
 
+WITHOUT_FILES = {DIGITS: load_digits, BACKDROPS: load_backdrops}
+"""By name. None of them may be cropped."""
+
+
 def load_dataset(data: str, reading: Reading = AS_FOUND) -> Dataset:
     dataset = find_source(data, reading)()
     return _checked_groups(dataset, data, reading.group) if reading.group else dataset
@@ -76,7 +81,12 @@ def _checked_groups(dataset: Dataset, data: str, column: str) -> Dataset:
 
 
 def is_path(data: str) -> bool:
-    """A data set's name wins over a folder of that name, unless that folder holds a split file."""
+    """A data set's name wins over a folder of that name, unless that folder holds a split file.
+
+    Programs may have had a folder called `backdrops` before pretune had such data, and there the folder wins.
+    """
+    if data == BACKDROPS:
+        return Path(data).is_dir()
     return data not in (DIGITS, *BENCHMARKS) or any(Path(data).glob(_SPLIT_PATTERN))
 
 
@@ -92,8 +102,8 @@ def dataset_names(sources: list[str]) -> list[str]:
 
 def find_source(data: str, reading: Reading = AS_FOUND) -> Callable[[], Dataset]:
     """Tell quickly what kind of data this is, and return the call that lists it."""
-    if data == DIGITS:
-        return load_digits
+    if data in WITHOUT_FILES:
+        return WITHOUT_FILES[data]
     if benchmark := BENCHMARKS.get(data):
         return _benchmark_source(benchmark, benchmark.home())
     path = Path(data)
@@ -102,7 +112,7 @@ def find_source(data: str, reading: Reading = AS_FOUND) -> Callable[[], Dataset]
     if not path.is_dir():
         raise InputError(
             f"'{data}' is neither a folder, a file nor the name of a data set. "
-            f"{suggest(path.name, [DIGITS, *BENCHMARKS])}"
+            f"{suggest(path.name, [*WITHOUT_FILES, *BENCHMARKS])}"
         )
     split_files = sorted(path.glob(_SPLIT_PATTERN))
     if len(split_files) > 1:

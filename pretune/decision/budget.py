@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 
 from pretune.config.rows import RowSearch
 from pretune.config.settings import Settings
@@ -37,6 +37,7 @@ class Budget:
         self.role: Role = "candidate" if searches else "trial"
         """That of the runs which it is spent on."""
         self._trials = defaultdict[Arm, dict[int, Run]](dict)
+        self._elapsed = 0.0
         for run in runs:
             self.count(run)
 
@@ -58,6 +59,7 @@ class Budget:
 
     def count(self, run: Run) -> None:
         """Take a run as it now stands."""
+        self._elapsed = max(self._elapsed, run.elapsed)
         if run.role == self.role:
             self._trials[arm_of(run, self._settings)][run.number] = run
 
@@ -75,20 +77,36 @@ class Budget:
     def left(self, arm: Arm) -> int:
         """Return how many more trials an arm may start. For a budget of time, that is an estimate."""
         trials, seconds = self.trials_of(arm), self._settings.equal_time
-        if not seconds:
+        if not self._settings.is_timed:
             return max(0, self.quota - len(trials))
         if len(trials) >= FAILURES_TO_GIVE_UP and all(trial.state == "failed" for trial in trials):
             return 0  # failing takes so little time that it would never end
+        if not seconds:
+            return self._left_in_time(trials)
         if not (usual := self._usual_seconds(arm)):  # until one is timed, nobody knows whether a second fits
             return int(self.spent(arm) < seconds and all(trial.state != "running" for trial in trials))
         return max(0, math.ceil((seconds - self.spent(arm)) / usual))
+
+    def _left_in_time(self, trials: list[Run]) -> int:
+        """One trial runs however late it is. Until one with epochs is timed, more may start while any time is left."""
+        ahead = (self._settings.time or 0) - self._elapsed
+        timed = [trial.seconds for trial in trials if trial.state in ("complete", "pruned") and trial.epochs]
+        if not any(trial.state != "failed" for trial in trials):
+            return 1 if ahead <= 0 else self.quota
+        if not any(timed):
+            return max(1, self.quota - len(trials)) if ahead > 0 else 0
+        return max(0, math.floor(ahead / median(filter(None, timed))))
 
     def planned(self) -> int:
         """Return how many trials a sampler will have run in the end, with those of earlier versions of the space."""
         planned = sum(len(trials) for arm, trials in self._trials.items() if arm not in self.spaces)
         for arm, space in self.spaces.items():
-            wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_budget else self.quota
-            planned += min(wanted, space.count(wanted) + self._outside(arm))
+            wanted = (
+                len(self._trials[arm]) + self.left(arm)
+                if self._settings.equal_budget or self._settings.time
+                else self.quota
+            )
+            planned += min(wanted, space.count(wanted) + max(self._outside(arm), len(self._settings.portfolio or [])))
         return planned
 
     def _outside(self, arm: Arm) -> int:

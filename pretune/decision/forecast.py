@@ -10,7 +10,7 @@ from pretune.decision.budget import rung_epochs
 from pretune.decision.plan import Stage
 from pretune.decision.search import Search
 from pretune.parts.core.parameter import Params
-from pretune.store.run import Role, Run, ended_trials
+from pretune.store.run import ENSEMBLE, Role, Run, ended_trials
 
 _CLASS_FOLDS = 2
 # A pace is known once so many trials have ended, or this share of them if that is fewer.
@@ -40,7 +40,7 @@ class _Pace:
     def by_kind(self) -> dict[_Kind, float]:
         """Seconds an epoch, by method and for all methods. A run without epochs counts as one."""
         seconds, epochs = defaultdict[_Kind, float](float), Counter[_Kind]()
-        for run in (run for run in self._search.runs if run.seconds):
+        for run in (run for run in self._search.runs if run.seconds and run.is_trained):
             for method in (run.params["method"], None):
                 key = ("epochs" in run.params, method)
                 seconds[key] += run.seconds
@@ -82,7 +82,7 @@ class _Pace:
         trained = [trial.seconds for trial in ended_trials(self._search.runs) if trial.epochs and trial.seconds]
         if role == "trial" and len(later := trained[_TIMED_TRIALS:]) >= _TIMED_TRIALS:
             return fmean(later)
-        return self.seconds_for(Run(role, -1, self._usual_trial, 0))
+        return self.seconds_for(Run(role, -1, ENSEMBLE if role == "ensemble" else self._usual_trial, 0))
 
     @cached_property
     def _usual_trial(self) -> Params:

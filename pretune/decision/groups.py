@@ -21,7 +21,7 @@ from pretune.store.run import Run, arm_name, ended_trials, fitted, ranked, subje
 
 _FEWEST_SEEDS = 2
 
-GroupKind = Literal["trial", "defaults", "zeroshot", "probe"]
+GroupKind = Literal["trial", "defaults", "zeroshot", "probe", "ensemble"]
 
 
 def leaders_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
@@ -34,13 +34,24 @@ def leaders_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
         return [*best.values()]
     if not settings.distinct_leaders:
         return trials[: settings.confirm_top]
-    leaders: list[Run] = []
-    for trial in trials:
-        if len(leaders) == settings.confirm_top:
+    return _unlike(trials, space, settings.confirm_top)
+
+
+def members_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
+    """Return the best few trials that really differ, of those on the best one's backbone."""
+    trials = ranked(runs) if settings.members > 1 else []
+    eligible = [trial for trial in trials if trial.params.get("backbone") == trials[0].params.get("backbone")]
+    return _unlike(eligible, space, settings.members)
+
+
+def _unlike(ranking: list[Run], space: Space, count: int) -> list[Run]:
+    found: list[Run] = []
+    for run in ranking:
+        if len(found) == count:
             break
-        if not any(space.are_alike(trial.params, leader.params) for leader in leaders):
-            leaders.append(trial)
-    return leaders
+        if not any(space.are_alike(run.params, better.params) for better in found):
+            found.append(run)
+    return found
 
 
 def confirmation_runs(runs: list[Run]) -> list[Run]:
@@ -118,8 +129,8 @@ class RunGroup:
     def kind(self) -> GroupKind:
         if self.trial is not None:
             return "trial"
-        if self.ended[0].role == "probe":
-            return "probe"
+        if (role := self.ended[0].role) in ("probe", "ensemble"):
+            return "probe" if role == "probe" else "ensemble"
         return "zeroshot" if self.params["method"] == "zeroshot" else "defaults"
 
     @property
@@ -247,7 +258,7 @@ class GroupSummary:
     name: str
     """What the tables call it."""
     kind: GroupKind
-    """One of `trial`, `defaults`, `zeroshot` and `probe`."""
+    """One of `trial`, `defaults`, `zeroshot`, `probe` and `ensemble`."""
     trial: int | None
     """The number of the trial that it comes from, if any."""
     params: Params

@@ -14,7 +14,7 @@ from pretune.decision.groups import confirmation_runs
 from pretune.decision.search import Search
 from pretune.features.needs import Variant
 from pretune.parts.core.parameter import Params
-from pretune.store.run import PROBE, Role, Run, ended_trials, ranked
+from pretune.store.run import ENSEMBLE, PROBE, Role, Run, ended_trials, ranked
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stage:
 
 def owed(search: Search) -> list[Stage]:
     """Return the missing runs in order. That takes no data, no model, no plugin and no clock."""
-    of_a_search = (_untrained, _trials, _zero_shot_rivals, _refits, _confirmations)
+    of_a_search = (_untrained, _trials, _zero_shot_rivals, _refits, _confirmations, _ensembles)
     rules = (_candidates, _rows) if search.manifest.rows else of_a_search if search.is_a_search else (_training,)
     numbering = _Numbering(search)
     stages = [replace(stage, runs=numbering.missing(stage.runs)) for rule in rules if (stage := rule(search))]
@@ -72,6 +72,8 @@ def what_is_lacking(search: Search) -> str | None:
         return "its leaders are not yet confirmed"
     if left["refit"]:
         return "its best trial is not yet refitted"
+    if left["ensemble"]:
+        return "its ensemble is not yet made"
     return "some of its runs have not ended" if left else None
 
 
@@ -143,7 +145,8 @@ def _refits(search: Search) -> Stage | None:
         return None
     wanted = _places(search) if settings.equal_budget and not settings.confirm else 1
     numbers: set[int | None] = {leader.number for leader in search.leaders[:wanted]}
-    unfound = min(wanted - len(numbers), _trials_left(search))
+    numbers |= {run.number for run in search.members}
+    unfound = max(0, min(max(wanted, settings.members) - len(numbers), _trials_left(search)))
     # A refit that was interrupted is finished, even if its trial no longer leads.
     numbers |= {run.source for run in search.runs if (run.role, run.state) == ("refit", "running")}
     trials = [trial for trial in ranked(search.runs) if trial.number in numbers]
@@ -168,6 +171,21 @@ def _confirmations(search: Search) -> Stage | None:
     return Stage("confirmations", runs, encoded, "confirmation", unfound * len(draws), title="Confirming the leaders")
 
 
+def _ensembles(search: Search) -> Stage:
+    """They are scored on the search's own draw, whichever their members had."""
+    settings, draw = search.settings, search.settings.draws[0]
+    runs = [_run("ensemble", ENSEMBLE | _backbone_of(members[0]), draw, *members) for members in search.to_average]
+    wanted = (settings.members > 1) + (
+        settings.confirm and settings.average_seeds and not settings.validation.makes_classifier
+    )
+    unfound = max(0, wanted - len(runs)) if _trials_left(search) else 0
+    return Stage("ensembles", runs, [draw], "ensemble", unfound, needs_workers=False, title="Averaging the best runs")
+
+
+def _backbone_of(run: Run) -> Params:
+    return {name: value for name, value in run.params.items() if name == "backbone"}
+
+
 def _opening(search: Search) -> list[Run]:
     """Return the baselines, a grid's cells, and whatever was interrupted, under any version of the space.
 
@@ -175,7 +193,7 @@ def _opening(search: Search) -> list[Run]:
     """
     settings = search.settings
     baselines = [_run("baseline", params, settings.draws[0]) for params in search.manifest.baselines]
-    has_no_limit = settings.equal_budget or settings.is_grid
+    has_no_limit = settings.equal_budget or settings.time or settings.is_grid
 
     replaced = sum(run.role == "trial" for run in search.outdated)
 

@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from pretune.config.settings import is_search_only
+from pretune.config.settings import USUAL_VIEWS, is_search_only
 from pretune.data.validation import NoChoice
 from pretune.decision.cells import by_arm
 from pretune.decision.search import Search
@@ -29,8 +29,8 @@ from pretune.version import __version__
 _COMPUTING = ("torch", "torchvision", "open_clip_torch", "timm", "transformers", "pillow")
 # These count by their effect: through the fingerprints, the draw, the configuration and the precisions.
 _BY_EFFECT = (
-    "data backbone encoders plugins shots seed augment precision image_precision layout literal columns group_level "
-    "near_copies stratify test_images class_names"
+    "data backbone encoders plugins shots seed augment views precision image_precision layout literal columns "
+    "group_level near_copies stratify test_images class_names"
 )
 
 
@@ -91,13 +91,13 @@ class Donors:
         self._origins = defaultdict[str, list[Origin]](list)
         for donor in (search, *self.others):
             for run in (*donor.runs, *donor.outdated):
-                for name in run.results if run.state == "complete" and run.role != "probe" else ():
+                for name in run.results if run.state == "complete" and run.is_trained else ():
                     if self._may_give(donor, run, name):
                         self._origins[self._key(donor, run, name)].append(Origin(donor, run, name, donor is search))
 
     def origins(self, wanted: Run) -> dict[str, Origin]:
         """Return them by data set. A sampled run is judged as it trains, and so takes nothing."""
-        if wanted.proposer or wanted.role == "probe" or not self._origins:
+        if wanted.proposer or not wanted.is_trained or not self._origins:
             return {}
         wanted = self._with_basis(wanted)
         forms = [wanted, replace(wanted, skips_folds=False)] if wanted.skips_folds else [wanted]
@@ -187,6 +187,7 @@ class Donors:
             "data": [manifest.fingerprints.get(dataset, {}).get(draw_key(run.drawn), dataset), traits["read"]],
             "backbone": manifest.backbones.get(params.get("backbone", settings.backbone)),
             "augment": params.get("augment") or settings.augment or traits["augment"],
+            "views": params.get("views") or settings.views or USUAL_VIEWS,
             "code": [] if BUILT_IN.knows(configuration) else sorted(code),
             "select_on": NoChoice.name if run.skips_folds and settings.validation.needs_refit else settings.select_on,
             "folds_only": bool(run.proposer) and settings.validation.needs_refit,

@@ -14,15 +14,15 @@ from pretune.data.listing import Listing
 from pretune.decision import groups
 from pretune.decision.budget import Budget
 from pretune.decision.cells import Cell, asked_for, cells_of
-from pretune.decision.groups import GroupSummary, is_among, leaders_of, summary_of
+from pretune.decision.groups import GroupSummary, is_among, leaders_of, members_of, summary_of
 from pretune.decision.quality import Quality, Review
-from pretune.decision.verdict import Verdict, can_be_beaten, in_order, standing_trial, verdict_of
+from pretune.decision.verdict import Verdict, can_be_beaten, ensemble_verdict, in_order, standing_trial, verdict_of
 from pretune.errors import InputError
 from pretune.parts.core.parameter import TRAINED
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.store.folder import MANIFEST_FILE, SearchFolder
 from pretune.store.manifest import Manifest
-from pretune.store.run import Run, ended_trials, fitted, ranked
+from pretune.store.run import MEMBER, Run, ended_trials, fitted, member_basis, ranked
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class Search:
     def sorting(self, runs: list[Run]) -> Self:
         """Return it with those of the runs that count, and with the others as outdated."""
         counted = [*filter(self.manifest.counts, runs)]
+        basis = member_basis(run for run in counted if run.state == "complete").items()
+        counted = [
+            run for run in counted if {each for each in run.basis.items() if each[0].startswith(MEMBER)} <= basis
+        ]
         if self.manifest.rows:
             counted = asked_for(self.manifest, self.settings.draws, counted)
         keys = {run.key for run in counted}
@@ -121,7 +125,7 @@ class Search:
         """How many trials there will be in the end. For a budget of time, that is an estimate."""
         if self.manifest.is_sampler_spent or self.is_settled:
             return sum(run.role == "trial" for run in self.runs)
-        if self.settings.equal_time:
+        if self.settings.is_timed:
             return Budget(self.settings, self.space, self.runs).planned()
         return self.manifest.planned
 
@@ -136,7 +140,7 @@ class Search:
             return False
         heads = takewhile(lambda given: not TRAINED.holds({"method": None} | given), settings.enqueue or [])
         have_run = all(any(given.items() <= trial.params.items() for trial in trials) for given in heads)
-        if len(trials) >= self.manifest.planned or not have_run:
+        if (len(trials) >= self.manifest.planned and not settings.time) or not have_run:
             return False
         return self.chosen is not None and not can_be_beaten(self.chosen, self.folder, self.listings)
 
@@ -144,6 +148,35 @@ class Search:
     def leaders(self) -> list[Run]:
         """The trials that a confirmation would rerun."""
         return leaders_of(self.runs, self.settings, self.space)
+
+    @cached_property
+    def members(self) -> list[Run]:
+        """The trials that the winner is to average. After folds of the classes, their refits stand in for them."""
+        return members_of(self.runs, self.settings, self.space)
+
+    @cached_property
+    def to_average(self) -> list[list[Run]]:
+        """The members of each ensemble that it wants, as things stand."""
+        best_runs = [*filter(None, (fitted(run, self.runs) for run in self.members))]
+        averages_seeds = self.settings.average_seeds and not self.settings.validation.makes_classifier
+        reruns = self.confirmed[0].runs if averages_seeds and self.confirmed else []
+        return [members for members in (best_runs, reruns) if members[1:]]
+
+    @cached_property
+    def ensembles(self) -> list[Run]:
+        """Those that it wants and has. Until it has that of today's best runs, the latest earlier one stands."""
+        complete, found = sorted(ranked(self.runs, "ensemble"), key=lambda run: -run.number), []
+        for members in self.to_average:
+            keys, ended = [run.key for run in members], (run for run in self.runs if run.state != "running")
+            if wanted := next((run for run in ended if run.role == "ensemble" and run.sources == keys), None):
+                found += [wanted] if wanted.results else []
+            elif members[0].role != "confirmation":
+                found += [run for run in complete if not run.averages_seeds][:1]
+        return found
+
+    def sources_of(self, run: Run) -> list[Run]:
+        by_key = {each.key: each for each in self.runs}
+        return [by_key[key] for key in run.sources]
 
     @cached_property
     def listings(self) -> dict[str, Listing]:
@@ -189,13 +222,28 @@ class Search:
         if not self._groups:
             return None
         named, left_out = groups.titled(self._groups, self.settings), self._unconfirmed_leaders
-        return verdict_of(
-            named, self.folder, self.listings, self.manifest.redrawn or [], left_out, self.settings.objective
+        folder, listings, redrawn, objective = (
+            self.folder,
+            self.listings,
+            self.manifest.redrawn or [],
+            self.settings.objective,
         )
+        ensembles = []
+        for run in self.ensembles:
+            singles = (
+                named if run.averages_seeds else groups.unconfirmed(self.settings, self.current, ranked(self.runs)[:1])
+            )
+            ensembles.append(ensemble_verdict(run, self.sources_of(run), singles, folder, listings, redrawn, objective))
+        return replace(verdict_of(named, folder, listings, redrawn, left_out, objective), ensembles=ensembles)
 
     @property
     def winner(self) -> Run | None:
-        """The run with the best prompt: the best configuration's best on validation images."""
+        """The run with the best prompt. An ensemble of seeds has seen more shots than were asked for, and so is not."""
+        return next((run for run in self.ensembles if not run.averages_seeds), None) or self.single_winner
+
+    @property
+    def single_winner(self) -> Run | None:
+        """The best configuration's best run on validation images."""
         if self._groups and (len(self._groups[0].ended) > 1 or len(self.settings.draws) > 1):
             return max(self._groups[0].runs, key=lambda run: run.result.objective if run.result else 0)
         return fitted(self.chosen, self.runs) if self.chosen else None
@@ -272,7 +320,9 @@ class Search:
         if self.settings.is_grid:
             return groups.grid_cells(self.settings, self.runs)
         named = groups.titled(self._groups, self.settings)
-        return groups.one_for_each_arm(named, self.leaders, self.settings) if self.settings.equal_budget else named
+        if self.settings.equal_budget:
+            return groups.one_for_each_arm(named, self.leaders, self.settings)
+        return [*(groups.RunGroup([run]) for run in self.ensembles if not self.confirmed), *named]
 
     @cached_property
     def _groups(self) -> list[groups.RunGroup]:

@@ -208,8 +208,8 @@ def _name(group: RunGroup, search: Search, varied: list[str]) -> str:
             if search.settings.is_grid
             else f"{title_of(group.params['method'])}, {group.name}"
         )
-    if group.kind == "probe":
-        return "Linear probe"
+    if group.kind in ("probe", "ensemble"):
+        return group.name.capitalize()
     backbone = [name for name in ("backbone",) if name in search.space.searched]
     return name_of(group.params, backbone) + (" defaults" if group.kind == "defaults" else "")
 

@@ -17,7 +17,7 @@ from pretune.store.run import Run
 
 @dataclass(frozen=True)
 class Tally:
-    """What a start finds to do. A run counts once for each data set. Zero-shot baselines and probes do not count."""
+    """What a start finds to do. A run counts once for each data set. Zero-shot, probes and ensembles do not count."""
 
     kept: int
     """The runs that the folder already has, or that equal one which is trained before them."""
@@ -54,7 +54,7 @@ def tally_of(search: Search, donors: Donors) -> Tally:
     for cell in open_cells:
         count.add_open_cell(cell)
     follows_leaders = any(stage.role in ("refit", "confirmation") for stage in stages[1:])
-    is_exact = not (open_cells or follows_leaders or search.settings.equal_time)
+    is_exact = not (open_cells or follows_leaders or search.settings.is_timed)
     kept, taken, redone, new, failed = (count.runs[key] for key in ("kept", "taken", "redone", "new", "failed"))
     return Tally(kept, taken, redone, new, failed, is_exact, sorted(count.changed))
 
@@ -88,7 +88,7 @@ class _Count:
                 else:
                     self._add(run, name, origins)
             self._coming.update(keys.values())
-        if not self._manifest.rows:
+        if not self._manifest.rows and stage.role != "ensemble":
             for name in self._manifest.datasets * stage.open:
                 self._add(Run(stage.role, -1, {}, 0), name, {}, is_open=True)
 
@@ -118,7 +118,7 @@ class _Count:
 
 
 def _is_counted(run: Run) -> bool:
-    return run.role != "probe" and (run.role, run.params["method"]) != ("baseline", "zeroshot")
+    return run.is_trained and (run.role, run.params["method"]) != ("baseline", "zeroshot")
 
 
 class _Stale:

@@ -1,6 +1,6 @@
 """The choice, made on validation images, and then how it compares on test images that had no say in it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
 import numpy as np
@@ -9,7 +9,7 @@ from pretune.data.listing import Listing
 from pretune.decision.comparison import Paired, compare
 from pretune.decision.groups import GroupKind, GroupSummary, RunGroup, summary_of
 from pretune.store.folder import SearchFolder
-from pretune.store.run import Run, ranked
+from pretune.store.run import Run, label, ranked
 
 Metric = Literal["h", "base", "new", "all", "balanced"]
 
@@ -38,6 +38,22 @@ class Rivalry:
 
 
 @dataclass(frozen=True)
+class EnsembleVerdict:
+    """An ensemble's scores, and how surely it beats the best single configuration and that one's rivals."""
+
+    summary: GroupSummary
+    """Its name and its scores."""
+    members: list[str]
+    """What the search calls its members."""
+    is_winner: bool
+    """Whether the search's folder stands for it. An ensemble of seeds is never the winner."""
+    has_more_shots: bool
+    """Whether its members trained on different images. If so, it does not compare with a figure for that many shots."""
+    comparisons: list[Rivalry]
+    """The ensemble against the best single configuration, and against what needed no search."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What a search concludes: its best configuration, and how surely that beats each rival."""
 
@@ -59,6 +75,8 @@ class Verdict:
     """Which of the splits `train` and `val` have images that differ between the seeds."""
     unconfirmed_leaders: list[int]
     """The trials that have come to lead since the confirmation, and so had no part in it."""
+    ensembles: list[EnsembleVerdict] = field(default_factory=list)
+    """Any ensemble of the best trials, and any of the best configuration's seeds. All else is about single runs."""
 
 
 def in_order(groups: list[RunGroup]) -> list[RunGroup]:
@@ -82,25 +100,9 @@ def verdict_of(
     runner_up = next((each for each in others if each.kind == "trial"), None)
     rivals = [each for each in others if each.runs and (each.kind != "trial" or each.title or each is runner_up)]
     results = [run.result for run in best.runs if run.result]
-    metric = cast(Metric, "balanced" if any(each.balanced for each in results) else objective)
+    metric = _metric_of(best, objective)
     tested, confirmed = results[0].on_test(metric) is not None, len(best.ended) > 1
-
-    def figure(run: Run) -> float:
-        assert run.result
-        return run.result.on_test(metric) or 0 if tested else run.result.validated
-
-    def against(rival: RunGroup) -> Rivalry | None:
-        if not (pairs := pairs_of(best, rival)):
-            return None
-        has_interval = tested and (len(pairs) > 1 or not confirmed)
-        datasets = paired(pairs, folder, listings) if has_interval else {}
-        is_whole = len(datasets) == len(listings) and all(each.can_score(metric) for each in datasets.values())
-        scores = [(figure(run), figure(other)) for run, other in pairs]
-        found = compare([*datasets.values()] if is_whole else [], metric, scores=scores, among=len(rivals))
-        could_be_the_seed = not confirmed and rival.kind != "zeroshot"
-        within_noise = could_be_the_seed or found.within_noise
-        return Rivalry(rival.name, rival.kind, found.difference, found.low, found.high, within_noise)
-
+    pairings = [(rival, pairs_of(best, rival)) for rival in rivals]
     standings = [*map(summary_of, groups)]
     return Verdict(
         confirmed=confirmed,
@@ -109,10 +111,64 @@ def verdict_of(
         compared_on="test" if tested else "val",
         best=standings[0],
         standings=standings,
-        comparisons=[*filter(None, map(against, rivals))],
+        comparisons=_rivalries(pairings, metric, folder, listings, confirmed=confirmed),
         redrawn=redrawn if confirmed else [],
         unconfirmed_leaders=unconfirmed_leaders,
     )
+
+
+def ensemble_verdict(
+    ensemble: Run,
+    members: list[Run],
+    singles: list[RunGroup],
+    folder: SearchFolder,
+    listings: dict[str, Listing],
+    redrawn: list[str],
+    objective: str,
+) -> EnsembleVerdict:
+    """The `singles` are on its members' seeds, with the best first. It meets each of their runs."""
+    group, of_seeds = RunGroup([ensemble]), ensemble.averages_seeds
+    rivals = [each for each in singles if each.runs and (each is singles[0] or each.kind != "trial")]
+    pairings = [(rival, [(ensemble, run) for run in rival.runs]) for rival in rivals]
+    return EnsembleVerdict(
+        summary_of(group),
+        [*map(label, members)],
+        is_winner=not of_seeds,
+        has_more_shots=of_seeds and "train" in redrawn,
+        comparisons=_rivalries(pairings, _metric_of(group, objective), folder, listings, confirmed=False),
+    )
+
+
+def _metric_of(group: RunGroup, objective: str) -> Metric:
+    return cast(Metric, "balanced" if any(run.result and run.result.balanced for run in group.runs) else objective)
+
+
+def _rivalries(
+    pairings: list[tuple[RunGroup, list[tuple[Run, Run]]]],
+    metric: Metric,
+    folder: SearchFolder,
+    listings: dict[str, Listing],
+    *,
+    confirmed: bool,
+) -> list[Rivalry]:
+    """Each rival comes with pairs of our run and its own. Unless `confirmed`, ours rest on one seed."""
+
+    def against(rival: RunGroup, pairs: list[tuple[Run, Run]]) -> Rivalry:
+        results = [(ours.result, theirs.result) for ours, theirs in pairs if ours.result and theirs.result]
+        tested = results[0][0].on_test(metric) is not None
+        has_interval = tested and (len(pairs) > 1 or not confirmed)
+        datasets = paired(pairs, folder, listings) if has_interval else {}
+        is_whole = len(datasets) == len(listings) and all(each.can_score(metric) for each in datasets.values())
+        scores = [
+            (a.on_test(metric) or 0, b.on_test(metric) or 0) if tested else (a.validated, b.validated)
+            for a, b in results
+        ]
+        found = compare([*datasets.values()] if is_whole else [], metric, scores=scores, among=len(pairings))
+        could_be_the_seed = not confirmed and rival.kind != "zeroshot"
+        within_noise = could_be_the_seed or found.within_noise
+        return Rivalry(rival.name, rival.kind, found.difference, found.low, found.high, within_noise)
+
+    return [against(rival, pairs) for rival, pairs in pairings if pairs]
 
 
 def standing_trial(runs: list[Run], folder: SearchFolder, listings: dict[str, Listing]) -> Run | None:

@@ -72,7 +72,8 @@ def _traits(backbone: Backbone, classes: list[str]) -> dict[str, object]:
 
 
 def can_merge(prompt: Prompt) -> bool:
-    return any(part.merges for part in _tuning(prompt))
+    """An ensemble's members have no one set of weights."""
+    return not prompt.members[1:] and any(part.merges for part in _tuning(prompt))
 
 
 def write_merged(prompt: Prompt, backbone: Backbone, folder: Path) -> None:

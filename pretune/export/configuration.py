@@ -5,14 +5,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pretune.config.definition import DESCRIPTIONS_FILE, Descriptions
-from pretune.config.settings import SETTINGS, is_search_only
+from pretune.config.settings import SETTINGS, USUAL_VIEWS, is_search_only
 from pretune.data.sources import dataset_names, is_path
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
@@ -25,6 +25,7 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, without_idle_switches
 from pretune.paths import user_path
+from pretune.store.following import own_augment
 from pretune.store.manifest import Manifest
 from pretune.store.run import Run, label
 
@@ -43,6 +44,12 @@ class Chosen:
     """Where that data set is now."""
     moved: bool
     prompt: Path
+
+    def members(self, search: Search) -> dict[str, "Chosen"]:
+        """Return each run that trained some of it, by the name of the file that trains that again."""
+        runs = search.sources_of(self.run) if self.run.role == "ensemble" else [self.run]
+        names = [CONFIG_FILE, *(f"config-{number}.yaml" for number in range(2, len(runs) + 1))]
+        return {name: replace(self, run=run) for name, run in zip(names, runs, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,8 @@ def doubts(search: Search) -> Iterator[str]:
     settings = search.settings
     if lack := what_is_lacking(search):
         yield f"The search is unfinished: {lack}. Its winner may yet change."
+    if search.winner is not search.single_winner:
+        return
     if not (search.verdict and search.verdict.confirmed):
         if settings.validation.makes_classifier and not settings.confirm:
             return
@@ -129,7 +138,7 @@ def _data(sources: dict[str, str], typed: str | None) -> tuple[str, str]:
 
 def carry_plugins(search: Search, prompt: Prompt, folder: Path, lacking: Callable[[str], None]) -> list[str]:
     """Copy the search's plugins and their modules if the winner needs them, and return their paths from the folder."""
-    if BUILT_IN.knows(_without_unneeded_parts(prompt.params)):
+    if all(BUILT_IN.knows(_without_unneeded_parts(member.params)) for member in prompt.members):
         return []
     places = {Path(place).name: Path(place) for place in search.settings.plugins or []}
     paths = []
@@ -155,7 +164,7 @@ def _without_unneeded_parts(params: Params) -> Params:
 
 
 def runs_added_parts(prompt: Prompt) -> bool:
-    return prompt.parts != BUILT_IN.parts_of(prompt.params).for_inference().names()
+    return any(each.parts != BUILT_IN.parts_of(each.params).for_inference().names() for each in prompt.members)
 
 
 def _unchanged(place: Path, manifest: Manifest) -> Plugin:
@@ -186,13 +195,16 @@ def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[st
     columns = {key.partition(".")[2]: settings.pop(key) for key in [*settings] if key.startswith("columns.")}
     settings["columns"] = _given(columns) or None
     settings |= {"data": choice.data, "backbone": prompt.backbone.name, "plugins": plugins or None}
-    settings["augment"] = choice.run.params.get("augment", search.settings.augment)
+    settings["augment"] = choice.run.params.get("augment", search.settings.augment or own_augment(choice.data))
+    settings["views"] = choice.run.params.get("views", search.settings.views or USUAL_VIEWS)
     settings["training_seed"] = None if choice.run.seed == choice.run.drawn.seed else choice.run.seed
     settings["precision"] = choice.run.precision or search.settings.precision
     settings["image_precision"] = prompt.precisions.image
     settings["encoders"] = [each.name for each in prompt.encoders.values()] or None
     settings["select_on"] = search.settings.select_on if prompt.calibration else None
-    settings["descriptions"] = DESCRIPTIONS_FILE if prompt.described else None
+    settings["descriptions"] = (
+        DESCRIPTIONS_FILE if prompt.described and prompt.params.get("description_weight") else None
+    )
     settings["fourth_band"] = prompt.pixels.fourth_band
     if isinstance(prompt.pixels.pixel_range, tuple):
         settings["pixel_range"] = list(prompt.pixels.pixel_range)
@@ -229,21 +241,24 @@ def may_have_shared_passes(search: Search, winner: Run) -> bool:
             settings.lets_share(is_sampled=bool(run.proposer)) and BUILT_IN.knows(params) and BUILT_IN.can_share(params)
         )
 
-    others = (run for run in search.runs if run is not winner and run.role != "probe")
+    others = (run for run in search.runs if run is not winner and run.is_trained)
     beside = (run for run in others if run.started < winner.ended and winner.started < (run.ended or math.inf))
     return can_share(winner) and any(map(can_share, beside))
 
 
-def write_config(file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool) -> None:
+def write_config(
+    file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool, members: int
+) -> None:
     remarks = [
         f"The configuration of {label(choice.run)}{', on all the classes' * refitted}.",
         f"Train it with: pretune train --config {file.name}",
     ]
+    repeated = f"one of the exported prompt's {members} members" if members > 1 else "the exported prompt"
     if repeats:
-        remarks.append("That repeats the exported prompt.")
+        remarks.append(f"That repeats {repeated}.")
     else:
         remarks += [
-            "That repeats the exported prompt up to rounding, which training can magnify:",
+            f"That repeats {repeated} up to rounding, which training can magnify:",
             "the search may have trained it in one pass with other runs. With share_passes: none, no search does.",
         ]
     body = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)

@@ -47,8 +47,8 @@ from pretune.parts.core.parameter import Params
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.paths import user_path
-from pretune.results import PROMPT_FILE, Balanced, Score
-from pretune.search.driver import train
+from pretune.results import PROMPT_FILE, Balanced, Result, Score
+from pretune.search.driver import averaged, train
 from pretune.search.selecting import drawn_again
 from pretune.search.views import RunResult
 from pretune.store.folder import SearchFolder, check_outside_runs
@@ -64,7 +64,7 @@ class Export:
     prompt: str
     """The path of the prompt file."""
     config: str
-    """The path of the file for `pretune train --config`."""
+    """The path of the file for `pretune train --config`. An ensemble's other members have `config-2.yaml` and so on."""
     model: str
     """The folder of the MLflow model."""
     winner: str
@@ -72,7 +72,7 @@ class Export:
     dataset: str
     """The name of the data set that the prompt is for."""
     params: Params
-    """The value of every parameter that applies."""
+    """The value of every parameter that applies. Of an ensemble, they are its first member's."""
     val: Score
     """The validation scores. If the winner was chosen on folds, they are those of the folds."""
     test: Score
@@ -93,6 +93,8 @@ class Export:
     """The folder of the ONNX model, if one was asked for."""
     onnx_check: OnnxCheck | None
     """That model's precision and size, and how well it agrees with the prompt."""
+    members: int
+    """How many members the prompt has. It is 1 unless the prompt is an ensemble."""
 
 
 def export(
@@ -139,9 +141,10 @@ def export(
     if refit and not stored.classes["new"]:
         note("--refit has nothing to do: the winner was trained on all the classes.")
         refit = False
-    repeats = refit or not may_have_shared_passes(search, run)
+    members = choice.members(search)
+    repeats = {file: refit or not may_have_shared_passes(search, each.run) for file, each in members.items()}
 
-    entries = [PROMPT_FILE, CONFIG_FILE, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
+    entries = [PROMPT_FILE, *members, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
     # The latest start knows of a move that the prompt does not.
     name = backbone or str(run.params.get("backbone", search.settings.backbone))
     with replacing(out, [*entries, ONNX_FOLDER] if onnx else entries, name) as new:
@@ -163,11 +166,12 @@ def export(
             note(f"The model cannot be served while {name} is missing. If it has moved, export with --backbone.")
         prompt = replace(stored, backbone=replace(stored.backbone, name=name))
 
-        document = document_of(search, choice, prompt, plugins) | ({"base_classes": "all"} if refit else {})
-        write_config(new / CONFIG_FILE, document, choice, refitted=refit, repeats=repeats)
+        for (file, member), single in zip(members.items(), prompt.singles, strict=True):
+            document = document_of(search, member, single, plugins) | ({"base_classes": "all"} if refit else {})
+            write_config(new / file, document, member, refitted=refit, repeats=repeats[file], members=len(members))
         trial = checked = None
         if refit:
-            prompt, trial = _refitted(new / CONFIG_FILE, stored.select_on, device, observer)
+            prompt, trial = _refitted([new / file for file in members], stored.select_on, device, observer)
         unchanged = not refit and prompt.backbone == stored.backbone
         (new / PROMPT_FILE).write_bytes(choice.prompt.read_bytes() if unchanged else prompt.to_bytes())
         if loaded and can_merge(prompt):
@@ -191,17 +195,18 @@ def export(
         str(out / MODEL_FOLDER),
         label(run),
         choice.dataset,
-        prompt.params,
+        prompt.members[0].params,
         scores.val,
         scores.test,
         scores.balanced,
         refitted=refit,
         bundled=bundle,
-        repeats=repeats,
+        repeats=repeats[CONFIG_FILE] and len(members) == 1,
         notes=notes,
         merged=str(out / MERGED_FOLDER) if can_merge(prompt) else None,
         onnx=str(out / ONNX_FOLDER) if onnx else None,
         onnx_check=checked,
+        members=len(members),
     )
 
 
@@ -292,10 +297,15 @@ def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
         )
 
 
-def _refitted(config: Path, select_on: str, device: str | None, observer: Observer) -> tuple[Prompt, RunResult]:
-    """Train the very file that is exported. The prompt keeps the mark of how its configuration was chosen."""
-    with tempfile.TemporaryDirectory() as folder:
-        definition = load_definition(config, {as_setting("device"): device} if device else {}, searching=False)
-        trial = train(definition, Path(folder), None, observer)
-        assert trial.prompt
-        return replace(Prompt.load(Path(trial.prompt)), select_on=select_on), trial
+def _refitted(
+    configs: list[Path], select_on: str, device: str | None, observer: Observer
+) -> tuple[Prompt, RunResult | Result]:
+    """Train the very files that are exported. The prompt keeps the mark of how its configuration was chosen."""
+    overrides = {as_setting("device"): device} if device else {}
+    definitions = [load_definition(config, overrides, searching=False) for config in configs]
+    prompts, trials = [], []
+    for definition in definitions:
+        with tempfile.TemporaryDirectory() as folder:
+            trials.append(train(definition, Path(folder), None, observer))
+            prompts.append(replace(Prompt.load(Path(folder) / PROMPT_FILE), select_on=select_on))
+    return Prompt.joined(prompts), averaged(definitions, prompts, observer) if prompts[1:] else trials[0]

@@ -11,6 +11,7 @@ from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,15 @@ from pretune.backbone.compute import CPU, Compute
 from pretune.backbone.image_tower import ImageTower, Preprocess
 from pretune.backbone.loading import Backbone, ImageEncoder
 from pretune.backbone.names import INT8
+from pretune.backbone.transformer import Changes
 from pretune.errors import InputError, cause_of
 from pretune.features.images import Images, ImageTowers
 from pretune.features.reader import BATCH
 from pretune.inference.classifier import candidate_names
+from pretune.model.ensemble import Ensemble
 from pretune.model.prompt import Prompt
-from pretune.model.scorer import Scorer, final_logits
-from pretune.parts.core.arguments import Towers
+from pretune.model.scorer import Scorer
+from pretune.parts.core.arguments import Scored, Towers
 from pretune.parts.core.part import Part, Parts
 from pretune.parts.core.registry import Registry
 
@@ -60,7 +63,7 @@ class OnnxCheck:
 def check_exportable(prompt: Prompt, registry: Registry, precision: str | None = None) -> None:
     if precision not in (None, INT8, "float32"):
         raise InputError(f"--onnx-precision is '{precision}'. Give int8 or float32.")
-    for part in prompt.parts_from(registry):
+    for part in chain(*prompt.all_parts_from(registry)):
         if obstacle := _obstacle(part):
             raise InputError(
                 f"The winner cannot be exported to ONNX: its {part.key()} ({part.name}) {obstacle}. "
@@ -121,10 +124,10 @@ class OnnxModel:
         return check
 
     @cached_property
-    def _scorer(self) -> Scorer:
+    def _scorer(self) -> Ensemble:
         widths = {key: each.width for key, each in self.further.items()}
         towers = Towers(self.backbone.text, self.backbone.image, further_widths=widths)
-        return self.prompt.scorer(candidate_names(self.prompt, None), towers, self.registry)
+        return Ensemble.of(self.prompt, candidate_names(self.prompt, None), towers, self.registry)
 
     @property
     def _towers(self) -> ImageTowers:
@@ -193,43 +196,48 @@ class _Whole(nn.Module):
     """From 8-bit RGB pixels, [images, height, width, 3], to probabilities and, for a classifier, `unknown`."""
 
     def __init__(
-        self, scorer: Scorer, further: Mapping[str, ImageTower], compute: Compute, prompt: Prompt, false_alarms: float
+        self, scorer: Ensemble, further: Mapping[str, ImageTower], compute: Compute, prompt: Prompt, false_alarms: float
     ) -> None:
         super().__init__()
-        assert scorer.towers.image
-        self._scorer, self._tower, self.module = scorer, scorer.towers.image, scorer.towers.image.module
-        self._frozen = _Frozen(self._tower, compute)
-        self._keys, self._further = [*further], nn.ModuleList(_Frozen(tower, compute) for tower in further.values())
-        with torch.no_grad():
-            self._text, self._changes = scorer.shared_text, scorer.parts.changes("image")
-        self._transformer = self._tower.transformer(CPU) if self._changes else None
+        tower = scorer.members[0].towers.image
+        assert tower
+        self._scorer, self._tower, self.module = scorer, tower, tower.module
+        self._frozen = _Frozen(tower, compute)
+        self._keys, self._further = [*further], nn.ModuleList(_Frozen(each, compute) for each in further.values())
+        with torch.no_grad():  # all that the text side gives must be there before the tracing
+            self._apart = [(each, each.shared_text, each.parts.changes("image")) for each in scorer.apart]
+            self._reads_features = scorer.folded is not None or scorer.needs.features
+        self._transformer = tower.transformer(CPU) if any(changes for *_, changes in self._apart) else None
         self.calibration = calibration = prompt.calibration
         self._temperature = calibration.temperature.item() if calibration else 1.0
         self._threshold = calibration.threshold(false_alarms) if calibration else 0.0
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        scorer, pixels = self._scorer, pixels.permute(0, 3, 1, 2)
-        frozen = self._frozen(pixels) if scorer.needs.features else None
-        image, *others = self._readings(pixels) if scorer.needs.passes_image_tower else [frozen]
-        assert image is not None
-        image = scorer.adapted(image)
-        scored = scorer.scored_output(scorer.output(image, self._text, next(iter(others), None)), frozen)
-        scored = replace(
-            scored, further={key: each(pixels) for key, each in zip(self._keys, self._further, strict=True)}
-        )
-        probabilities = self.probabilities(final_logits(scorer.parts, scored))
+        pixels = pixels.permute(0, 3, 1, 2)
+        frozen = self._frozen(pixels) if self._reads_features else None
+        further = {key: each(pixels) for key, each in zip(self._keys, self._further, strict=True)}
+        own = [replace(self._scored(*each, pixels, frozen), further=further) for each in self._apart]
+        scored = self._scorer.joined(own, frozen)
+        probabilities = self.probabilities(scored.logits)
         if self.calibration is None:
             return (probabilities,)
-        return probabilities, self.calibration.nearness(image) < self._threshold
+        return probabilities, self.calibration.nearness(scored.image) < self._threshold
+
+    def _scored(
+        self, member: Scorer, text: Tensor, changes: Changes | None, pixels: Tensor, frozen: Tensor | None
+    ) -> Scored:
+        is_own = member.needs.passes_image_tower
+        image, *others = self._readings(pixels, changes, member.vectors.vision) if is_own else [frozen]
+        assert image is not None
+        return member.scored_output(member.output(member.adapted(image), text, next(iter(others), None)), frozen)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits / self._temperature).softmax(dim=1)
 
-    def _readings(self, pixels: Tensor) -> list[Tensor]:
-        prompts, transformer = self._scorer.vectors.vision, self._transformer
-        pixels = self._tower.preprocess.normalise(pixels)
-        if transformer and self._changes:
-            raw = transformer.encode(transformer.embed(pixels), 0, self._changes, prompts).unbind(1)
+    def _readings(self, pixels: Tensor, changes: Changes | None, prompts: Tensor | None) -> list[Tensor]:
+        pixels, transformer = self._tower.preprocess.normalise(pixels), self._transformer
+        if transformer and changes:
+            raw = transformer.encode(transformer.embed(pixels), 0, changes, prompts).unbind(1)
         else:
             with self._tower.prompted(prompts):
                 raw = (self.module(pixels),)

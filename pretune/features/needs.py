@@ -71,22 +71,28 @@ class Needs:
 
 
 class Variant(NamedTuple):
-    """A run's backbone and augmentation. Each is `None` unless the search varies it."""
+    """How a run's images are encoded. Each is `None` unless the search varies it, or the run's preset names it."""
 
     backbone: str | None = None
     augment: str | None = None
+    views: int | None = None
+    is_late: bool = False
+    """Whether it serves the runs that tune the image tower, in a search that encodes for them only if they come."""
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> Self:
-        return cls(*map(params.get, VARIED))
+    def of(cls, params: Mapping[str, Any], *, is_late: bool = False) -> Self:
+        return cls(params.get("backbone"), params.get("augment"), params.get("views"), is_late)
 
     def as_params(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        return {name: value for name in OF_IMAGES if (value := getattr(self, name)) is not None}
 
 
-VARIED = Variant._fields
+VARIED = ("backbone", "augment")
+"""The settings that may be a list, of which each trial then takes one."""
+OF_IMAGES = (*VARIED, "views")
+"""Those that a run may have among its parameters."""
 UNVARIED = Variant()
 
 
 def without_variant(params: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in params.items() if name not in VARIED}
+    return {name: value for name, value in params.items() if name not in OF_IMAGES}

@@ -191,7 +191,9 @@ def _split_as_in_training(prompt: Prompt, definition: Definition, observer: Obse
 
 def assess(classifier: Classifier, selection: Selection) -> Assessment:
     names, count = selection.classes.names, len(selection.classes.names)
-    logits = classifier.file_logits(selection.test, names, selection.pixels, as_published=selection.dataset.benchmark)
+    logits = classifier.file_logits(
+        selection.test, names, selection.pixels, as_published=bool(selection.dataset.benchmark)
+    )
     labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
     confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
     answers = predicted.numpy(), labels.numpy(), np.array(group_numbers(selection.test))

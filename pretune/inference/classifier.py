@@ -30,8 +30,8 @@ from pretune.features.reader import BATCH, Reader, View
 from pretune.features.sentences import name_warnings
 from pretune.features.texts import description_features
 from pretune.inference.predictions import Prediction, PredictOptions
-from pretune.model.prompt import Prompt
-from pretune.model.scorer import Scorer, final_logits
+from pretune.model.ensemble import Ensemble
+from pretune.model.prompt import Member, Prompt
 from pretune.observer import Observer
 from pretune.parts.core.arguments import Scored, Towers
 from pretune.parts.core.registry import BUILT_IN, Registry
@@ -71,8 +71,9 @@ def quick_backbone(
     prompt: Prompt, given: str | None, registry: Registry, compute: Compute, observer: Observer
 ) -> Backbone:
     """Do the same, from the cache's ready copy if the prompt needs nothing of the images but their features."""
-    parts = prompt.parts_from(registry)
-    is_plain = not (Needs.of_all(parts.needs()).has_large_forms or parts.replacements.changes or registry.added)
+    every = prompt.all_parts_from(registry)
+    is_changed = any(Needs.of_all(parts.needs()).has_large_forms or parts.replacements.changes for parts in every)
+    is_plain = not (is_changed or registry.added)
     if not (is_plain and prompt.clean_text):
         return matching_backbone(prompt, given, observer)
     identity = replace(prompt.backbone, name=_backbone_name(prompt, given))
@@ -121,7 +122,7 @@ class Classifier:
         self._labels = dict(zip(prompt.names, prompt.labels, strict=True))
         self.prompt, self.observer, self.compute = prompt, observer, compute_for(prompt, compute or best_compute())
         self._registry = registry
-        prompt.parts_from(registry)  # a missing plugin should not wait for the backbone
+        prompt.all_parts_from(registry)  # a missing plugin should not wait for the backbone
         for remark in prompt.reservations(self.compute.precisions, registry):
             observer.note(remark)
         self.backbone = (
@@ -137,7 +138,7 @@ class Classifier:
             self.further[key] = ready_encoder(identity, load, self.compute) if quick else load()
         self._tower = self.backbone.text.to(self.compute)
         self._trained = set(map(plain, prompt.trained_on))
-        self._latest: tuple[list[str], Scorer] | None = None
+        self._latest: tuple[list[str], Ensemble] | None = None
 
     def trained_on(self, name: str) -> bool | None:
         return plain(name) in self._trained if self.prompt.names else None
@@ -160,7 +161,7 @@ class Classifier:
         for first in range(0, len(pictures), self.files_at_once):
             self.observer.images("Classifying images", first, len(pictures))
             for images in self._read(pictures[first : first + self.files_at_once], reader, scorer.needs):
-                batches += (self._logits(scorer, scored).cpu() for scored in scorer.scored(images))
+                batches += (self._logits(scored).cpu() for scored in scorer.scored(images))
         self.observer.images("Classifying images", len(pictures), len(pictures))
         return torch.cat(batches)
 
@@ -228,13 +229,13 @@ class Classifier:
         for warning in unlabelled_warnings(extents, self.prompt.pixels):
             self.observer.note(warning)
 
-    def _scorer(self, names: list[str]) -> Scorer:
+    def _scorer(self, names: list[str]) -> Ensemble:
         if self._latest is None or self._latest[0] != names:
             for warning in name_warnings(names, self._tower.tokenizer):
                 self.observer.note(warning)
             widths = {key: each.width for key, each in self.further.items()}
             towers = Towers(self._tower, self.backbone.image, further_widths=widths)
-            self._latest = (list(names), self._described(names).scorer(names, towers, self._registry))
+            self._latest = (list(names), Ensemble.of(self._described(names), names, towers, self._registry))
         return self._latest[1]
 
     def _described(self, names: list[str]) -> Prompt:
@@ -247,8 +248,8 @@ class Classifier:
         features = description_features(self._descriptions.of(classes), self._tower)
         return replace(self.prompt, described={**self.prompt.described, **features})
 
-    def _logits(self, scorer: Scorer, scored: Scored) -> Tensor:
-        calibration, logits = self.prompt.calibration, final_logits(scorer.parts, scored)
+    def _logits(self, scored: Scored) -> Tensor:
+        calibration, logits = self.prompt.calibration, scored.logits
         if logits.isnan().any():
             raise InputError(
                 "The model's scores are not numbers, so its copy in the cache is probably damaged. "
@@ -256,10 +257,10 @@ class Classifier:
             )
         return logits / calibration.temperature.item() if calibration else logits
 
-    def _predictions(self, scorer: Scorer, images: Images, options: PredictOptions) -> Iterator[Prediction]:
+    def _predictions(self, scorer: Ensemble, images: Images, options: PredictOptions) -> Iterator[Prediction]:
         names = options.names
         for scored in scorer.scored(images):
-            rows = self._logits(scorer, scored).softmax(dim=1).cpu()
+            rows = self._logits(scored).softmax(dim=1).cpu()
             for row, unknown in zip(rows, self._unknown(scored, options), strict=True):
                 likeliest = row.argsort(descending=True, stable=True)[: options.top or 1].tolist()
                 label, values = names[likeliest[0]], row.tolist()
@@ -275,13 +276,17 @@ class Classifier:
 
 
 def _weighing_descriptions(prompt: Prompt) -> Prompt:
-    if not reads_frozen_text_once_saved(prompt.params):
+    if not any(reads_frozen_text_once_saved(member.params) for member in prompt.members):
         raise InputError(
             "This prompt reads no frozen text when it predicts, so descriptions would change nothing. "
             "Train one with --set blend=true, or leave them out."
         )
-    weight = prompt.params.get("description_weight") or USUAL_WEIGHT
-    return prompt.with_member(params=prompt.params | {"description_weight": weight})
+
+    def weighing(member: Member) -> Member:
+        weight = {"description_weight": member.params.get("description_weight") or USUAL_WEIGHT}
+        return replace(member, params=member.params | weight) if reads_frozen_text_once_saved(member.params) else member
+
+    return replace(prompt, members=[*map(weighing, prompt.members)])
 
 
 def candidate_names(prompt: Prompt, given: Iterable[str] | None) -> list[str]:

@@ -99,10 +99,10 @@ class LoadedPrompt:
         return assess(self._classifier, select_test_images(self._saved, definition, _Warner(), all_images=all_images))
 
     def explain(self, top: int = 5) -> list[list[Word]]:
-        """Return the nearest words of each context vector."""
+        """Return the nearest words of each context vector. Of an ensemble, the first member with any stands."""
         if top < 1:
             raise InputError(f"top is {top}, but it counts words. Give 1 or more.")
-        return nearest_words(self._saved.tensors["context"], self._classifier.backbone.text, top)
+        return nearest_words(self._saved.with_vectors.tensors["context"], self._classifier.backbone.text, top)
 
 
 class _Warner(Observer):

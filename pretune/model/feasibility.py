@@ -124,8 +124,8 @@ def check_configurations(
     further_widths: Mapping[str, int] = {},
 ) -> None:
     """This tokenises every sentence that these can ask for, so workers need no tokenizer."""
-    tokenizer, classes = backbone.text.tokenizer, selection.classes
-    filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in configurations)
+    tokenizer, classes, dataset = backbone.text.tokenizer, selection.classes, selection.dataset
+    filled = (registry.fill(params, tokenizer, dataset.template, dataset.benchmark) for params in configurations)
     parts = _distinct(part for params in filled for part in registry.parts_of(params))
     check_parts(parts, backbone, registry.added, classes.base, further_widths)
     for part in parts:

@@ -31,7 +31,7 @@ The metadata has these keys, and each value is JSON.
 - `code` identifies each of those parts that is the user's own. It has the name and the `digest` of its `plugin`, the
   digests of the user's `modules` that this imports, and those of the class as `compiled` by that version of `python`.
 - `members` has the `params`, `parts` and `code` of any further prompts that are averaged with this one. The tensors of
-  the first of them begin with `members.0.`. This release writes and runs prompts of one member only.
+  the first of them begin with `members.0.`.
 - `checksum` is a SHA-256 over the other values and the tensors.
 """
 
@@ -161,11 +161,24 @@ class Prompt:
     encoders: dict[str, BackboneIdentity] = field(default_factory=dict)
     """By key, the further ones that its parts read."""
 
+    @classmethod
+    def joined(cls, prompts: Sequence[Self]) -> Self:
+        """Return the ensemble of some prompts that were learned on the same classes and backbone."""
+        described = {name: each for prompt in prompts for name, each in prompt.described.items()}
+        encoders = {key: each for prompt in prompts for key, each in prompt.encoders.items()}
+        members = [member for prompt in prompts for member in prompt.members]
+        return replace(prompts[0], members=members, described=described, encoders=encoders)
+
+    @property
+    def singles(self) -> list[Self]:
+        """Each member, as a prompt of its own."""
+        return [replace(self, members=[member]) for member in self.members]
+
     @property
     def member(self) -> Member:
-        if self.members[1:]:
-            raise InputError(f"This prompt averages {len(self.members)} others, which needs a newer pretune. Upgrade.")
-        return self.members[0]
+        """Like all that follows from it, this is only for one of the `singles`."""
+        [member] = self.members
+        return member
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -183,12 +196,17 @@ class Prompt:
         return replace(self, members=[replace(self.member, **changes)])
 
     @property
+    def with_vectors(self) -> Member:
+        """The first member that has a context, or else the first."""
+        return next((member for member in self.members if len(member.tensors["context"])), self.members[0])
+
+    @property
     def names(self) -> list[str]:
         return [*self.classes["base"], *self.classes["new"]]
 
     @property
     def trained_on(self) -> list[str]:
-        return [] if self.params["method"] == "zeroshot" else self.classes["base"]
+        return [] if self.members[0].params["method"] == "zeroshot" else self.classes["base"]
 
     def parts_from(self, registry: Registry) -> Parts:
         """Return its parts, or refuse unless those that inference must run are there, with the code that they had."""
@@ -215,6 +233,10 @@ class Prompt:
                 )
         return parts
 
+    def all_parts_from(self, registry: Registry) -> list[Parts]:
+        """Do the same for each member."""
+        return [single.parts_from(registry) for single in self.singles]
+
     def _change_in(self, key: str, code: PartCode) -> str | None:
         if key not in self.parts:
             return "that part acted only in training, and would now act on each image"
@@ -230,6 +252,9 @@ class Prompt:
                 f"This prompt was trained and scored in {then}, and runs here in {now}. Close calls "
                 "may go the other way, so its results do not compare exactly with those scores."
             )
+        yield from dict.fromkeys(remark for single in self.singles for remark in single._unchecked_code(registry))
+
+    def _unchecked_code(self, registry: Registry) -> Iterator[str]:
         for key, code in registry.code_of(self.parts_from(registry)).items():
             unchecked = f"so nothing shows whether the code of '{self.parts[key]}' has changed since training."
             if key not in self.member.code:

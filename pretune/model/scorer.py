@@ -223,25 +223,27 @@ class Scorer:
 
     def scored(self, images: Images) -> Iterator[Scored]:
         """Yield what the parts' `scores` start from."""
-        for batch in self._batches(images):
-            with torch.no_grad():
-                output = self.score(batch)
-            scored = self.scored_output(output, None if images.features is None else batch.features)
-            yield replace(scored, further=batch.further)
+        return map(self.scored_batch, self._batches(images))
+
+    def scored_batch(self, batch: Batch) -> Scored:
+        with torch.no_grad():
+            output = self.score(batch)
+        scored = self.scored_output(output, None if batch.images.features is None else batch.features)
+        return replace(scored, further=batch.further)
 
     def scored_output(self, output: Output, frozen_image: Tensor | None) -> Scored:
-        text, second = self.candidates.frozen_text, output.second_logits
-        return Scored(output.logits, output.image, output.scale, output.trained, text, frozen_image, second)
+        frozen, second = self.candidates.frozen_text, output.second_logits
+        text = output.text if output.text.dim() == 2 else None
+        return Scored(
+            output.logits, output.image, output.scale, output.trained, frozen, frozen_image, second, text=text
+        )
 
     @torch.no_grad()
     def image_features(self, images: Images) -> Tensor:
         return torch.cat([self._image(batch)[0] for batch in self._batches(images)])
 
     def _batches(self, images: Images) -> Iterator[Batch]:
-        size = _AT_ONCE_THROUGH_NETWORKS if self.works_on_each_image else _AT_ONCE
-        for first in range(0, len(images), size):
-            rows = range(first, min(first + size, len(images)))
-            yield Batch(images.take(rows), self.towers.text.compute.device)
+        return batches_of(images, self.towers.text.compute.device, through_networks=self.works_on_each_image)
 
     @cached_property
     def _changes(self) -> dict[str, Changes | None]:
@@ -281,6 +283,12 @@ class Scorer:
             features = self.towers.text.encode(candidates.chunks, context, self.vectors.deep, own, changes)
             features = adjusted(features, candidates.described, self.parts)
         return functional.normalize(features, dim=-1)
+
+
+def batches_of(images: Images, device: str, *, through_networks: bool) -> Iterator[Batch]:
+    size = _AT_ONCE_THROUGH_NETWORKS if through_networks else _AT_ONCE
+    for first in range(0, len(images), size):
+        yield Batch(images.take(range(first, min(first + size, len(images)))), device)
 
 
 def _logits(image: Tensor, text: Tensor, scale: float) -> Tensor:

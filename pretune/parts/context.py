@@ -1,13 +1,14 @@
 """The context is a row of learned vectors that stand in a sentence in place of words, as in CoOp (Zhou et al., 2022).
 
-A class's sentence is the context, then the class name with underscores as spaces, and then a full stop. With
-`class_position: middle`, the name comes after half of the context, rounded down, and with `front` it comes before the
-context. A sentence that is too long for the backbone is an error, and is never cut.
+A class's sentence is the context, then the class name with underscores as spaces, and then a full stop. `name_words`
+puts other frozen words around the name. With `class_position: middle`, the name comes after half of the context,
+rounded down, and with `front` it comes before the context. A sentence that is too long for the backbone is an error,
+and is never cut.
 
 `context_length` counts tokens, where the published code counts words. So `a photo of a` has a length of 4 for CLIP and
 of 6 for SigLIP. A context that is shorter than its `init` phrase learns the phrase's first tokens, and keeps the rest
-as frozen text. A longer one is padded in front with `X`, as in PRE, where the published code for deep prompts starts it
-at random.
+as frozen text. A longer one is padded in front with `X`, as in PRE, or with zeros, as in ProGrad. The published code
+for deep prompts starts it at random.
 
 With `init: random`, the vectors are drawn from a normal distribution. Its standard deviation is the published 0.02, or
 that of the backbone's token embeddings if that is larger, as SigLIP's is.
@@ -57,6 +58,13 @@ class Context(SentencePart):
         kind=Text(f"a phrase without {{}}, or {RANDOM}", lambda phrase: bool(phrase) and "{}" not in phrase),
     )
     class_position = Parameter(["end", "middle", "front"], "Where the class name stands in the sentence.")
+    name_words = Parameter(
+        "{}.",
+        "The frozen words that follow the context, with {} for the class name.",
+        when={"class_position": "end"},
+        kind=Text("words with {} once, for the class name", lambda text: text.count("{}") == 1),
+    )
+    context_padding = Parameter(["x", "zeros"], "What a context that is longer than its init phrase begins with.")
 
     def sentences(self, classes: Sequence[str], tokenizer: Tokenizer) -> list[Ids]:
         """What a short context leaves of its phrase stays as frozen text."""
@@ -64,7 +72,8 @@ class Context(SentencePart):
         length = self.context_length
         context = (*map(slot, range(length)), *_phrase(self.init, tokenizer)[length:])
         if self.class_position == "end":
-            sentences = [context + tokenizer.encode_continuation(f" {words(name)}.") for name in classes]
+            endings = (self.name_words.replace("{}", words(name)) for name in classes)
+            sentences = [context + tokenizer.encode_continuation(f" {ending}") for ending in endings]
         else:
             place = length // 2 if self.class_position == "middle" else 0
             before, after = context[:place], context[place:] + tokenizer.encode_continuation(".")
@@ -79,7 +88,12 @@ class Context(SentencePart):
 
     def build(self, towers: Towers, classes: list[str]) -> Tensor:
         tokens = self.starting_tokens(towers.text.tokenizer)
-        return nn.Parameter(towers.text.embed(tokens) if tokens else random_vectors(towers, self.context_length))
+        if not tokens:
+            return nn.Parameter(random_vectors(towers, self.context_length))
+        vectors = towers.text.embed(tokens)
+        if self.context_padding == "zeros":
+            vectors[: -len(_phrase(self.init, towers.text.tokenizer))] = 0
+        return nn.Parameter(vectors)
 
     def vectors(self, vectors: Vectors) -> Vectors:
         return replace(vectors, context=self.weights)

@@ -3,6 +3,9 @@
 Any parameter that you give overrides the preset. So `method: pre` with `vision: coupled` and `regularizer: prograd` is
 a valid configuration. A parameter that does not apply to a configuration is never sampled.
 
+Where a method's authors set a value for each benchmark, so does its preset. `gda`, `tip_adapter`, `mmrl` and `mmrlpp`
+also have their authors' crops and views, which are `augment: mild` and `views: 10`, unless you set those.
+
 The learning rates of the presets and of the shipped search files suit CLIP. SigLIP's embeddings are larger, and there
 most methods want about ten times the rate, though IVLP and PromptSRC do not. Widen the range of `lr` when you change
 the backbone.
@@ -11,13 +14,19 @@ the backbone.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.kinds import OneOf, Value
-from pretune.parts.core.parameter import AUTO, FROZEN_PROMPT, Condition, Parameter, Params
+from pretune.parts.core.parameter import AUTO, FROZEN_PROMPT, ByBenchmark, Condition, Parameter, Params
 
 
-def _with_head(head: str, strength: float) -> Callable[[Params], Value]:
+def _with_head(head: str, strength: float | ByBenchmark) -> Callable[[Params], Value | ByBenchmark | None]:
     """A strength means something else to every other head."""
-    return lambda params: strength if params["head"] == head else AUTO
+    return lambda params: strength if params["head"] == head else None
+
+
+def _with_cosine(weights: dict[str, Value]) -> Callable[[Params], ByBenchmark | None]:
+    """So does a weight to every other regulariser, which keeps its own."""
+    return lambda params: ByBenchmark(0.5, weights) if params["regularizer"] == "cosine" else None
 
 
 _IVLP = {"depth": 9, "vision": "independent", "lr": 0.0025, "epochs": 20, "batch_size": 4}
@@ -27,26 +36,69 @@ _A5_CONTEXT = {"context_length": 32, "init": "random", "class_position": "middle
 _A5_HEAD = {"temporal": True, "temporal_residual": False, "temporal_spread": 0.01}
 _VIDEO = {"optimizer": "adamw", "temporal_layers": 1}
 # These two train for a number of steps. Their epochs only cut that into parts, for pruning and checkpoints.
-_BY_STEPS = {"optimizer": "adamw", "lr": 2e-4, "weight_decay": 0.01, "epochs": 20}
+_BY_STEPS = {"optimizer": "adamw", "lr": 2e-4, "weight_decay": 0.01, "epochs": 20, "template": PLAIN_TEMPLATE}
 _SECOND_STAGE = {"head": "prototypes", "head_strength": _with_head("prototypes", 1.0)}
 _SKIPPING = {"skip_classes": True, "one_class_batches": True, "batch_size": 4}
 _SKIP_RATES = {"lr": 2e-5, "warm_up_rate": 1e-6, "tuning_rate": 1.0, "tuning_image_rate": 0.25}
+_MMRL = {"regularizer": "cosine", "optimizer": "adamw", "lr": 1e-3, "epochs": 10, "batch_size": 4}
 
-# Published values: these never change.
+_TEXTURE = "a photo of a {}, a type of texture."
+_PROGRAD_WORDS = {
+    "dtd": "a texture of",
+    "eurosat": "a centered satellite photo of",
+    "fgvc_aircraft": "a type of aircraft, a photo of a",
+    "food101": "a type of food, a photo of",
+    "oxford_flowers": "a type of flower, a photo of a",
+    "oxford_pets": "a type of pet, a photo of a",
+    "ucf101": "a photo of a person doing",
+}
+_TCP_WORDS = {
+    "dtd": "{} texture.",
+    "fgvc_aircraft": "{}, a type of aircraft.",
+    "food101": "{}, a type of food.",
+    "oxford_flowers": "{}, a type of flower.",
+    "oxford_pets": "{}, a type of pet.",
+    "stanford_cars": "{}, a type of car",
+    "ucf101": "person doing {}.",
+}
+_TCP_TEACHERS = {
+    "dtd": _TEXTURE,
+    "fgvc_aircraft": "a photo of an aircraft {}.",
+    "food101": "a photo of a {}, a type of food.",
+}
+
+# The authors' values. One changes only if it is found not to be theirs.
 PRESETS: dict[str, Params] = {
     "zeroshot": {},
     "coop": {"epochs": 200},
     "pre": {"encoder": "bilstm", "epochs": 50},
-    "kgcoop": {"regularizer": "anchor", "epochs": 100, "batch_size": 128},
-    "prograd": {"regularizer": "prograd", "epochs": 100},
+    "kgcoop": {
+        "regularizer": "anchor",
+        "epochs": 100,
+        "batch_size": 128,
+        "template": ByBenchmark(None, {"dtd": _TEXTURE}),
+    },
+    "prograd": {
+        "regularizer": "prograd",
+        "epochs": 100,
+        "context_length": 16,
+        "context_padding": "zeros",
+        "init": ByBenchmark("a photo of a", _PROGRAD_WORDS),
+        "template": ByBenchmark(None, {name: f"{words} {{}}." for name, words in _PROGRAD_WORDS.items()}),
+    },
     "cocoop": {"fusion": "add", "epochs": 10, "batch_size": 1},
     "ivlp": _IVLP,
     "maple": _MAPLE,
     "promptsrc": _IVLP | {"regularizer": "self"},
     # A reconstruction: the depth fits the published parameter count, and the schedule is a guess.
     "qnet": _MAPLE | {"fusion": "quaternion", "depth": 7, "epochs": 7, "batch_size": 1},
-    # GDA's base-to-new script.
-    "gda": {"head": "gda", "gda_shrinkage": False, "gda_unseen": True},
+    # GDA's base-to-new script, and the strength that it chose on every seed of EuroSAT.
+    "gda": {
+        "head": "gda",
+        "head_strength": _with_head("gda", ByBenchmark(AUTO, {"eurosat": 0.1})),
+        "gda_shrinkage": False,
+        "gda_unseen": True,
+    },
     "tip_adapter": {"head": "tip_adapter"},
     "clap": {"head": "clap", "head_strength": _with_head("clap", 1.0)},
     # No paper's: the frozen model with a head, whichever that is.
@@ -54,23 +106,50 @@ PRESETS: dict[str, Params] = {
     FROZEN_PROMPT: {},
     # On KgCoOp.
     "dept": _DEPT | {"regularizer": "anchor", "regularizer_weight": 2.0},
-    "tcp": {"tcp": True, "init": "random", "regularizer": "anchor", "optimizer": "adam", "epochs": 50},
+    "tcp": {
+        "tcp": True,
+        "init": "random",
+        "name_words": ByBenchmark("{}.", _TCP_WORDS),
+        "template": ByBenchmark(None, _TCP_TEACHERS),
+        "regularizer": "anchor",
+        "optimizer": "adam",
+        "epochs": 50,
+        "keep_short_batch": True,
+    },
+    # Its first stage alone, which sees no image.
+    "anchoropt": {
+        "context_length": 1,
+        "init": "random",
+        "name_words": "of {}.",
+        "regularizer": "mimic",
+        "description_weight": 1.0,
+        "epochs": 100,
+    },
     # The heads of these three, on a frozen image tower. temporal.py lists what that leaves out.
     "actionclip": _VIDEO | {"temporal_layers": 6, "lr": 5e-5, "weight_decay": 0.2, "epochs": 50, "batch_size": 128},
     "xclip": _VIDEO | {"lr": 8e-5, "weight_decay": 0.001, "epochs": 30, "label_smoothing": 0.1},
     "a5": _VIDEO | _A5_CONTEXT | _A5_HEAD | {"lr": 1e-4, "weight_decay": 0.01, "batch_size": 64},
     "lora": _BY_STEPS | {"tuning": "lora", "steps_per_shot": 500},
-    "2sfs": _BY_STEPS | _SECOND_STAGE | {"tuning": "norms", "steps_per_shot": 180},
+    "2sfs": _BY_STEPS | _SECOND_STAGE | {"tuning": "norms", "outer_norms": False, "steps_per_shot": 180},
     "mmrl": {
+        **_MMRL,
         "tuning": "mmrl",
-        "regularizer": "cosine",
-        "optimizer": "adamw",
-        "lr": 1e-3,
-        "epochs": 10,
-        "batch_size": 4,
+        "mmrl_width": ByBenchmark(512, {"eurosat": 2048}),
+        "regularizer_weight": _with_cosine({"dtd": 6.0, "eurosat": 0.01, "oxford_flowers": 4.0}),
+    },
+    "mmrlpp": {
+        **_MMRL,
+        "tuning": "mmrlpp",
+        "mmrl_renewal": ByBenchmark(0.9, {"caltech101": 0.6, "eurosat": 0.2, "oxford_flowers": 0.4}),
+        "regularizer_weight": _with_cosine({"caltech101": 3.0, "dtd": 7.0, "eurosat": 0.01, "oxford_flowers": 7.0}),
     },
     "skip_tuning": _SKIPPING | _SKIP_RATES | {"tuning": "layers", "epochs": 20},
 }
+
+CROPS: dict[str, Params] = {
+    method: {"augment": "mild", "views": 10} for method in ("gda", "tip_adapter", "mmrl", "mmrlpp")
+}
+"""By method, the settings for images that it has unless the user gives them."""
 
 
 _NAMES = "CoOp PRE KgCoOp ProGrad CoCoOp IVLP MaPLe PromptSRC QNet GDA CLAP DePT TCP ActionCLIP A5 2SFS MMRL"
@@ -78,6 +157,8 @@ _TITLES = {name.lower(): name for name in _NAMES.split()} | {
     "zeroshot": "Zero-shot",
     "tip_adapter": "Tip-Adapter",
     "xclip": "X-CLIP",
+    "anchoropt": "AnchorOPT, first stage",
+    "mmrlpp": "MMRL++",
     "lora": "CLIP-LoRA",
     "skip_tuning": "Skip Tuning",
     "frozen": "Frozen model",
@@ -109,7 +190,7 @@ ABOUT = {
         "Pham et al., *PRE: Vision-Language Prompt Learning with Reparameterization Encoder*",
     ),
     "kgcoop": About("`coop` with `regularizer: anchor`", "2,048", "KgCoOp (Yao, Zhang and Xu, 2023)"),
-    "prograd": About("`coop` with `regularizer: prograd`", "2,048", "ProGrad (Zhu et al., 2023)"),
+    "prograd": About("A context of 16 vectors, with `regularizer: prograd`", "8,192", "ProGrad (Zhu et al., 2023)"),
     "cocoop": About("`coop` with `fusion: add`", "35,360", f"CoCoOp {_ZHOU}"),
     "ivlp": About("Nine layers of prompts, with `vision: independent`", "46,080", "The baseline in PromptSRC's code"),
     "maple": About("Nine layers of prompts, with `vision: coupled`", "3,555,072", "MaPLe (Khattak et al., 2023)"),
@@ -136,6 +217,11 @@ ABOUT = {
     ),
     "dept": About("`kgcoop` with `head: dept`", "4,096, and 513 for each class", "DePT (Zhang et al., 2024)"),
     "tcp": About("`kgcoop` with prompts of each class's own", "331,904", "TCP (Yao, Zhang and Xu, 2024)"),
+    "anchoropt": About(
+        "One vector before `of` and the name, with `regularizer: mimic`",
+        "512",
+        "The first stage of AnchorOPT (Li et al., 2025)",
+    ),
     "actionclip": About(
         "The `template` with a temporal head of six layers", "18,918,400", "ActionCLIP (Wang, Xing and Liu, 2021)"
     ),
@@ -152,7 +238,7 @@ ABOUT = {
     ),
     "2sfs": About(
         "The `template` with `tuning: norms` for 180 steps for each shot, and then `head: prototypes` for 120",
-        "65,536, and 512 for each class",
+        "61,440, and 512 for each class",
         "2SFS (Farina et al., 2025)",
     ),
     "mmrl": About(
@@ -160,6 +246,7 @@ ABOUT = {
         "4,992,256",
         "MMRL (Guo and Gu, 2025)",
     ),
+    "mmrlpp": About("`mmrl` with `tuning: mmrlpp`", "813,312", "MMRL++ (Guo and Gu, 2025)"),
     "skip_tuning": About(
         "The `template` with `tuning: layers` from layer 7, `skip_classes` and `one_class_batches`",
         "62,099,456",

@@ -8,8 +8,7 @@ formulas below, *w* is `regularizer_weight`.
 
 This is KgCoOp's loss (Yao, Zhang and Xu, 2023).
 
-It adds *w* (1 - c) to the loss, where c is the mean cosine between the learned text features and the teacher's. On DTD,
-KgCoOp's authors use the teacher `a photo of a {}, a type of texture.`. Set `template` to follow them.
+It adds *w* (1 - c) to the loss, where c is the mean cosine between the learned text features and the teacher's.
 
 #### `regularizer: cosine`
 
@@ -17,8 +16,16 @@ This is MMRL's regulariser (Guo and Gu, 2025).
 
 It adds the same term as `anchor`, and a second such term for the cosine between the images' features and the teacher's.
 
-MMRL's authors pick *w* for each data set. The default of 0.5 is theirs for Caltech-101. For EuroSAT they use `--set
-regularizer_weight=0.01 --set mmrl_width=2048`.
+MMRL's authors pick *w* for each data set, and the default of 0.5 is theirs for Caltech-101. The presets `mmrl` and
+`mmrlpp` also have theirs for EuroSAT, Flowers102 and DTD.
+
+#### `regularizer: mimic`
+
+This is the first stage of AnchorOPT (Li et al., 2025), in which no image has a say.
+
+It takes the place of the cross-entropy. The loss is *w* times the mean squared difference between the learned unit text
+features and the teacher's. The authors' teacher is ten descriptions of each base class, so give `descriptions`. Without
+them, this regulariser's teacher is the mean of the 60 templates.
 
 #### `regularizer: prograd`
 
@@ -27,12 +34,8 @@ This is ProGrad's rule (Zhu et al., 2023), which lets no step work against the t
 Let g be the gradient of the cross-entropy, and k the gradient of the cross-entropy against the teacher's probabilities.
 For each tensor with g·k < 0, the step uses g - *w* (g·k / k·k) k. A *w* above 1 overshoots.
 
-Departures from the paper:
-
-- pretune leaves g alone when k is less than 1e-4 times its size, as happens while the prompt still equals the teacher.
-  The published code divides regardless.
-- The method `prograd` has CoOp's context of `a photo of a`, and CoOp's templates. Its authors' script, which is for
-  ResNet-50, has 16 vectors that start from the teacher's words, and other templates on five data sets.
+pretune leaves g alone when k is less than 1e-4 times its size, as happens while the prompt still equals the teacher.
+The published code divides regardless. The method `prograd` follows its authors' script, which is for ResNet-50.
 
 #### `regularizer: self`
 
@@ -50,7 +53,7 @@ from typing import Any
 
 from pretune.features.needs import Needs
 from pretune.kinds import Real
-from pretune.parts.core.arguments import Batch, LabelledBatch, Output
+from pretune.parts.core.arguments import Batch, CrossEntropy, LabelledBatch, Output
 from pretune.parts.core.lazy import Tensor, functional, torch
 from pretune.parts.core.parameter import PROMPTED_OR_TUNED, Parameter
 from pretune.parts.core.part import Part
@@ -91,7 +94,7 @@ class Regularizer(Part):
     regularizer = Parameter(
         "none",
         "What keeps training near the frozen model: KgCoOp's loss (anchor), MMRL's (cosine), ProGrad's rule "
-        "(prograd), or PromptSRC's losses (self).",
+        "(prograd), PromptSRC's losses (self), or AnchorOPT's (mimic).",
     )
     regularizer_weight = weight_parameter(1.0)
     ensemble = ensemble_parameter(False)
@@ -130,6 +133,24 @@ class Cosine(Regularizer):
         text = (output.text * self.frozen_text).sum(dim=-1).mean()
         image = (output.image * batch.features).sum(dim=-1).mean()
         return self.regularizer_weight * (2 - text - image)
+
+
+class Mimic(Regularizer):
+    """The classes' features learn to be the teacher's, and nothing else."""
+
+    name = "mimic"
+
+    regularizer_weight = weight_parameter(1000.0)
+    ensemble = ensemble_parameter(True)
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), features=False)
+
+    def cross_entropy(self, inputs: CrossEntropy, batch: LabelledBatch) -> CrossEntropy:
+        return replace(inputs, weight=0)
+
+    def loss(self, output: Output, batch: LabelledBatch) -> Any:
+        return self.regularizer_weight * (output.text - self.frozen_text).square().mean()
 
 
 class ProGrad(Regularizer):

@@ -1,7 +1,7 @@
 """Training minimises the cross-entropy of the cosine similarities between images and classes.
 
 The similarities are multiplied by the backbone's own frozen scale. SigLIP is trained with this loss too. The shots are
-reshuffled every epoch, and a short last batch is dropped unless it is the only one.
+reshuffled every epoch, and a short last batch is dropped unless it is the only one, or `keep_short_batch` is on.
 
 By default the learning rate follows CoOp's schedule. Epoch 1 is a warm-up at `warm_up_rate`. After that, epoch `e` of
 `E` runs at `lr / 2 * (1 + cos(pi * (e - 2) / E))`.
@@ -66,13 +66,15 @@ class Schedule(SchedulePart):
         kind=Integer(0, 100_000_000),
     )
     warm_up_rate = Parameter(WARM_UP_RATE, "The learning rate of the first epoch.", when=_BY_EPOCHS, kind=Real(0))
+    keep_short_batch = Parameter(False, "Train on an epoch's short last batch too, as TCP does.", when=_BY_EPOCHS)
     one_class_batches = Parameter(False, "Fill each batch from one class, if every class has that many shots.")
 
     def schedule(self, labels: Tensor, paced_as: int) -> StepSchedule:
         if self.total_steps or self.steps_per_shot:
             steps = self.total_steps or self.steps_per_shot * shots_a_class(labels.bincount())
             return _ByBudget(self, labels, math.ceil(steps / self.epochs))
-        return _ByEpochs(self, labels, max(1, paced_as // self.batch_size))
+        rounded = math.ceil if self.keep_short_batch else math.floor
+        return _ByEpochs(self, labels, max(1, rounded(paced_as / self.batch_size)))
 
 
 @dataclass(frozen=True)
@@ -92,20 +94,23 @@ class _ByEpochs:
     def _shuffles(self) -> list[Tensor]:
         shuffles, left = [], self.steps
         while left:
-            shuffles.append(self._batches()[:left])
-            left -= len(shuffles[-1])
+            for batches in self._batches():
+                shuffles += [batches[:left]] if left else []
+                left -= len(batches[:left])
         return shuffles
 
-    def _batches(self) -> Tensor:
-        """As published, a short last batch is dropped unless it is the only one."""
+    def _batches(self) -> list[Tensor]:
+        """Return one pass's whole batches, and any short last one that is kept."""
         size = min(self.schedule.batch_size, len(self.labels))
         rows = torch.randperm(len(self.labels))
         if self.schedule.one_class_batches:
             by_class = [rows[self.labels[rows] == label] for label in self.labels.unique()]
             if min(map(len, by_class)) >= size:
                 batches = torch.cat([_whole_batches(own, size) for own in by_class])
-                return batches[torch.randperm(len(batches))]
-        return _whole_batches(rows, size)
+                return [batches[torch.randperm(len(batches))]]
+        whole = _whole_batches(rows, size)
+        rest = rows[whole.numel() :]
+        return [whole, rest[None]] if self.schedule.keep_short_batch and len(rest) else [whole]
 
 
 class _ByBudget(_ByEpochs):

@@ -5,11 +5,7 @@ layer to a quarter of the width, a QuickGELU, and another linear layer. The vect
 text layer `tcp_layer`, and nowhere else. Below that layer the classes still share the context's computation. An unseen
 name gets its vectors from its own feature.
 
-Departures from the paper:
-
-- The frozen feature is that of the data's `template`. Names get none of the suffixes that TCP's authors add on some
-  data sets, such as ` texture.` on DTD.
-- A random context has the standard deviation that [the context](#the-context) describes.
+A random context has the standard deviation that [the context](#the-context) describes.
 """
 
 from typing import TYPE_CHECKING

@@ -18,7 +18,7 @@ and so in the MLflow model.
 Departures from the papers:
 
 - Training cycles through `views` stored views of each shot, where the authors crop afresh each time.
-- The text is the data's `template`. Skip Tuning's authors pick another for each data set.
+- Skip Tuning reads the data's `template`, where its authors pick another for each data set.
 - No paper covers SigLIP. Its attention pooling is never tuned.
 
 #### `tuning: layers`
@@ -47,11 +47,20 @@ Each tuned layer maps the tokens to its own width, and inserts them. In the imag
 second feature. The logits of that feature take 0.3 of the loss, and have a share of 0.3 among the trained classes. Like
 a head, they only divide the probability that those classes already have.
 
-For the authors' crops, add `--set augment=mild`. On SigLIP, the tokens are dropped before the attention pooling.
+On SigLIP, the tokens are dropped before the attention pooling.
+
+#### `tuning: mmrlpp`
+
+This is MMRL++ (Guo and Gu, 2025), which is MMRL with a sixth of the weights.
+
+A tower's layers share one map, and each adds a bias and a product of rank 4. The second feature has the frozen
+projection, plus a product of rank 64. Above the first tuned layer, the new tokens take only the share `mmrl_renewal`,
+and the rest is what the layer below made of the earlier ones.
 
 #### `tuning: norms`
 
-This is the first stage of 2SFS (Farina et al., 2025). It trains the gain and the bias of every layer norm.
+This is the first stage of 2SFS (Farina et al., 2025). It trains the gain and the bias of every layer norm. Its
+authors leave out the norms before the first layer and after the last, as `outer_norms: false` does.
 """
 
 import copy
@@ -65,7 +74,7 @@ from pretune.kinds import Integer, Real
 from pretune.parts.context import PUBLISHED_RANDOM_STD
 from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, Replacements, Scored, Towers
 from pretune.parts.core.lazy import Module, Tensor, functional, nn, torch
-from pretune.parts.core.parameter import Parameter
+from pretune.parts.core.parameter import Parameter, Params
 from pretune.parts.core.part import Part
 
 if TYPE_CHECKING:
@@ -78,6 +87,11 @@ _PROJECTIONS = {"query": [0], "key_value": [1, 2]}
 """A tower's linear layers, with the places of theirs among the three pairs of factors."""
 
 _SECOND_SHARE = 0.3
+_LAYER_RANK, _PROJECTION_RANK = 4, 64
+
+
+def tunes_images(params: Params) -> bool:
+    return bool(params.get("tuning", "none") != "none" and params.get("tuning_towers") != "text")
 
 
 def first_layer_parameter(published: int) -> Parameter:
@@ -251,9 +265,11 @@ class Mmrl(Tuning):
         weights = super().build(towers, classes)
         weights.shared = nn.Parameter(PUBLISHED_RANDOM_STD * torch.randn(self.mmrl_tokens, self.mmrl_width))
         if "image" in self.sides:
-            width = towers.vision_width
-            weights.projection = nn.Parameter(torch.randn(towers.feature_width, width) / math.sqrt(width))
+            weights.projection = self.second_projection(towers.feature_width, towers.vision_width)
         return weights
+
+    def second_projection(self, outputs: int, inputs: int) -> "Tensor | Module":
+        return nn.Parameter(torch.randn(outputs, inputs) / math.sqrt(inputs))
 
     def changes_from(self, side: str) -> "Changes":
         from pretune.backbone.transformer import Changes
@@ -276,10 +292,48 @@ class Mmrl(Tuning):
         return scored.redivided(is_trained, scored.logits.lerp(scored.second_logits, _SECOND_SHARE))
 
 
+class MmrlPlusPlus(Mmrl):
+    """MMRL whose layers share one map, and whose tokens keep some of what the layer below made of them."""
+
+    name = "mmrlpp"
+
+    mmrl_renewal = Parameter(
+        0.9, "The share that a layer's new tokens take from the earlier ones.", kind=Real(0, at_most=1)
+    )
+
+    def weights_for(self, tower: "Transformer") -> Module:
+        shared, layers = nn.Linear(self.mmrl_width, tower.width), tower.layers - self.first
+        weights = _factors(_LAYER_RANK, layers, tower.width, self.mmrl_width)
+        return nn.ParameterDict(weights | {"weight": shared.weight, "bias": shared.bias.detach().repeat(layers, 1, 1)})
+
+    def second_projection(self, outputs: int, inputs: int) -> Module:
+        return nn.ParameterDict(_factors(_PROJECTION_RANK, outputs, inputs))
+
+    def changes_from(self, side: str) -> "Changes":
+        from pretune.backbone.transformer import Changes
+
+        own, head = self.weights[side], None
+        tokens = self.weights.shared @ (own["weight"] + own["left"] @ own["right"]).mT + own["bias"]
+        if side == "image":
+            added = self.weights.projection["left"] @ self.weights.projection["right"]
+            frozen = self.towers[side].weights.get("head.weight")
+            head = added + (torch.eye(*added.shape, device=added.device) if frozen is None else frozen)
+        return Changes(self.first, tokens=tokens, token_head=head, renewal=self.mmrl_renewal)
+
+
+def _factors(rank: int, *shape: int) -> dict[str, Tensor]:
+    """Return two whose product has this shape, and starts at zero."""
+    *layers, outputs, inputs = shape
+    right = torch.empty(*layers, rank, inputs).uniform_(-1, 1) / math.sqrt(rank)
+    return {"left": torch.zeros(*layers, outputs, rank), "right": right}
+
+
 class Norms(Replacing):
     """The gain and the bias of every layer norm."""
 
     name = "norms"
 
+    outer_norms = Parameter(True, "Also tune the norms before a tower's first layer and after its last.")
+
     def tunes(self, name: str) -> bool:
-        return "norm" in name
+        return "norm" in name and (self.outer_norms or name[0].isdigit())

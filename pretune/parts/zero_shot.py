@@ -1,8 +1,8 @@
 """The `template` is the fixed sentence that the frozen model reads for each class.
 
 Methods without a context classify with it. Regularisers, blending and some other parts use it to ask the frozen model.
-By default it is the data's own: CoOp's template for a benchmark, `a handwritten digit {}.` for digits, and otherwise `a
-photo of a {}.`.
+By default it is the data's own: CoOp's template for a benchmark, `a handwritten digit {}.` for digits,
+`a shape on a {} background.` for backdrops, and otherwise `a photo of a {}.`.
 """
 
 from collections.abc import Mapping, Sequence

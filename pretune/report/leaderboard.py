@@ -112,6 +112,10 @@ def _conclusion(search: Search, verdict: Verdict) -> Iterator[str]:
         yield from (wording.headline(verdict), *comparisons)
     yield from outside_remarks(best.name, best.params, search)
     yield from wording.caveats(verdict, of_classifier=is_classifier, ruled_out=ruled_out_standings(search))
+    for ensemble in reversed(verdict.ensembles):  # so that a winner stands last
+        yield from ("", wording.ensemble_headline(ensemble, verdict))
+        yield from (f"  {wording.comparison_text(each, verdict, ensemble)}" for each in ensemble.comparisons)
+        yield wording.ensemble_facts(ensemble)
 
 
 def _leaders(search: Search, space: Space) -> Grid:
@@ -120,11 +124,12 @@ def _leaders(search: Search, space: Space) -> Grid:
     val = ">" + heading(search).replace(" ", "\n")
     grid = table(["Run", val, *(_ALL_CLASSES if search.on_all_classes else _HALVES), "Settings"])
     grid.columns[0].no_wrap = True
-    for rows in (leaders, [*_ended(search, "baseline"), *_ended(search, "probe")[:1]]):
+    averaged = [run for run in search.ensembles if not run.averages_seeds]
+    for rows in filter(None, (averaged, leaders, [*_ended(search, "baseline"), *_ended(search, "probe")[:1]])):
         for run in rows:
             scores = map(percent, _scores(run, search))
             settings = Text(printable(settings_text(run.params, space.searched)))
-            grid.add_row(_label(run), *scores, settings, style="bold" if run is chosen else None)
+            grid.add_row(_label(run), *scores, settings, style="bold" if run is next(iter(averaged), chosen) else None)
         grid.add_section()
     return grid
 
@@ -164,4 +169,6 @@ def _remarks(search: Search) -> Iterator[str]:
 def _label(run: Run) -> str:
     if run.role == "baseline":
         return "zero-shot" if run.params["method"] == "zeroshot" else f"{run.params['method']} defaults"
+    if run.role == "ensemble":
+        return "ensemble"
     return "linear probe" if run.role == "probe" else f"{run.role} {run.number}"

@@ -108,10 +108,11 @@ def documents(search: Search) -> list[dict[str, Any]]:
 
 
 def whole_space(search: Search) -> Space:
-    """Return a space that searches whatever any version searched or any edit changed, over all the values it had."""
-    if not is_edited(search):
+    """Return a space that searches whatever any version, edit or portfolio has varied, over all its values."""
+    if not (is_edited(search) or search.settings.portfolio):
         return search.space
     versions = [*map(Space.of_document, reversed(documents(search)))]
+    versions += [Space(search.space.fixed | given, {}) for given in search.settings.portfolio or []]
     trials = [run.params for run in search.runs if run.role == "trial"]
     names = dict.fromkeys(name for version in versions for name in (*version.searched, *version.fixed))
     searched = {name: _covering(name, versions, trials) for name in names if _has_varied(name, versions)}
@@ -120,7 +121,7 @@ def whole_space(search: Search) -> Space:
 
 def given_up(params: Params, search: Search) -> list[str]:
     """Return the parameters whose values in this configuration an edit has taken out of the space."""
-    if not is_edited(search):
+    if not is_edited(search) or any(given.items() <= params.items() for given in search.settings.portfolio or []):
         return []
     space = search.space
     given = [each for each in (*space.searched, *space.fixed) if params.get(each) is not None]

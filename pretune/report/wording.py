@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from pretune.decision.quality import Estimate, Quality
 from pretune.decision.search import Search
-from pretune.decision.verdict import Rivalry, Verdict
+from pretune.decision.verdict import EnsembleVerdict, Rivalry, Verdict
 from pretune.errors import some
 from pretune.report.cells import SCORE_NAMES, percent
 from pretune.report.sheets import cell_text, signed
@@ -50,9 +50,30 @@ def headline(verdict: Verdict) -> str:
     metric = metric_name(verdict, "test" if test else "val")
     score = f"test {metric} {cell_text(test)}" if test else f"validation {metric} {cell_text(best.val)}"
     if not verdict.confirmed:
-        return f"Best on one seed, unconfirmed: {best.name}, with {score}."
+        single = " single run" * any(each.is_winner for each in verdict.ensembles)
+        return f"Best{single} on one seed, unconfirmed: {best.name}, with {score}."
     found = " No trial did better on validation." if best.kind == "defaults" else ""
     return f"Best configuration: {best.name}, with {score} over {best.runs} seeds.{found}"
+
+
+def ensemble_headline(ensemble: EnsembleVerdict, verdict: Verdict) -> str:
+    summary = ensemble.summary
+    test = getattr(summary.test, verdict.metric)
+    score = f", with test {metric_name(verdict, 'test')} {cell_text(test)}" if test else ""
+    if ensemble.is_winner:
+        return f"Winner: the {summary.name}{score}."
+    return f"The ensemble of {verdict.best.name} on its {len(ensemble.members)} seeds is saved too{score}."
+
+
+def ensemble_facts(ensemble: EnsembleVerdict) -> str:
+    if ensemble.is_winner:
+        return f"It averages {some(ensemble.members, 12)}, which all had the same shots."
+    if ensemble.has_more_shots:
+        shots = ensemble.summary.shots
+        return (
+            f"Each member had its own draw, so together they saw more than {shots} shots. It is no {shots}-shot figure."
+        )
+    return "Its members all had the same shots."
 
 
 def classifier_headline(name: str, quality: Quality) -> str:
@@ -91,12 +112,14 @@ def in_groups(estimate: Estimate) -> str:
     return f" in {estimate.groups:,} group{'s' * (estimate.groups > 1)}" if estimate.groups < estimate.images else ""
 
 
-def comparison_text(comparison: Rivalry, verdict: Verdict) -> str:
+def comparison_text(comparison: Rivalry, verdict: Verdict, ensemble: EnsembleVerdict | None = None) -> str:
+    """By default it is that of the best single configuration."""
     start = f"Against {comparison.rival}: {signed(comparison.difference)}"
     if comparison.low is None or comparison.high is None:
         return f"{start}, with too little to tell it from noise."
-    leader = verdict.best.name if comparison.difference > 0 else comparison.rival
-    finding = f"{leader} is better" if verdict.confirmed else f"{leader} is better on this seed"
+    ours = "the ensemble" if ensemble else verdict.best.name
+    leader = ours if comparison.difference > 0 else comparison.rival
+    finding = f"{leader} is better" if verdict.confirmed and not ensemble else f"{leader} is better on this seed"
     if comparison.within_noise:
         finding = "within noise" if comparison.low <= 0 <= comparison.high else "one seed cannot tell which is better"
     return f"{start} (95% interval {signed(comparison.low)} to {signed(comparison.high)}): {finding}."

@@ -1,7 +1,6 @@
 """The one flow: open, prepare, and do the stages that are owed. A training is a search with one run and no manifest."""
 
 import errno
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,7 +25,7 @@ from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.ownership import Receipt
 from pretune.paths import user_path
-from pretune.results import PROMPT_FILE, DivergedError, FullResult
+from pretune.results import PROMPT_FILE, DivergedError, FullResult, Result
 from pretune.search.opening import admitted, entered, foreseen, is_winner_damaged
 from pretune.search.preparation import Inputs, announce_device
 from pretune.search.queue import SearchQueue
@@ -38,7 +37,9 @@ from pretune.store.run import Run, subject
 from pretune.tracking.runs import create_run, describe, log_run
 from pretune.tracking.store import Store, check_own_store, connect, folder_uri, without_password
 from pretune.tracking.tracker import BufferedTracker
+from pretune.training.averaging import averaged_result
 from pretune.training.execution import Assignment, Executor, RunFailure
+from pretune.training.task import Task
 from pretune.training.workers import InProcessExecutor
 
 
@@ -54,7 +55,7 @@ def search(
 
     Ray is not needed until the data and the backbone have proved good.
     """
-    deadline = time.monotonic() + (definition.settings.time_limit or math.inf)
+    started = time.monotonic()
     path = user_path(out or definition.default_folder())
     place = Place.latest(definition.settings, path)
     place.folder.check_unused()
@@ -76,7 +77,9 @@ def search(
         place.save(begun.manifest, begun.listings)
         keepers = [place.storage.send] if place.storage else []
         watchers = [observer.update, tracker.update]
-        queue = SearchQueue(begun, inputs.fill, keepers, watchers, observer.note, deadline, donors)
+        queue = SearchQueue(
+            begun, inputs.fill, keepers, watchers, observer.note, started, donors, inputs.first.seconds_in_tower
+        )
         observer.begin(queue.search)
         with tracker.following(lambda: queue.search) as open_mlflow:
             _run(queue, workshop, observer, open_mlflow)
@@ -125,6 +128,18 @@ def train(definition: Definition, out: Path | None, tracking_uri: str | None, ob
     return RunResult.of(run, folder, lambda *_: run_id)
 
 
+def averaged(definitions: list[Definition], prompts: list[Prompt], observer: Observer) -> Result:
+    """Score the ensemble of some trainings on one draw, each of which comes with the prompt that it gave."""
+    tasks: list[Task] = []
+    with cache_in_use():
+        for definition in definitions:
+            inputs = Inputs(definition, observer).first
+            [drawn] = inputs.tasks(definition.settings.draws).values()
+            tasks += drawn.values()
+        tower = inputs.backbone.text.to(inputs.compute)
+        return averaged_result([*zip(prompts, tasks, strict=True)], tower, definitions[0].registry)
+
+
 def _run(
     queue: SearchQueue, workshop: Workshop, observer: Observer, open_mlflow: Callable[[], None] = lambda: None
 ) -> None:
@@ -157,13 +172,13 @@ def _checked_tracker(
 
 def _note_extent(begun: Search, queue: SearchQueue, observer: Observer, *, is_resumed: bool) -> None:
     settings = begun.settings
-    extent = "equal_time" if settings.equal_time else "--trials"
+    extent = "equal_time" if settings.equal_time else "--time" if settings.time else "--trials"
     if queue.search.is_settled:  # which its summary says
         return
     if not owed(begun):
         more = "" if settings.is_grid else f" A larger {extent} extends the search."
         observer.note(f"{begun.folder.path} already holds every trial asked for.{more}")
-    for given in queue.sampling.unrun if is_resumed and not settings.rows else ():
+    for given in queue.sampling.unrun if is_resumed and not (settings.rows or settings.time) else ():
         observer.note(f"No trial is left for the enqueued {spell([given])[1:-1]}. Raise {extent}.")
 
 

@@ -18,7 +18,14 @@ from pretune.features.needs import VARIED
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.search.preparation import Inputs
-from pretune.store.following import own_augment, space_changes, stored_names, with_implied, with_unstated_basis
+from pretune.store.following import (
+    corrected_presets,
+    own_augment,
+    space_changes,
+    stored_names,
+    with_implied,
+    with_unstated_basis,
+)
 from pretune.store.guarding import check_folder
 from pretune.store.manifest import Manifest
 from pretune.store.remote import Place
@@ -72,7 +79,11 @@ def foreseen(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, S
         current, manifest = place, place.folder.continued(definition, new, earlier, _image_changes(place, new, inputs))
     runs, registry = current.folder.runs(manifest), definition.registry
     manifest = with_implied(with_unstated_basis(manifest, earlier, runs, registry), runs, registry)
-    if earlier and not manifest.rows and (changes := space_changes(earlier.parameters, manifest.parameters)):
+    changes = space_changes(earlier.parameters, manifest.parameters) if earlier else []
+    changes += (
+        [f"pretune has corrected the preset {name}" for name in corrected_presets(earlier, new)] if earlier else []
+    )
+    if changes and not manifest.rows:
         observer.note(
             f"This is version {len(manifest.spaces)} of the space: {'; '.join(changes)}. "
             "Earlier trials stay, inform the sampler, and can still win."
@@ -121,7 +132,7 @@ def _succeeded_by(place: Place, manifest: Manifest) -> Manifest:
     stored = place.manifest()
     assert stored
     search = Search.of(place.folder, stored)
-    runs = [*filter(None, [search.winner]), *ranked(search.runs)]
+    runs = [*filter(None, [search.single_winner]), *ranked(search.runs)]
     leaders = [*{search.space.identity(run.params): run.params for run in runs}.values()][:_LEADERS]
     return replace(manifest, begun_by=stored.begun_by, round=place.folder.round + 1, leaders=leaders or stored.leaders)
 

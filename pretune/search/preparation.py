@@ -18,7 +18,7 @@ from pretune.backbone.loading import Backbone, ImageEncoder, load_backbone
 from pretune.backbone.names import INT8, PUBLISHED_BACKBONES, Precisions
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.config.definition import Definition
-from pretune.config.settings import Settings
+from pretune.config.settings import USUAL_VIEWS, Settings
 from pretune.config.space import Choice
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.data.draw import Draw
@@ -27,10 +27,11 @@ from pretune.data.selection import Selection, differing_splits
 from pretune.decision.search import Search
 from pretune.errors import InputError, bullets
 from pretune.features.images import ImageTowers, check_room
-from pretune.features.needs import Needs, Variant
+from pretune.features.needs import UNVARIED, VARIED, Needs, Variant
 from pretune.features.reader import Extractors, Reader
 from pretune.features.sentences import description_sentences, name_warnings
 from pretune.features.texts import Described, description_features
+from pretune.kinds import spell
 from pretune.model.feasibility import check_configurations, check_shots
 from pretune.observer import Observer
 from pretune.parts.core.bytecode import digest
@@ -57,16 +58,23 @@ class VariantInputs:
         observer: Observer,
         further: Mapping[str, ImageEncoder],
         earlier: Sequence[Params] = (),
+        variant: Variant = UNVARIED,
     ) -> None:
         """The `earlier` configurations may run too, though they lie outside the space."""
+        self.variant = variant
         self.definition, self.backbone, self._selections, self._observer = definition, backbone, selections, observer
         self.further, self._earlier = further, earlier
+        self._image_layers = len(backbone.image.blocks.layers) if backbone.image.blocks else 1
         self._tasks: Tasks = {}
 
     def under(self, variant: Variant, backbone: Backbone, earlier: Sequence[Params] = ()) -> Self:
         """Return the same images, to be encoded in another way."""
-        definition = replace(self.definition, settings=replace(self.definition.settings, **variant.as_params()))
-        return type(self)(definition, self._selections, backbone, self._observer, self.further, earlier)
+        return type(self)(self.definition, self._selections, backbone, self._observer, self.further, earlier, variant)
+
+    @property
+    def first_variant(self) -> Variant:
+        """That of the first run."""
+        return self.definition.variant_of(self._all_representatives[0] | self.definition.space.first_variant)
 
     @property
     def compute(self) -> Compute:
@@ -90,17 +98,55 @@ class VariantInputs:
         return [*zero_shot, *definition.space.baselines()] if definition.settings.runs_presets else zero_shot
 
     def fill(self, params: Params, tokenizer: Tokenizer | None = None) -> Params:
-        """Fill in the defaults that come from the backbone and the data. Templates that differ stay unset."""
-        return self.definition.registry.fill(params, tokenizer or self.backbone.text.tokenizer, self._template)
+        """Fill in the defaults that come from the backbone and the data. Those in which data sets differ stay unset."""
+        first, *others = (self._filled(params, each, tokenizer) for each in self._first.values())
+        agreed = {name: value if all(each[name] == value for each in others) else None for name, value in first.items()}
+        return self._with_crops(agreed)
+
+    def _filled(self, params: Params, selection: Selection, tokenizer: Tokenizer | None = None) -> Params:
+        dataset, tokenizer = selection.dataset, tokenizer or self.backbone.text.tokenizer
+        return self.definition.registry.fill(params, tokenizer, dataset.template, dataset.benchmark)
+
+    def _with_crops(self, params: Params) -> Params:
+        """A preset's crops and views give way to the user's, and to data that must not be cropped."""
+        if any(selection.dataset.augment != "reference" for selection in self._first.values()):
+            return params
+        crops, settings = self.definition.registry.crops_of(params), self.definition.settings
+        return {name: value for name, value in crops.items() if getattr(settings, name) is None} | params
 
     @property
     def towers(self) -> ImageTowers:
         return ImageTowers.of(self.backbone.encoder, self.further)
 
+    def runnable(self, portfolio: list[Params], observer: Observer) -> list[Params]:
+        """A portfolio serves any backbone and any data, and so loses what these cannot run."""
+        registry, kept = self.definition.registry, []
+        for given in portfolio:
+            params = [self._with_crops(self.definition.space.around(given))]
+            try:
+                for selection in self._first.values():
+                    check_configurations(params, registry, self.backbone, selection, self._further_widths)
+                    check_shots(
+                        params, registry, selection, 1 if self._augment_of(selection) == "none" else self._most_views
+                    )
+                kept.append(given)
+            except InputError as error:
+                observer.note(f"The portfolio goes without {spell([given])[1:-1]}. {error}")
+        return kept
+
+    @property
+    def _further_widths(self) -> dict[str, int]:
+        return {key: each.width for key, each in self.further.items()}
+
+    @property
+    def _most_views(self) -> int:
+        views = self.definition.settings.views
+        return views if isinstance(views, int) else USUAL_VIEWS
+
     def check(self, observer: Observer) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
-        widths = {key: each.width for key, each in self.further.items()}
-        if widths and not Needs.of_all(self._needs(next(iter(self._first.values())))).further:
+        registry, every, widths = self.definition.registry, self._all_representatives, self._further_widths
+        if widths and not Needs.of_all(self._needs(next(iter(self._first.values())), every)).further:
             observer.note("Nothing here reads the further encoders. They serve a head, such as head: kernel.")
         if self.definition.settings.image_precision == INT8 and not self.backbone.image.takes_int8:
             raise InputError(
@@ -110,11 +156,9 @@ class VariantInputs:
         for selection in self._first.values():
             for warning in name_warnings(selection.classes.names, self.backbone.text.tokenizer):
                 observer.note(warning)
-            check_configurations(self._representatives, self.definition.registry, self.backbone, selection, widths)
-            if (
-                not self.definition.settings.validation.makes_classifier
-            ):  # where a head that needs more shots only loses its trial
-                check_shots(self._representatives, self.definition.registry, selection, self._views_of(selection))
+            check_configurations(every, registry, self.backbone, selection, widths)
+            if not self.definition.settings.validation.makes_classifier:  # where such a head only loses its trial
+                check_shots(self._representatives, registry, selection, self._views_of(selection))
             if descriptions := self.definition.descriptions:
                 description_sentences(descriptions.of(selection.classes), self.backbone.text.tokenizer)
 
@@ -142,6 +186,19 @@ class VariantInputs:
     @cached_property
     def listings(self) -> dict[str, Listing]:
         return {name: Listing.of(*drawn.values()) for name, drawn in self._selections.items()}
+
+    def seconds_in_tower(self, params: Params, *, is_encoded: bool) -> float:
+        """Guess how long a run that tunes the image tower would spend there, its part in an ensemble included."""
+        draw, seconds = self.definition.settings.draws[0], 0.0
+        tuned = 1 - (params["tuning_from"] - 1) / self._image_layers
+        for task in self._tasks[draw].values():
+            shots, scored = len(task.train.labels), len(task.val.labels) + len(task.test.labels)
+            views = len(task.train.views) * shots
+            steps = params.get("total_steps") or params.get("steps_per_shot", 0) * shots / task.classes.base_count
+            trained = steps * min(params["batch_size"], shots) or params["epochs"] * shots
+            passes = tuned * 2 * (trained + views + scored) + (0 if is_encoded else (1 - tuned) * (views + scored))
+            seconds += passes * task.frozen_cost.milliseconds / 1000
+        return seconds
 
     def workload(self, tasks: Tasks) -> Workload:
         """Its text tower goes without its library's tokenizer, and knows the texts of `check`."""
@@ -207,17 +264,13 @@ class VariantInputs:
         return self.definition.settings.validation.seen(selection)
 
     def _reader(self, selection: Selection, extractors: Extractors | None) -> Reader:
-        resize, frames, as_published = (
-            self.definition.settings.resize,
-            self.definition.settings.frames,
-            selection.dataset.benchmark,
-        )
+        settings = self.definition.settings
         return Reader(
             self.backbone.encoder,
             self.compute,
-            resize,
-            frames,
-            as_published,
+            settings.resize,
+            settings.frames,
+            bool(selection.dataset.benchmark),
             selection.pixels,
             extractors,
             further=self.further if Needs.of_all(self._needs(selection)).further else {},
@@ -244,20 +297,22 @@ class VariantInputs:
         )
 
     def _augment_of(self, selection: Selection) -> str:
-        return self.definition.settings.augment or selection.dataset.augment
+        return self.variant.augment or self.definition.settings.augment or selection.dataset.augment
 
     def _views_of(self, selection: Selection) -> int:
         views = min(1 if self._augment_of(selection) == "none" else self._views, self._wanted_views)
         # The linear probe trains even if no prompt does.
         return max(1, views) if self.definition.searching and self.on_all_classes else views
 
-    def _needs(self, selection: Selection) -> set[Needs]:
-        registry, tokenizer = self.definition.registry, self.backbone.text.tokenizer
-        filled = (registry.fill(params, tokenizer, selection.dataset.template) for params in self._representatives)
-        return {needs for params in filled for needs in registry.parts_of(params).needs()}
+    def _needs(self, selection: Selection, configurations: Sequence[Params] | None = None) -> set[Needs]:
+        """By default, those of all that may run under its variant."""
+        filled = (self._filled(params, selection) for params in configurations or self._representatives)
+        return {needs for params in filled for needs in self.definition.registry.parts_of(params).needs()}
 
     def _provenance(self, selection: Selection) -> Provenance:
         settings = self.definition.settings
+        if "augment" in self.definition.space.searched:  # and so is no preset's
+            settings = replace(settings, augment=self.variant.augment or settings.augment)
         departs = {
             "views": self._views < self._wanted_views,
             "augment": settings.augment not in (None, "reference"),
@@ -291,12 +346,24 @@ class VariantInputs:
         return templates.pop() if len(templates) == 1 else None
 
     @cached_property
-    def _representatives(self) -> list[Params]:
+    def _all_representatives(self) -> list[Params]:
         """Configurations that stand for all that may run."""
         space = self.definition.space
         confirmed = space.baselines() if self.definition.settings.confirm else []
         searched = (params for each in self.definition.spaces for params in each.part_by_part())
-        return [*self.baselines, *confirmed, *searched, *self._earlier]
+        return [
+            *map(self._with_crops, (*self.baselines, *confirmed, *searched, *self.definition.portfolio)),
+            *self._earlier,
+        ]
+
+    @cached_property
+    def _representatives(self) -> list[Params]:
+        """Those of them that have its variant, whichever of any listed backbones and augmentations that has."""
+        listed = {name: getattr(self.variant, name) for name in VARIED if name in self.definition.space.searched}
+        found = [
+            each for each in self._all_representatives if self.definition.variant_of(each | listed) == self.variant
+        ]
+        return found or self._all_representatives
 
     @cached_property
     def _epochs(self) -> int:
@@ -310,13 +377,14 @@ class VariantInputs:
 
     @property
     def _views(self) -> int:
-        return self._wanted_views if self.definition.settings.views == "all" else self.definition.settings.views
+        views = self.variant.views or self.definition.settings.views or USUAL_VIEWS
+        return self._wanted_views if views == "all" else views
 
 
 def _traits(selection: Selection) -> dict[str, str]:
     """Return all that results depend on in some data, besides what its fingerprint covers."""
     dataset, classes = selection.dataset, selection.classes
-    read = repr((dataset.benchmark, selection.published, selection.pixels, classes.own, classes.base_count))
+    read = repr((bool(dataset.benchmark), selection.published, selection.pixels, classes.own, classes.base_count))
     return {"template": dataset.template, "augment": dataset.augment, "read": digest(ascii(read).encode())}
 
 
@@ -365,6 +433,11 @@ class Inputs:
             if limit and (refusal := cost_refusal(encoding_cost(inputs.backbone.image, inputs.compute), limit)):
                 refusals[name] = f"{name} is ruled out. {refusal}"
                 continue
+            if definition.settings.portfolio:
+                settings = replace(
+                    definition.settings, portfolio=inputs.runnable(definition.settings.portfolio, observer) or None
+                )
+                definition = inputs.definition = replace(definition, settings=settings)
             inputs.check(observer)
             self._known[name] = _known(inputs.backbone)
             self.is_faster_in_int8 = self.is_faster_in_int8 and inputs.backbone.image.is_faster_in_int8
@@ -373,9 +446,8 @@ class Inputs:
             raise InputError(f"Raise max_gflops, or give a smaller backbone:{bullets([*refusals.values()])}")
         for refusal in refusals.values():
             observer.note(refusal)
-        if refusals:
-            first.definition = _with_backbones(definition, self._known)
-        self._first = Variant.of(first.definition.space.first_variant)
+        first.definition = _with_backbones(definition, self._known) if refusals else definition
+        self._first = first.first_variant
         self._inputs = {self._first: first.under(self._first, first.backbone)}
 
     @property

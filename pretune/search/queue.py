@@ -13,13 +13,15 @@ from pretune.decision.budget import FAILURES_TO_GIVE_UP, rung_epochs
 from pretune.decision.plan import Stage, owed
 from pretune.decision.reuse import Donors, Origin, computing_versions
 from pretune.decision.search import Search
+from pretune.errors import InputError
 from pretune.features.needs import Variant, without_variant
+from pretune.model.prompt import Prompt
 from pretune.parts.core.parameter import Params
-from pretune.results import EpochScore, FullResult, mean_result
+from pretune.parts.tuning import tunes_images
+from pretune.results import PROMPT_FILE, EpochScore, FullResult, mean_result
 from pretune.seeds import derive_seed
-from pretune.store.run import Run, State, label
-from pretune.training.execution import ATTEMPTS, Assignment, EpochReport, RunFailure, RunKey
-from pretune.training.probe import WITHOUT_TRAINER
+from pretune.store.run import Run, State, label, member_basis
+from pretune.training.execution import ATTEMPTS, Assignment, EpochReport, RunFailure, RunKey, Trained
 
 if TYPE_CHECKING:
     from pretune.search.sampling import Sampling
@@ -37,15 +39,19 @@ class SearchQueue:
         keepers: Sequence[Listener],
         watchers: Sequence[Listener],
         note: Callable[[str], None],
-        deadline: float = math.inf,
+        started: float | None = None,
         donors: Donors | None = None,
+        seconds_in_tower: Callable[..., float] = lambda params, is_encoded: 0,
     ) -> None:
         """Each run that ends goes to the folder, and then to the `keepers` in turn.
 
-        The `watchers` hear of each start, each epoch and each end.
+        The `watchers` hear of each start, each epoch and each end. The command `started` at that monotonic time.
         """
         self._search, self._settings, self._folder, self._fill = search, search.settings, search.folder, fill
-        self._keepers, self._watchers, self._note, self._deadline = keepers, watchers, note, deadline
+        self._keepers, self._watchers, self._note, self._seconds_in_tower = keepers, watchers, note, seconds_in_tower
+        started = time.monotonic() if started is None else started
+        self._deadline = started + (self._settings.time_limit or math.inf)
+        self._origin = started - max((run.elapsed for run in search.runs), default=0)
         self._runs: dict[RunKey, Run] = {run.key: search.folder.rewound(run) for run in search.runs}
         self._donors, self._versions = donors, computing_versions()
         self._stage = Stage("", [], [])
@@ -70,7 +76,8 @@ class SearchQueue:
 
         search, manifest = self.search, self._search.manifest
         mended = [run.params for run in search.outdated if run.role == "trial" and manifest.changed_code(run)]
-        return Sampling(search.space, self._settings, search.runs, [*manifest.leaders, *mended], manifest.searches)
+        leaders = [*manifest.leaders, *mended]
+        return Sampling(search.space, self._settings, search.runs, leaders, manifest.searches, self._is_affordable)
 
     def stages(self) -> Iterator[Stage]:
         """Begin each stage that is owed, once the one before is done. None comes twice, so this always ends."""
@@ -82,7 +89,7 @@ class SearchQueue:
             for at, wave in enumerate(self._donors.waves(stage.runs) if self._donors else [stage.runs]):
                 self._donors = Donors(self.search) if at else self._donors
                 left = [run for run in wave if not self._is_taken_whole(run)]
-                self._stage, self._waiting = stage, deque(run for run in left if run.role not in WITHOUT_TRAINER)
+                self._stage, self._waiting = stage, deque(run for run in left if run.role != "probe")
                 yield replace(stage, runs=left)
 
     @property
@@ -99,7 +106,11 @@ class SearchQueue:
     @property
     def awaited(self) -> list[Variant]:
         """The variants of the runs that are waiting, if any of those can start."""
-        return [*dict.fromkeys(Variant.of(run.params) for run in self._waiting)] if self._may_start else []
+        return (
+            [*dict.fromkeys(each for run in self._waiting for each in self._variants_of(run))]
+            if self._may_start
+            else []
+        )
 
     def most_at_once(self, cards: int = 0) -> int:
         if self._stage.role == "candidate":
@@ -115,12 +126,17 @@ class SearchQueue:
             return None
         if not self._waiting:
             self._propose()
-        if not self._waiting or Variant.of(self._waiting[0].params) not in self.encoded:
+        if not self._waiting or not self.encoded.issuperset(self._variants_of(self._waiting[0])):
             return None
         run = self._begun(self._waiting.popleft())
         self._folder.save(run)
         self._runs[run.key] = run
         self._tell(run)
+        try:
+            members = [*map(self._trained, self._members_of(run))]
+        except InputError as error:
+            self._finish(replace(run, error=str(error), failure="broke_off"), "failed", {})
+            return self.start_next()
         trained_on = (name for name in self._search.manifest.datasets_of(run) if name not in run.taken)
         return Assignment(
             run.key,
@@ -131,10 +147,11 @@ class SearchQueue:
             whole=run.proposer is None,  # a sampled trial is refitted only if it wins
             resumable=self._search.is_a_search,
             shares=self._shares(run),
-            variant=Variant.of(run.params),
+            variant=self._variants_of(run)[0],
             max_gflops=self._settings.max_gflops,
             by_data={name: without_variant(run.params_on(name)) for name in trained_on},
             skips_folds=run.skips_folds,
+            members=members,
         )
 
     def compute(self, run: Run, results_of: Callable[[], Mapping[str, FullResult]]) -> None:
@@ -198,7 +215,30 @@ class SearchQueue:
         run = self._runs.get(run.key) or replace(run, space=len(manifest.spaces))
         basis, taken = manifest.basis_of(run, self._search.registry), [*self._origins(run)]
         curve = [*run.curve] if taken == run.taken else []
-        return replace(run, started=run.started or time.time(), curve=curve, basis=basis, taken=taken)
+        basis |= member_basis(self._members_of(run))
+        started = run.started or time.time()
+        return replace(run, started=started, elapsed=self._elapsed, curve=curve, basis=basis, taken=taken)
+
+    @property
+    def _elapsed(self) -> float:
+        return round(time.monotonic() - self._origin, 2)
+
+    def _is_affordable(self, params: Params) -> bool:
+        """Tuning the image tower may take a hundred times as long as another trial, and must fit the time left."""
+        if not (self._settings.time and tunes_images(params)):
+            return True
+        is_encoded = self._search.definition.variant_of(self._fill(params)) in self.encoded
+        return self._elapsed + self._seconds_in_tower(params, is_encoded=is_encoded) <= self._settings.time
+
+    def _members_of(self, run: Run) -> list[Run]:
+        return [self._runs[key] for key in run.sources] if run.role == "ensemble" else []
+
+    def _variants_of(self, run: Run) -> list[Variant]:
+        return [self._search.definition.variant_of(each.params) for each in self._members_of(run) or [run]]
+
+    def _trained(self, run: Run) -> Trained:
+        prompts = {name: Prompt.load(self._folder.folder_of(run, name) / PROMPT_FILE) for name in run.results}
+        return Trained(self._variants_of(run)[0], prompts, run.results)
 
     def _origins(self, run: Run) -> dict[str, Origin]:
         return self._donors.origins(run) if self._donors else {}
@@ -226,7 +266,7 @@ class SearchQueue:
             )
 
     def _finish(self, run: Run, state: State, results: Mapping[str, FullResult]) -> None:
-        run = replace(run)  # so that it counts as running until it is saved
+        run = replace(run, elapsed=self._elapsed)  # a copy, so that it counts as running until it is saved
         run.end(state, results)
         self._folder.save(run, results)
         for keep in self._keepers:
@@ -243,7 +283,7 @@ class SearchQueue:
 
     def _shares(self, run: Run) -> bool:
         """What must repeat exactly runs alone, unless the user says otherwise. So does a run that has broken off."""
-        wanted = self._settings.lets_share(is_sampled=run.proposer is not None)
+        wanted = run.is_trained and self._settings.lets_share(is_sampled=run.proposer is not None)
         return (
             wanted and run.key not in self._broken_off and all(map(self._search.registry.can_share, run.configurations))
         )

@@ -7,7 +7,7 @@ repeats configurations, and cannot be extended.
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -23,6 +23,7 @@ from pretune.kinds import Value
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
+from pretune.parts.tuning import tunes_images
 from pretune.seeds import derive_seed
 from pretune.store.run import Proposer, Run
 
@@ -51,7 +52,7 @@ def effort(params: Params, registry: Registry) -> float:
     steps = given or params["epochs"] * (_SHOTS // batch)
     parts = registry.parts_of(params)
     text = (_NAME_TOKENS + (params.get("context_length") or 4)) * (batch if parts.having(Part.fuse) else 1)
-    through_tower = params.get("vision", "none") != "none" or bool(parts.replacements.changes)
+    through_tower = params.get("vision", "none") != "none" or tunes_images(params)
     return float(steps * (text + through_tower * batch * _IMAGE_TOKENS))
 
 
@@ -64,9 +65,16 @@ class Study:
     """Proposes trials, and hears how they ended."""
 
     def __init__(
-        self, space: Space, settings: Settings, runs: list[Run], enqueued: Sequence[Params], trials: int
+        self,
+        space: Space,
+        settings: Settings,
+        runs: list[Run],
+        enqueued: Sequence[Params],
+        trials: int,
+        is_affordable: Callable[[Params], bool] = bool,
     ) -> None:
-        """The `enqueued` configurations go first, of about so many `trials` in all."""
+        """The `enqueued` configurations go first, of about so many `trials` in all. It proposes only the affordable."""
+        self._is_affordable, self._portfolio = is_affordable, [*map(space.around, settings.portfolio or [])]
         self._space, self._settings, self._trials = space, settings, trials
         self._seen: set[Hashable] = set()
         self._tried: list[Params] = []
@@ -124,15 +132,16 @@ class Study:
             trial = self.optuna.ask()
             params = self._sample(trial)
             self.optuna.tell(trial, state=TrialState.FAIL)  # which samplers ignore
-            if self._space.identity(params) not in self._seen:
+            if self._is_open(params):
                 yield params
+
+    def _is_open(self, params: Params) -> bool:
+        return self._space.identity(params) not in self._seen and self._is_affordable(params)
 
     def _any_unseen(self, number: int) -> Params | None:
         generator = random.Random(derive_seed(self._settings.seed, "unseen", number))
         everything = self._space.configurations(generator)
-        unseen = list(
-            islice((each for each in everything if self._space.identity(each) not in self._seen), _CANDIDATES)
-        )
+        unseen = list(islice(filter(self._is_open, everything), _CANDIDATES))
         return generator.choice(unseen) if unseen else None
 
     def is_untrained_next(self, number: int) -> bool:
@@ -160,13 +169,15 @@ class Study:
         self.optuna.tell(self._trial_of(baseline.params), baseline.result.objective)
 
     def _next_enqueued(self, number: int) -> Params | None:
-        """What it leaves out is drawn at random, until all that it gives applies."""
+        """The portfolio comes first. What another leaves out is drawn at random, until all that it gives applies."""
+        if first := next(filter(self._is_open, self._portfolio), None):
+            return first
         generator = random.Random(derive_seed(self._settings.seed, "enqueue", number))
         for given in [*self.enqueued]:
             for params in (self._space.completed(given, generator) for _ in range(_CANDIDATES)):
-                if given.items() <= params.items() and self._space.identity(params) not in self._seen:
+                if given.items() <= params.items() and self._is_open(params):
                     return params
-            self.enqueued.remove(given)  # all that it could mean has run
+            self.enqueued.remove(given)  # all that it could mean has run, or would take too long
         return None
 
     def _reopen(self, number: int, params: Params, *, was_enqueued: bool = False) -> None:
@@ -264,6 +275,7 @@ class Sampling:
         runs: list[Run],
         leaders: Sequence[Params] = (),
         searches: Sequence[RowSearch] = (),
+        is_affordable: Callable[[Params], bool] = bool,
     ) -> None:
         """The `leaders` go first, and then what the settings enqueue. A row begins with its method's values."""
         self._settings, self._budget = settings, Budget(settings, space, runs, searches)
@@ -273,7 +285,7 @@ class Sampling:
         for arm, own in self._budget.spaces.items() if searches or not settings.is_grid else ():
             fitting = [given for given in (_usual_values(own) if searches else enqueued) if _fits(given, own)]
             trials = _AS_FOR_A_ROW if searches else self._budget.quota
-            self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, trials)
+            self._studies[arm] = Study(own, settings, self._budget.trials_of(arm), fitting, trials, is_affordable)
         self._exhausted: set[Arm] = set()
         self._rungs = defaultdict[Arm, Asha](lambda: Asha(settings, []))
         for arm in {arm_of(run, settings) for run in runs if run.role == self._budget.role}:

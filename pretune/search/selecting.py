@@ -22,7 +22,7 @@ from pretune.data.selection import (
     training_errors,
     training_warnings,
 )
-from pretune.data.sources import DIGITS, load_dataset
+from pretune.data.sources import DIGITS, WITHOUT_FILES, load_dataset
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.observer import Observer
@@ -96,7 +96,7 @@ def _checked_draws(
         notes.append(f"These are scikit-learn's digits. For the folder of that name, give ./{DIGITS} as the data.")
     if source != DIGITS and all(map(is_code, classes.names)):
         notes.append("The model reads the class names, and these are numbers. class_names can give it words.")
-    is_own_data = source != DIGITS and not dataset.benchmark
+    is_own_data = source not in WITHOUT_FILES and not dataset.benchmark
     if "base_classes" not in definition.given and classes.new and is_own_data and not settings.protocol:
         notes.append(
             f"Only {classes.base_count} of the {len(classes.names)} classes are trained on, to see how the prompt does "

@@ -49,7 +49,7 @@ class RunResult:
     """One run that has ended, of any role."""
 
     role: str
-    """One of `trial`, `baseline`, `candidate`, `confirmation`, `refit`, `probe` and `train`."""
+    """One of `trial`, `baseline`, `candidate`, `confirmation`, `refit`, `probe`, `ensemble` and `train`."""
     number: int
     """Its number. Each role counts from 0."""
     state: str
@@ -100,6 +100,8 @@ class RunResult:
     """The version of the search's space under which it started, counted from 1."""
     row: str | None
     """The name of the row that it is a cell or a candidate of."""
+    members: list[tuple[str, int]]
+    """The role and the number of each run that it averages, if it is an ensemble."""
 
     @classmethod
     def of(cls, run: Run, folder: SearchFolder, run_id: Callable[[Run, str | None], str | None]) -> Self:
@@ -140,6 +142,7 @@ class RunResult:
             round(run.seconds, 2) or None,
             run.space,
             run.row,
+            [*run.sources] if run.role == "ensemble" else [],
         )
 
 
@@ -158,7 +161,7 @@ class SearchResult:
     verdict: Verdict | None
     """What the search concludes. It is `null` if nothing is chosen."""
     winner: RunResult | None
-    """The run with the best prompt, or `null`."""
+    """The run with the best prompt, or `null`. With `members`, that is their ensemble."""
     best: RunResult | None
     """The complete trial with the best validation score, or `null`. With `select_on: base_folds`, it has the `test` and
     the `prompt` of its refit.
@@ -189,6 +192,8 @@ class SearchResult:
     """How good the winner is, if it was cross-validated on one data set. Otherwise it is `null`."""
     candidates: list[RunResult]
     """The runs of the rows' searches. The best of each is then trained on every seed, as trials."""
+    ensembles: list[RunResult]
+    """Any ensemble of the best trials, and any of the best configuration's seeds."""
     tally: Tally = field(compare=False)
     """What this command found to keep, to redo and to train."""
 
@@ -226,6 +231,7 @@ class SearchResult:
             round=search.manifest.round,
             classifier=qualities[0] if len(qualities) == 1 else None,
             candidates=ended("candidate"),
+            ensembles=[*map(trial, search.ensembles)],
             tally=tally,
         )
 

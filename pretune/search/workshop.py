@@ -10,14 +10,13 @@ from pretune.data.draw import Draw
 from pretune.decision.plan import Stage
 from pretune.decision.search import Search
 from pretune.features.needs import Variant
-from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.results import FullResult
 from pretune.search.preparation import Inputs, VariantInputs
 from pretune.search.queue import SearchQueue
 from pretune.store.run import Run
 from pretune.training.execution import Executor, Workload
-from pretune.training.probe import WITHOUT_TRAINER
+from pretune.training.probe import fit_probe
 from pretune.training.task import Tasks
 from pretune.training.workers import InProcessExecutor
 
@@ -72,11 +71,11 @@ class Workshop:
     def do(self, stage: Stage, queue: SearchQueue) -> None:
         """Return once the queue, which has begun the stage, has nothing more to start."""
         first = self._first
-        workloads = {Variant.of(first.definition.space.first_variant): first.workload(self.encode(stage.draws))}
+        workloads = {first.variant: first.workload(self.encode(stage.draws))}
         finished = queue.finished
         self._observer.plan(finished, len(finished) + stage.counts.total(), [*first.definition.space.searched])
-        for run in (run for run in stage.runs if run.role in WITHOUT_TRAINER):
-            queue.compute(run, partial(self._computed, run, queue.search))
+        for run in (run for run in stage.runs if run.role == "probe"):
+            queue.compute(run, partial(self._probed, run))
         in_process = InProcessExecutor(gpu=first.definition.settings.may_use_gpu)
         executor = self._executor if stage.needs_workers else self._cluster or in_process
         while queue.has_more:
@@ -86,14 +85,11 @@ class Workshop:
             if not queue.awaited:
                 return
 
-    def _computed(self, run: Run, search: Search) -> dict[str, FullResult]:
-        variant = Variant.of(self._inputs.definition.space.first_variant | run.params)
-        workload = self._workload(variant, [run.drawn]).placed(gpu=search.settings.may_use_gpu)
-        sources, results = [each for each in search.runs if each.key in run.sources], {}
-        for name, task in workload.tasks[run.drawn].items():
-            prompts = [Prompt.load(path) for each in sources if (path := search.folder.prompt_path(each, name))]
-            results[name] = WITHOUT_TRAINER[run.role](task, workload, run.seed, prompts)
-        return results
+    def _probed(self, run: Run) -> dict[str, FullResult]:
+        first = self._first
+        workload = self._workload(first.variant, [run.drawn]).placed(gpu=first.definition.settings.may_use_gpu)
+        tasks = workload.tasks[run.drawn].items()
+        return {name: fit_probe(task, workload.tower.compute, run.seed) for name, task in tasks}
 
     def _workload(self, variant: Variant, draws: list[Draw]) -> Workload:
         inputs = self._inputs.of(variant)

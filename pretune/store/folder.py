@@ -5,7 +5,7 @@
 | `search.json` | The definition, with copies of its plugins and descriptions, and fingerprints of all that it met. |
 | `data/NAME.json` | A data set's classes, its test and any cross-validated images, and their groups. |
 | `trials/0000/` | The files of one trial, which the next table lists. |
-| `baselines/`, `candidates/`, `confirmations/`, `refits/`, `probes/` | The other runs, each kept like a trial. |
+| `baselines/`, `candidates/`, `confirmations/`, `refits/`, `probes/`, `ensembles/` | Other runs, kept like trials. |
 | `rounds/0002/` | All of the above, for each later round of a classifier. |
 | `mlflow.db`, `mlflow-artifacts/` | MLflow's store, which can be rebuilt from the records. |
 | `report/`, `export/`, `cells/` | What `pretune report` and `pretune export` wrote. |

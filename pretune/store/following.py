@@ -8,12 +8,14 @@ from typing import Any
 from pretune.config.definition import Definition
 from pretune.config.keys import keyed
 from pretune.config.settings import SETTINGS
-from pretune.data.sources import DIGITS, dataset_names
+from pretune.data.sources import WITHOUT_FILES, dataset_names
 from pretune.errors import some
 from pretune.features.needs import VARIED
 from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.identities import changed_pieces, in_words, owners, used_by
+from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry, without_idle_switches
+from pretune.parts.presets import CROPS, PRESETS
 from pretune.store.manifest import CODE, Implied, Manifest, draw_key
 from pretune.store.run import Run
 
@@ -122,7 +124,7 @@ def changed_content(new: Manifest, stored: Manifest, of_images: Sequence[str]) -
 
 def continuation(stored: Manifest, new: Manifest) -> Manifest:
     """Return the manifest to go on with: the new definition, and all that the folder has known before."""
-    is_edited = new.parameters != stored.parameters
+    is_edited = new.parameters != stored.parameters or bool(corrected_presets(stored, new))
     is_published = stored.provenance.published_backbone and new.provenance.published_backbone
     departures = [*dict.fromkeys([*stored.provenance.departures, *new.provenance.departures])]
     provenance = replace(stored.provenance, published_backbone=is_published, departures=departures)
@@ -154,10 +156,25 @@ def continuation(stored: Manifest, new: Manifest) -> Manifest:
     )
 
 
+def corrected_presets(stored: Manifest, new: Manifest) -> list[str]:
+    """Return the methods whose presets have other values now, though the space is the same. That counts as an edit."""
+    before = {params["method"]: params for params in stored.defaults} if new.parameters == stored.parameters else {}
+
+    def differs(now: Params, then: Params) -> bool:
+        then = dict.fromkeys(CROPS.get(now["method"], ())) | then
+        return any(now[name] not in (None, then[name]) for name in now.keys() & then.keys() - {"backbone"})
+
+    return [
+        now["method"]
+        for now in new.defaults
+        if now["method"] in PRESETS and differs(now, before.get(now["method"], now))
+    ]
+
+
 def with_implied(manifest: Manifest, runs: list[Run], registry: Registry) -> Manifest:
     """Record the newer parameters that some runs lack, whose default is to do without them."""
     implied = [*manifest.implied]
-    counted = (manifest.completed(run) for run in runs if run.role != "probe" and not manifest.changed_code(run))
+    counted = (manifest.completed(run) for run in runs if run.is_trained and not manifest.changed_code(run))
     for params in (params for run in counted for params in (run.params, *run.by_data.values())):
         complete = registry.configure(params)
         for name in (name for name in complete if name not in params):
@@ -183,7 +200,7 @@ def with_unstated_basis(manifest: Manifest, stored: Manifest | None, runs: list[
 
     def code_of(run: Run) -> dict[str, str]:
         """One that had a part which is gone may have used any code that has changed."""
-        is_known = run.role == "probe" or registry.knows(without_idle_switches(run.params))
+        is_known = not run.is_trained or registry.knows(without_idle_switches(run.params))
         used = registry.owners_in(run.params) if is_known else {*owners(stored.code)} - {*kept}
         return {CODE + owner: manifest.facts[CODE + owner] if owner in kept else "unknown" for owner in sorted(used)}
 
@@ -209,6 +226,6 @@ def _formerly_fixed(stored: Manifest, new: Manifest) -> dict[str, Any]:
 
 def own_augment(data: str | list[str]) -> str | None:
     """Return what an unset `augment` means, if it means the same for all the data sets."""
-    if isinstance(data, list) and DIGITS in data:
-        return None
-    return "none" if data == DIGITS else "reference"
+    if isinstance(data, list):
+        return None if WITHOUT_FILES.keys() & data else "reference"
+    return "none" if data in WITHOUT_FILES else "reference"

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pretune.config.definition import Definition, Descriptions
 from pretune.config.rows import RowSearch, TableRow
-from pretune.config.settings import DEFAULTS, SETTINGS, Settings
+from pretune.config.settings import DEFAULTS, SETTINGS, USUAL_VIEWS, Settings
 from pretune.config.space import Space
 from pretune.data.draw import Draw
 from pretune.features.needs import VARIED
@@ -189,6 +189,7 @@ class Manifest:
     def shaping_settings(self) -> dict[str, Any]:
         """Those that shape the results and are no choice, with digests in place of the user's files."""
         settings = DEFAULTS | self.settings | {"plugins": self.code or None, "descriptions": self.descriptions_digest}
+        settings["views"] = settings["views"] or USUAL_VIEWS
         choices = {*VARIED} & self.parameters.keys()
         return {key: settings[key] for key, each in SETTINGS.items() if each.shapes_results and key not in choices}
 
@@ -221,7 +222,9 @@ class Manifest:
         }
 
     def basis_of(self, run: Run, registry: Registry) -> dict[str, str]:
-        owners = {owner for params in run.configurations for owner in registry.owners_in(params)}
+        owners = {
+            owner for params in run.configurations if run.role != "ensemble" for owner in registry.owners_in(params)
+        }
         keys = [
             *(f"data/{name}/{draw_key(run.drawn)}" for name in self.datasets_of(run)),
             f"backbone/{run.params.get('backbone', self.settings['backbone'])}",
@@ -266,7 +269,7 @@ class Manifest:
 
     def completed(self, run: Run) -> Run:
         """Give a run the parameters that came after it, and its backbone the name that those weights have now."""
-        if run.role == "probe":
+        if not run.is_trained:
             return run
         by_data = {name: self._completed(params) for name, params in run.by_data.items()}
         return replace(run, params=self._completed(run.params), by_data=by_data)

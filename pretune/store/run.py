@@ -14,9 +14,11 @@ from pretune.parts.core.parameter import Params
 from pretune.results import EpochScore, Failure, FullResult, Result, mean_result
 
 PROBE: Params = {"method": "linear_probe"}
+ENSEMBLE: Params = {"method": "ensemble"}
+MEMBER = "member/"
 OWN_TEMPLATE = "each data set's own"
 
-Role = Literal["baseline", "probe", "candidate", "trial", "refit", "confirmation", "train"]
+Role = Literal["baseline", "probe", "candidate", "trial", "refit", "confirmation", "ensemble", "train"]
 SEARCH_ROLES: list[Role] = [role for role in get_args(Role) if role != "train"]
 Proposer = Literal["random", "tpe", "enqueue"]
 State = Literal["running", "complete", "pruned", "failed"]
@@ -44,11 +46,13 @@ class Run:
     draw: int = 0
     """The seed of its draw of shots."""
     sources: list[tuple[Role, int]] = field(default_factory=list)
-    """The keys of the runs that it is made from, such as the trial that it confirms or refits."""
+    """The keys of the runs that it is made from, such as the trial that it confirms, or its members."""
     basis: dict[str, str] = field(default_factory=dict)
     """Those of `Manifest.facts` that it depends on. It counts only while they hold."""
     seconds: float = field(default=0.0, compare=False)
     """Its own training time, with its part of any shared pass. It is 0 if it was not timed."""
+    elapsed: float = field(default=0.0, compare=False)
+    """For how many seconds the search had run, over all its starts, when this run last began or ended."""
     space: int = 1
     """The version of the space under which it first started."""
     is_retrained: bool = False
@@ -72,6 +76,16 @@ class Run:
     @property
     def key(self) -> tuple[Role, int]:
         return self.role, self.number
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether its `params` are a configuration of parts."""
+        return self.role not in ("probe", "ensemble")
+
+    @property
+    def averages_seeds(self) -> bool:
+        """Whether it is an ensemble of one configuration's reruns."""
+        return self.role == "ensemble" and self.sources[0][0] == "confirmation"
 
     @property
     def drawn(self) -> Draw:
@@ -136,6 +150,11 @@ class Run:
         self.results = {name: result.summary for name, result in results.items()}
 
 
+def member_basis(members: Iterable[Run]) -> dict[str, str]:
+    """Return what an ensemble depends on in its members. One that is trained again ends at another time."""
+    return {f"{MEMBER}{run.role}/{run.number}": repr(run.ended) for run in members}
+
+
 def ended_trials(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.role == "trial" and run.state != "running"]
 
@@ -158,6 +177,8 @@ def subject(run: Run) -> str:
     """Name the configuration that this is a run of."""
     if run.role == "probe":
         return "linear probe"
+    if run.role == "ensemble":
+        return f"ensemble of {len(run.sources)} {'seeds' if run.averages_seeds else 'trials'}"
     if run.row:
         return f"candidate {run.number} for {run.row}" if run.role == "candidate" else run.row
     if run.role == "trial" or run.source is not None:
@@ -184,6 +205,8 @@ def label(run: Run) -> str:
 
 def settings_text(params: Params, names: Iterable[str]) -> str:
     """Return the named parameters that apply, briefly. Zero-shot is known by its template."""
+    if params["method"] == ENSEMBLE["method"]:
+        return ""
     if params["method"] == "zeroshot":
         template = f"'{params['template']}'" if params["template"] else f"({OWN_TEMPLATE} template)"
         others = (f"{name}={brief(params[name])}" for name in ("description_weight", "backbone") if params.get(name))

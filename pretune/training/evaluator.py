@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pretune.features.needs import Needs
+from pretune.model.ensemble import Ensemble
 from pretune.model.scorer import Candidates, Model, Scorer, final_logits
 from pretune.parts.core.arguments import Shots, Towers
 from pretune.parts.core.part import Part, Parts
@@ -66,6 +67,22 @@ def evaluate_half(logits: Tensor, labels: Tensor) -> HalfResult | None:
     return HalfResult(
         100 * hits.sum().item() / len(labels), confidence / len(labels), 100 * balanced, predicted.tolist()
     )
+
+
+def cost_of(ensemble: Ensemble, task: Task) -> Cost:
+    """Return that of classifying one more image among all the classes, once all that serves every image is computed."""
+    image = task.val.views[0].take([0])
+    # Of a video, one frame.
+    pixels = image.pixels and [np.asarray(image.pixels[0])[:1]]
+    hidden = {depth: [np.asarray(states[0])[:1]] for depth, states in image.hidden.items()}
+    image = replace(image, pixels=pixels, hidden=hidden)
+    own, forms = measure(lambda: next(ensemble.logits(image))), ensemble.needs
+    frozen, share = task.frozen_cost, float(forms.features or forms.patches)
+    if forms.hidden and not share:
+        share = max(forms.hidden) / ensemble.members[0].towers.transformer("image").layers
+    whole = [own, *(task.further_costs.values() if forms.further else ())]
+    flops = sum(each.flops for each in whole) + round(share * frozen.flops)
+    return Cost(flops, round(sum(each.milliseconds for each in whole) + share * frozen.milliseconds, 2))
 
 
 class Evaluator:
@@ -130,21 +147,10 @@ class Evaluator:
 
     @cached_property
     def cost(self) -> Cost:
-        """Of classifying one more image among all the classes, once all that serves every image is computed."""
-        image, scorer = self._task.val.views[0].take([0]), self.scorer()
-        # Of a video, one frame.
-        pixels = image.pixels and [np.asarray(image.pixels[0])[:1]]
-        hidden = {depth: [np.asarray(states[0])[:1]] for depth, states in image.hidden.items()}
-        image = replace(image, pixels=pixels, hidden=hidden)
+        scorer = self.scorer()
         if scorer.works_on_each_image:  # packed as a prediction would pack them
             scorer = replace(scorer, candidates=self._candidates(self._task.classes.names))
-        own, forms = measure(lambda: next(scorer.logits(image))), scorer.needs
-        frozen, share = self._task.frozen_cost, float(forms.features or forms.patches)
-        if forms.hidden and not share:
-            share = max(forms.hidden) / self._towers.transformer("image").layers
-        whole = [own, *(self._task.further_costs.values() if forms.further else ())]
-        flops = sum(each.flops for each in whole) + round(share * frozen.flops)
-        return Cost(flops, round(sum(each.milliseconds for each in whole) + share * frozen.milliseconds, 2))
+        return cost_of(Ensemble([scorer]), self._task)
 
     def _validated(self, split: Split, *, with_new: bool, choose_unseen: bool) -> Evaluation:
         classes, labels = self._task.classes, torch.tensor(split.labels)

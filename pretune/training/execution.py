@@ -11,9 +11,10 @@ from pretune.data.draw import Draw
 from pretune.errors import cause_of, is_out_of_memory
 from pretune.features.images import StoredArray
 from pretune.features.needs import UNVARIED, Variant
+from pretune.model.prompt import Prompt
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import Registry
-from pretune.results import EpochScore, Failure, FullResult
+from pretune.results import EpochScore, Failure, FullResult, Result
 from pretune.training.task import Tasks
 
 ATTEMPTS = 3
@@ -75,6 +76,16 @@ def all_placed(workloads: Workloads, *, gpu: bool) -> Workloads:
 
 
 @dataclass(frozen=True)
+class Trained:
+    """A run that has ended, as a member of an ensemble."""
+
+    variant: Variant
+    prompts: Mapping[str, Prompt]
+    """By data set, like the next."""
+    results: Mapping[str, Result]
+
+
+@dataclass(frozen=True)
 class Assignment:
     """One run, as an executor sees it."""
 
@@ -96,6 +107,8 @@ class Assignment:
     by_data: Mapping[str, Params] | None = None
     """The data sets to train on, each with its configuration. By default they are all, with `params`."""
     skips_folds: bool = False
+    members: Sequence[Trained] = ()
+    """If it has any, it trains nothing, and scores their ensemble."""
     patience: float = 1.0
     """A worker stands idle while the queue hears its news, so what needs no answer is gathered for so many seconds."""
 

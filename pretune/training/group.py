@@ -40,7 +40,7 @@ class TrainerGroup:
         """
         self._members: dict[str, _Trainers | CrossValidation] = {}
         for name, task in tasks.items():
-            filled = registry.fill(by_data.get(name, params), tower.tokenizer, task.template)
+            filled = registry.fill(by_data.get(name, params), tower.tokenizer, task.template, task.benchmark)
             trainer_on = partial(Trainer, filled, tower=tower, seed=seed, registry=registry)
             if fold_seed is not None and task.validation.folds == "images":
                 self._members[name] = CrossValidation(trainer_on, task, fold_seed)

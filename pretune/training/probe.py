@@ -1,6 +1,6 @@
 """The obvious rival to a prompt: logistic regression on the same cached features, which ignores the class names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
@@ -9,10 +9,8 @@ from torch import Tensor
 
 from pretune.backbone.compute import Compute
 from pretune.features.logistic import fit_logistic, with_ones
-from pretune.model.prompt import Prompt
 from pretune.results import Balanced, FullResult, Predictions, Rounded, objective, score
 from pretune.training.evaluator import evaluate_half
-from pretune.training.execution import Workload
 from pretune.training.task import Split, Task, image_folds
 
 # From strong to weak, so that each fit starts near its end. The features have unit length.
@@ -51,9 +49,3 @@ def _path(task: Task, compute: Compute) -> Iterator[Tensor]:
 
 def _features(split: Split, view: int, compute: Compute) -> Tensor:
     return with_ones(torch.tensor(split.views[view].features, device=compute.device))
-
-
-WITHOUT_TRAINER: dict[str, Callable[[Task, Workload, int, list[Prompt]], FullResult]] = {
-    "probe": lambda task, workload, seed, _: fit_probe(task, workload.tower.compute, seed),
-}
-"""By role, what computes the runs that need neither a `Trainer` nor a worker. Each gets its sources' prompts too."""

@@ -123,6 +123,7 @@ class Task:
     """Of one image's pass through each of those."""
     template: str = PLAIN_TEMPLATE
     """The data's own."""
+    benchmark: str | None = None
     plain_shots: Images | None = None
     """The shots without augmentation, if folds will validate on them."""
     paced_as: int | None = None
@@ -221,6 +222,7 @@ def build_task(
         encoders={key: each.identity for key, each in reader.further.items()},
         further_costs={key: encoding_cost(each.tower, compute) for key, each in reader.further.items()},
         template=selection.dataset.template,
+        benchmark=selection.dataset.benchmark,
         **drawn,
     )
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pretune.backbone.compute import tokens_a_chunk
-from pretune.results import DivergedError
+from pretune.results import DivergedError, EpochScore, mean_result
+from pretune.training.averaging import averaged_result
 from pretune.training.execution import (
     Assignment,
     EpochReport,
@@ -35,10 +36,11 @@ _TOKENS_A_CLASS, _SHARED_TOKENS = 4, 9
 
 
 class Runner:
-    """Turns an assignment into reports. The workload's tower must be on the device to train on."""
+    """Turns an assignment into reports. The workloads' towers must be on the device to train on."""
 
-    def __init__(self, run: Assignment, workload: Workload, checkpoint: bytes | None) -> None:
-        self._run, self._workload, self._checkpoint = run, workload, checkpoint
+    def __init__(self, run: Assignment, workloads: Workloads, checkpoint: bytes | None) -> None:
+        self._run, self._workloads, self._checkpoint = run, workloads, checkpoint
+        self._workload = workloads[run.variant]
         self._note: str | None = None
         self._checkpointed = time.monotonic()
 
@@ -56,7 +58,27 @@ class Runner:
         """Tell whether the queue must hear a report before the run goes on."""
         return not report.point or report.is_last or bool(report.checkpoint) or report.point.epoch in self._run.rungs
 
+    def _averaged(self) -> EpochReport:
+        run, results = self._run, {}
+        for name in run.members[0].prompts:
+            members = [
+                (each.prompts[name], self._workloads[each.variant].tasks[run.draw][name]) for each in run.members
+            ]
+            own = [each.results[name] for each in run.members]
+            results[name] = replace(
+                averaged_result(members, self._workload.tower, self._workload.registry),
+                trainable_parameters=sum(each.trainable_parameters for each in own),
+                views=max(each.views for each in own),
+            )
+        costliest = max((each.cost for each in results.values() if each.cost), key=lambda cost: cost.flops)
+        if run.max_gflops and (refusal := cost_refusal(costliest, run.max_gflops)):
+            return EpochReport(error=refusal, failure="too_costly")
+        mean = mean_result([*results.values()])
+        return EpochReport(EpochScore(0, None, mean.val, mean.objective), results)
+
     def _epoch(self) -> Work[EpochReport]:
+        if self._run.members:
+            return self._averaged()
         if self._run.max_gflops and (refusal := cost_refusal(self._group.cost, self._run.max_gflops)):
             return EpochReport(error=refusal, failure="too_costly")
         point = yield from self._group.advancing(self._run.rungs, shares=self._run.shares)
@@ -224,7 +246,7 @@ class WorkerRuns:
         for key in instructions.prune:
             self._members[key].is_pruned = True
         for run, checkpoint in instructions.add:
-            runner = Runner(run, self._workloads[run.variant], checkpoint)
+            runner = Runner(run, self._workloads, checkpoint)
             self._members[run.key] = _Member(runner, run.variant.backbone, run.patience)
         news, due = Reports(), time.monotonic() + min(member.patience for member in self._members.values())
         while True:

@@ -27,7 +27,7 @@ PRETUNE = [sys.executable, "-m", "pretune"]
 
 @pytest.fixture
 def tiny_search(clip_name, images):
-    return ["search", "--space", "encoders", "--data", str(images), "--backbone", clip_name, "--set", "views=2"]
+    return ["search", "--space", "pre", "--data", str(images), "--backbone", clip_name, "--set", "views=2"]
 
 
 def assert_all_end(processes):
@@ -106,7 +106,7 @@ def watched(clip_name, images, tmp_path_factory):
     """One search on a terminal, under strace if there is one. Its baselines complete, and its trial diverges."""
     folder = tmp_path_factory.mktemp("a-temporary-folder-with-a-long-name")
     trace = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "calls"]
-    command = [*(trace if shutil.which("strace") else []), *PRETUNE, "search", "--space", "encoders", "--trials", "1"]
+    command = [*(trace if shutil.which("strace") else []), *PRETUNE, "search", "--space", "pre", "--trials", "1"]
     command += ["--data", images, "--backbone", clip_name, "--set=views=1", "--set=epochs=6", "--set=lr=[1e30]"]
     # A long temporary folder, as batch schedulers set, is too long for Ray's sockets.
     environment = {"TERM": "xterm", "COLUMNS": "120", "PRETUNE_CACHE": str(folder / "cache"), "TMPDIR": str(folder)}
@@ -171,9 +171,7 @@ def test_train_takes_a_config_and_logs_to_mlflow_when_asked(cli, clip_name, imag
 
 
 def test_check_prints_the_resolved_space_and_imports_nothing_heavy(fresh_cli, tmp_path):
-    done = fresh_cli(
-        "check", "--space", "encoders", "--trials", "5", "--set", "encoder=bilstm", PYTHONPROFILEIMPORTTIME="1"
-    )
+    done = fresh_cli("check", "--space", "pre", "--trials", "5", "--set", "encoder=bilstm", PYTHONPROFILEIMPORTTIME="1")
     resolved = yaml.safe_load(done.stdout)
     assert (resolved["trials"], resolved["parameters"]["lr"]["low"]) == (5, 0.001)
     assert "bottleneck" not in resolved["parameters"]
@@ -186,18 +184,18 @@ def test_check_prints_the_resolved_space_and_imports_nothing_heavy(fresh_cli, tm
     ("arguments", "message"),
     [
         ("search --space search_spaces/encoders.yaml", "Did you mean 'encoders'?"),
-        ("search --space encoders --set lr", "--set needs KEY=VALUE"),
-        ("search --space encoders --trials 0 --set shotz=1", "2 problems"),
+        ("search --space pre --set lr", "--set needs KEY=VALUE"),
+        ("search --space pre --trials 0 --set shotz=1", "2 problems"),
         ("train --method pree", "Did you mean 'pre'?"),
-        ("search --space encoders --out what?", "would misread the '?'"),
-        ("search --space encoders --tracking-uri localhost:5000", "Give a server as http://HOST:PORT"),
-        ("check --space encoders --tracking-uri me:secret@host", "is no address"),
-        ("check --space encoders --address nonsense", "HOST:PORT"),
+        ("search --space pre --out what?", "would misread the '?'"),
+        ("search --space pre --tracking-uri localhost:5000", "Give a server as http://HOST:PORT"),
+        ("check --space pre --tracking-uri me:secret@host", "is no address"),
+        ("check --space pre --address nonsense", "HOST:PORT"),
         ("ui", "There is no search here"),
-        ("search --space encoders --address http://127.0.0.1:8265", "use pretune submit"),
-        ("search --space encoders --set storage=gs://bucket", "s3://BUCKET/PREFIX"),
-        ("submit --space encoders --address 127.0.0.1:8265", "needs the Jobs API's"),
-        ("submit --space encoders --address http://127.0.0.1:8265 --env NOT_SET", "no such variable is set here"),
+        ("search --space pre --address http://127.0.0.1:8265", "use pretune submit"),
+        ("search --space pre --set storage=gs://bucket", "s3://BUCKET/PREFIX"),
+        ("submit --space pre --address 127.0.0.1:8265", "needs the Jobs API's"),
+        ("submit --space pre --address http://127.0.0.1:8265 --env NOT_SET", "no such variable is set here"),
         ("fetch nonsense", "ARCH:TAG"),
     ],
 )
@@ -209,7 +207,7 @@ def test_bad_input_exits_with_2(cli, arguments, message):
 def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cli, backbone, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    done = cli("search", "--space", "encoders", "--backbone", backbone, status=2)
+    done = cli("search", "--space", "pre", "--backbone", backbone, status=2)
     *progress, error = done.stderr.splitlines()
     assert [line for line in progress if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
     assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")

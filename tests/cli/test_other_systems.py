@@ -33,16 +33,14 @@ def test_a_printed_argument_suits_the_systems_shell(monkeypatch, platform, argum
 
 
 def test_a_job_from_windows_names_its_folders_as_the_head_does():
-    submission = JobSubmission.of(
-        load_definition("encoders", {}, here=False), PureWindowsPath("/shared/mine"), None, []
-    )
+    submission = JobSubmission.of(load_definition("pre", {}, here=False), PureWindowsPath("/shared/mine"), None, [])
     assert submission.command.endswith(" --out=/shared/mine")
 
 
 def test_a_laptop_does_not_resolve_the_heads_paths(tmp_path, monkeypatch):
     (tmp_path / "home").symlink_to(tmp_path / "volume")
     monkeypatch.setattr("pretune.config.request.sys", SimpleNamespace(platform="darwin"))
-    definition = load_definition("encoders", {"data": f"{tmp_path}/home/images"}, here=False)
+    definition = load_definition("pre", {"data": f"{tmp_path}/home/images"}, here=False)
     assert definition.settings.sources[0] == f"{tmp_path}/home/images"
 
 

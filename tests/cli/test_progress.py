@@ -29,7 +29,7 @@ STORED = Path(__file__).parents[1] / "stored"
 )
 def test_progress_counts_every_run_from_the_start(cli, clip_name, ten, tracking_uri, settings, metric, monkeypatch):
     monkeypatch.setattr("pretune.cli.display._SECONDS_TO_A_PACE", 0)
-    arguments = ["search", "--space", "encoders", "--data", ten, "--backbone", clip_name, "--trials", "2", "--json"]
+    arguments = ["search", "--space", "pre", "--data", ten, "--backbone", clip_name, "--trials", "2", "--json"]
     arguments += [f"--set={each}" for each in f"{settings} epochs=1 views=1 shots=2 test_shots=1".split()]
     done = cli(*arguments, "--tracking-uri", tracking_uri)
     result = json.loads(done.stdout)

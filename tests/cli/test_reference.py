@@ -57,7 +57,7 @@ def test_every_verb_shows_examples_that_its_command_line_accepts(cli, verb):
         load_definition(given.get("space"), overrides, here=False)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["check", "lr", "--space", "encoders"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["check", "lr", "--space", "pre"]])
 def test_help_imports_nothing_heavy(fresh_cli, arguments):
     imports = fresh_cli(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr
     assert re.findall(r"\| +(typer|torch|ray|optuna|mlflow|pandas)$", imports, re.MULTILINE) == ["typer"]
@@ -119,7 +119,7 @@ def test_check_gives_the_value_in_a_search_and_knows_its_plugins(cli, tmp_path, 
         ("check gate_width", "add --space FILE"),
         ("check extends", "another search file"),
         ("check lr --out here", "--out and --address"),
-        ("check", "--space encoders"),
+        ("check", "--space pre"),
     ],
 )
 def test_check_advises_on_what_it_cannot_explain(cli, arguments, message):

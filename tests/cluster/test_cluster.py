@@ -54,7 +54,7 @@ class Spread(pretune.Part):
             pathlib.Path({marks!r}, node).touch()
         return (output.text @ output.text.mT).mean()
 """
-BASE = "extends: encoders\nplugins: [marking.py]\nviews: 20\nparameters: {encoder: marking, epochs: 20, shared: true}"
+BASE = "extends: pre\nplugins: [marking.py]\nviews: 20\nparameters: {encoder: marking, epochs: 20, shared: true}"
 
 
 @pytest.fixture(scope="module")

@@ -69,7 +69,7 @@ def test_kubernetes_schemas_accept_the_pods_and_the_policy_and_pretune_the_entry
     for document in (policy, *({"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in groups)):
         validate(document, "1.36", strict=True)
     assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
-    assert "gpu: 0.25" in cli("check", *shlex.split(job["spec"]["entrypoint"])[2:], "--space", "encoders").stdout
+    assert "gpu: 0.25" in cli("check", *shlex.split(job["spec"]["entrypoint"])[2:], "--space", "pre").stdout
 
 
 def test_the_slurm_script_requeues_on_one_node_and_resumes_on_several(clip_name, images, tmp_path):
@@ -89,7 +89,7 @@ def test_the_slurm_script_requeues_on_one_node_and_resumes_on_several(clip_name,
     (tmp_path / "hosts").write_text("::1 n1\n127.0.0.1 localhost n1\n")  # the node's first address is IPv6
     as_the_node = 'hostname n1 && mount --bind "$0" /etc/hosts && exec "$@"'
     command = ["unshare", "--uts", "--mount", "sh", "-c", as_the_node, tmp_path / "hosts"]
-    command += [FILES / "search.sbatch", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
+    command += [FILES / "search.sbatch", "--space", "pre", "--data", images, "--backbone", clip_name, "--json"]
     command += [
         "--out",
         tmp_path / "out",

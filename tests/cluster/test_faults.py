@@ -45,7 +45,7 @@ def run(clip_name, images, tracking_uri):
     small |= {"shared": True, "layers": 1}  # so that checkpoints are small, and come often
 
     def run(out, observer=None, **overrides):
-        return driver.search(load_definition("encoders", small | overrides), out, tracking_uri, observer or Observer())
+        return driver.search(load_definition("pre", small | overrides), out, tracking_uri, observer or Observer())
 
     return run
 
@@ -195,10 +195,10 @@ def test_a_submitted_file_is_the_same_search_without_what_it_extends(file, tmp_p
 def test_only_the_secrets_that_a_search_needs_are_sent_and_none_in_its_command(monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN", "OTHER"):
         monkeypatch.setenv(name, "secret")
-    local = load_definition("encoders", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
+    local = load_definition("pre", {"backbone": "local-dir:~/weights", "storage": "~/kept"}, here=False)
     assert (local.settings.backbone, local.settings.storage) == ("local-dir:~/weights", "~/kept")
     assert JobSubmission.of(local, None, None, ["A=b=c"]).variables == {"A": "b=c"}
-    definition = load_definition("encoders", {"storage": "s3://bucket"})
+    definition = load_definition("pre", {"storage": "s3://bucket"})
     submission = JobSubmission.of(definition, None, "http://me:secret@host", [])
     assert submission.variables.keys() >= {"AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_TOKEN"}
     assert not submission.variables.keys() & {"HF_TOKEN", "OTHER"}

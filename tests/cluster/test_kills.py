@@ -22,7 +22,7 @@ def _isolated():
 
 @pytest.fixture
 def search(clip_name, images):
-    command = [*PRETUNE, "search", "--space", "encoders", "--data", images, "--backbone", clip_name, "--json"]
+    command = [*PRETUNE, "search", "--space", "pre", "--data", images, "--backbone", clip_name, "--json"]
     return [*command, "--set", "views=2", "--set", "resources.cpu=1", "--set", "concurrency=1", "--set", "shared=true"]
 
 

@@ -84,7 +84,7 @@ def submit(cli, monkeypatch):
 
         def submit(*arguments, ray="2.61.0"):
             server.asked, server.ray_version = [], ray
-            notes = cli("submit", "--space", "encoders", "--address", url, "--detach", *arguments).stderr
+            notes = cli("submit", "--space", "pre", "--address", url, "--detach", *arguments).stderr
             assert "secret" not in notes
             return server.job["runtime_env"]["env_vars"], notes, server.asked
 

@@ -191,10 +191,10 @@ def test_a_search_without_a_winner_is_refused_and_an_unfinished_one_is_marked(co
 def searched(clip_name, tmp_path_factory, tracking_uri):
     """Return a call that runs a search of one short trial."""
 
-    def search(data, space="encoders", **overrides):
+    def search(data, space="pre", **overrides):
         out = tmp_path_factory.mktemp("search")
         given = {"data": str(data), "backbone": clip_name, "trials": 1, "views": 1}
-        given |= {"epochs": 2, "shots": 4} if space == "encoders" else {}
+        given |= {"epochs": 2, "shots": 4} if space == "pre" else {}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(RayExecutor, "run", InProcessExecutor(gpu=False).run)
             pretune.run_search(space, overrides=given | overrides, out=out, tracking_uri=tracking_uri)

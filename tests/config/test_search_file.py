@@ -42,7 +42,7 @@ def test_every_shipped_file_is_valid_and_resolves_to_a_file_that_means_the_same(
 
 
 def test_eurosat_extends_encoders():
-    encoders, eurosat = load_definition("encoders", {}), load_definition("eurosat", {})
+    encoders, eurosat = load_definition("pre", {}), load_definition("eurosat", {})
     searched = {"encoder", "bottleneck", "context_length", "shared", "residual", "lr"}
     assert set(encoders.space.searched) == set(eurosat.space.searched) == searched
     assert (eurosat.settings.data, eurosat.settings.backbone) == ("eurosat", "ViT-B-16:openai")
@@ -153,7 +153,7 @@ def test_an_alias_bomb_is_refused_and_an_ordinary_alias_works(load):
 
 
 def test_extends_merges_maps_replaces_values_and_finds_paths_beside_the_file(load, images_copy, tmp_path):
-    (tmp_path / "base.yaml").write_text("extends: encoders\ndata: copy\nasha: {reduction: 3}")
+    (tmp_path / "base.yaml").write_text("extends: pre\ndata: copy\nasha: {reduction: 3}")
     definition = load("extends: base.yaml\nasha: {first_rung: 0.5}\nparameters: {encoder: bilstm, lr: null}")
     assert (definition.settings.data, definition.settings.reduction, definition.settings.first_rung) == (
         str(images_copy),
@@ -172,9 +172,9 @@ def test_the_keys_of_a_map_can_be_set_alone_and_reset_together(load):
 def test_a_folder_hides_a_data_sets_name_only_if_it_holds_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "digits").mkdir()
-    assert load_definition("encoders", {}).settings.data == "digits"
+    assert load_definition("pre", {}).settings.data == "digits"
     (tmp_path / "digits/split.json").touch()
-    assert load_definition("encoders", {}).settings.data == str(tmp_path / "digits")
+    assert load_definition("pre", {}).settings.data == str(tmp_path / "digits")
 
 
 def test_a_longer_cycle_is_refused(load, tmp_path):
@@ -185,7 +185,7 @@ def test_a_longer_cycle_is_refused(load, tmp_path):
 
 def test_overrides_fix_search_and_drop():
     overrides = {"encoder": "none", "lr": "[1e-3, 0.01]", "asha": "no", "template": "{} texture: close", "shots": "all"}
-    definition = load_definition("encoders", overrides | {"resources.cpu": 1, "time_limit": "2h"})
+    definition = load_definition("pre", overrides | {"resources.cpu": 1, "time_limit": "2h"})
     assert definition.space.searched == {"context_length": Choice((4, 8, 16)), "lr": Choice((0.001, 0.01))}
     assert definition.space.fixed["template"] == "{} texture: close"
     assert [note.split()[0] for note in definition.notes] == ["shared", "residual", "bottleneck"]
@@ -210,12 +210,12 @@ def test_an_override_that_can_never_apply_is_refused_unless_the_method_made_it_i
 
 def test_train_refuses_a_space():
     with pytest.raises(InputError, match="--set lr=VALUE"):
-        load_definition("encoders", {}, searching=False)
+        load_definition("pre", {}, searching=False)
 
 
 def test_the_default_folder_follows_what_shapes_the_results():
     def folder(**overrides):
-        return load_definition("encoders", overrides).default_folder()
+        return load_definition("pre", overrides).default_folder()
 
     assert folder() == folder(trials=99, concurrency=3)
     assert len({folder(), folder(seed=2), folder(lr=0.1), folder(backbone="RN50:openai"), folder(data="dtd")}) == 5
@@ -233,7 +233,7 @@ JUNK = st.recursive(
 )
 def test_any_value_is_accepted_or_refused_by_its_key(overrides):
     try:
-        load_definition("encoders", overrides)
+        load_definition("pre", overrides)
     except InputError as error:
         problems = str(error).split("\n  - ")[1:]
         assert all(any(key.removesuffix("s") in problem for key in overrides) for problem in problems)

@@ -78,7 +78,7 @@ def test_one_pass_fills_every_form_goes_no_deeper_than_needed_and_is_never_repea
 
 
 def test_a_range_of_first_layers_is_announced_kept_listed_and_cleared(inputs_of, cli):
-    given = {"space": "encoders", "tuning": "lora", "tuning_from": {"low": 1, "high": 3}}
+    given = {"space": "pre", "tuning": "lora", "tuning_from": {"low": 1, "high": 3}}
     observer = Notes()
     task = task_of(inputs_of(observer, **given))
     assert f"Pixels and hidden states need 1 MB in {cache_folder()}, which has" in "".join(observer.notes)
@@ -103,7 +103,7 @@ def test_a_range_of_first_layers_is_announced_kept_listed_and_cleared(inputs_of,
 
 def test_what_the_confirmation_could_not_fit_is_refused_before_any_image_is_encoded(inputs_of, layers_run, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1.2 * VIEWS * STATE_BYTES))
-    given = {"space": "encoders", "tuning": "lora", "tuning_from": 2}
+    given = {"space": "pre", "tuning": "lora", "tuning_from": 2}
     inputs = inputs_of(confirm=True, **given)
     layers_run.clear()
     with pytest.raises(InputError, match=r"need 1 MB in .* Set PRETUNE_CACHE to a larger disk"):

@@ -339,7 +339,7 @@ def test_prompts_enter_the_other_libraries_towers_too(source, tmp_path):
 def test_what_the_backbone_cannot_run_is_refused_before_any_trial(vision, given, message, images, tmp_path):
     overrides = {"data": images, "backbone": tiny.write_open_clip(tmp_path / "model", vision=vision), **given}
     with pytest.raises(InputError, match=message):
-        pretune.run_search("encoders", overrides=overrides, out=tmp_path / "out")
+        pretune.run_search("pre", overrides=overrides, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

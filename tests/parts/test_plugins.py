@@ -105,7 +105,7 @@ def test_a_faulty_plugin_is_refused_with_the_cause(space, clip_name, images, sou
 
 def test_a_missing_plugin_is_named():
     with pytest.raises(InputError, match=r"plugins: .*nowhere\.py cannot be read"):
-        load_definition("encoders", {"plugins": "[nowhere.py]"})
+        load_definition("pre", {"plugins": "[nowhere.py]"})
 
 
 def test_every_searched_value_is_tried_before_the_search(space, clip_name, images, tmp_path):

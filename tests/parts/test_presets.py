@@ -10,6 +10,14 @@ from safetensors.numpy import load_file
 import pretune
 
 PINS = Path(__file__).parents[1] / "stored/presets.json"
+# The values that these had before they were corrected to their authors'.
+EARLIER = {
+    "prograd": {"context_length": 4},
+    "gda": {"augment": "reference", "gda_unseen_strength": "same"},
+    "tip_adapter": {"augment": "reference"},
+    "2sfs": {"outer_norms": True},
+    "mmrl": {"augment": "reference"},
+}
 
 
 def trained(given, backbone, data, out):
@@ -39,7 +47,7 @@ def without_later_fields(found, pinned):
 @pytest.mark.parametrize("pin", json.loads(PINS.read_text()), ids=lambda pin: pin["name"])
 def test_it_trains_as_it_did(request, pin, images, tmp_path):
     backbone = request.getfixturevalue(pin["backbone"]).identity.name
-    found = trained(pin["given"], backbone, images, tmp_path)
+    found = trained(EARLIER.get(pin["name"], {}) | pin["given"], backbone, images, tmp_path)
     found["json"] = without_later_fields(found["json"], pin["json"])
     assert found["json"] == pin["json"]
     assert [*found["json"]["params"]] == [*pin["json"]["params"]]

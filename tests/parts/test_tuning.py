@@ -88,6 +88,7 @@ def fast_output(trainer, backbone, vectors):
         {"method": "pre", "tuning": "layers", "tuning_from": 3, "tuning_towers": "text"},
         {"method": "maple", "depth": 2, "tuning": "norms"},
         {"method": "mmrl", "tuning_from": 2},
+        {"method": "mmrlpp", "tuning_from": 1, "mmrl_renewal": 0.4},
         {"method": "mmrl", "tuning_from": 1, "tuning_towers": "text", "mmrl_tokens": 2},
         {"method": "ivlp", "depth": 3, "tuning": "mmrl", "tuning_from": 1},
         {"method": "cocoop", "tcp": True, "tcp_layer": 2, "vision": "coupled", "tuning": "mmrl", "tuning_from": 3},
@@ -98,7 +99,7 @@ def test_the_fast_path_equals_the_librarys_layers(backbone, stock, clips, make_t
     trainer = make_trainer(backbone, lora_dropout=0.0, **given)
     part, vectors = shaken(trainer), trainer.model.train()()
     labels = torch.tensor(trainer.task.train.labels[ROWS])
-    if part.name == "mmrl":
+    if part.name in ("mmrl", "mmrlpp"):
         *_, slow, second = plain_tuning.mmrl_logits(stock, backbone, trainer.parts, part, vectors, BASE, clips)
     else:
         forward = lambda: plain.forward(stock, backbone, trainer.parts, vectors, BASE, clips)  # noqa: E731
@@ -180,7 +181,8 @@ def test_half_precision_gives_nearly_the_same_gradients(deep_clip, make_trainer,
 
 
 @pytest.mark.parametrize(
-    ("method", "count"), [("lora", 184_320), ("2sfs", 65_536), ("mmrl", 4_992_256), ("skip_tuning", 62_099_456)]
+    ("method", "count"),
+    [("lora", 184_320), ("2sfs", 61_440), ("mmrl", 4_992_256), ("mmrlpp", 813_312), ("skip_tuning", 62_099_456)],
 )
 def test_the_presets_have_the_published_sizes_on_vit_b_16(method, count):
     model = vit_b_16()

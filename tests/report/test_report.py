@@ -49,9 +49,7 @@ def trained(tmp_path_factory):
     home = tmp_path_factory.mktemp("trained")
     clip_name = tiny.write_open_clip(home / "model", text={"context_length": 77})
     data, folder = tiny.write_images(home / "data", AWKWARD), SearchFolder(home / "search")
-    definition = load_definition(
-        "encoders", {"data": data, "backbone": clip_name, "epochs": 3, "views": 1, "trials": 2}
-    )
+    definition = load_definition("pre", {"data": data, "backbone": clip_name, "epochs": 3, "views": 1, "trials": 2})
     whole = Inputs(definition, Spy())
     inputs = whole.first
     folder.save_manifest(replace(whole.manifest(), planned=2), inputs.listings)

@@ -219,9 +219,9 @@ def test_halves_or_a_protocol_given_later_turn_cross_validation_off():
             "val",
             True,
         )
-    assert load_definition("encoders", {"select_on": "cross_validation"}).settings.base_classes == "all"
+    assert load_definition("pre", {"select_on": "cross_validation"}).settings.base_classes == "all"
     with pytest.raises(InputError, match="base_classes: it does not go with"):
-        load_definition("encoders", {"select_on": "cross_validation", "base_classes": "half"})
+        load_definition("pre", {"select_on": "cross_validation", "base_classes": "half"})
 
 
 @pytest.mark.parametrize("temperature", [0.2, 1, 30])

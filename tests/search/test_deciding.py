@@ -39,7 +39,7 @@ def small(clip_name, ten):
 
 @pytest.fixture(scope="module")
 def search(small, tracking_uri, tmp_path_factory):
-    def search(spy=None, out=None, space="encoders", **overrides):
+    def search(spy=None, out=None, space="pre", **overrides):
         definition = load_definition(space, small | overrides)
         return driver.search(
             definition,
@@ -240,7 +240,7 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
     before = {file: file.read_bytes() for file in out.glob("*/*/*")}
     given = {"backbone": clip_name, "epochs": 6, "test_shots": 10, "trials": 7, "confirm": {"top": 1, "seeds": 2}}
     with pytest.warns(UserWarning, match="begun by an earlier release"):
-        result = pretune.run_search("encoders", overrides=given, out=out, tracking_uri=tracking_uri)
+        result = pretune.run_search("pre", overrides=given, out=out, tracking_uri=tracking_uri)
     assert {file: file.read_bytes() for file in before} == before
     assert (len(result.trials), result.verdict.confirmed) == (7, True)
     assert [run.provenance.precision for run in result.trials] == [None] * 6 + ["float32"]

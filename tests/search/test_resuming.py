@@ -12,6 +12,7 @@ import pretune
 from pretune.cluster.jobs import JobSubmission
 from pretune.config.layers import SHIPPED, shipped_files
 from pretune.config.request import Request, Stored, load_definition
+from pretune.config.settings import SETTINGS
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.parts.core.registry import Registry
@@ -37,13 +38,13 @@ class Shrink(pretune.Part):
         return output.logits.square().mean()
 """
 
+DIGITS = {"data": "digits"}
 # As 0.1.0 printed them: the end of each default folder, which is a hash of the definition.
 FOLDERS = {
     "anchor": "1c5ba5",
-    "best": "e20b35",
     "classifier": "2795c0",
     "deep": "84a6c3",
-    "encoders": "ebb5f4",
+    "pre": "ebb5f4",
     "eurosat": "6355ce",
     "fusion": "d079f9",
     "methods": "eaec59",
@@ -92,7 +93,7 @@ def begin_in_format_1(folder, **changes):
 
 
 def test_every_shipped_space_is_on_clip_and_keeps_its_default_folder():
-    definitions = {name: load_definition(name, {}) for name in shipped_files()}
+    definitions = {name: load_definition(name, {}) for name in shipped_files() if name not in ("best", "encoders")}
     assert {each.settings.backbone for each in definitions.values()} == {"ViT-B-16:openai"}
     assert {name: each.default_folder().name[-6:] for name, each in definitions.items()} == FOLDERS
 
@@ -198,22 +199,37 @@ def test_an_earlier_releases_search_keeps_its_definition_in_place_of_todays_ship
 
 
 def test_a_copy_of_a_shipped_file_that_the_user_has_edited_is_taken_as_it_stands():
-    file = shutil.copytree(SHIPPED, Path("clone")) / "encoders.yaml"
+    file = shutil.copytree(SHIPPED, Path("clone")) / "pre.yaml"
     file.write_text(file.read_text().replace("epochs: 30", "epochs: 31"))
     definition, _ = resolve(file, {}, begin_in_format_1(Path("old")))
     assert (definition.space.fixed["epochs"], definition.settings.clean_text) == (31, False)
 
 
 def test_the_same_command_finds_the_default_folder_that_it_had_in_format_1_and_no_other_commands():
-    _, today = resolve("encoders", {}, None)
+    _, today = resolve("encoders", DIGITS, None)
     begin_in_format_1(Path("runs/encoders-digits-siglip-base-patch16-224-000000"), shots=4)
-    assert resolve("encoders", {}, None)[1] == today
+    assert resolve("encoders", DIGITS, None)[1] == today
     old = begin_in_format_1(Path("runs/encoders-digits-siglip-base-patch16-224-2ce42e"))
-    assert resolve("encoders", {"trials": 13}, None)[1] == old
-    assert resolve("encoders", {"epochs": 5}, None)[1] not in (old, today)
+    assert resolve("encoders", DIGITS | {"trials": 13}, None)[1] == old
+    assert resolve("encoders", DIGITS | {"epochs": 5}, None)[1] not in (old, today)
     begin_in_format_1(Path("runs/encoders-digits-siglip-base-patch16-224-111111"), epochs=5)
     with pytest.raises(InputError, match="may mean any of these"):
-        resolve("encoders", {}, None)
+        resolve("encoders", DIGITS, None)
+
+
+@pytest.mark.parametrize("space", ["best", "encoders"])
+def test_a_search_of_a_space_that_has_been_shipped_anew_is_found_in_its_default_folder(space, images):
+    document = json.loads((STORED / "best-v2/search.json").read_text())
+    then = load_definition(STORED / f"spaces-v2/{space}.yaml", {"data": images, "clean_text": True})
+    stored = {key: value for key, value in then.identity().items() if key in document["latest"] or key not in SETTINGS}
+    document |= {"identity": stored, "spaces": None, "datasets": [images.name]}
+    document["latest"] |= {key: value for key, value in stored.items() if key in document["latest"]}
+    (folder := Path(f"runs/{space}-{images.name}-ViT-B-16-openai-123456")).mkdir(parents=True)
+    (folder / "search.json").write_text(json.dumps(document))
+    definition, out = resolve(space, {"data": images}, None)
+    assert (out, definition.space) == (folder, then.space)
+    assert (definition.settings.portfolio, definition.settings.members) == (None, 1)
+    assert resolve(space, {"data": images, "epochs": 7}, None)[1] != folder
 
 
 def test_a_storage_gives_the_definition_of_a_folder_that_is_lost():

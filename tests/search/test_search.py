@@ -39,7 +39,7 @@ def small(clip_name, images):
 @pytest.fixture
 def search(small, tracking_uri, tmp_path):
     def search(observer=None, out=tmp_path / "out", executor=HERE, **overrides):
-        definition = load_definition("encoders", small | overrides)
+        definition = load_definition("pre", small | overrides)
         return driver.search(definition, out, tracking_uri, observer or Observer(), executor=executor)
 
     return search
@@ -52,7 +52,7 @@ def on_ray(module_ray, search):
 
 @pytest.fixture(scope="module")
 def first(small, tracking_uri, tmp_path_factory):
-    definition = load_definition("encoders", small)
+    definition = load_definition("pre", small)
     return driver.search(definition, tmp_path_factory.mktemp("first"), tracking_uri, Observer(), executor=HERE)
 
 

@@ -50,7 +50,7 @@ def optimise(definition, earlier=(), until=None):
 
 def test_a_parameter_is_sampled_only_where_it_applies():
     overrides = {"layers": {"low": 1, "high": 2}, "dropout": [0.1, 0.2], "trials": 30, "sampler": "random"}
-    configurations = [run.params for run in optimise(load_definition("encoders", overrides))]
+    configurations = [run.params for run in optimise(load_definition("pre", overrides))]
     assert {params["encoder"] for params in configurations} == {"bilstm", "transformer", "mlp"}
     for params in configurations:
         assert ("bottleneck" in params) == (params["encoder"] == "mlp")
@@ -60,7 +60,7 @@ def test_a_parameter_is_sampled_only_where_it_applies():
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
 def test_a_small_space_is_run_once_over_and_then_ends(sampler):
-    definition = load_definition("encoders", {"lr": 0.01, "context_length": 4, "trials": 40, "sampler": sampler})
+    definition = load_definition("pre", {"lr": 0.01, "context_length": 4, "trials": 40, "sampler": sampler})
     runs = optimise(definition, optimise(definition, until=10))
     assert len(runs) == len({str(run.params) for run in runs}) == (1 + 1 + 4) * 2 * 2
 
@@ -73,15 +73,13 @@ def test_two_methods_that_are_overridden_into_agreement_run_once():
 
 @pytest.mark.parametrize(("trials", "at_random"), [(3, 3), (12, 4), (40, 10), (100, 20)])
 def test_tpe_proposes_most_trials(trials, at_random):
-    runs = optimise(load_definition("encoders", {"trials": trials}))
+    runs = optimise(load_definition("pre", {"trials": trials}))
     assert [run.proposer for run in runs] == ["random"] * at_random + ["tpe"] * (trials - at_random)
 
 
 def test_tpe_learns_where_random_sampling_does_not():
     def late_distance(sampler):
-        runs = [
-            optimise(load_definition("encoders", {"trials": 32, "sampler": sampler, "seed": seed})) for seed in range(3)
-        ]
+        runs = [optimise(load_definition("pre", {"trials": 32, "sampler": sampler, "seed": seed})) for seed in range(3)]
         return median(distance(run.params) for records in runs for run in records[16:])
 
     assert late_distance("tpe") < 0.5 * late_distance("random")
@@ -109,7 +107,7 @@ def test_the_random_start_leans_towards_cheap_trials_unless_sampling_is_random()
 def test_tpe_is_not_drawn_to_where_trials_fail():
     late = []
     for seed in range(4):
-        definition = load_definition("encoders", {"trials": 24, "seed": seed})
+        definition = load_definition("pre", {"trials": 24, "seed": seed})
         study = study_of(definition, [])
         for number in range(24):
             params, _ = study.ask(number)
@@ -122,12 +120,12 @@ def test_tpe_is_not_drawn_to_where_trials_fail():
 
 
 def test_a_rebuilt_study_proposes_what_an_uninterrupted_one_would():
-    definition = load_definition("encoders", {})
+    definition = load_definition("pre", {})
     assert optimise(definition, optimise(definition, until=7)) == optimise(definition)
 
 
 def test_optuna_knows_pruned_trials_and_they_are_never_the_best():
-    definition = load_definition("encoders", {})
+    definition = load_definition("pre", {})
     first, second, third = (run.params for run in optimise(definition, until=3))
     runs = [
         ended(0, first, 50.0),

@@ -45,7 +45,7 @@ def folder(tmp_path):
 
 
 def test_a_version_1_folder_opens_whole_and_rebuilds_its_study_and_its_mlflow_runs(folder, clip, clip_name):
-    (definition, _), runs = resolve("encoders", {"backbone": clip_name}, folder.path), folder.runs()
+    (definition, _), runs = resolve("pre", {"backbone": clip_name}, folder.path), folder.runs()
     folder.check_settings(definition, folder.manifest())
     assert [(label(run), run.state, run.epochs) for run in runs] == [
         ("zero-shot", "complete", 0),

@@ -136,7 +136,7 @@ def page(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def search(clip_name, images):
-    def search(out, tracking_uri, observer=None, space="encoders", **overrides):
+    def search(out, tracking_uri, observer=None, space="pre", **overrides):
         definition = load_definition(
             space, {"data": images, "backbone": clip_name, "views": 2, "concurrency": 1} | overrides
         )

@@ -185,7 +185,7 @@ def test_a_card_that_is_only_full_is_not_given_up_on(card_with):
 def test_every_verb_that_computes_takes_a_device(cli, clip_name, images):
     given = ["--data", images, "--backbone", clip_name]
     cli("train", "--method", "zeroshot", *given, "--out", "run", "--device", "cpu")
-    verbs = [["train", *given], ["search", "--space", "encoders", *given], ["selftest"]]
+    verbs = [["train", *given], ["search", "--space", "pre", *given], ["selftest"]]
     verbs += [["predict", "run", images], ["evaluate", "run", *given]]
     for verb in verbs:
         assert "--device cpu" in cli(*verb, "--device", "cuda", status=2).stderr

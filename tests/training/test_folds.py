@@ -114,6 +114,6 @@ def test_too_few_base_classes_for_folds_are_refused(prepare, images):
         prepare(data=images, select_on="base_folds")
 
 
-@pytest.mark.parametrize("name", ["anchor", "deep", "encoders", "eurosat", "fusion", "methods"])
+@pytest.mark.parametrize("name", ["anchor", "deep", "encoders", "pre", "eurosat", "fusion", "methods"])
 def test_every_shipped_search_but_the_quick_one_confirms(name):
-    assert load_definition(name, {}).settings.confirm == (name != "encoders")
+    assert load_definition(name, {}).settings.confirm == (name != "pre")

@@ -105,7 +105,7 @@ def search(clip_name, images, tracking_uri, tmp_path_factory, monkeypatch):
         sizes, spy = [], Spy()
         monkeypatch.setattr(SharedPasses, "take", lambda self, steps: (sizes.append(len(steps)), take(self, steps)))
         given = {"data": images, "backbone": clip_name, "epochs": 6, "views": 1, "trials": 8, "sampler": "random"}
-        definition = load_definition("encoders", given | {"encoder": "mlp", "lr": [0.002, 0.02]} | overrides)
+        definition = load_definition("pre", given | {"encoder": "mlp", "lr": [0.002, 0.02]} | overrides)
         result = driver.search(
             definition, tmp_path_factory.mktemp("out"), tracking_uri, spy, executor=InProcessExecutor(gpu=False)
         )

@@ -84,7 +84,7 @@ def _label_problems(rows: dict[str, list[_Row]], names: dict[int, str]) -> list[
 def read_benchmark(benchmark: Benchmark, folder: Path) -> Dataset:
     dataset = _LAYOUTS[benchmark.layout](find_listing(benchmark, folder), folder / benchmark.images)
     published = _is_published(benchmark, folder, dataset)
-    return replace(dataset, template=benchmark.template, benchmark=True, published=published)
+    return replace(dataset, template=benchmark.template, benchmark=benchmark.name, published=published)
 
 
 def find_listing(benchmark: Benchmark, folder: Path) -> Path:

@@ -227,6 +227,8 @@ class Scored:
     second_logits: Tensor | None = None
     further: dict[str, Tensor] = field(default_factory=dict)
     """As in `Batch`."""
+    text: Tensor | None = None
+    """The classes' unit features, unless each image has its own."""
 
     def cut(self, images: Tensor, classes: slice) -> Self:
         return type(self)(
@@ -238,6 +240,7 @@ class Scored:
             None if self.frozen_image is None else self.frozen_image[images],
             None if self.second_logits is None else self.second_logits[images, classes],
             {key: features[images] for key, features in self.further.items()},
+            None if self.text is None else self.text[classes],
         )
 
     def redivided(self, among: Tensor, logits: Tensor) -> Tensor:

@@ -24,6 +24,22 @@ class Condition:
     holds: Callable[[Params], bool]
 
 
+@dataclass(frozen=True)
+class ByBenchmark:
+    """A preset's value where its authors chose one for each benchmark. It stays open until the data is known."""
+
+    usual: Value | None
+    """On any other data. `None` leaves it to the parameter's `fill`."""
+    own: Mapping[str, Value]
+
+    def on(self, benchmark: str | None) -> Value | None:
+        return self.own.get(benchmark or "", self.usual)
+
+    def __str__(self) -> str:
+        own = ", ".join(f"{spell(value)} on {name}" for name, value in self.own.items())
+        return f"{own}, and otherwise {'the default' if self.usual is None else spell(self.usual)}"
+
+
 def base_method(params: Params) -> str:
     """Return the method, or if it is the user's own, the one of pretune's that it builds on."""
     method: str = params.get("based_on") or params["method"]
@@ -39,7 +55,7 @@ ALWAYS = Condition("", (), lambda params: True)
 _UNTRAINED = ("zeroshot", "gda", "tip_adapter", "clap", "frozen")
 VIDEO_HEADS = ("actionclip", "xclip")
 FROZEN_PROMPT = "frozen_prompt"
-_UNPROMPTED = (*_UNTRAINED, *VIDEO_HEADS, FROZEN_PROMPT, "lora", "2sfs", "mmrl", "skip_tuning")
+_UNPROMPTED = (*_UNTRAINED, *VIDEO_HEADS, FROZEN_PROMPT, "lora", "2sfs", "mmrl", "mmrlpp", "skip_tuning")
 WITH_SHOTS = Condition("a method other than zeroshot", ("method",), lambda params: params["method"] != "zeroshot")
 TRAINED = _unless("a method with epochs", _UNTRAINED)
 PROMPTED = _unless("a method with a context", _UNPROMPTED)

@@ -10,16 +10,16 @@ import pretune.parts
 from pretune.backbone.tokenizer import Tokenizer
 from pretune.data.dataset import PLAIN_TEMPLATE
 from pretune.errors import InputError, some
-from pretune.features.needs import VARIED, Variant, without_variant
+from pretune.features.needs import OF_IMAGES, Variant, without_variant
 from pretune.kinds import OneOf, Value
 from pretune.parts.core.admission import NONE, admitted, merged_parameters, preset_of
 from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.class_code import ClassCode
 from pretune.parts.core.identities import PASSED, PartCode, digests_of_class, digests_of_plugin
-from pretune.parts.core.parameter import FROZEN_PROMPT, PROMPTED, Parameter, Params, base_method
+from pretune.parts.core.parameter import FROZEN_PROMPT, PROMPTED, ByBenchmark, Parameter, Params, base_method
 from pretune.parts.core.part import Part, Parts
 from pretune.parts.core.plugins import Plugin, parts_in, shared_namespace
-from pretune.parts.presets import BASED_ON, METHOD, PRESETS
+from pretune.parts.presets import BASED_ON, CROPS, METHOD, PRESETS
 
 
 def _shipped_parts() -> Iterator[type[Part]]:
@@ -127,10 +127,25 @@ class Registry:
     def preset(self, params: Params) -> Params:
         return self._presets.get(params.get("based_on", ""), {}) | self._presets.get(params.get("method", ""), {})
 
+    def declared_default(self, name: str, earlier: Params) -> Any:
+        """A preset's function returns `None` where it has no say."""
+        preset = self.preset(earlier).get(name)
+        given = preset(earlier) if callable(preset) else preset
+        return self.parameters[name].default_given(earlier) if given is None else given
+
     def default_for(self, name: str, earlier: Params) -> Any:
         """Return the value of a parameter that the user left alone, given those declared before it."""
-        default = self.preset(earlier).get(name, self.parameters[name].default)
-        return default(earlier) if callable(default) else default
+        default = self.declared_default(name, earlier)
+        return None if isinstance(default, ByBenchmark) else default
+
+    def left_to_fill(self, params: Params) -> set[str]:
+        """Return the parameters whose defaults, under a configuration's method, wait for the backbone or the data."""
+        names = (name for name in params if name in self.parameters)
+        return {name for name in names if self.default_for(name, params) is None}
+
+    def crops_of(self, params: Params) -> Params:
+        """Return the settings for images that a configuration's method was published with."""
+        return CROPS.get(base_method(params), {})
 
     def configure(self, given: Mapping[str, Value]) -> Params:
         """Complete some values with their method's preset, and leave out those that do not apply."""
@@ -140,12 +155,15 @@ class Registry:
                 params[name] = given[name] if name in given else self.default_for(name, params)
         return params
 
-    def fill(self, params: Params, tokenizer: Tokenizer, template: str | None) -> Params:
+    def fill(self, params: Params, tokenizer: Tokenizer, template: str | None, benchmark: str | None = None) -> Params:
         """Fill in the parameters whose defaults come from the backbone and from the data."""
         filled = dict(params)
+        for name in (name for name, value in params.items() if value is None and name in self.parameters):
+            if isinstance(default := self.declared_default(name, params), ByBenchmark):
+                filled[name] = default.on(benchmark)
         for name, parameter in self.parameters.items():
-            if parameter.fill and name in params and params[name] is None:
-                filled[name] = parameter.fill(params, tokenizer, template)
+            if parameter.fill and name in filled and filled[name] is None:
+                filled[name] = parameter.fill(filled, tokenizer, template)
         return filled
 
     def knows(self, params: Params) -> bool:
@@ -183,4 +201,4 @@ def without_idle_switches(params: Params) -> Params:
 
 def is_own(parameter: str) -> bool:
     """Tell whether it is one of the user's parts'."""
-    return parameter not in BUILT_IN.parameters and parameter not in VARIED
+    return parameter not in BUILT_IN.parameters and parameter not in OF_IMAGES

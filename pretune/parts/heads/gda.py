@@ -4,18 +4,20 @@ A trained class's logit is z + *a* (mᵀPx - mᵀPm / 2). Here m is the class's 
 covariance that all the classes share.
 
 With `gda_unseen: true`, it also models each unseen class, on that class's text feature and the 64 training features
-nearest to it. It then divides the unseen classes' probability among them in the same way. The prompt file must hold the
-feature of every fitted view for this, at 2 kB each on CLIP ViT-B/16.
+nearest to it. It then divides the unseen classes' probability among them in the same way, with `gda_unseen_strength` in
+place of *a*. Base images cannot show what that does, so they never move it. The prompt file must hold the feature of
+every fitted view for this, at 2 kB each on CLIP ViT-B/16.
 
-The method `gda` is the authors' base-to-new form, with `gda_unseen` and without `gda_shrinkage`. For the published
-views, add `--set views=10 --set augment=mild`. Unlike pretune, the authors take the smallest of equally accurate
-strengths.
+The method `gda` is the authors' base-to-new form, with `gda_unseen` and without `gda_shrinkage`. The authors
+choose one strength for both halves, on the whole validation split. That gave 0.1 in 20 of their 33 runs, and on every
+seed of EuroSAT, where the preset fixes it.
 """
 
 from dataclasses import dataclass, replace
 
 from pretune.errors import InputError
 from pretune.features.needs import Needs
+from pretune.kinds import Real
 from pretune.parts.core.arguments import Scored, Shots
 from pretune.parts.core.lazy import Tensor, functional, torch
 from pretune.parts.core.parameter import Parameter
@@ -26,6 +28,7 @@ _STRENGTHS = (1, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 3, 10, 30, 100, 3
 # An unseen class is modelled on so many rows nearest to its text feature, which itself counts as so many more.
 _NEIGHBOURS, _TEXT_ROWS = 64, 16
 _NO_SPREAD = 1e-9
+_SAME = "same"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ class Gda(Head):
     head_strength = strength_parameter(_STRENGTHS)
     gda_shrinkage = Parameter(True, "Shrink the covariance towards a sphere.")
     gda_unseen = Parameter(False, "Model each unseen class too, on the shots nearest to its name.")
+    gda_unseen_strength = Parameter(
+        0.1,
+        "What the unseen classes' discriminant is multiplied by. With same, that is head_strength.",
+        when={"gda_unseen": True},
+        kind=Real(0, or_word=_SAME),
+    )
     template = template_parameter(when={"gda_unseen": True})
 
     _latest_unseen: _Unseen | None = None
@@ -82,7 +91,8 @@ class Gda(Head):
         if not self.gda_unseen:
             return scored.logits
         own = functional.linear(scored.image, *self._of_unseen(scored))
-        return scored.redivided(~self.knows(scored), scored.logits + self.head_strength * own)
+        strength = self.head_strength if self.gda_unseen_strength == _SAME else self.gda_unseen_strength
+        return scored.redivided(~self.knows(scored), scored.logits + strength * own)
 
     def _of_unseen(self, scored: Scored) -> tuple[Tensor, Tensor]:
         """Return weights and biases, with zeros for the classes that it knows. They are slow to find, and are kept."""

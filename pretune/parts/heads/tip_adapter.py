@@ -2,8 +2,7 @@
 
 A trained class's logit is z + *a* Σ exp(-b (1 - x·k)), where k runs over the class's shots and b is `tip_sharpness`.
 The sum is scaled up for a class with fewer shots. Since the cache holds unit features, each k is the normalised mean of
-the unit features of a shot's views, which departs from the paper. For the published views, add `--set views=10 --set
-augment=mild`.
+the unit features of a shot's views, which departs from the paper.
 """
 
 from pretune.kinds import Real

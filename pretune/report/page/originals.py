@@ -56,7 +56,7 @@ def left_out(name: str, error: Exception, observer: Observer) -> Paragraph:
 
 
 def words_section(search: Search, backbone: str | None, observer: Observer) -> Section:
-    if not (winner := search.winner):
+    if not (winner := search.single_winner):
         return Section.absent(_TITLE, search.why_no_winner())
     if UNPROMPTED.holds(winner.params):
         return Section.absent(_TITLE, "The best prompt's text is a fixed template, and has no learned vectors.")

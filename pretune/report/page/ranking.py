@@ -37,7 +37,8 @@ def leaderboard_section(search: Search) -> Section:
     shown = _sheet([*leaders, *rivals], ranks, search)
     if not fits_the_page(shown):
         shown = _sheet([*leaders, *rivals], ranks, search, joins_settings=True)
-    strong = leaders.index(search.chosen) if search.chosen and search.chosen in leaders else None
+    is_single = search.winner is search.single_winner
+    strong = leaders.index(search.chosen) if is_single and search.chosen and search.chosen in leaders else None
     table = Table(shown, _caption(search, trials), strong=strong)
     return Section("Leaderboard", [table], {"leaderboard": _sheet([*trials, *rivals], ranks, search)})
 

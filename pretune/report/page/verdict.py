@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import PurePath
@@ -12,7 +13,7 @@ from pretune.config.keys import apart_from
 from pretune.config.space import Choice, Range
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
-from pretune.decision.verdict import Rivalry, Verdict
+from pretune.decision.verdict import EnsembleVerdict, Rivalry, Verdict
 from pretune.errors import some
 from pretune.kinds import spell
 from pretune.report import wording
@@ -31,7 +32,7 @@ from pretune.report.runs import (
 from pretune.report.sheets import Cell, Sheet, signed, standings_sheet
 from pretune.store.following import space_changes
 from pretune.store.places import with_relative_paths
-from pretune.store.run import label, settings_text
+from pretune.store.run import Run, label, settings_text
 
 
 def facts(search: Search) -> dict[str, str]:
@@ -115,13 +116,17 @@ def verdict_section(search: Search) -> Section:
     files: dict[TableName, Sheet] = {}
     reruns = Reruns(search)
     if verdict := search.verdict:
+        ensembles = [*zip(search.ensembles, verdict.ensembles, strict=True)]
+        blocks += [block for run, each in ensembles if each.is_winner for block in _ensemble(search, run, each)]
         blocks += [*_headline(search, verdict), *_winner(search, verdict)]
         if findings := " ".join(reruns.findings()):
             blocks.append(Paragraph(findings, "notice"))
         blocks.append(_differences(search, verdict))
         files = {"comparisons": _comparisons(verdict), "standings": standings_sheet(verdict, whole_space(search))}
         caption = f"Mean ± sd over seeds, {wording.seeds_text(verdict)}." if verdict.confirmed else "One run of each."
-        blocks.append(Table(files["standings"], caption, strong=0, limit=15))
+        strong = 0 if search.winner is search.single_winner else None
+        blocks.append(Table(files["standings"], caption, strong=strong, limit=15))
+        blocks += [block for run, each in ensembles if not each.is_winner for block in _ensemble(search, run, each)]
     elif not search.settings.rows:
         blocks.append(Paragraph(search.why_no_winner(), "lead"))
     if reruns.uncounted:
@@ -132,6 +137,24 @@ def verdict_section(search: Search) -> Section:
         blocks.append(Table(files["budget"], arms_caption(search)))
     blocks += [Paragraph(" ".join(wording.stamp(search)), "quiet"), *failures(search)]
     return Section("Conditions" if search.settings.rows else "Verdict", blocks, files)
+
+
+def _ensemble(search: Search, run: Run, ensemble: EnsembleVerdict) -> Iterator[Block]:
+    verdict = search.verdict
+    assert verdict
+    yield Paragraph(wording.ensemble_headline(ensemble, verdict), "lead" if ensemble.is_winner else "heading")
+    yield Paragraph(f"{wording.ensemble_facts(ensemble)} It is in {_files_of(run, search)}.")
+    scores = standings_sheet(replace(verdict, standings=[ensemble.summary]), search.space)
+    columns = [at for at, heading in enumerate(scores.headings) if heading.startswith("Test")]
+    yield Table(Sheet([scores.headings[at] for at in columns], [[scores.rows[0][at] for at in columns]]), "")
+    sentences: list[list[Cell]] = [[wording.comparison_text(each, verdict, ensemble)] for each in ensemble.comparisons]
+    strips = Strips.around_zero([*map(_marks, ensemble.comparisons)])
+    yield Table(Sheet(["The ensemble against single runs, in points"], sentences), "", strips)
+
+
+def _files_of(run: Run, search: Search) -> str:
+    paths = (search.folder.prompt_path(run, name) for name in run.datasets or [None])
+    return ", ".join(path.relative_to(search.folder.path).as_posix() for path in paths if path)
 
 
 def _differences(search: Search, verdict: Verdict) -> Table | Paragraph:
@@ -149,7 +172,7 @@ def _differences(search: Search, verdict: Verdict) -> Table | Paragraph:
 def _headline(search: Search, verdict: Verdict) -> Iterator[Paragraph]:
     qualities, best_trial = search.qualities, search.best.number if search.best else None
     if not qualities:
-        yield Paragraph(wording.headline(verdict), "lead")
+        yield Paragraph(wording.headline(verdict), "lead" if search.winner is search.single_winner else "heading")
     for name, quality in qualities.items():
         if len(qualities) > 1:
             yield Paragraph(name, "heading")
@@ -162,9 +185,8 @@ def _winner(search: Search, verdict: Verdict) -> Iterator[Paragraph]:
     settings = settings_text(best.params, whole_space(search).searched)
     sentences = [f"Its settings: {settings}."] if settings else []
     sentences += outside_remarks(best.name, best.params, search)
-    if winner := search.winner:
-        paths = (search.folder.prompt_path(winner, name) for name in winner.datasets or [None])
-        files = ", ".join(path.relative_to(search.folder.path).as_posix() for path in paths if path)
+    if winner := search.single_winner:
+        files = _files_of(winner, search)
         sentences.append(
             f"The model is in {files}."
             if search.reviews
