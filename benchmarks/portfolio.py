@@ -19,6 +19,7 @@ import yaml
 from candidates import named
 from scipy import stats
 
+from pretune.config.request import load_definition
 from pretune.model.ensemble import averaged
 from pretune.training.evaluator import evaluate
 
@@ -38,14 +39,17 @@ class Table:
         """Every set weighs alike."""
         return np.mean([np.mean([figure(draw) for draw in self.draws[name]], axis=0) for name in sets], axis=0)
 
-    def portfolio(self, without: str | None = None, size: int = SIZE) -> list[str]:
-        """Add whichever candidate most raises the ensemble's mean test H, with each prompt once. Cheap ones go first."""
-        sets, chosen = [name for name in self.draws if name != without], list[str]()
+    def portfolio(self, without: str | None = None) -> list[str]:
+        """Add whichever candidate most raises the ensemble's mean test H, with each prompt once. Cheap ones go first.
+
+        It begins with one that trains nothing, so that a search has a result at once.
+        """
+        sets, chosen = [name for name in self.draws if name != without], ["frozen+kernel"]
 
         def merit(name: str) -> float:
             return float(self.mean(sets, lambda draw: scores(draw, frozenset([*chosen, name])))[2])
 
-        while len(chosen) < size:
+        while len(chosen) < SIZE:
             used = {name.partition("+")[0] for name in chosen}
             chosen.append(max((name for name in self.candidates if name.partition("+")[0] not in used), key=merit))
         return sorted(chosen, key=lambda name: self.mean(sets, lambda draw: run(draw, name)["seconds"]))
@@ -78,8 +82,10 @@ def interval(differences: Sequence[float]) -> str:
 
 
 def build(table: Table) -> None:
+    shared = load_definition("best", {}).space.fixed
     for name in table.portfolio():
-        print("-", yaml.safe_dump(table.candidates[name], default_flow_style=True, sort_keys=False, width=999).strip())
+        own = {key: value for key, value in table.candidates[name].items() if key == "method" or shared.get(key) != value}
+        print("  -", yaml.safe_dump(own, default_flow_style=True, sort_keys=False, width=999).strip())
 
 
 def judge(table: Table) -> None:

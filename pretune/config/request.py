@@ -235,7 +235,8 @@ class _Resolution:
         values = self._values
         warms_up_only = {params.get("epochs") for params in self._space.corners()} - {None} == {1}
         self._warnings += [_ONLY_WARM_UP] if warms_up_only else []
-        for name in self._space.idle():
+        used = {name for given in values.get("portfolio", []) for name in self._space.around(given)}
+        for name in (name for name in self._space.idle() if name not in used):
             (number, entry), needs = self._origins[key_of(name)], self._registry.parameters[name].when
             if self._searching and name == "template" and isinstance(values[name], str):
                 if any(params.get("ensemble") for params in self._space.corners()):

@@ -277,7 +277,8 @@ class Settings:
     members: int = _setting(
         1,
         Integer(1, 100),
-        "Above 1, the winner is an ensemble of up to this many of the best trials that really differ.",
+        "Above 1, the winner is an ensemble of up to this many trials: those of any portfolio, and then the best "
+        "others that really differ.",
         shapes_results=False,
     )
     portfolio: list[dict[str, Value]] | None = _setting(
@@ -476,6 +477,9 @@ class Settings:
     @property
     def may_use_gpu(self) -> bool:
         return self.device != "cpu" and self.gpu != 0
+
+    def is_of_portfolio(self, params: Mapping[str, Any]) -> bool:
+        return any(given.items() <= params.items() for given in self.portfolio or [])
 
     def lets_share(self, *, is_sampled: bool) -> bool:
         """Tell whether a run may train in one pass with others."""

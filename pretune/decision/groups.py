@@ -38,10 +38,14 @@ def leaders_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
 
 
 def members_of(runs: list[Run], settings: Settings, space: Space) -> list[Run]:
-    """Return the best few trials that really differ, of those on the best one's backbone."""
+    """Return the best few trials that really differ, of those on the best one's backbone. The best comes first.
+
+    A portfolio's keep their places. The sampler's are alike, and would otherwise crowd them out by luck.
+    """
     trials = ranked(runs) if settings.members > 1 else []
     eligible = [trial for trial in trials if trial.params.get("backbone") == trials[0].params.get("backbone")]
-    return _unlike(eligible, space, settings.members)
+    eligible.sort(key=lambda trial: not (trial.proposer == "enqueue" and settings.is_of_portfolio(trial.params)))
+    return ranked(_unlike(eligible, space, settings.members))
 
 
 def _unlike(ranking: list[Run], space: Space, count: int) -> list[Run]:

@@ -121,7 +121,7 @@ def whole_space(search: Search) -> Space:
 
 def given_up(params: Params, search: Search) -> list[str]:
     """Return the parameters whose values in this configuration an edit has taken out of the space."""
-    if not is_edited(search) or any(given.items() <= params.items() for given in search.settings.portfolio or []):
+    if not is_edited(search) or search.settings.is_of_portfolio(params):
         return []
     space = search.space
     given = [each for each in (*space.searched, *space.fixed) if params.get(each) is not None]
