@@ -35,7 +35,11 @@ def searched(space: str | Path, overrides: dict[str, Any], tracking_uri: str) ->
         start = time.monotonic()
         result = driver.search(definition, Path(out), tracking_uri, Observer(), executor=InProcessExecutor(gpu=False))
     assert result.winner
-    return {"scores": astuple(result.winner.test), "seconds": round(time.monotonic() - start, 1), "trials": len(result.trials)}
+    return {
+        "scores": astuple(result.winner.test),
+        "seconds": round(time.monotonic() - start, 1),
+        "trials": len(result.trials),
+    }
 
 
 def measured(data: Path, seed: int, portfolio: list[dict[str, Any]], tracking_uri: str) -> dict[str, Any]:

@@ -69,7 +69,11 @@ def run(draw: Path, name: str) -> dict[str, Any]:
 def scores(draw: Path, members: frozenset[str]) -> np.ndarray:
     """Return an ensemble's test Base, New, H and All."""
     runs = [run(draw, name) for name in sorted(members)]
-    logits, labels, base_count = np.stack([each["test"] for each in runs]), runs[0]["test_labels"], int(runs[0]["base_count"])
+    logits, labels, base_count = (
+        np.stack([each["test"] for each in runs]),
+        runs[0]["test_labels"],
+        int(runs[0]["base_count"]),
+    )
     shares, is_trained = torch.full([len(runs)], 1 / len(runs)), torch.arange(logits.shape[2]) < base_count
     found = evaluate(averaged(torch.tensor(logits), shares, is_trained), torch.tensor(labels), base_count).score
     return np.array([found.base, found.new, found.h, found.all])
@@ -84,7 +88,9 @@ def interval(differences: Sequence[float]) -> str:
 def build(table: Table) -> None:
     shared = load_definition("best", {}).space.fixed
     for name in table.portfolio():
-        own = {key: value for key, value in table.candidates[name].items() if key == "method" or shared.get(key) != value}
+        own = {
+            key: value for key, value in table.candidates[name].items() if key == "method" or shared.get(key) != value
+        }
         print("  -", yaml.safe_dump(own, default_flow_style=True, sort_keys=False, width=999).strip())
 
 
@@ -108,14 +114,21 @@ def judge(table: Table) -> None:
         "With AnchorOPT too": lambda draw, names: [*names, "anchoropt+kernel"],
         "With MMRL++ in the text tower too": lambda draw, names: [*names, "text_mmrlpp+kernel"],
     }
-    whole = {name: table.mean([name], lambda draw: scores(draw, frozenset(portfolios[draw.parent.name]))) for name in portfolios}
+    whole = {
+        name: table.mean([name], lambda draw: scores(draw, frozenset(portfolios[draw.parent.name])))
+        for name in portfolios
+    }
     for title, members in lines.items():
 
         def figure(draw: Path, members: Callable[[Path, list[str]], list[str]] = members) -> np.ndarray:
             return scores(draw, frozenset(members(draw, portfolios[draw.parent.name])))
 
         found = {name: table.mean([name], figure) for name in portfolios}
-        print(f"{title:36}", np.mean([*found.values()], axis=0).round(1), interval([found[name][2] - whole[name][2] for name in found]))
+        print(
+            f"{title:36}",
+            np.mean([*found.values()], axis=0).round(1),
+            interval([found[name][2] - whole[name][2] for name in found]),
+        )
     for tower in named("towers"):
         draws = [draw for own in table.draws.values() for draw in own if (draw / f"{tower}.npz").exists()]
         pairs = [(draw, frozenset(portfolios[draw.parent.name])) for draw in draws]
@@ -129,7 +142,9 @@ def rules(table: Table) -> None:
     """A search is any half of the configurations. It validates on four images a class, as `protocol: paper` does."""
     names = [*named("tuned")]
     searches = [[*each] for each in combinations(range(len(names)), len(names) // 2)]
-    sets = {name: [draw for draw in own if (draw / f"{names[0]}.folds.npz").exists()] for name, own in table.draws.items()}
+    sets = {
+        name: [draw for draw in own if (draw / f"{names[0]}.folds.npz").exists()] for name, own in table.draws.items()
+    }
     sets = {name: own for name, own in sets.items() if own}
 
     def on_base(draw: Path, name: str) -> float:
@@ -165,7 +180,9 @@ def rules(table: Table) -> None:
 def _objective(logits: np.ndarray, labels: np.ndarray, base_count: int) -> float:
     """A fold's held-out classes also have their shots, which come after the others."""
     places = np.array([(labels[:at] == label).sum() for at, label in enumerate(labels)])
-    spare = np.array([place >= (labels == 0).sum() and label >= base_count for place, label in zip(places, labels, strict=True)])
+    spare = np.array(
+        [place >= (labels == 0).sum() and label >= base_count for place, label in zip(places, labels, strict=True)]
+    )
     kept = (places < _PAPER_VAL_SHOTS) | spare
     return evaluate(torch.tensor(logits[kept]), torch.tensor(labels[kept]), base_count).objective()
 

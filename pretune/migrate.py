@@ -175,19 +175,27 @@ def may_have_been_meant(begun_by: str, stored: Document, today: Document, shippe
 
     `today` is all that it gives now, by key, and `shipped` has the keys that it leaves to shipped files.
     """
+    is_of_protocol = bool(today["protocol"]) and today["select_on"] == "base_drift"
+    today = today | {"select_on": "base_folds"} if is_of_protocol else today
     if begun_by == "0.1.0":
-        return any(_was_shipped(values, stored, today, shipped) for values in _SHIPPED_IN_2.values())
+        then = (
+            {key: each for key, each in values.items() if _is_left(key, stored, today, shipped)}
+            for values in _SHIPPED_IN_2.values()
+        )
+        changes = [each for each in then if each.keys() & shipped] + [{}] * is_of_protocol
+        return any(_is_as_in_2(stored, today | each | _SETTINGS_BEFORE_3) for each in changes)
     changed_since = {*shipped, *_SETTINGS_BEFORE_2, *_SETTINGS_BEFORE_3, *_RESHIPPED} - {"data", "shots", "seed"}
     return begun_by == "0.0" and all(
         stored.get(key) == value for key, value in today.items() if key not in changed_since
     )
 
 
-def _was_shipped(values: Document, stored: Document, today: Document, shipped: Collection[str]) -> bool:
-    reshipped = {key: value for key, value in values.items() if (key in shipped if key in today else key in stored)}
-    if not reshipped.keys() & shipped:
-        return False
-    then = today | reshipped | _SETTINGS_BEFORE_3
+def _is_left(key: str, stored: Document, today: Document, shipped: Collection[str]) -> bool:
+    """Tell whether a command leaves a key to the shipped files, which may no longer have it."""
+    return bool({key, key.partition(".")[0]} & {*shipped}) if key in today else key in stored
+
+
+def _is_as_in_2(stored: Document, then: Document) -> bool:
     keys = (then.keys() | stored.keys()) - {"end_early", "average_seeds", "plugins"}
     return bool(stored.get("plugins")) == bool(then["plugins"]) and all(stored.get(k) == then.get(k) for k in keys)
 

@@ -50,11 +50,12 @@ def stored_results(name):
     """Return the verdict, the winner and the table of runs."""
     search = pretune.load_search(STORED / name)
     winner = asdict(search.winner)
-    for key in ("params", "provenance", "row"):  # which a later release spells out further
+    for key in ("params", "provenance", "row", "members"):  # which a later release spells out further
         winner.pop(key, None)
     for part in winner["datasets"].values():
         part.pop("params", None)
     verdict = asdict(search.verdict)
+    assert verdict.pop("ensembles") == []
     for standing in (verdict["best"], *verdict["standings"]):
         del standing["params"]
     frame = search.to_dataframe()
@@ -69,7 +70,7 @@ def runs_of(name, data, backbone, out, tracking_uri):
     for overrides in starts:
         given = _SMALL | {"data": data, "backbone": backbone} | overrides
         pretune.run_search(space, overrides=given, out=out, tracking_uri=tracking_uri)
-    frame = pretune.load_search(out).to_dataframe()
+    frame = pretune.load_search(out).to_dataframe().query("role != 'ensemble'")  # which came later, and trains nothing
     searched = [column for column in frame if column.rpartition("/")[2] in ("method", "encoder", "head", "regularizer")]
     return frame[[*(column for column in _PLAN if column in frame), *searched]].to_csv(index=False).splitlines()
 

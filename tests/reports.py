@@ -88,9 +88,11 @@ def manifest_of(datasets, given, *, earlier=(), **more):
     parameters = {
         key: value for key, value in given.items() if key not in SETTINGS or (isinstance(value, list) and key in VARIED)
     }
-    settings = DEFAULTS | {
-        key: value[0] if key in parameters else value for key, value in given.items() if key in SETTINGS
-    }
+    settings = (
+        DEFAULTS
+        | {"average_seeds": False}
+        | {key: value[0] if key in parameters else value for key, value in given.items() if key in SETTINGS}
+    )
     return Manifest(
         search_id="id",
         name="search",

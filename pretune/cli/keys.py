@@ -43,6 +43,7 @@ _VALUES = {
     "portfolio": "[{method: frozen}, {method: tcp, epochs: 20}]",
     "enqueue": "[{lr: 0.002}]",
     "equal_budget": "encoder",
+    "views": "4",
     "time": "10m",
     "members": "5",
     "name_words": "a kind of {}.",

@@ -12,7 +12,7 @@ from pretune.config.settings import DEFAULTS, PAPER_VAL_SHOTS, Settings
 from pretune.config.space import Choice, Space
 from pretune.data.benchmarks import benchmark_name
 from pretune.data.sources import dataset_names
-from pretune.data.validation import VALIDATIONS, NoChoice, OnClassFolds, Validation
+from pretune.data.validation import VALIDATIONS, NoChoice, OnBaseAndDrift, OnClassFolds, Validation
 from pretune.errors import suggest
 from pretune.features.needs import VARIED
 from pretune.kinds import spell
@@ -194,7 +194,9 @@ class Reconciler(_Changing):
         elif (
             objective in ("new", "all") and not self._validation.has_new_scores and values.get("base_classes") != "all"
         ):
-            self._refuse("objective", "select_on: base sees no new class. Use select_on: val, or base_folds.")
+            self._refuse(
+                "objective", f"select_on: {self._validation.name} sees no new class. Use select_on: val, or base_folds."
+            )
 
     def _equal_budget(self) -> None:
         values, space = self._values, self._space
@@ -252,7 +254,8 @@ class Reconciler(_Changing):
             return
         supplied: dict[str, Any] = {"val_shots": PAPER_VAL_SHOTS, "views": "all"}
         if chooses and values.get("base_classes") != "all" and not self._validation.is_blind_to_new:
-            supplied["select_on"] = OnClassFolds.name
+            needs_new = values.get("objective") in ("new", "all")
+            supplied["select_on"] = OnClassFolds.name if needs_new else OnBaseAndDrift.name
         for key, value in supplied.items():
             if values.setdefault(key, value) == value:
                 continue

@@ -323,8 +323,9 @@ class Settings:
         "val",
         OneOf((*VALIDATIONS,)),
         "What the winner is chosen on: validation images of all the classes (val), of the base classes (base), "
-        "or of folds of the base classes (base_folds). A grid may choose no winner (none). With "
-        "cross_validation, the search makes a calibrated classifier from all the images.",
+        "the same less a penalty for drifting from the frozen model (base_drift), or folds of the base classes "
+        "(base_folds). A grid may choose no winner (none). With cross_validation, "
+        "the search makes a calibrated classifier from all the images.",
     )
     protocol: str | None = _setting(
         None, OneOf(("paper",)), "Fix the settings that make results comparable with published ones."

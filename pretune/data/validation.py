@@ -23,6 +23,8 @@ class Validation:
     is_blind_to_new: ClassVar[bool] = False
     """Whether the real new classes have no say in any choice, as the papers' protocol demands."""
     chooses: ClassVar[bool] = True
+    drift_penalty: ClassVar[float] = 0
+    """Where there are new classes, a run's score loses so many times its drift from the frozen model."""
 
     @property
     def makes_classifier(self) -> bool:
@@ -63,7 +65,15 @@ class OnBaseClasses(Validation):
         if not selection.classes.new:
             yield from super().errors(selection)
         elif not self.seen(selection).val:
-            yield "select_on: base needs validation images of the base classes. Add some."
+            yield f"select_on: {self.name} needs validation images of the base classes. Add some."
+
+
+class OnBaseAndDrift(OnBaseClasses):
+    """A prompt that moves the base classes' text features far from the frozen ones has mostly spoilt the new ones'."""
+
+    name = "base_drift"
+    statement = "Chosen on validation images of the base classes, less a penalty for drifting from the frozen model"
+    drift_penalty = 100
 
 
 class OnClassFolds(Validation):

@@ -50,7 +50,10 @@ def owed(search: Search) -> list[Stage]:
     numbering = _Numbering(search)
     stages = [replace(stage, runs=numbering.missing(stage.runs)) for rule in rules if (stage := rule(search))]
     may_propose = _unproposed(search) > 0
-    return [stage for stage in stages if stage.counts or (stage.proposes and may_propose)]
+    stages = [stage for stage in stages if stage.counts or (stage.proposes and may_propose)]
+    if len(stages) == 1 and stages[0].role == "ensemble":  # to which no other run can now bring members
+        return [replace(stages[0], open=0)] if stages[0].runs else []
+    return stages
 
 
 def runs_left(search: Search) -> Counter[Role]:
@@ -178,7 +181,7 @@ def _ensembles(search: Search) -> Stage:
     wanted = (settings.members > 1) + (
         settings.confirm and settings.average_seeds and not settings.validation.makes_classifier
     )
-    unfound = max(0, wanted - len(runs)) if _trials_left(search) else 0
+    unfound = max(0, wanted - len(runs))
     return Stage("ensembles", runs, [draw], "ensemble", unfound, needs_workers=False, title="Averaging the best runs")
 
 

@@ -234,7 +234,9 @@ class Search:
                 named if run.averages_seeds else groups.unconfirmed(self.settings, self.current, ranked(self.runs)[:1])
             )
             ensembles.append(ensemble_verdict(run, self.sources_of(run), singles, folder, listings, redrawn, objective))
-        return replace(verdict_of(named, folder, listings, redrawn, left_out, objective), ensembles=ensembles)
+        return replace(
+            verdict_of(named, folder, listings, redrawn, left_out, objective, self.val_metric), ensembles=ensembles
+        )
 
     @property
     def winner(self) -> Run | None:
@@ -305,6 +307,8 @@ class Search:
     @property
     def val_metric(self) -> str:
         """The name of the validation score that its runs are ranked by."""
+        if self.settings.validation.drift_penalty and not self.on_all_classes:
+            return "penalised"
         return self.settings.objective if self.validates_new else "balanced"
 
     @cached_property

@@ -11,7 +11,7 @@ from pretune.decision.groups import GroupKind, GroupSummary, RunGroup, summary_o
 from pretune.store.folder import SearchFolder
 from pretune.store.run import Run, label, ranked
 
-Metric = Literal["h", "base", "new", "all", "balanced"]
+Metric = Literal["h", "base", "new", "all", "balanced", "penalised"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ class Verdict:
     metric: Metric
     """The score that is compared: `h`, `base`, `new`, `all` or `balanced`."""
     val_metric: Metric
-    """The validation score that chose. It differs from `metric` where only base classes were validated on."""
+    """The validation score that chose. It differs from `metric` where only base classes were validated on, and is
+    `penalised` under `select_on: base_drift`.
+    """
     compared_on: Literal["test", "val"]
     """This is `test`, or `val` if there are no test scores. Validation images flatter whatever was chosen on them."""
     best: GroupSummary
@@ -94,6 +96,7 @@ def verdict_of(
     redrawn: list[str],
     unconfirmed_leaders: list[int],
     objective: str,
+    val_metric: str,
 ) -> Verdict:
     """The groups are `in_order`. The best meets the next trial, each arm's best, and all that needed no search."""
     best, *others = groups
@@ -107,7 +110,7 @@ def verdict_of(
     return Verdict(
         confirmed=confirmed,
         metric=metric,
-        val_metric="balanced" if any(each.val.h is None for each in results) else metric,
+        val_metric=cast(Metric, val_metric),
         compared_on="test" if tested else "val",
         best=standings[0],
         standings=standings,

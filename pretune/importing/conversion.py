@@ -33,7 +33,7 @@ from pretune.store.folder import check_outside_runs
 
 # The other parameters bear only on training, and a preset's values need not be the ones that were used.
 _RECORDED = (
-    *("method", "context_length", "init", "class_position"),
+    *("method", "context_length", "init", "class_position", "name_words"),
     *("encoder", "shared", "residual", "bottleneck", "layers", "fusion", "depth", "vision"),
 )
 _NAME_MAY_MOVE = ("coop", "prograd", "kgcoop", "pre")

@@ -3,8 +3,15 @@
 from pretune.results import Score, exact
 
 UNTRAINED = "* The prompt was never trained on this class."
-SCORE_HEADINGS = {"h": "H", "base": "Base", "new": "New", "all": "All", "balanced": "balanced"}
-SCORE_NAMES = SCORE_HEADINGS | {"balanced": "balanced accuracy"}
+SCORE_HEADINGS = {
+    "h": "H",
+    "base": "Base",
+    "new": "New",
+    "all": "All",
+    "balanced": "balanced",
+    "penalised": "penalised",
+}
+SCORE_NAMES = SCORE_HEADINGS | {"balanced": "balanced accuracy", "penalised": "Base less its penalty"}
 
 
 def marked(name: str, trained: bool | None) -> str:

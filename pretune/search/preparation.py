@@ -126,9 +126,7 @@ class VariantInputs:
             try:
                 for selection in self._first.values():
                     check_configurations(params, registry, self.backbone, selection, self._further_widths)
-                    check_shots(
-                        params, registry, selection, 1 if self._augment_of(selection) == "none" else self._most_views
-                    )
+                    self._check_shots(params, selection)
                 kept.append(given)
             except InputError as error:
                 observer.note(f"The portfolio goes without {spell([given])[1:-1]}. {error}")
@@ -138,10 +136,12 @@ class VariantInputs:
     def _further_widths(self) -> dict[str, int]:
         return {key: each.width for key, each in self.further.items()}
 
-    @property
-    def _most_views(self) -> int:
-        views = self.definition.settings.views
-        return views if isinstance(views, int) else USUAL_VIEWS
+    def _check_shots(self, configurations: Sequence[Params], selection: Selection) -> None:
+        settings = self.definition.settings
+        for params in configurations:
+            augment = params.get("augment") or settings.augment or selection.dataset.augment
+            views = params.get("views") or (settings.views if isinstance(settings.views, int) else USUAL_VIEWS)
+            check_shots([params], self.definition.registry, selection, 1 if augment == "none" else views)
 
     def check(self, observer: Observer) -> None:
         """Refuse now whatever a trial would find that it cannot run."""
@@ -158,7 +158,7 @@ class VariantInputs:
                 observer.note(warning)
             check_configurations(every, registry, self.backbone, selection, widths)
             if not self.definition.settings.validation.makes_classifier:  # where such a head only loses its trial
-                check_shots(self._representatives, registry, selection, self._views_of(selection))
+                self._check_shots(every, selection)
             if descriptions := self.definition.descriptions:
                 description_sentences(descriptions.of(selection.classes), self.backbone.text.tokenizer)
 
@@ -307,7 +307,10 @@ class VariantInputs:
     def _needs(self, selection: Selection, configurations: Sequence[Params] | None = None) -> set[Needs]:
         """By default, those of all that may run under its variant."""
         filled = (self._filled(params, selection) for params in configurations or self._representatives)
-        return {needs for params in filled for needs in self.definition.registry.parts_of(params).needs()}
+        needs = {needs for params in filled for needs in self.definition.registry.parts_of(params).needs()}
+        if self.definition.settings.validation.drift_penalty:
+            needs.add(Needs(templates=(selection.dataset.template,)))
+        return needs
 
     def _provenance(self, selection: Selection) -> Provenance:
         settings = self.definition.settings
@@ -514,6 +517,7 @@ def _known(backbone: Backbone) -> _Known:
 
 def _with_backbones(definition: Definition, names: Iterable[str]) -> Definition:
     space = replace(definition.space, searched=definition.space.searched | {"backbone": Choice(tuple(names))})
+    definition = replace(definition, settings=replace(definition.settings, **space.first_variant))
     if definition.settings.sampler != "grid":
         given = definition.settings.enqueue or []
         enqueue = [each for each in given if "backbone" not in each or space.holds("backbone", each["backbone"])]

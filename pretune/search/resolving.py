@@ -129,7 +129,7 @@ def _default_folder(definition: Definition) -> Path:
     folder = definition.default_folder()
     if not folder.exists() and (smaller := _smaller_grid(definition, folder.parent)):
         return smaller
-    if not definition.shipped or folder.exists():
+    if not (definition.shipped or definition.settings.protocol) or folder.exists():
         return folder
     siblings = sorted(folder.parent.glob(f"{glob.escape(definition.folder_prefix)}*"))
     found = [path for path in siblings if _may_have_been_meant(path, definition)]

@@ -287,7 +287,7 @@ class Status:
     go on with them.
     """
     metric: str | None = None
-    """What each run's `objective` measures: `h`, `base`, `new`, `all` or `balanced`."""
+    """What each run's `objective` measures: `h`, `base`, `new`, `all`, `balanced` or `penalised`."""
     runs: dict[str, Counts] = field(default_factory=dict)
     """The counts for each role. Refits and confirmations count from the start, and their number may change with the
     leading trials.

@@ -63,6 +63,11 @@ class Contents:
     params: dict[str, str]
     tags: dict[str, str]
     prompt: Path | None
+    val_metric: str
+
+    @property
+    def curve(self) -> list[Reading]:
+        return [*curve_readings(self.run.curve, self.val_metric)]
 
 
 @dataclass
@@ -98,11 +103,12 @@ class Child:
         """Whether it needs nothing more of its record. One that the user has deleted is left alone."""
         return self.is_deleted or (self.status != "RUNNING" and self.tags.get("pretune.state") in STATUS)
 
-    def contradicts(self, run: Run) -> bool:
+    def contradicts(self, contents: Contents) -> bool:
         """Tell whether it holds what the record does not, as it may when a run had to start over."""
+        run = contents.run
         if any(self.params.get(name, value) != value for name, value in params_of(run).items()):
             return True
-        strays = self.curve.difference(curve_readings(run.curve))
+        strays = self.curve.difference(contents.curve)
         return any(run.state != "running" or stray.step <= run.epochs for stray in strays)
 
     def advance(self, contents: Contents) -> None:
@@ -153,7 +159,7 @@ class Child:
     def _send(self, contents: Contents) -> None:
         """The time stamps come from the record, so that a request that arrives twice adds nothing."""
         run = contents.run
-        points = [reading for reading in curve_readings(run.curve) if reading not in self.curve]
+        points = [reading for reading in contents.curve if reading not in self.curve]
         readings = dict.fromkeys(points, run.started)
         if run.state != "running":
             readings |= dict.fromkeys(final_readings(run), run.ended)
@@ -194,7 +200,7 @@ def contents_of(
         params |= params_of(shown) | {"data": dataset}
         tags |= {"pretune.role": "dataset", "pretune.part_of": run.role, "pretune.dataset": dataset}
     name = _name(search, run, dataset, state)
-    return Contents(shown, name, params, tags, search.folder.prompt_path(run, dataset))
+    return Contents(shown, name, params, tags, search.folder.prompt_path(run, dataset), search.val_metric)
 
 
 def child_params(search: Search, run: Run) -> dict[str, str]:

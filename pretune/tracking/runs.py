@@ -4,7 +4,7 @@
   judged, at the end, and in between as often as takes about a tenth of the time.
 - `test/base`, `test/new`, `test/h` and `test/all` are its final test scores.
 - With `base_classes: all`, `val/balanced` and `test/balanced` take the place of New and H. With `select_on: base`, only
-  `val/balanced` does.
+  `val/balanced` does, and with `base_drift` it is `val/penalised`.
 - `chosen/*` has what each parameter that was `auto` came to.
 - `epochs` counts the epochs that were run, and `seconds` is the run's own training time. `trainable_parameters`,
   `flops_per_image` and `milliseconds_per_image` are its size and its cost.
@@ -120,14 +120,17 @@ def tags_of(run: Run) -> dict[str, str]:
     return tags
 
 
-def curve_readings(points: Iterable[EpochScore]) -> Iterator[Reading]:
+def curve_readings(points: Iterable[EpochScore], val_metric: str = "balanced") -> Iterator[Reading]:
+    """Where there is no H, the objective is logged under the name of the search's `val_metric`."""
     for point in points:
         if point.loss is not None:
             yield Reading("train/loss", point.loss, point.epoch)
         if point.val:
             yield from (Reading(name, value, point.epoch) for name, value in _scores("val", point.val))
         if point.val and point.val.h is None and point.objective is not None:
-            yield Reading("val/balanced", round(point.objective, 2), point.epoch)
+            yield Reading(
+                "val/penalised" if val_metric == "penalised" else "val/balanced", round(point.objective, 2), point.epoch
+            )
 
 
 def is_curve(metric: str) -> bool:

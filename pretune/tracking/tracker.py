@@ -98,7 +98,7 @@ class SearchTracker:
                 child.supplement(params, tags)
             return
         contents = contents_of(self._search, self.run_id, run, dataset, is_interrupted=is_interrupted)
-        if child is None or child.contradicts(contents.run):
+        if child is None or child.contradicts(contents):
             if child:
                 abandon(self.store, child.run_id)
             self._abandon_replaced([run])

@@ -13,7 +13,7 @@ from pretune.model.prompt import Prompt
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import Registry
 from pretune.results import Balanced, FullResult, Predictions, Rounded
-from pretune.training.evaluator import Evaluation, cost_of, evaluate
+from pretune.training.evaluator import Evaluation, cost_of, evaluate, on_base_alone
 from pretune.training.task import Split, Task
 
 
@@ -35,11 +35,12 @@ def averaged_result(members: Sequence[tuple[Prompt, Task]], tower: TextTower, re
 
     is_blind = bool(classes.new) and task.validation.is_blind_to_new
     val, test = evaluated(task.val.below(classes.base_count) if is_blind else task.val), evaluated(task.test)
+    val = on_base_alone(val, ensemble.members, task) if is_blind else val
     objective = val.objective(task.objective)
     balanced = Balanced(Rounded(round(objective, 2)), Rounded(test.base.balanced) if test.base else None)
     among_all = np.array(test.among_all.predicted) if test.among_all and task.objective == "all" else None
     return FullResult(
-        replace(val.score, all=None) if is_blind else val.score,
+        val.score,
         test.score,
         objective,
         trainable_parameters=0,

@@ -10,7 +10,7 @@ folds. `blend_unseen` depends on `select_on`:
 
 - With `val`, it is chosen on the new classes' validation images.
 - With `base_folds`, it is the mean of the folds' choices.
-- With `base` or `none`, and in `pretune train`, it is 0.5.
+- With `base`, `base_drift` or `none`, and in `pretune train`, it is 0.5.
 
 A run's validation score comes from the images that it chose on, and so is a little flattered. No test image has a say.
 """

@@ -1,6 +1,6 @@
 """A model between two steps, as inference would find it, and its scores under the base-to-new protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,10 +30,13 @@ class Evaluation:
     predicted: list[int]
     """The class that each image was given among its own half's, as a place in all the classes."""
     among_all: HalfResult | None = None
+    penalty: float = 0
 
     def objective(self, kind: str = "h") -> float:
         """Return the number to maximise, for a value of the setting `objective`."""
         assert self.base
+        if self.penalty:
+            return tie_broken(self.base.balanced - self.penalty, self.base.confidence)
         half = {"base": self.base, "new": self.new, "all": self.among_all}.get(kind)
         return tie_broken(half.accuracy, half.confidence) if half and self.new else objective(self.base, self.new)
 
@@ -67,6 +70,17 @@ def evaluate_half(logits: Tensor, labels: Tensor) -> HalfResult | None:
     return HalfResult(
         100 * hits.sum().item() / len(labels), confidence / len(labels), 100 * balanced, predicted.tolist()
     )
+
+
+def on_base_alone(result: Evaluation, members: Sequence[Scorer], task: Task) -> Evaluation:
+    """Finish a validation that saw no new class. A drift is one less the mean cosine to the frozen text features."""
+    result = replace(result, score=replace(result.score, all=None))
+    if not task.validation.drift_penalty:
+        return result
+    frozen = torch.tensor(task.texts[task.template,])
+    with torch.no_grad():
+        cosines = torch.stack([(each.shared_text[: len(frozen)].cpu() * frozen).sum(dim=1) for each in members])
+    return replace(result, penalty=task.validation.drift_penalty * (1 - cosines.mean().item()))
 
 
 def cost_of(ensemble: Ensemble, task: Task) -> Cost:
@@ -127,7 +141,7 @@ class Evaluator:
         classes, validation = self._task.classes, self._task.validation
         if not validation.has_new_scores:
             result = self._validated(self._task.val, with_new=False, choose_unseen=False)
-            return replace(result, score=replace(result.score, all=None)) if classes.new else result
+            return on_base_alone(result, [self.scorer(with_new=False)], self._task) if classes.new else result
         return self._validated(self._task.val, with_new=True, choose_unseen=validation.chooses)
 
     def settle(self, for_unseen: Mapping[str, float]) -> None:

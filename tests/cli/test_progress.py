@@ -33,7 +33,7 @@ def test_progress_counts_every_run_from_the_start(cli, clip_name, ten, tracking_
     arguments += [f"--set={each}" for each in f"{settings} epochs=1 views=1 shots=2 test_shots=1".split()]
     done = cli(*arguments, "--tracking-uri", tracking_uri)
     result = json.loads(done.stdout)
-    total = sum(len(result[role]) for role in ("baselines", "trials", "refits", "confirmations", "probes"))
+    total = sum(len(result[role]) for role in ("baselines", "trials", "refits", "confirmations", "probes", "ensembles"))
     ends = re.findall(r"^\[(\d+)/(\d+) runs(.*?)\] .* complete: val (\w+)", done.stderr, re.MULTILINE)
     assert result["confirmations"]
     assert [(int(count), int(of), name) for count, of, _, name in ends] == [

@@ -119,7 +119,7 @@ def test_check_gives_the_value_in_a_search_and_knows_its_plugins(cli, tmp_path, 
         ("check gate_width", "add --space FILE"),
         ("check extends", "another search file"),
         ("check lr --out here", "--out and --address"),
-        ("check", "--space pre"),
+        ("check", "--space encoders"),
     ],
 )
 def test_check_advises_on_what_it_cannot_explain(cli, arguments, message):

@@ -112,7 +112,7 @@ def test_half_a_confirmation_decides_nothing(decide):
 
 
 def restarted(search, *more, **latest):
-    return Search(search.folder, replace(search.manifest, settings=latest), [*search.runs, *more])
+    return Search(search.folder, replace(search.manifest, settings={"average_seeds": False} | latest), [*search.runs, *more])
 
 
 def like(search, role, **changes):
@@ -152,7 +152,9 @@ def test_a_confirmation_stands_until_more_seeds_or_new_leaders_are_through(decid
 def test_whatever_was_confirmed_once_gets_every_seed_that_any_start_began(decide):
     search = decide(*THIRD_WINS)
     runs = [*search.runs, like(search, "confirmation", number=12, draw=4001)]
-    definition = _continuing(load_definition(None, {"lr": [1, 2, 3], "confirm.top": 1}), search.manifest, runs)
+    definition = _continuing(
+        load_definition(None, {"lr": [1, 2, 3], "confirm.top": 1, "average_seeds": False}), search.manifest, runs
+    )
     [stage] = owed(Search(search.folder, replace(search.manifest, settings=definition.settings.by_key()), runs))
     assert [(run.source, run.draw) for run in stage.runs] == [(0, 4001), (1, 4001), (2, 4001)]
 

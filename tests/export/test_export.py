@@ -112,7 +112,9 @@ def test_a_confirmed_winner_is_exported_and_its_configuration_repeats_it(small, 
         "weight_decay": 1e-5,
         "resize": "pad",
     }
-    folder = write_search(tmp_path / "search", **small, **awkward, **{"confirm": True, "confirm.seeds": 2})
+    folder = write_search(
+        tmp_path / "search", **small, **awkward, average_seeds=False, **{"confirm": True, "confirm.seeds": 2}
+    )
     search, result = Search.open(folder), export(folder)
     assert (search.winner.role, result.repeats, result.notes) == ("confirmation", True, [])
     assert (result.val, result.test) == (search.winner.result.val, search.winner.result.test)

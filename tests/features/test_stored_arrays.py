@@ -73,8 +73,12 @@ def test_one_pass_fills_every_form_goes_no_deeper_than_needed_and_is_never_repea
         return found
 
     assert passes(method="skip_tuning", tuning_from=2) == [VIEWS, 0, 0]
-    assert passes(method="mmrl", tuning_from=3) == [VIEWS] * 3
-    assert passes(method="mmrl", tuning_from=2) == passes(method="lora", steps_per_shot=1) == [0, 0, 0]
+    assert passes(method="mmrl", tuning_from=3, augment="reference") == [VIEWS] * 3
+    assert (
+        passes(method="mmrl", tuning_from=2, augment="reference")
+        == passes(method="lora", steps_per_shot=1)
+        == [0, 0, 0]
+    )
 
 
 def test_a_range_of_first_layers_is_announced_kept_listed_and_cleared(inputs_of, cli):

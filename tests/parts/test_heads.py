@@ -14,6 +14,7 @@ from torch.nn import functional
 import pretune
 from pretune.config.request import load_definition
 from pretune.errors import InputError
+from pretune.features.needs import without_variant
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
 from pretune.parts.core.arguments import Scored, Shots, Towers
@@ -89,8 +90,9 @@ def test_gda_models_unseen_classes_on_the_shots_nearest_to_their_names(world):
         covariance = (nearest - t).T @ (nearest - t) / 63
         precisions.append(WIDTH * np.linalg.pinv(63 * covariance + np.trace(covariance) * np.eye(WIDTH)))
     own = discriminant(scored.image.numpy(), np.stack(means), np.mean(precisions, axis=0))
-    part = fitted(shots, head="gda", gda_unseen=True, head_strength=10)
-    assert_same_probabilities(part.scores(scored)[:, 3:], scored.logits[:, 3:] + 10 * torch.tensor(own))
+    for given, strength in (({}, 0.1), ({"gda_unseen_strength": "same"}, 10)):
+        part = fitted(shots, head="gda", gda_unseen=True, head_strength=10, **given)
+        assert_same_probabilities(part.scores(scored)[:, 3:], scored.logits[:, 3:] + strength * torch.tensor(own))
 
     swapped = replace(scored, frozen_text={TEMPLATE: scored.frozen_text[TEMPLATE][[0, 1, 2, 4, 3]]})
     assert_same_probabilities(part.scores(swapped)[:, 3:], scored.logits[:, 3:] + 10 * torch.tensor(own).flip(1))
@@ -212,7 +214,7 @@ def test_a_preset_without_epochs_learns_the_colours_and_its_file_gives_the_same_
     assessment = pretune.load_prompt(run.prompt).evaluate(images)
     assert (assessment.test, assessment.accuracy) == (run.test, run.test.all)
     assert [each.trained for each in assessment.classes] == [True] * 3 + [False] * 3
-    assert Prompt.load(run.prompt).params == run.params | run.chosen
+    assert Prompt.load(run.prompt).params == without_variant(run.params) | run.chosen
 
 
 def test_a_prompt_that_lacks_a_fitted_tensor_is_refused(make_trainer, clip):

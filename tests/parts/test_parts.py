@@ -107,6 +107,9 @@ def test_it_learns_leaves_the_backbone_untouched_and_predicts_the_same_once_save
 
     def error():
         scorer = trainer.evaluator.scorer(with_new=False)
+        if trainer.params.get("regularizer") == "mimic":  # which learns from no image
+            [teacher] = (part.frozen_text for part in trainer.parts if part.name == "mimic")
+            return (scorer.shared_text - teacher).square().mean().item()
         return functional.cross_entropy(next(scorer.scored(shots)).logits, torch.tensor(labels)).item()
 
     first = error()

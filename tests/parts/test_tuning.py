@@ -186,7 +186,8 @@ def test_half_precision_gives_nearly_the_same_gradients(deep_clip, make_trainer,
 )
 def test_the_presets_have_the_published_sizes_on_vit_b_16(method, count):
     model = vit_b_16()
-    parts = Parts(part for part in BUILT_IN.parts_of(BUILT_IN.configure({"method": method})) if part.family == "tuning")
+    params = BUILT_IN.fill(BUILT_IN.configure({"method": method}), model.text.tokenizer, "{}")
+    parts = Parts(part for part in BUILT_IN.parts_of(params) if part.family == "tuning")
     assert sum(each.numel() for each in Model(parts, Towers(model.text, model.image), BASE).parameters()) == count
 
 

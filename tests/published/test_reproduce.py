@@ -55,7 +55,7 @@ def test_the_figures_agree_with_each_other_but_for_the_papers_known_slips():
 def test_the_paper_space_is_the_encoder_space_under_the_protocol():
     paper, encoders = load_definition("paper", {}), load_definition("pre", {})
     assert paper.space.searched.keys() == encoders.space.searched.keys()
-    assert (paper.settings.select_on, paper.settings.val_shots, paper.settings.confirm) == ("base_folds", 4, True)
+    assert (paper.settings.select_on, paper.settings.val_shots, paper.settings.confirm) == ("base_drift", 4, True)
     assert paper.settings.sources == load_definition("tables/main", {}).settings.sources
 
 

@@ -20,8 +20,10 @@ from pretune.backbone.names import Precisions
 from pretune.config.request import load_definition
 from pretune.decision.search import Search
 from pretune.errors import InputError
+from pretune.features.texts import template_features
 from pretune.inference.locating import winning_prompt
 from pretune.model.prompt import Prompt
+from pretune.parts.core.arguments import Towers
 from pretune.search import driver, preparation
 from pretune.search.preparation import Inputs
 from pretune.search.workshop import Workshop
@@ -69,7 +71,7 @@ def test_the_leaders_and_the_defaults_run_again_on_the_same_fresh_seeds_and_draw
     assert (alone.params, alone.val, alone.test) == (run.params, run.val, run.test)
     roles = Counter(each.data.tags["pretune.role"] for each in children(confirmed))
     assert confirmed.verdict.redrawn == ["train"]  # a class has fewer validation images than val_shots
-    assert roles == {"baseline": 2, "trial": 4, "confirmation": 9}
+    assert roles == {"baseline": 2, "trial": 4, "confirmation": 9, "ensemble": 1}
 
 
 def test_the_configuration_and_the_prompt_are_chosen_on_validation_and_compared_on_test(confirmed, small):
@@ -250,17 +252,40 @@ def test_a_folder_of_format_1_is_extended_and_confirmed_under_its_own_definition
 
 
 def test_the_best_space_decides_alike_whatever_the_new_classes_are_called(search, tracking_uri, cli):
-    given = {"space": "best", "tcp_layer": 2, "trials": 4, "confirm.seeds": 2, "shots": 4}
+    given = {"space": "best", "tcp_layer": 2, "depth": 2, "trials": 9, "shots": 4}
     result, renamed = search(**given), search(**given, class_names={"owl": "a b c", "forest": "harbour"})
-    runs, others = ([*each.trials, *each.confirmations] for each in (result, renamed))
+    runs, others = ([*each.trials, each.winner] for each in (result, renamed))
     assert [(run.params, run.chosen, run.objective) for run in runs] == [
         (run.params, run.chosen, run.objective) for run in others
     ]
     assert [run.test.new for run in runs] != [run.test.new for run in others]
-    assert [run.params["head"] for run in result.trials[:3]] == ["gda", "gda", "linear"]
+    assert (len(result.winner.members), result.winner.members) == (9, renamed.winner.members)
+    assert [run.params["method"] for run in result.trials] == [
+        *(each["method"] for each in load_definition("best", {}).portfolio),
+        "tcp",
+    ]
     assert {(run.val.new, run.val.all) for run in runs} == {(None, None)}
 
     metrics = MlflowClient(tracking_uri).get_run(result.best.run_id).data.metrics
     assert (metrics["test/all"], "val/new" in metrics) == (result.best.test.all, False)
     cli("report", result.out)
     assert f"{result.best.test.all:.1f}" in (Path(result.out) / "report/report.html").read_text()
+
+
+def test_base_drift_takes_a_point_for_each_hundredth_of_cosine_and_sees_no_new_class(search, clip, tracking_uri, cli):
+    result = search(protocol="paper", trials=2, members=2, asha=False)
+    assert (result.select_on, result.verdict.val_metric, result.best.val.new) == ("base_drift", "penalised", None)
+    prompt = Prompt.load(Path(result.best.prompt))
+    learned = prompt.scorer(prompt.trained_on, Towers(clip.text, None)).shared_text
+    drift = (
+        1 - (learned * template_features(["a photo of a {}."], prompt.trained_on, clip.text)).sum(dim=1).mean().item()
+    )
+    assert drift > 0.001
+    assert result.best.objective == pytest.approx(result.best.val.base - 100 * drift, abs=0.011)
+    assert result.baselines[0].objective == pytest.approx(result.baselines[0].val.base, abs=0.011)
+    assert result.winner.objective < result.winner.val.base
+    logged = MlflowClient(tracking_uri).get_run(result.best.run_id).data.metrics["val/penalised"]
+    assert logged == pytest.approx(result.best.objective, abs=0.011)
+    cli("report", result.out)
+    assert "Val penalised" in (Path(result.out) / "report/report.html").read_text()
+    assert load_definition("paper", {"objective": "new"}).settings.select_on == "base_folds"

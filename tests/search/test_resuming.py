@@ -48,7 +48,6 @@ FOLDERS = {
     "eurosat": "6355ce",
     "fusion": "d079f9",
     "methods": "eaec59",
-    "paper": "542769",
     "tables/common": "f9666e",
     "tables/context-length": "c1f3f8",
     "tables/encoders": "ebbf26",
@@ -93,7 +92,9 @@ def begin_in_format_1(folder, **changes):
 
 
 def test_every_shipped_space_is_on_clip_and_keeps_its_default_folder():
-    definitions = {name: load_definition(name, {}) for name in shipped_files() if name not in ("best", "encoders")}
+    definitions = {
+        name: load_definition(name, {}) for name in shipped_files() if name not in ("best", "encoders", "paper")
+    }
     assert {each.settings.backbone for each in definitions.values()} == {"ViT-B-16:openai"}
     assert {name: each.default_folder().name[-6:] for name, each in definitions.items()} == FOLDERS
 
@@ -217,18 +218,22 @@ def test_the_same_command_finds_the_default_folder_that_it_had_in_format_1_and_n
         resolve("encoders", DIGITS, None)
 
 
-@pytest.mark.parametrize("space", ["best", "encoders"])
+@pytest.mark.parametrize("space", ["best", "encoders", "paper"])
 def test_a_search_of_a_space_that_has_been_shipped_anew_is_found_in_its_default_folder(space, images):
     document = json.loads((STORED / "best-v2/search.json").read_text())
-    then = load_definition(STORED / f"spaces-v2/{space}.yaml", {"data": images, "clean_text": True})
+    file, rule = (
+        ("paper", {"select_on": "base_folds"}) if space == "paper" else (STORED / f"spaces-v2/{space}.yaml", {})
+    )
+    then = load_definition(file, {"data": images} | rule)
     stored = {key: value for key, value in then.identity().items() if key in document["latest"] or key not in SETTINGS}
     document |= {"identity": stored, "spaces": None, "datasets": [images.name]}
-    document["latest"] |= {key: value for key, value in stored.items() if key in document["latest"]}
+    document["latest"] |= {"enqueue": then.settings.enqueue} | {key: value for key, value in stored.items() if key in document["latest"]}
     (folder := Path(f"runs/{space}-{images.name}-ViT-B-16-openai-123456")).mkdir(parents=True)
     (folder / "search.json").write_text(json.dumps(document))
     definition, out = resolve(space, {"data": images}, None)
     assert (out, definition.space) == (folder, then.space)
     assert (definition.settings.portfolio, definition.settings.members) == (None, 1)
+    assert definition.settings.select_on == then.settings.select_on
     assert resolve(space, {"data": images, "epochs": 7}, None)[1] != folder
 
 

@@ -92,7 +92,7 @@ def test_a_trial_that_a_narrowed_space_has_left_can_still_be_confirmed_and_win(s
 def test_defaults_run_again_under_changed_fixed_values_and_the_earlier_ones_retire(search):
     search(trials=1, confirm={"seeds": 2})
     longer = search(spy := Spy(), trials=1, epochs=4, confirm={"seeds": 2})
-    assert spy.started == ["pre defaults", "pre defaults, seed 1001", "pre defaults, seed 2001"]
+    assert spy.started == ["pre defaults", "pre defaults, seed 1001", "pre defaults, seed 2001", "ensemble of 2 seeds"]
     defaults = [each for each in longer.verdict.standings if each.kind == "defaults"]
     assert [(each.params["epochs"], each.runs) for each in defaults] == [(4, 2)]
 

@@ -87,7 +87,7 @@ def test_the_paper_protocol_validates_on_four_shots_at_most_and_has_a_view_for_e
     for shots, validated in ((2, 2), (8, 4)):
         task = prepare(protocol="paper", views=None, shots=shots)["ten"]
         assert (len(task.train.views), set(np.bincount(task.val.labels))) == (3, {validated})
-        assert (task.provenance.select_on, task.provenance.departures) == ("base_folds", [])
+        assert (task.provenance.select_on, task.provenance.departures) == ("base_drift", [])
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_paper_protocol_validates_on_four_shots_at_most_and_has_a_view_for_e
         ({"sampler": "grid", "lr": {"low": 0.1, "high": 0.2}}, "List the values"),
         ({"sampler": "grid", "epochs": {"low": 1, "high": 1000}, "seeds": [*range(101)]}, "over 100,000 runs"),
         ({"protocol": "paper", "val_shots": 16}, "protocol: paper fixes it at 4"),
-        ({"protocol": "paper", "select_on": "val"}, "protocol: paper fixes it at base_folds"),
+        ({"protocol": "paper", "select_on": "val"}, "protocol: paper fixes it at base_drift"),
         ({"confirm.seeds": 1}, "confirm.seeds"),
     ],
 )

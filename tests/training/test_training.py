@@ -168,7 +168,7 @@ def test_the_folded_prompt_gives_the_trained_models_logits(
     torch.testing.assert_close(next(prompt.scorer(names, Towers(tower, backbone.image)).logits(images)), expected)
     assert prompt.backbone == backbone.identity
     assert prompt.classes == {"base": tiny.CLASSES[:3], "new": tiny.CLASSES[3:]}
-    assert (tmp_path / "prompt").stat().st_size < 2200
+    assert (tmp_path / "prompt").stat().st_size < 2400
 
 
 def test_divergence_is_an_error_and_not_a_score(make_trainer):
