@@ -7,7 +7,7 @@ rows:
   Zero-shot: {method: zeroshot}
   CoOp: {method: coop}
   KgCoOp: {method: kgcoop}
-  ProGrad: {method: prograd}
+  ProGrad: {method: prograd, context_length: 4, init: a photo of a}
   CoCoOp: {method: cocoop}
   IVLP: {method: ivlp}
   MaPLe: {method: maple}

@@ -16,7 +16,7 @@ backbone: ViT-B-16:openai
 # backbone: hf-hub:google/siglip-base-patch16-224
 
 # The top trial is partly luck, so the best two and PRE's defaults run again on fresh seeds.
-confirm: {top: 2, seeds: 3}
+confirm: {top: 2, seeds: 6}
 
 parameters:
   head: [none, gda, linear]

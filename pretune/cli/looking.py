@@ -117,7 +117,7 @@ def _facts(found: "Status", search: "Search") -> Iterator[str]:
             facts.append(f"epoch {run.epochs}/{run.params['epochs']}")
         if run.objective is not None:
             facts.append(f"val {SCORE_HEADINGS[found.metric or 'h']} {percent(run.objective)}")
-        return f"{', '.join(facts)}  {settings_text(run.params, search.space.searched)}".rstrip()
+        return f"{', '.join(facts)}  {settings_text(run.params, search.definition.varied)}".rstrip()
 
     for run in found.begun:
         yield f"{'Running' if found.state == 'running' else 'Interrupted'}: {described(run, with_epoch=True)}"

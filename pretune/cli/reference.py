@@ -30,7 +30,7 @@ from pretune.importing.conversion import Imported
 from pretune.inference.assessment import Assessment
 from pretune.inference.loaded import Word
 from pretune.inference.predictions import Prediction
-from pretune.model import prompt
+from pretune.model import ensemble, prompt
 from pretune.parts.core.registry import BUILT_IN
 from pretune.published import tables
 from pretune.published.reproduction import Reproduction
@@ -223,6 +223,7 @@ def stored_formats() -> Iterator[str]:
             yield from described(kind)
     yield "### The prompt file"
     yield docstring(prompt)
+    yield docstring(ensemble)
 
 
 def mlflow_names() -> Iterator[str]:

@@ -176,6 +176,12 @@ class Definition:
     def portfolio(self) -> list[Params]:
         return [*map(self.space.around, self.settings.portfolio or [])]
 
+    @property
+    def varied(self) -> list[str]:
+        """The parameters by which its trials are told apart at a glance."""
+        has_methods = any("method" in given for given in self.settings.portfolio or [])
+        return [*dict.fromkeys([*(["method"] if has_methods else []), *self.space.searched])]
+
     def variant_of(self, params: Params) -> Variant:
         """Hidden states take long to encode. A search whose first trial needs none leaves them until one does."""
         opening = [*(self.settings.portfolio or []), *(self.settings.enqueue or [])]

@@ -230,13 +230,16 @@ class _Resolution:
             self._refuse("descriptions", str(error))
             return None
 
+    def _idle(self) -> list[str]:
+        used = {name for given in self._values.get("portfolio") or [] for name in self._space.around(given)}
+        return [name for name in self._space.idle() if name not in used]
+
     def _drop_idle(self, *, is_on_stored: bool) -> None:
         """A parameter that a later layer has made idle is dropped. One that was given idle is a mistake."""
         values = self._values
         warms_up_only = {params.get("epochs") for params in self._space.corners()} - {None} == {1}
         self._warnings += [_ONLY_WARM_UP] if warms_up_only else []
-        used = {name for given in values.get("portfolio", []) for name in self._space.around(given)}
-        for name in (name for name in self._space.idle() if name not in used):
+        for name in self._idle():
             (number, entry), needs = self._origins[key_of(name)], self._registry.parameters[name].when
             if self._searching and name == "template" and isinstance(values[name], str):
                 if any(params.get("ensemble") for params in self._space.corners()):
@@ -248,7 +251,7 @@ class _Resolution:
             if is_on_stored:  # whose values come from all the layers, the later ones too
                 deciding = map(key_of, {"method", *self._space.with_conditions([name])})
                 did_apply |= any(self._origins[key][0] > number for key in deciding if key in self._origins)
-            if did_apply or (warms_up_only and "epochs" in needs.reads):
+            if did_apply or entry.is_stored or (warms_up_only and "epochs" in needs.reads):
                 self.notes.append(f"{name} is dropped: it needs {needs.text}.")
             elif not self._misread & {"method", *map(key_of, needs.reads)}:
                 problem = f"it can never apply, since it needs {needs.text}. Set that, or remove it."
@@ -258,6 +261,9 @@ class _Resolution:
     def _reconcile(self) -> None:
         reconciler = Reconciler(self._values, self._origins, self._space)
         reconciler.for_search() if self._searching else reconciler.for_training()
+        for name in self._idle() if "portfolio" in self._origins and "rows" not in self._values else ():
+            self.notes.append(f"{name} is dropped: nothing that is left of the portfolio has it.")
+            del self._values[key_of(name)]
         table = TableReconciler(self._values, self._origins, self._space)
         if self._searching and "rows" in self._values:
             table.rows()

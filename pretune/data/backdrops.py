@@ -23,7 +23,7 @@ _COLOURS = {
     "white": (240, 240, 240),
     "yellow": (240, 225, 40),
 }
-_A_CLASS = {"train": 32, "val": 48, "test": 30}
+_A_CLASS = {"train": 32, "val": 48, "test": 50}
 _SIDE, _JITTER = 96, 12
 
 

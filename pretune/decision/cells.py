@@ -100,5 +100,5 @@ def identity_of(run: Run, datasets: list[str]) -> Hashable:
     """Return what makes two runs that count the same one. Zero-shot sees no shots, and so no augmentation."""
     if run.role == "trial":
         return run.role, run.drawn, tuple(Configuration.trained_by(run.params_on(name)) for name in datasets)
-    idle = ["augment"] if run.params["method"] == "zeroshot" else []
+    idle = ["augment", "views"] if run.params["method"] == "zeroshot" else []
     return run.role, None if run.role == "baseline" else run.drawn, Configuration.of(run.params, but=idle), *run.sources

@@ -177,7 +177,7 @@ class Donors:
     def _key(self, search: Search, run: Run, dataset: str) -> str:
         manifest, settings = search.manifest, search.settings
         params, traits = run.params_on(dataset), defaultdict(str, manifest.traits.get(dataset, {}))
-        configuration = without_idle_switches(without_variant(params))
+        configuration = BUILT_IN.on_benchmark(without_idle_switches(without_variant(params)), traits["benchmark"])
         if configuration.get("template", "") is None:
             configuration["template"] = traits["template"]
         code = [value for key, value in manifest.stated_basis(run).items() if key.startswith(CODE)]

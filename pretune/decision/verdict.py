@@ -132,6 +132,7 @@ def ensemble_verdict(
     """The `singles` are on its members' seeds, with the best first. It meets each of their runs."""
     group, of_seeds = RunGroup([ensemble]), ensemble.averages_seeds
     rivals = [each for each in singles if each.runs and (each is singles[0] or each.kind != "trial")]
+    rivals = [each for each in rivals if not each.runs[0].folds_only]  # which has no test scores until its refit
     pairings = [(rival, [(ensemble, run) for run in rival.runs]) for rival in rivals]
     return EnsembleVerdict(
         summary_of(group),

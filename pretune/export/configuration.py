@@ -213,9 +213,10 @@ def document_of(search: Search, choice: Chosen, prompt: Prompt, plugins: list[st
     if not search.settings.may_use_gpu:  # a GPU would round otherwise
         settings["resources"] = {"gpu": 0}
     # The prompt's parameters have its data set's own template, which those of a run on several leave open.
-    return _given(settings | choice.run.drawn._asdict()) | {
-        "parameters": _given(_without_unneeded_parts(prompt.params))
-    }
+    params = _given(_without_unneeded_parts(prompt.params))
+    if params.get("description_weight") and not prompt.described:  # a preset's, which had nothing to weigh
+        params["description_weight"] = 0.0
+    return _given(settings | choice.run.drawn._asdict()) | {"parameters": params}
 
 
 def carry_descriptions(search: Search, folder: Path, lacking: Callable[[str], None]) -> None:

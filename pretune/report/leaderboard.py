@@ -144,7 +144,14 @@ def _scores(run: Run, search: Search) -> tuple[float | None, ...]:
         return (None,) * (1 + len(_ALL_CLASSES if search.on_all_classes else _HALVES))
     if search.on_all_classes:
         return objective(run), result.balanced.test if result.balanced else None, result.test.base
-    return objective(run), result.test.base, result.test.new, result.test.h, result.test.all
+    is_on_other_images = run.role == "ensemble" and search.settings.validation.needs_refit
+    return (
+        None if is_on_other_images else objective(run),
+        result.test.base,
+        result.test.new,
+        result.test.h,
+        result.test.all,
+    )
 
 
 def _remarks(search: Search) -> Iterator[str]:

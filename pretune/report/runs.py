@@ -114,7 +114,8 @@ def whole_space(search: Search) -> Space:
     versions = [*map(Space.of_document, reversed(documents(search)))]
     versions += [Space(search.space.fixed | given, {}) for given in search.settings.portfolio or []]
     trials = [run.params for run in search.runs if run.role == "trial"]
-    names = dict.fromkeys(name for version in versions for name in (*version.searched, *version.fixed))
+    given = (name for version in versions for name in (*version.searched, *version.fixed))
+    names = dict.fromkeys([*search.definition.varied, *given])
     searched = {name: _covering(name, versions, trials) for name in names if _has_varied(name, versions)}
     return Space({name: value for name, value in search.space.fixed.items() if name not in searched}, searched)
 

@@ -67,7 +67,8 @@ def ensemble_headline(ensemble: EnsembleVerdict, verdict: Verdict) -> str:
 
 def ensemble_facts(ensemble: EnsembleVerdict) -> str:
     if ensemble.is_winner:
-        return f"It averages {some(ensemble.members, 12)}, which all had the same shots."
+        numbers = sorted(int(name.rpartition(" ")[2]) for name in ensemble.members)
+        return f"It averages the trials {some([*map(str, numbers)], 12)}, which all had the same shots."
     if ensemble.has_more_shots:
         shots = ensemble.summary.shots
         return (

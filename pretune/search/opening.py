@@ -157,7 +157,8 @@ def _with_winner_reopened(search: Search, observer: Observer) -> Search:
     observer.note(f"The prompt of the winner, {label(winner)}, is damaged or gone, so that run is trained again.")
     begun = replace(winner, state="running", started=0, ended=0, seconds=0, is_retrained=True, curve=[], results={})
     search.folder.save(begun)
-    return search.with_runs([begun if run.key == winner.key else run for run in search.runs])
+    runs = [begun if run.key == winner.key else run for run in (*search.runs, *search.outdated)]
+    return search.sorting(runs).with_manifest(search.manifest, search.listings)  # an ensemble of it no longer counts
 
 
 def _continuing(definition: Definition, manifest: Manifest, runs: list[Run]) -> Definition:

@@ -40,6 +40,7 @@ from pretune.process import release_freed_memory
 from pretune.results import Provenance
 from pretune.search.selecting import select_all
 from pretune.store.manifest import Manifest, draw_key
+from pretune.store.run import Run
 from pretune.training.execution import Workload
 from pretune.training.task import Task, Tasks, build_task, cost_refusal, encoding_cost, provenance, view_groups
 from pretune.version import __version__
@@ -309,7 +310,7 @@ class VariantInputs:
         filled = (self._filled(params, selection) for params in configurations or self._representatives)
         needs = {needs for params in filled for needs in self.definition.registry.parts_of(params).needs()}
         if self.definition.settings.validation.drift_penalty:
-            needs.add(Needs(templates=(selection.dataset.template,)))
+            needs.add(Needs(features=True, templates=(selection.dataset.template,)))
         return needs
 
     def _provenance(self, selection: Selection) -> Provenance:
@@ -388,7 +389,8 @@ def _traits(selection: Selection) -> dict[str, str]:
     """Return all that results depend on in some data, besides what its fingerprint covers."""
     dataset, classes = selection.dataset, selection.classes
     read = repr((bool(dataset.benchmark), selection.published, selection.pixels, classes.own, classes.base_count))
-    return {"template": dataset.template, "augment": dataset.augment, "read": digest(ascii(read).encode())}
+    own = {"template": dataset.template, "augment": dataset.augment, "benchmark": dataset.benchmark or ""}
+    return own | {"read": digest(ascii(read).encode())}
 
 
 def announce_device(settings: Settings, observer: Observer) -> None:
@@ -483,7 +485,16 @@ class Inputs:
         Those may have to run again, though an edit may have taken them out of the space.
         """
         runs = (run for run in search.runs if run.state == "running" or (run.role, run.state) == ("trial", "complete"))
-        self._earlier = [run.params for run in runs if run.space < len(search.manifest.spaces)]
+        versions, settings = len(search.manifest.spaces), search.settings
+
+        def has_left_portfolio(run: Run) -> bool:
+            return (
+                run.role == "trial"
+                and run.proposer == "enqueue"
+                and not (settings.is_of_portfolio(run.params) or search.space.contains(run.params))
+            )
+
+        self._earlier = [run.params for run in runs if run.space < versions or has_left_portfolio(run)]
         if self._earlier:
             self._prepare(self._first, self.first.backbone)
 

@@ -20,7 +20,7 @@ from pretune.config.settings import Settings
 from pretune.config.space import ALIKE_WITHIN, Choice, Dimension, Space
 from pretune.decision.budget import Arm, Budget, arm_of, rung_objectives
 from pretune.kinds import Value
-from pretune.parts.core.parameter import Params
+from pretune.parts.core.parameter import Configuration, Params
 from pretune.parts.core.part import Part
 from pretune.parts.core.registry import Registry
 from pretune.parts.tuning import tunes_images
@@ -74,7 +74,11 @@ class Study:
         is_affordable: Callable[[Params], bool] = bool,
     ) -> None:
         """The `enqueued` configurations go first, of about so many `trials` in all. It proposes only the affordable."""
-        self._is_affordable, self._portfolio = is_affordable, [*map(space.around, settings.portfolio or [])]
+        self._is_affordable = is_affordable
+        self._portfolio = [
+            *{Configuration.of(each): each for each in map(space.around, settings.portfolio or [])}.values()
+        ]
+        """Those of its configurations that have not run yet."""
         self._space, self._settings, self._trials = space, settings, trials
         self._seen: set[Hashable] = set()
         self._tried: list[Params] = []
@@ -170,7 +174,7 @@ class Study:
 
     def _next_enqueued(self, number: int) -> Params | None:
         """The portfolio comes first. What another leaves out is drawn at random, until all that it gives applies."""
-        if first := next(filter(self._is_open, self._portfolio), None):
+        if first := next(filter(self._is_affordable, self._portfolio), None):
             return first
         generator = random.Random(derive_seed(self._settings.seed, "enqueue", number))
         for given in [*self.enqueued]:
@@ -184,6 +188,10 @@ class Study:
         self._open[number] = self._trial_of(params)
         self._seen.add(self._space.identity(params))
         self._strike_off(params, was_enqueued)
+        # Of a portfolio's that differ only in what is filled in, it is the run of the one which says most.
+        stated = [{item for item in each.items() if item[1] is not None} for each in self._portfolio]
+        if fitting := [(len(given), at) for at, given in enumerate(stated) if given <= params.items()]:
+            del self._portfolio[max(fitting)[1]]
 
     def _trial_of(self, params: Params) -> optuna.Trial:
         """A run from outside the space tells the sampler about those of its values that lie inside."""

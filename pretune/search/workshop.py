@@ -73,7 +73,7 @@ class Workshop:
         first = self._first
         workloads = {first.variant: first.workload(self.encode(stage.draws))}
         finished = queue.finished
-        self._observer.plan(finished, len(finished) + stage.counts.total(), [*first.definition.space.searched])
+        self._observer.plan(finished, len(finished) + stage.counts.total(), first.definition.varied)
         for run in (run for run in stage.runs if run.role == "probe"):
             queue.compute(run, partial(self._probed, run))
         in_process = InProcessExecutor(gpu=first.definition.settings.may_use_gpu)

@@ -7,13 +7,13 @@ from typing import Any
 
 from pretune.config.definition import Definition
 from pretune.config.keys import keyed
-from pretune.config.settings import SETTINGS
+from pretune.config.settings import SETTINGS, USUAL_VIEWS
 from pretune.data.sources import WITHOUT_FILES, dataset_names
 from pretune.errors import some
 from pretune.features.needs import VARIED
 from pretune.parts.core.bytecode import Digests
 from pretune.parts.core.identities import changed_pieces, in_words, owners, used_by
-from pretune.parts.core.parameter import Params
+from pretune.parts.core.parameter import Params, base_method
 from pretune.parts.core.registry import Registry, without_idle_switches
 from pretune.parts.presets import CROPS, PRESETS
 from pretune.store.manifest import CODE, Implied, Manifest, draw_key
@@ -74,6 +74,9 @@ def changed_settings(definition: Definition, stored: Manifest) -> Iterator[str]:
         yield f"data: was {some(stored.datasets)}, is now {some([*definition.sources])}. {remedy}"
     elif stored.joint_fingerprints and had - now:
         yield f"data: an earlier release knew {some(stored.datasets)} only together. Resume once with them all, first"
+    has_crops = any(base_method(params) in CROPS for params in stored.defaults)
+    if has_crops and {settings.views, earlier.views} == {None, USUAL_VIEWS}:  # which are otherwise the same
+        yield f"views: was {json.dumps(earlier.views)}, is now {json.dumps(settings.views)}"
     before, given = stored.shaping_settings | keyed(stored.parameters), definition.identity()
     for key in given.keys() & SETTINGS.keys() - free:
         old, new = before[key], given[key]

@@ -102,7 +102,7 @@ class Manifest:
     fingerprints: dict[str, dict[str, str]]
     """By data set, a hash of its images in each draw that was ever planned, by `shots/seed`."""
     traits: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By data set, its own `template` and `augment`, and a hash of how it is `read`."""
+    """By data set, its own `template` and `augment`, any `benchmark` that it is, and a hash of how it is `read`."""
     joint_fingerprints: dict[str, str] = field(default_factory=dict)
     """One hash over all the data sets, for each draw in which their own are not known until the search is resumed."""
     backbones: dict[str, str]

@@ -231,7 +231,7 @@ def _name(search: Search, run: Run, dataset: str | None, state: str) -> str:
     if state in ("pruned", "interrupted"):  # the UI draws a stopped run like a failed one
         parts.append(f"({state})")
     if not run.row and (run.role == "trial" or run.params["method"] == "zeroshot"):
-        parts.append(settings_text(run.params, search.space.searched))
+        parts.append(settings_text(run.params, search.definition.varied))
     if run.role in ("trial", "probe") and isinstance(search.settings.shots, list):
         parts.append(f"shots={run.shots}")
     if run.role == "trial" and search.settings.seeds:

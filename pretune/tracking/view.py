@@ -33,7 +33,7 @@ class View:
         objective, versions = search.settings.objective, len(search.manifest.spaces)
         ranked_by = f"val/{search.val_metric}"
         tests = ["balanced"] if search.on_all_classes else dict.fromkeys([objective, "h", "base", "new", "all"])
-        params = [*search.space.searched, *(["shots"] if isinstance(search.settings.shots, list) else [])]
+        params = [*search.definition.varied, *(["shots"] if isinstance(search.settings.shots, list) else [])]
         columns = [f"metrics.`{name}`" for name in (ranked_by, *(f"test/{name}" for name in tests), "seconds")]
         columns += [f"params.`{name}`" for name in params]
         name = search.name

@@ -73,14 +73,22 @@ def evaluate_half(logits: Tensor, labels: Tensor) -> HalfResult | None:
 
 
 def on_base_alone(result: Evaluation, members: Sequence[Scorer], task: Task) -> Evaluation:
-    """Finish a validation that saw no new class. A drift is one less the mean cosine to the frozen text features."""
+    """Finish a validation that saw no new class. A tower's drift is one less the mean cosine to its frozen features."""
     result = replace(result, score=replace(result.score, all=None))
     if not task.validation.drift_penalty:
         return result
-    frozen = torch.tensor(task.texts[task.template,])
-    with torch.no_grad():
-        cosines = torch.stack([(each.shared_text[: len(frozen)].cpu() * frozen).sum(dim=1) for each in members])
-    return replace(result, penalty=task.validation.drift_penalty * (1 - cosines.mean().item()))
+    texts, images = torch.tensor(task.texts[task.template,]), task.val.below(task.classes.base_count).views[0]
+    drift = 0.0
+    for member in members:
+        with torch.no_grad():
+            drift += _drift(member.shared_text[: len(texts)], texts)
+        if member.changes_image_features:
+            drift += _drift(member.image_features(images), torch.tensor(images.features))
+    return replace(result, penalty=task.validation.drift_penalty * drift / len(members))
+
+
+def _drift(features: Tensor, frozen: Tensor) -> float:
+    return 1 - (features.cpu() * frozen).sum(dim=1).mean().item()
 
 
 def cost_of(ensemble: Ensemble, task: Task) -> Cost:

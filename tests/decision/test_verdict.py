@@ -112,7 +112,9 @@ def test_half_a_confirmation_decides_nothing(decide):
 
 
 def restarted(search, *more, **latest):
-    return Search(search.folder, replace(search.manifest, settings={"average_seeds": False} | latest), [*search.runs, *more])
+    return Search(
+        search.folder, replace(search.manifest, settings={"average_seeds": False} | latest), [*search.runs, *more]
+    )
 
 
 def like(search, role, **changes):

@@ -87,6 +87,13 @@ def test_rows_have_their_own_crops_and_those_are_no_departure(clip_name, images,
     ]
 
 
+def test_eight_views_are_not_those_of_a_preset_that_has_ten(clip_name, images, tmp_path, tracking_uri):
+    given = {"data": images, "backbone": clip_name, "method": "gda", "trials": 1}
+    pretune.run_search("pre", overrides=given, out=tmp_path, tracking_uri=tracking_uri)
+    with pytest.raises(pretune.InputError, match="views: was null, is now 8"):
+        pretune.run_search("pre", overrides=given | {"views": 8}, out=tmp_path, tracking_uri=tracking_uri)
+
+
 def test_a_search_goes_on_under_a_corrected_preset_as_after_an_edit(
     clip_name, images, tmp_path, tracking_uri, monkeypatch
 ):

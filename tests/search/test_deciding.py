@@ -288,4 +288,14 @@ def test_base_drift_takes_a_point_for_each_hundredth_of_cosine_and_sees_no_new_c
     assert logged == pytest.approx(result.best.objective, abs=0.011)
     cli("report", result.out)
     assert "Val penalised" in (Path(result.out) / "report/report.html").read_text()
+    tuned = search(
+        protocol="paper",
+        trials=1,
+        tuning="lora",
+        tuning_towers="image",
+        method="frozen_prompt",
+        lr=0.5,
+        optimizer="adam",
+    ).best
+    assert tuned.objective < tuned.val.base - 0.1
     assert load_definition("paper", {"objective": "new"}).settings.select_on == "base_folds"

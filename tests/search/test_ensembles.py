@@ -16,7 +16,7 @@ import yaml
 from mlflow import MlflowClient, pyfunc
 
 import pretune
-from pretune.config.request import load_definition
+from pretune.config.request import Request, Stored, load_definition
 from pretune.errors import InputError
 from pretune.features.images import ImageTowers
 from pretune.model.prompt import Prompt
@@ -241,3 +241,42 @@ def test_of_a_time_and_a_number_of_trials_the_later_holds(search, tmp_path):
     assert load_definition(tmp_path / "timed.yaml", {"trials": 3}).settings.time is None
     with pytest.raises(InputError, match="use equal_time"):
         load_definition("methods", {"time": "5m"})
+
+
+def test_members_that_have_left_the_portfolio_can_still_be_confirmed_and_averaged(search, tmp_path):
+    first = [{"method": "kgcoop", "init": "an image showing"}, {"method": "anchoropt"}]
+    search(tmp_path, portfolio=first, trials=2)
+    result = search(tmp_path, portfolio=None, trials=2, members=2, **{"confirm.top": 2, "confirm.seeds": 2})
+    assert {run.state for run in result.confirmations} == {"complete"}
+    assert result.winner.role == "ensemble"
+
+
+def test_a_member_that_would_weigh_descriptions_is_refitted_without_any(search, cli, tmp_path):
+    search(tmp_path / "out", portfolio=[{"method": "frozen"}, {"method": "anchoropt"}], trials=2, members=2)
+    assert json.loads(cli("export", "out", "--refit", "--json").stdout)["members"] == 2
+
+
+def test_entries_that_differ_only_in_what_is_filled_in_each_run_once(search, tmp_path):
+    portfolio = [{"context_length": 16}, {"method": "coop"}, {"method": "coop"}, {"context_length": 8}]
+    for trials in (1, 2, 4):
+        result = search(tmp_path, portfolio=portfolio, trials=trials)
+    assert [(trial.params["context_length"], trial.params["lr"] == 0.002) for trial in result.trials] == [
+        (16, True),
+        (4, True),
+        (8, True),
+        (4, False),
+    ]
+
+
+@pytest.mark.parametrize("given", [{"method": "pre"}, {"head": "linear"}, {"lora_rank": 4}], ids=str)
+def test_best_means_the_same_when_it_is_stored_or_sent(given, tmp_path):
+    definition = load_definition("best", given)
+    (tmp_path / "sent.yaml").write_text(yaml.safe_dump(definition.as_document()))
+    for again in (load_definition(tmp_path / "sent.yaml", {}), Request(None, {}).resolved(Stored(definition, "", []))):
+        assert (again.space, again.portfolio) == (definition.space, definition.portfolio)
+
+
+def test_the_first_trial_runs_though_it_would_not_fit_the_time(search, clock, monkeypatch):
+    monkeypatch.setattr(VariantInputs, "seconds_in_tower", lambda *given, **more: 1000)
+    result = search(time="75s", portfolio=None, tuning="lora")
+    assert (len(result.trials), result.finished, result.winner.role) == (1, True, "trial")

@@ -227,7 +227,9 @@ def test_a_search_of_a_space_that_has_been_shipped_anew_is_found_in_its_default_
     then = load_definition(file, {"data": images} | rule)
     stored = {key: value for key, value in then.identity().items() if key in document["latest"] or key not in SETTINGS}
     document |= {"identity": stored, "spaces": None, "datasets": [images.name]}
-    document["latest"] |= {"enqueue": then.settings.enqueue} | {key: value for key, value in stored.items() if key in document["latest"]}
+    document["latest"] |= {"enqueue": then.settings.enqueue} | {
+        key: value for key, value in stored.items() if key in document["latest"]
+    }
     (folder := Path(f"runs/{space}-{images.name}-ViT-B-16-openai-123456")).mkdir(parents=True)
     (folder / "search.json").write_text(json.dumps(document))
     definition, out = resolve(space, {"data": images}, None)

@@ -157,14 +157,17 @@ class Registry:
 
     def fill(self, params: Params, tokenizer: Tokenizer, template: str | None, benchmark: str | None = None) -> Params:
         """Fill in the parameters whose defaults come from the backbone and from the data."""
-        filled = dict(params)
-        for name in (name for name, value in params.items() if value is None and name in self.parameters):
-            if isinstance(default := self.declared_default(name, params), ByBenchmark):
-                filled[name] = default.on(benchmark)
+        filled = self.on_benchmark(params, benchmark)
         for name, parameter in self.parameters.items():
             if parameter.fill and name in filled and filled[name] is None:
                 filled[name] = parameter.fill(filled, tokenizer, template)
         return filled
+
+    def on_benchmark(self, params: Params, benchmark: str | None) -> Params:
+        """Fill in only those that a preset has for each benchmark."""
+        unset = (name for name, value in params.items() if value is None and name in self.parameters)
+        defaults = {name: self.declared_default(name, params) for name in unset}
+        return params | {name: each.on(benchmark) for name, each in defaults.items() if isinstance(each, ByBenchmark)}
 
     def knows(self, params: Params) -> bool:
         """Tell whether a configuration can do without any part that is not here."""
