@@ -216,7 +216,7 @@ def test_rows_that_are_searches_get_one_budget_and_are_searched_only_once(study,
         "Together": {"method": "coop", "lr": RATES, "data": {"b": {"epochs": 4}}},
         "Each": {"method": "my_ra", "lr": RATES, "search": "each"},
     }
-    searched = {"rows": rows, "trials": 3, "concurrency": 1, "protocol": "paper"}
+    searched = {"rows": rows, "trials": 3, "concurrency": 1, "protocol": "paper", "select_on": "base_folds"}
     result = study(**searched)
     assert counts(result) == (0, 0, 0, 2 * 2 * 3 + 2 * 2 * 2)
     search = Search.open(tmp_path / "out")
