@@ -28,7 +28,7 @@ SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 # What the search last printed, and the most seconds from there to the signal.
 ENCODING, MLFLOW, RAY = ("Encoding images", 0.3), ("Opening MLflow", 3), ("Starting Ray", 8)
 TRIALS, CONFIRMING = (r"\] trial \d+ (complete|pruned)", 4), (r"(?s)Confirming the leaders.*complete", 0.3)
-ROLES = ("baselines", "trials", "confirmations")
+ROLES = ("baselines", "trials", "confirmations", "ensembles")
 # The space as shipped, with a range widened and a choice narrowed, and with one more parameter.
 EDITS = ({}, {"lr": "{low: 1e-4, high: 0.2, log: true}", "context_length": [4, 8]}, {"batch_size": [12, 32]})
 

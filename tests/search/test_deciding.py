@@ -112,12 +112,13 @@ def test_confirmation_can_be_added_later_and_resumes_where_it_was_interrupted(co
         search(Spy(interrupt), tmp_path, **CONFIRM)
     assert not Search.open(tmp_path).verdict.confirmed
     resumed = search(spy := Spy(), tmp_path, **CONFIRM)
-    assert spy.started == [label(each) for each in Search.open(tmp_path).runs if each.role == "confirmation"][4:]
+    reruns = [label(each) for each in Search.open(tmp_path).runs if each.role == "confirmation"]
+    assert spy.started == [*reruns[4:], "ensemble of 3 seeds"]
     assert resumed.verdict == confirmed.verdict
 
     more = search(spy := Spy(), tmp_path, **CONFIRM | {"confirm.seeds": 4})
-    assert [name.rpartition(", ")[2] for name in spy.started] == ["seed 4001"] * 3
-    assert (more.verdict.best.runs, len(children(more))) == (4, 2 + 4 + 12)
+    assert [name.rpartition(", ")[2] for name in spy.started] == [*["seed 4001"] * 3, "ensemble of 4 seeds"]
+    assert (more.verdict.best.runs, len(children(more))) == (4, 2 + 4 + 12 + 2)
 
 
 def test_on_base_folds_no_image_or_name_of_a_new_class_reaches_any_choice(without_onednn, search, ten, tmp_path):
