@@ -169,7 +169,7 @@ class Reconciler(_Changing):
         later = [name for name in space.as_document() if origins.get(key_of(name), (-1,))[0] > origins["portfolio"][0]]
         kept = []
         for typed in values["portfolio"]:
-            own = space.registry.configure(space.fixed | typed)
+            own = space.around(typed)
             for name in typed.keys() - own.keys() if not later and self._is_typed("portfolio") else ():
                 needs = space.registry.parameters[name].when.text
                 self._refuse(

@@ -448,6 +448,11 @@ class Settings:
         return bool(self.time or self.equal_time)
 
     @property
+    def averages_reruns(self) -> bool:
+        """Whether a confirmation ends with an ensemble. A classifier is one calibrated model."""
+        return self.average_seeds and not self.validation.makes_classifier
+
+    @property
     def runs_presets(self) -> bool:
         """Whether each method's preset is a baseline."""
         return not (self.is_grid or self.validation.makes_classifier)

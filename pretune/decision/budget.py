@@ -100,11 +100,10 @@ class Budget:
     def planned(self) -> int:
         """Return how many trials a sampler will have run in the end, with those of earlier versions of the space."""
         planned = sum(len(trials) for arm, trials in self._trials.items() if arm not in self.spaces)
+        if self._settings.time:  # which has one arm, and is also read without the plugins that could count its space
+            return planned + len(self._trials[None]) + self.left(None)
         for arm, space in self.spaces.items():
-            is_own = self._settings.equal_budget or self._settings.time
-            wanted = len(self._trials[arm]) + self.left(arm) if is_own else self.quota
-            if self._settings.time:  # whose plan is also read without the plugins that could count its space
-                return planned + wanted
+            wanted = len(self._trials[arm]) + self.left(arm) if self._settings.equal_budget else self.quota
             planned += min(wanted, space.count(wanted) + max(self._outside(arm), len(self._settings.portfolio or [])))
         return planned
 

@@ -178,9 +178,7 @@ def _ensembles(search: Search) -> Stage:
     """They are scored on the search's own draw, whichever their members had."""
     settings, draw = search.settings, search.settings.draws[0]
     runs = [_run("ensemble", ENSEMBLE | _backbone_of(members[0]), draw, *members) for members in search.to_average]
-    wanted = (settings.members > 1) + (
-        settings.confirm and settings.average_seeds and not settings.validation.makes_classifier
-    )
+    wanted = (settings.members > 1) + (settings.confirm and settings.averages_reruns)
     unfound = max(0, wanted - len(runs))
     return Stage("ensembles", runs, [draw], "ensemble", unfound, needs_workers=False, title="Averaging the best runs")
 

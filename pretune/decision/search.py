@@ -158,8 +158,7 @@ class Search:
     def to_average(self) -> list[list[Run]]:
         """The members of each ensemble that it wants, as things stand."""
         best_runs = [*filter(None, (fitted(run, self.runs) for run in self.members))]
-        averages_seeds = self.settings.average_seeds and not self.settings.validation.makes_classifier
-        reruns = self.confirmed[0].runs if averages_seeds and self.confirmed else []
+        reruns = self.confirmed[0].runs if self.settings.averages_reruns and self.confirmed else []
         return [members for members in (best_runs, reruns) if members[1:]]
 
     @cached_property

@@ -225,8 +225,9 @@ class SearchQueue:
 
     def _is_affordable(self, params: Params) -> bool:
         """Tuning the image tower may take a hundred times as long as another trial, and must fit the time left."""
-        is_first = all(run.state == "failed" for run in self._runs.values() if run.role == "trial")
-        if is_first or not (self._settings.time and tunes_images(params)):
+        if not (self._settings.time and tunes_images(params)):
+            return True
+        if all(run.state == "failed" for run in self._runs.values() if run.role == "trial"):  # so that one runs
             return True
         is_encoded = self._search.definition.variant_of(self._fill(params)) in self.encoded
         return self._elapsed + self._seconds_in_tower(params, is_encoded=is_encoded) <= self._settings.time
