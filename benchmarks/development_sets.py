@@ -1,8 +1,9 @@
 """Cut the twelve development sets small, each as folders `train` and `test` of class folders.
 
-python benchmarks/development_sets.py SOURCES OUT [--for-searches]
+python benchmarks/development_sets.py SOURCES OUT [--for-searches | --for-labelling]
 
-With --for-searches they are larger, so that draws of 16 shots differ, and have a folder `val` too.
+With --for-searches they are larger, so that draws of 16 shots differ, and have a folder `val` too. With
+--for-labelling, `train` is a pool of up to 100 images a class.
 SOURCES has a folder of each name in `SETS`. docs/measurements.md says where each comes from.
 """
 
@@ -17,6 +18,7 @@ Classes = dict[str, list[Path]]
 
 _TRAINED, _TESTED, _CLASSES = 16, 16, 10
 _FOR_SEARCHES = {"train": 24, "val": 8, "test": 24}
+_FOR_LABELLING = {"train": 100, "test": 24}
 _SIGNS = {
     1: "speed limit 30 sign",
     2: "speed limit 50 sign",
@@ -78,10 +80,10 @@ SETS: dict[str, Callable[[Path], Classes]] = {
 }
 
 
-def shared_out(files: list[Path]) -> Classes:
+def shared_out(files: list[Path], counts: dict[str, int]) -> Classes:
     """A class with too few images keeps the splits' proportions."""
-    share, splits, first = min(1, len(files) / sum(_FOR_SEARCHES.values())), {}, 0
-    for split, count in _FOR_SEARCHES.items():
+    share, splits, first = min(1, len(files) / sum(counts.values())), {}, 0
+    for split, count in counts.items():
         splits[split] = files[first : first + round(share * count)]
         first += len(splits[split])
     return splits
@@ -91,7 +93,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--for-searches", action="store_true")
+    parser.add_argument("--for-searches", dest="counts", action="store_const", const=_FOR_SEARCHES)
+    parser.add_argument("--for-labelling", dest="counts", action="store_const", const=_FOR_LABELLING)
     arguments = parser.parse_args()
     for name, read in SETS.items():
         # The grocery set's photos come in bursts, so its own test split is used.
@@ -100,8 +103,8 @@ def main() -> None:
             files = generator.sample(files, len(files))
             tested = generator.sample(later[label], _TESTED) if later else files[_TRAINED:][:_TESTED]
             splits = {"train": files[:_TRAINED], "test": tested}
-            if arguments.for_searches:
-                splits = shared_out(files) | ({"test": tested} if later else {})
+            if arguments.counts:
+                splits = shared_out(files, arguments.counts) | ({"test": tested} if later else {})
             for split, chosen in splits.items():
                 (folder := arguments.out / name / split / label).mkdir(parents=True)
                 for file in chosen:

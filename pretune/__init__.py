@@ -3,7 +3,7 @@
 The names below are the public interface. Every module is private.
 """
 
-from pretune.api import load_prompt, load_search, run_search, run_training
+from pretune.api import images_to_label, load_prompt, load_search, run_search, run_training
 from pretune.errors import InputError
 from pretune.features.needs import Needs
 from pretune.parts.core.parameter import Parameter
@@ -16,6 +16,7 @@ __all__ = [
     "Needs",
     "Parameter",
     "Part",
+    "images_to_label",
     "load_prompt",
     "load_search",
     "register_encoder",

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from pretune.config.definition import Definition
 from pretune.config.request import load_definition
+from pretune.errors import InputError
+from pretune.labelling.suggestion import SCREEN, Suggestion, checked_count, labelling_definition
 from pretune.observer import Observer
 from pretune.parts.core.part import Part
 from pretune.process import share_cores
@@ -80,6 +82,28 @@ def load_search(folder: str | Path) -> "LoadedSearch":
     from pretune.report.loaded import LoadedSearch
 
     return LoadedSearch(folder)
+
+
+def images_to_label(
+    folder: str | Path,
+    classes: Sequence[str] | None = None,
+    *,
+    count: int = SCREEN,
+    labels: str | Path | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> list[Suggestion]:
+    """List the images that are most worth labelling next, as `pretune label --next` does.
+
+    `labels` is the CSV file of the labels so far, which by default is `FOLDER-labels.csv`. `overrides` takes the keys
+    of that command's `--set`.
+    """
+    if isinstance(classes, str):
+        raise InputError(f"classes is the one text '{classes}'. Give a list of names.")
+    definition, wanted = labelling_definition(overrides or {}), checked_count(count)
+    share_cores()
+    from pretune.labelling.opening import open_session
+
+    return open_session(folder, classes, labels, definition, Observer()).suggestions(wanted, Observer())
 
 
 def _warn_of(definition: Definition) -> None:

@@ -113,19 +113,19 @@ def tokens_without_gradients(width: int, compute: Compute) -> int | None:
     return int(_FREE_SHARE * free) // (_BYTES_A_CHANNEL * width)
 
 
-def compute_on(device: str | None, note: Callable[[str], None]) -> Compute:
+def compute_on(device: str | None, note: Callable[[str], None], precisions: Precisions = DEVICES_OWN) -> Compute:
     """Return what this process computes on, given what the user asked for."""
     try:
         device = str(DEVICE.parse(device or "auto"))
     except InputError as error:
         raise InputError(f"device: {error}") from None
     if device == "cpu":
-        return CPU
+        return best_compute(precisions, gpu=False)
     try:
         fault = gpu_fault()
     except RuntimeError as error:
         raise OSError(f"The GPU has no free memory ({cause_of(error)}). Free some, or use --device cpu.") from error
-    return best_compute(gpu=uses_gpu(device, fault, note, is_expected=has_a_card()))
+    return best_compute(precisions, uses_gpu(device, fault, note, is_expected=has_a_card()))
 
 
 def best_compute(precisions: Precisions = DEVICES_OWN, gpu: bool = True) -> Compute:

@@ -14,6 +14,7 @@ import typer
 from pretune import __version__
 from pretune.cli.jobs import stop, submit
 from pretune.cli.keys import help_text
+from pretune.cli.labelling import label
 from pretune.cli.looking import compare, report, status, ui
 from pretune.cli.machine import cache, data, fetch, selftest
 from pretune.cli.prompts import evaluate, explain, export, import_checkpoint, predict
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 for configured in (search, train, check):
     app.command(epilog=help_text())(configured)
+app.command()(label)
 for verb in (status, compare, data, predict, evaluate, explain, report, export, ui, reproduce, cache, selftest):
     app.command()(verb)
 for cluster_verb in (submit, stop, fetch):

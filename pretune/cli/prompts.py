@@ -14,6 +14,8 @@ from pretune.cli.flags import quoted
 from pretune.errors import InputError, some
 from pretune.importing.request import KEYS, METHODS, read_request
 from pretune.inference.predictions import EVALUATION_KEYS, evaluation_definition
+from pretune.inference.sorting import DOUBTFUL, UNKNOWN, USUAL_CONFIDENCE, Sorter
+from pretune.paths import user_path
 from pretune.report.cells import all_class_text, score_text
 from pretune.results import PROMPT_FILE
 from pretune.store.run import settings_text
@@ -44,6 +46,25 @@ def predict(
             "all.",
         ),
     ] = None,
+    sort_into: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help=f"Copy each image into DIR/CLASS. Unknown images go into DIR/{UNKNOWN}, and doubtful ones into "
+            f"DIR/{DOUBTFUL}/CLASS. No file is overwritten, and an image that DIR already has is left alone. "
+            "By default nothing is written.",
+        ),
+    ] = None,
+    link: Annotated[
+        bool, Option("--link", help="With --sort-into, make symbolic links. By default the images are copied.")
+    ] = False,
+    min_confidence: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help=f"With --sort-into, an image is doubtful below this confidence. By default it is {USUAL_CONFIDENCE}.",
+        ),
+    ] = None,
     false_alarms: flags.FalseAlarmsFlag = None,
     descriptions: flags.DescriptionsFlag = None,
     backbone: flags.MovedBackboneFlag = None,
@@ -69,18 +90,21 @@ def predict(
     \b
     Examples:
       pretune predict runs/my_search new_photos --csv
+      pretune predict my_classifier photos --sort-into sorted
       pretune predict runs/my_search one.jpg two.jpg --classes 'cat,dog,"seal, harbour"'
     """
     forms = [flag for flag, given in (("--csv", as_csv), ("--json", as_json), ("--jsonl", as_lines)) if given]
     if forms[1:]:
         raise InputError(f"{forms[0]} and {forms[1]} are two forms of the same result. Give one of them.")
+    if not sort_into and (link or min_confidence is not None):
+        raise InputError("--link and --min-confidence say how to sort. Add --sort-into DIR, or leave them out.")
     from pretune.backbone.compute import compute_on
     from pretune.cli.display import display, plain_console
     from pretune.inference.classifier import Classifier, candidate_names
     from pretune.inference.inputs import UnlabelledImages
     from pretune.inference.locating import load_saved
     from pretune.inference.predictions import PredictOptions, false_alarm_rate
-    from pretune.report.terminal import prediction_table, write_csv, write_json, write_json_lines
+    from pretune.report.terminal import prediction_table, sorting_summary, write_csv, write_json, write_json_lines
 
     notes: list[str] = []
     saved, registry = load_saved(prompt, notes.append), flags.registry_with(plugins)
@@ -88,6 +112,8 @@ def predict(
     options = PredictOptions(
         candidate_names(saved, flags.class_list(classes)), top, false_alarm_rate(false_alarms, saved)
     )
+    least = USUAL_CONFIDENCE if min_confidence is None else min_confidence
+    sorter = Sorter(user_path(sort_into), options.names, least, links=link) if sort_into else None
     with display(notes, redraws=not (forms and sys.stdout.isatty())) as observer:
         compute = compute_on(device, observer.note)
         found = UnlabelledImages(images, observer, skip_broken=skip_broken)
@@ -95,12 +121,15 @@ def predict(
         if untrained := [name for name in options.names if classifier.trained_on(name) is False]:
             observer.note(f"The prompt was never trained on {some(untrained, 10)}.")
         rows = classifier.predict_files(found.batches(classifier.files_at_once), options)
+        rows = sorter.passing(rows) if sorter else rows
         if as_csv:
             write_csv(rows, options, sys.stdout, is_calibrated=bool(saved.calibration))
         elif forms:
             (write_json if as_json else write_json_lines)(rows, sys.stdout)
         shown = [] if forms else [*prediction_table(rows, min(top or 2, len(options.names)), untrained)]
-    if shown:
+    if sorter:
+        plain_console(sys.stderr if forms else sys.stdout).print(*sorting_summary(sorter, str(sort_into)), sep="")
+    elif shown:
         plain_console(sys.stdout).print(*shown, sep="")
 
 

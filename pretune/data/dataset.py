@@ -14,6 +14,9 @@ NO_COLUMN = "none"
 PLAIN_TEMPLATE = "a photo of a {}."
 SPLITS = ("train", "val", "test")
 
+CHOSEN, RANDOM, GIVEN = PICKS = ("chosen", "random", "given")
+"""How an image came into a table of `pretune label`: by the model's choice, by chance, or with labelled data."""
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -149,3 +152,5 @@ class Dataset:
     """Whether `train` holds the validation images too, for cross-validation."""
     unlabelled: int = 0
     """How many images were left out for want of a label."""
+    picked: Mapping[str, str] = field(default_factory=dict)
+    """One of `PICKS` for each image in a table of `pretune label`, by name, whether it has a label or not."""

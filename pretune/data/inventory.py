@@ -28,6 +28,8 @@ class Inventory:
     """What the column `columns.group` says of each image, by path."""
     unlabelled: frozenset[str] = frozenset()
     """The paths of the images that are left out for want of a label."""
+    picked: Mapping[str, str] = field(default_factory=dict)
+    """As in `Dataset`."""
 
     @property
     def classes(self) -> list[str]:
@@ -53,7 +55,9 @@ class Inventory:
             split: {name: [*map(moved, paths)] for name, paths in part.items()} for split, part in self.images.items()
         }
         groups = {moved(path): group for path, group in self.groups.items()}
-        return replace(self, root=root, images=images, groups=groups, unlabelled=frozenset(map(moved, self.unlabelled)))
+        picked = {moved(path): how for path, how in self.picked.items()}
+        unlabelled = frozenset(map(moved, self.unlabelled))
+        return replace(self, root=root, images=images, groups=groups, unlabelled=unlabelled, picked=picked)
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """Return it with each class under its new name. Classes that get the same name become one."""
@@ -89,5 +93,5 @@ class Inventory:
             for split in SPLITS
         )
         given = Dataset(classes, train, val, test, warnings=self.warnings, notes=self.notes, words=self.words)
-        given = replace(given, unlabelled=len(self.unlabelled))
+        given = replace(given, unlabelled=len(self.unlabelled), picked=self.picked)
         return with_cut(given, [split for split in SPLITS[1:] if not self.images.get(split)])

@@ -24,6 +24,16 @@ _KIN = {r"None": r"[A-Z][a-z].*", r"[Nn]a": r"[A-Za-z][a-z]", r"[^\w\s]": r"[^\w
 _DOUBTFUL = re.compile(
     r"(?i)none|nil|unknown|missing|n\.?a|un(set|determined)|no.?data|not.?(set|available|applicable)|-(1|99+)(\.0)?|--+"
 )
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+
+
+def from_spreadsheet_text(cell: str) -> str:
+    return cell.removeprefix("'") if cell[1:].startswith(FORMULA_STARTS) else cell
 
 
 def is_no_value(cell: str) -> bool:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pretune.config.space import Space
+from pretune.data.labels import spreadsheet_text
 from pretune.decision.groups import Figures, GroupSummary, Spread
 from pretune.decision.verdict import Verdict
 from pretune.report.cells import SCORE_HEADINGS, percent
@@ -70,11 +71,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def spreadsheet_text(text: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 @dataclass(frozen=True)

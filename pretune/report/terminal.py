@@ -9,17 +9,20 @@ import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from pretune.data.dataset import SPLITS
+from pretune.data.labels import spreadsheet_text
 from pretune.data.selection import DataCheck
 from pretune.inference.predictions import Prediction, PredictOptions
+from pretune.inference.sorting import DOUBTFUL, UNKNOWN, Sorter
 from pretune.kinds import spell
 from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES, UNTRAINED, marked, percent
-from pretune.report.sheets import printable, spreadsheet_text, table
+from pretune.report.sheets import printable, table
 
 if TYPE_CHECKING:
     from pretune.comparing.driver import HeadToHead, Side
@@ -112,6 +115,15 @@ def prediction_table(rows: Rows, top: int, untrained: list[str]) -> Iterator[Ren
         notes.append("An unknown image is like none of the classes. Its label is only the nearest of them.")
     if notes:
         yield Text("\n" + "\n".join(notes))
+
+
+def sorting_summary(sorter: Sorter, folder: str) -> Iterator[RenderableType]:
+    counts = sorted(sorter.placed.items(), key=lambda item: (item[0] in (DOUBTFUL, UNKNOWN), item[0]))
+    if counts:
+        yield table(["Folder", ">Images"], ([str(Path(folder, place)), f"{count:,}"] for place, count in counts))
+    if sorter.already_there:
+        left = f"Images that {folder} already had, and that stay where they are: {sorter.already_there:,}."
+        yield _lines([f"{left} To sort them anew, give another folder."])
 
 
 def write_csv(rows: Rows, options: PredictOptions, file: TextIO, *, is_calibrated: bool) -> None:

@@ -3,9 +3,7 @@
 Only whoever holds the folder's lock writes to its store.
 """
 
-import logging
 import os
-import socket
 import time
 import warnings
 from collections.abc import Callable
@@ -41,7 +39,6 @@ OPENING_SECONDS = 60.0
 """How long a driver may take from saving its manifest to opening MLflow."""
 _POLL_SECONDS = 0.5
 
-_HOST = "127.0.0.1"
 _USUAL_PORT = 5000
 
 
@@ -102,17 +99,10 @@ def _holds_search(path: Path) -> bool:
 
 def run_server(uri: str, port: int | None, ready: Callable[[str], None]) -> None:
     """Call `ready` with its secret link, and serve until interrupted."""
-    from werkzeug.serving import make_server
+    from pretune.loopback import listen, serve_behind_login
 
-    from pretune.tracking.login import QUERY_KEY, Login
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
-    with _listen(port) as listener:
-        login = Login(_mlflow_app(uri))
-        server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
-        ready(f"http://{_HOST}:{server.port}/?{QUERY_KEY}={login.secret}")
-        server.serve_forever()
-    raise KeyboardInterrupt  # which alone ends the server, and which it swallows
+    with listen(port, _USUAL_PORT) as listener:
+        serve_behind_login(_mlflow_app(uri), listener, ready)
 
 
 def _mlflow_app(uri: str) -> "Flask":
@@ -125,15 +115,6 @@ def _mlflow_app(uri: str) -> "Flask":
         security.init_security_middleware(app)
     handlers.initialize_backend_stores(uri, uri, "mlruns")
     return app
-
-
-def _listen(wanted: int | None) -> socket.socket:
-    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
-        try:
-            return socket.create_server((_HOST, port))
-        except OSError:
-            continue
-    raise InputError(f"Port {wanted} is taken or not allowed. Give another --port, or leave it out.")
 
 
 def serve(

@@ -352,7 +352,7 @@ def test_the_link_leaves_a_cookie_that_no_script_reads_and_without_which_the_pag
 
     page.driver.delete_all_cookies()
     page.driver.refresh()
-    assert "Open the whole link that pretune ui printed" in page.driver.find_element(By.TAG_NAME, "body").text
+    assert "Open the whole link that pretune printed" in page.driver.find_element(By.TAG_NAME, "body").text
 
 
 def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accuracy(page, server, theirs):

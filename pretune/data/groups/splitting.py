@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter
 
 from pretune.cache import Cache, open_cache
-from pretune.data.dataset import SPLITS, Dataset, Example, Grouping, NearCopies, Placement
+from pretune.data.dataset import CHOSEN, RANDOM, SPLITS, Dataset, Example, Grouping, NearCopies, Placement
 from pretune.data.decoding import Decoded, open_image
 from pretune.data.draw import take_share, with_cut
 from pretune.data.files import is_video
-from pretune.data.inspection import DECODING_THREADS, decode_video, usual_range
+from pretune.data.inspection import DECODING_THREADS, Picture, decode_video, usual_range
 from pretune.data.pixel_range import PixelRules
 from pretune.errors import InputError, some
 from pretune.process import memory_limit
@@ -137,6 +137,25 @@ def _sketch_of(example: Example, memory: int) -> "Sketch | None":
     except Exception:  # decoders raise nearly every type on a damaged file
         return None
     return replace(sketch, colours=0 * sketch.colours)
+
+
+def groups_without_labels(pictures: Sequence[Picture], steps: Steps, *, near_copies: bool) -> list[int]:
+    """Number the groups of some sound images, whose classes are unknown. They are compared as if they were of one."""
+    examples = [replace(each.example, name=each.example.location, label=0) for each in pictures]
+    order = sorted(range(len(pictures)), key=lambda at: _in_order(examples[at]))
+    found = None
+    if near_copies:
+        originals = [replace(pictures[at].example, label=0) for at in order]
+        found = near_copies_among(originals, [pictures[at].digest for at in order], None, steps)
+    sets = [[order[at] for at in places] for places in found.sets] + _of_one_source(examples) if found else []
+    equal = defaultdict[object, list[int]](list)
+    for at, picture in enumerate(pictures):
+        for mark in filter(None, [(picture.pixels, picture.extent), picture.example.group]):
+            equal[mark].append(at)
+    from pretune.data.groups.near_copies import linked_sets
+
+    pairs = [(places[0], at) for places in (*sets, *equal.values()) for at in places[1:]]
+    return [*map(int, linked_sets(len(pictures), pairs))]
 
 
 def split_by_groups(
@@ -329,7 +348,7 @@ def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement, gi
         tested = [group for group in groups if any(example.name in given for example in group)]
     elif dataset.grouping.stratify:
         groups.sort(key=lambda group: _mark(digest(group)))
-        tested = _stratified_fifth(groups, _earlier_side(digests, earlier))
+        tested = _stratified_fifth(groups, _earlier_side(digests, earlier), dataset.picked)
     else:
         tested = [group for group in groups if digest(group) and int(digest(group), 16) % _TESTED_ONE_IN == 0]
     names = {example.name for group in tested for example in group}
@@ -348,13 +367,20 @@ def _earlier_side(digests: _Digests, earlier: Placement) -> Callable[[Example], 
     return lambda example: sides.get(_mark(digests[example.name])) or sides.get(_mark(_stem(example)))
 
 
-def _stratified_fifth(groups: list[list[Example]], side_of: Callable[[Example], str | None]) -> list[list[Example]]:
-    """Each class keeps two groups, so that one can be trained on while a fold holds out the other."""
+def _stratified_fifth(
+    groups: list[list[Example]], side_of: Callable[[Example], str | None], picked: Mapping[str, str]
+) -> list[list[Example]]:
+    """Each class keeps two groups, so that one can be trained on while a fold holds out the other.
+
+    Images that a model chose for labelling are no fair sample, so they are never tested, and the random ones all are.
+    """
     sizes = Counter(example.label for group in groups for example in group)
     wanted = {label: max(1, round(size / _TESTED_ONE_IN)) for label, size in sizes.items()}
     sides = [{*map(side_of, group)} for group in groups]
-    barred = {at for at, known in enumerate(sides) if "train" in known}
+    picks = [{picked.get(example.name) for example in group} for group in groups]
+    barred = {at for at, known in enumerate(sides) if "train" in known or picks[at] == {CHOSEN}}
     first = [at for at, known in enumerate(sides) if "test" in known]
+    first += [at for at, own in enumerate(picks) if RANDOM in own]
     return [
         groups[at] for at in take_share(groups, wanted, keeping=dict.fromkeys(sizes, 2), first=first, barred=barred)
     ]

@@ -218,6 +218,7 @@ def _joined(root: Path, used: dict[Path, Inventory]) -> Inventory:
         words={label: word for inventory in used.values() for label, word in inventory.words.items()},
         is_guess=all(inventory.is_guess for inventory in used.values()),
         groups=_groups(used),
+        picked={image: how for each in used.values() for image, how in each.picked.items()},
         unlabelled=frozenset(image for each in used.values() for image in each.unlabelled if image not in said),
     )
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
-from pretune.data.dataset import NO_COLUMN, Reading
+from pretune.data.dataset import NO_COLUMN, PICKS, Reading
 from pretune.data.files import ENDINGS, is_image, lies_in, written_path
 from pretune.data.inventory import Inventory
-from pretune.data.labels import is_no_value, left_out_warning, whole
+from pretune.data.labels import from_spreadsheet_text, is_no_value, left_out_warning, whole
 from pretune.data.masks import without_masks
 from pretune.data.splits import SPLIT_NAMES, split_in
 from pretune.data.tables.columns import YES, Columns, Wanted, locate_rows
@@ -20,6 +20,7 @@ from pretune.data.tables.grid import SHAPE, Grid, is_record, read_grid, with_nes
 from pretune.data.tables.labels import ONE_LABEL, named_column, take_labels
 from pretune.errors import InputError, bullets, some
 
+PICKED = "picked"
 SPLIT_CELLS = SPLIT_NAMES | {"dev": "val", "validate": "val"}
 _UNASSIGNED = re.compile(r"(?i)un(assigned|specified|set|split)|not.?(assigned|set)|automatic|default")
 _NUMBERED = re.compile(r"(fold|split|set|part)?[\W_]?\d+(\.0+)?")
@@ -194,6 +195,12 @@ def take_groups(columns: Columns) -> list[str]:
     return [groups[cell] for cell in cells]
 
 
+def take_picks(columns: Columns) -> list[str]:
+    """Return no cells unless `pretune label` has written the table."""
+    at = picks_column(columns.grid)
+    return [] if at is None else [cell.lower() for cell in columns.take(at)]
+
+
 def group_notes(columns: Columns) -> list[str]:
     """Point out a column that nothing has taken, if it plainly names groups."""
     grid = columns.grid
@@ -211,6 +218,7 @@ def group_notes(columns: Columns) -> list[str]:
 def read_table(file: Path, reading: Reading, own_split: str | None = None) -> Inventory:
     """The rows of a table without splits all belong to its `own_split`, or else to the splits' folders."""
     columns = _columns_of(file, reading)
+    picks = take_picks(columns)
     groups = take_groups(columns)
     paths = columns.take_paths()
     named = named_column(columns)
@@ -242,6 +250,8 @@ def read_table(file: Path, reading: Reading, own_split: str | None = None) -> In
     inventory = replace(inventory, words=labels.words, warnings=columns.warnings, notes=notes, is_guess=is_guess)
     if unlabelled:
         inventory = _with_unlabelled(inventory, columns.grid, unlabelled, labels.missing)
+    if picks:
+        inventory = _with_picks(inventory, columns.grid, dict(sorted((rows | unlabelled).items())), picks)
     return without_masks(inventory, reading)
 
 
@@ -263,12 +273,28 @@ def require_classes(inventory: Inventory, file: Path) -> Inventory:
     return inventory
 
 
-def _columns_of(file: Path, reading: Reading) -> Columns:
+def picks_column(grid: Grid) -> int | None:
+    """Another table may have a column of that heading, for the day on which its fruit was picked."""
+    for at, heading in enumerate(grid.header):
+        if key_of(heading) == PICKED and {""} < {"", *map(str.lower, grid.column(at))} <= {"", *PICKS}:
+            return at
+    return None
+
+
+def checked_grid(file: Path) -> Grid:
+    """Refuse rows of the wrong shape, and undo what `pretune label` does to keep its cells from being formulas."""
     grid = read_grid(file)
-    if not grid.rows:
-        raise InputError(f"{file} has no rows. {SHAPE}")
     if grid.unit == "line":
         _refuse(grid, _shape_problems(grid))
+    if picks_column(grid) is None:
+        return grid
+    return replace(grid, rows=[(line, [*map(from_spreadsheet_text, cells)]) for line, cells in grid.rows])
+
+
+def _columns_of(file: Path, reading: Reading) -> Columns:
+    grid = checked_grid(file)
+    if not grid.rows:
+        raise InputError(f"{file} has no rows. {SHAPE}")
     return Columns(with_nested_columns(grid), reading)
 
 
@@ -336,6 +362,12 @@ def _with_unlabelled(inventory: Inventory, grid: Grid, rows: dict[int, Wanted], 
     unlabelled = found.seen_from(inventory.root).unlabelled - {image for image, _, _ in inventory.rows()}
     where = f"The rows of {grid.file} without a label ({len(rows):,}, from {grid.place(min(rows))})"
     return replace(inventory, unlabelled=unlabelled).warned(left_out_warning(where, missing))
+
+
+def _with_picks(inventory: Inventory, grid: Grid, rows: dict[int, Wanted], picks: list[str]) -> Inventory:
+    root, places = locate_rows(grid, rows)
+    picked = {files[0]: picks[at] for at, files in zip(rows, places, strict=True) if picks[at]}
+    return replace(inventory, picked=Inventory(root, {}, picked=picked).seen_from(inventory.root).picked)
 
 
 def _refuse(grid: Grid, problems: _Problems) -> None:

@@ -1,7 +1,7 @@
 """What a part's hooks receive and return."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -191,6 +191,31 @@ class Replacements:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """Some images' frozen unit features, without labels."""
+
+    features: Tensor
+    """[images, feature width]"""
+    further: dict[str, Tensor]
+    """As in `Batch`."""
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(self.features[rows], {key: features[rows] for key, features in self.further.items()})
+
+    def joined(self) -> Tensor:
+        """Return all the encoders' features side by side."""
+        return torch.cat([self.features, *self.further.values()], dim=1)
+
+    @classmethod
+    def of_all(cls, pools: Sequence[Self]) -> Self:
+        further = {key: torch.cat([each.further[key] for each in pools]) for key in pools[0].further}
+        return cls(torch.cat([each.features for each in pools]), further)
+
+
+@dataclass(frozen=True)
 class Shots:
     """All that was trained on, as the image side now sees it."""
 
@@ -205,6 +230,16 @@ class Shots:
     """Their unit features as the text side now has them, for a part that `follows_text`."""
     further: dict[str, Tensor] = field(default_factory=dict)
     """By key, the further encoders' unit features if the part needs them: [views, shots, width]."""
+    plain: Pool | None = None
+    """For a part that needs `unlabelled` images: the shots as the frozen encoders see their first view."""
+    unlabelled: Pool | None = None
+    """Those images."""
+
+    @classmethod
+    def frozen(cls, images: Pool, labels: Tensor, text: Tensor, scale: float) -> Self:
+        """Return images as the frozen model sees them, beside the classes' unit features."""
+        further = {key: features[None] for key, features in images.further.items()}
+        return cls(images.features[None], labels, labels.bincount(minlength=len(text)), scale, {}, text, further)
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """Return features and labels with each view of each shot as a row of its own."""
@@ -229,6 +264,12 @@ class Scored:
     """As in `Batch`."""
     text: Tensor | None = None
     """The classes' unit features, unless each image has its own."""
+
+    @classmethod
+    def frozen(cls, images: Pool, text: Tensor, scale: float) -> Self:
+        """Return the frozen model's logits for the unit features of all the trained classes."""
+        logits, trained = scale * images.features @ text.T, torch.arange(len(text), device=text.device)
+        return cls(logits, images.features, scale, trained, {}, images.features, further=images.further)
 
     def cut(self, images: Tensor, classes: slice) -> Self:
         return type(self)(

@@ -1,14 +1,11 @@
 """The only sections that need more than the folder: thumbnails from the data, and nearest words from the backbone."""
 
-import io
 from pathlib import Path
 
 from pretune.data.dataset import SPLITS, Example, Reading
-from pretune.data.decoding import decode
-from pretune.data.files import is_video
-from pretune.data.inspection import decode_video
 from pretune.data.pixel_range import PixelRules
 from pretune.data.sources import is_path, load_dataset
+from pretune.data.thumbnails import thumbnail
 from pretune.decision.search import Search
 from pretune.errors import InputError, cause_of
 from pretune.observer import Observer
@@ -18,8 +15,6 @@ from pretune.report.sheets import Cell, Number, Sheet
 from pretune.store.run import label
 
 _SIDE = 160
-# JPEG would smear an image as small as a digit.
-_TINY = 32
 
 _TITLE = "Nearest words"
 _WORDS = 5
@@ -35,18 +30,8 @@ def examples_in(source: str, reading: Reading, observer: Observer) -> dict[str, 
 
 
 def tile_of(example: Example, pixels: PixelRules, truth: str, mistake: str) -> Tile | None:
-    try:
-        content = example.read()
-        image = decode_video(content, 1)[0] if is_video(example.name) else decode(content, pixels)
-    except InputError:
-        raise
-    except Exception:  # decoders raise nearly every type on a damaged file
-        return None
-    image.thumbnail((_SIDE, _SIDE))
-    image.info.clear()  # a photo's comment and colour profile would go into the page
-    tiny = max(image.size) <= _TINY
-    image.save(file := io.BytesIO(), "PNG" if tiny else "JPEG", quality=82)
-    return Tile(file.getvalue(), "png" if tiny else "jpeg", example.name, truth, mistake)
+    found = thumbnail(example, pixels, _SIDE)
+    return Tile(*found, example.name, truth, mistake) if found else None
 
 
 def left_out(name: str, error: Exception, observer: Observer) -> Paragraph:

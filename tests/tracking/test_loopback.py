@@ -4,7 +4,7 @@ import pytest
 from werkzeug import Response
 from werkzeug.test import Client
 
-from pretune.tracking.login import Login
+from pretune.loopback import Login
 
 HERE = "http://127.0.0.1:5000"
 

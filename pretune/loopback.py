@@ -1,22 +1,28 @@
-"""A gate before the whole of a web application. Loopback is open to every user of the machine, but the secret is not.
+"""A web application on loopback, behind a gate. Loopback is open to every user of the machine, but the secret is not.
 
-The link that `pretune ui` prints has the secret in its query, and opening it leaves a cookie for the page's own
+The link that pretune prints has the secret in its query, and opening it leaves a cookie for the page's own
 requests. A script sends it as a bearer token.
 """
 
+import logging
 import re
 import secrets
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from werkzeug import Request, Response
 from werkzeug.http import dump_cookie
+from werkzeug.serving import make_server
 from werkzeug.utils import redirect
 
+from pretune.errors import InputError
+
+_HOST = "127.0.0.1"
 QUERY_KEY = "token"
 _REFUSAL = (
-    "This request lacks the secret. Open the whole link that pretune ui printed, which is new at each start. "
+    "This request lacks the secret. Open the whole link that pretune printed, which is new at each start. "
     "A script sends that link's token as 'Authorization: Bearer TOKEN'.\n"
 )
 
@@ -59,3 +65,22 @@ def _cookie_name(request: Request) -> str:
 def _is_from_our_page(request: Request) -> bool:
     """A page on another port would get the cookie added to its requests, and MLflow trusts every port of loopback."""
     return request.origin is None or request.origin.partition("://")[2] == request.host
+
+
+def listen(wanted: int | None, usual: int) -> socket.socket:
+    for port in (usual, 0) if wanted is None else (wanted,):
+        try:
+            return socket.create_server((_HOST, port))
+        except OSError:
+            continue
+    raise InputError(f"Port {wanted} is taken or not allowed. Give another --port, or leave it out.")
+
+
+def serve_behind_login(app: WSGIApplication, listener: socket.socket, ready: Callable[[str], None]) -> None:
+    """Call `ready` with the secret link, and serve until interrupted."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
+    login = Login(app)
+    server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
+    ready(f"http://{_HOST}:{server.port}/?{QUERY_KEY}={login.secret}")
+    server.serve_forever()
+    raise KeyboardInterrupt  # which alone ends the server, and which it swallows

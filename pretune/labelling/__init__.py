@@ -1,0 +1,1 @@
+"""Labelling an unsorted folder: which images to ask about, the table of the answers, and the page that asks."""
