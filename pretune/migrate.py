@@ -86,6 +86,7 @@ _PARAMETERS: list[tuple[Callable[[Document], bool], Document]] = [
     (lambda params: "warm_up_rate" in params, {"keep_short_batch": False}),
     (lambda params: params.get("tuning") == "norms", {"outer_norms": True}),
     (lambda params: bool(params.get("gda_unseen")), {"gda_unseen_strength": "same"}),
+    (lambda params: params["method"] != "zeroshot", {"self_training": False}),
 ]
 
 

@@ -72,6 +72,8 @@ class Provenance:
     """By a model's name, the commit of the hub that its weights came from."""
     taken_from: list[str] = field(default_factory=list)
     """If the result was taken from equal runs and not trained again: their searches' names and ids, and those runs."""
+    unlabelled_images: int = 0
+    """The number of unlabelled images that it could learn from. A run's `unlabelled_weight` says how far it did."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:
@@ -80,12 +82,15 @@ class Provenance:
             parts[0],
             published_split=all(part.published_split for part in parts),
             skipped_images=sum(part.skipped_images for part in parts),
+            unlabelled_images=max(part.unlabelled_images for part in parts),
             taken_from=[*dict.fromkeys(origin for part in parts for origin in part.taken_from)],
         )
 
     def remarks(self) -> list[str]:
         marks = {"split": self.published_split, "backbone": self.published_backbone}
         remarks = [f"Broken images left out: {self.skipped_images}."] if self.skipped_images else []
+        if self.unlabelled_images:
+            remarks.append(f"Runs could also learn from {self.unlabelled_images:,} unlabelled images.")
         if other := [name for name, published in marks.items() if not published]:
             remarks.append(f"Not the published {' or '.join(other)}, so these figures do not compare with the papers'.")
         if self.departures:

@@ -9,7 +9,7 @@ from pretune.parts.core.registry import BUILT_IN
 _ENABLING = [{}, {"layers": 2}, {"ensemble": False}, {"gda_unseen": True}, {"method": "zeroshot"}]
 # What else a part needs before it can act on a tiny model.
 _SETTING = {"tcp": {"tcp_layer": 2}, "description_weight": {"regularizer": "anchor"}}
-_SETTING |= {"schedule": {"batch_size": 2}}
+_SETTING |= {"schedule": {"batch_size": 2}, "self_training": {"unlabelled_weight": 0.5}}
 _SETTING |= {
     "mmrl": {"tuning_from": 2},
     "mmrlpp": {"tuning_from": 2},

@@ -229,6 +229,7 @@ def deep_siglip(tmp_path_factory):
 def make_task(images, look):
     def make(backbone, folder=images, needs=None, *, augment="light", views=2, resize="backbone", progress=None):
         selection = look(folder).accepted(Observer().note)
+        selection = replace(selection, unlabelled=selection.val)
         reader = Reader(backbone.encoder, CPU, resize, 4, selection.dataset.benchmark)
         progress = progress or (lambda done, total: None)
         return build_task(

@@ -59,6 +59,14 @@ DataListFlag = Annotated[
         "--data", metavar="D", help=f"{DATA_HELP} Repeat it for several data sets. {_FROM_FILE} {DEFAULTS['data']}."
     ),
 ]
+UnlabelledFlag = Annotated[
+    str | None,
+    Option(
+        "--unlabelled",
+        metavar="FOLDER",
+        help=f"Images without labels, which are learned from where validation shows a gain. {_FROM_FILE} none.",
+    ),
+]
 BackboneFlag = Annotated[
     str | None,
     Option("--backbone", metavar="B", help=f"The frozen model: {BACKBONE_NAME}. {_FROM_FILE} {DEFAULT_BACKBONE}."),

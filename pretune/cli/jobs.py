@@ -30,6 +30,7 @@ def submit(
     address: _Address,
     space: Annotated[str, Option("--space", metavar="FILE", help=flags.SPACE_HELP)],
     data: flags.DataListFlag = None,
+    unlabelled: flags.UnlabelledFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
     time: flags.TimeFlag = None,
@@ -64,7 +65,9 @@ def submit(
     Example:
       pretune submit --address http://127.0.0.1:8265 --space encoders --data /data/photos --detach
     """
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials, time=time)
+    overrides = flags.overrides(
+        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials, time=time
+    )
     definition = load_definition(space, overrides, here=False)
     for note in definition.notes:
         _note(note)

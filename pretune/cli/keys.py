@@ -31,6 +31,8 @@ _VALUES = {
     "base_classes": "[cat, dog]",
     "class_names": "{n01440764: tench}",
     "descriptions": "about.yaml",
+    "unlabelled": "photos",
+    "unlabelled_weight": "0.5",
     "test_shots": "50",
     "seeds": "[1, 2, 3]",
     "training_seed": "7",
@@ -76,6 +78,8 @@ _BUDGET = {"encoder": "[none, mlp]"}
 # What a key needs beyond a parameter's own condition.
 _BESIDE = {
     "descriptions": {"blend": "true"},
+    "self_training": {"unlabelled": "photos"},
+    "unlabelled_weight": {"unlabelled": "photos"},
     "seeds": {"sampler": "grid"},
     "based_on": {"plugins": "[my_method.py]", "method": "my_method"},
     "enqueue": {"lr": "[0.002, 0.02]"},

@@ -30,6 +30,8 @@ from pretune.importing.conversion import Imported
 from pretune.inference.assessment import Assessment
 from pretune.inference.loaded import Word
 from pretune.inference.predictions import Prediction
+from pretune.labelling import label_file
+from pretune.labelling.suggestion import Suggestion
 from pretune.model import ensemble, prompt
 from pretune.parts.core.registry import BUILT_IN
 from pretune.published import tables
@@ -43,7 +45,7 @@ from pretune.store.manifest import Manifest
 from pretune.tracking import contents, parent, runs, store
 from pretune.training import choosing
 
-_DETAILS = {"import": [conversion, checkpoint, layouts, sentences]}
+_DETAILS = {"import": [conversion, checkpoint, layouts, sentences], "label": [label_file]}
 
 # Each heading has some modules of `pretune.parts`. A package stands for all the parts in it.
 _HEADINGS = {
@@ -56,6 +58,7 @@ _HEADINGS = {
     "Temporal heads": ["temporal"],
     "Fusions": ["fusions"],
     "Heads": ["heads"],
+    "Unlabelled images": ["self_training"],
     "Blending": ["blend"],
     "Centring": ["centring"],
     "Class descriptions": ["descriptions"],
@@ -182,6 +185,7 @@ _DOCUMENTS: dict[str, tuple[type, str]] = {
     "search": (SearchResult, "One {}."),
     "status FOLDER": (Status, "One {}."),
     "compare": (HeadToHead, "One {}."),
+    "label --next N": (Suggestion, "A list of {}."),
     "predict": (Prediction, "A list of {}, each with the path of its `image`. `--jsonl` prints each on a line."),
     "evaluate": (Assessment, "One {}."),
     "explain": (Word, "For each vector of the context, a list of {}."),

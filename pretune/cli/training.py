@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 def search(
     space: flags.SpaceFlag = None,
     data: flags.DataListFlag = None,
+    unlabelled: flags.UnlabelledFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
     time: flags.TimeFlag = None,
@@ -57,7 +58,9 @@ def search(
     """
     from pretune.search.resolving import resolve
 
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials, time=time)
+    overrides = flags.overrides(
+        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials, time=time
+    )
     definition, out = resolve(space, overrides, out)
     flags.check_places(out, address, tracking_uri)
     from pretune.cli.display import display, plain_console
@@ -131,6 +134,7 @@ def train(
         ),
     ] = None,
     data: flags.DataFlag = None,
+    unlabelled: flags.UnlabelledFlag = None,
     backbone: flags.BackboneFlag = None,
     out: flags.OutFlag = None,
     assignments: flags.SetFlag = None,
@@ -149,7 +153,7 @@ def train(
     """
     definition = load_definition(
         config,
-        flags.overrides(assignments, method=method, data=data, backbone=backbone, device=device),
+        flags.overrides(assignments, method=method, data=data, unlabelled=unlabelled, backbone=backbone, device=device),
         searching=False,
     )
     from pretune.cli.display import display
@@ -184,6 +188,7 @@ def check(
         Option(metavar="FILE", help=f"{flags.SPACE_HELP} By default it is the search that --out holds."),
     ] = None,
     data: flags.DataListFlag = None,
+    unlabelled: flags.UnlabelledFlag = None,
     backbone: flags.BackboneFlag = None,
     trials: flags.TrialsFlag = None,
     out: flags.OutFlag = None,
@@ -208,7 +213,9 @@ def check(
       pretune check lr
       pretune check bottleneck --space encoders
     """
-    overrides = flags.overrides(assignments, data=data, backbone=backbone, device=device, trials=trials)
+    overrides = flags.overrides(
+        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials
+    )
     if key is not None:
         if out or address:
             raise InputError("--out and --address are no part of any key's value. Leave them out, or leave out KEY.")

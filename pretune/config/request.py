@@ -31,6 +31,7 @@ from pretune.errors import InputError, bullets
 from pretune.features.needs import VARIED
 from pretune.kinds import SettingValue
 from pretune.parts.core.admission import name_taken
+from pretune.parts.core.parameter import WITH_SHOTS
 from pretune.parts.core.part import Part
 from pretune.parts.core.plugins import Plugin
 from pretune.parts.core.registry import BUILT_IN, Registry
@@ -179,10 +180,12 @@ class _Resolution:
     def definition(self, name: str, stored: Stored | None) -> Definition:
         values, origins = self._values, self._origins
         descriptions = None if self._misread else self._descriptions(stored)
+        if not self._misread:
+            self._switch_self_training()
         if "rows" not in values.keys() | self._misread:
             self._drop_idle(is_on_stored=stored is not None)
         for key, value in values.items():
-            is_checked = self._here or key not in ("data", "backbone", "encoders", "reuse")
+            is_checked = self._here or key not in ("data", "backbone", "encoders", "reuse", "unlabelled")
             if is_checked and (problem := _value_problem(key, value, self._searching)):
                 self.problems.append(f"{origins[key][1].where}: {key}: {problem}")
         given = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
@@ -229,6 +232,19 @@ class _Resolution:
         except InputError as error:
             self._refuse("descriptions", str(error))
             return None
+
+    def _switch_self_training(self) -> None:
+        """Unlabelled images switch it on, and a search that gives them up loses it."""
+        values, origins = self._values, self._origins
+        if "unlabelled" in values and "self_training" not in values:
+            if "self_training" in _space_of(values | {"self_training": True}, self._registry).idle():
+                self._refuse("unlabelled", f"nothing would learn from them. They need {WITH_SHOTS.text}.")
+            else:
+                values["self_training"], origins["self_training"] = True, origins["unlabelled"]
+        elif "unlabelled" not in values and values.get("self_training"):
+            if not origins["self_training"][1].is_stored:
+                self._refuse("self_training", "there is nothing to learn from. Set unlabelled, or remove it.")
+            del values["self_training"]
 
     def _idle(self) -> list[str]:
         used = {name for given in self._values.get("portfolio") or [] for name in self._space.around(given)}
@@ -349,7 +365,7 @@ def _anchored(entry: Entry, value: SettingValue, here: bool) -> SettingValue:
         return [*dict.fromkeys(str(_anchored(replace(entry, key="backbone"), str(typed), here)) for typed in value)]
     if not here and _only_the_head_can_resolve(str(value).removeprefix(LOCAL)):
         return value
-    if entry.key == "storage" and not str(value).startswith(S3):
+    if entry.key == "unlabelled" or (entry.key == "storage" and not str(value).startswith(S3)):
         return _absolute(str(value), entry.folder)
     prefix = LOCAL if entry.key == "backbone" else ""
     if not (_is_data_path(entry.key, value) or (entry.key == "backbone" and str(value).startswith(LOCAL))):
@@ -383,6 +399,8 @@ def _value_problem(key: str, value: SettingValue | Dimension, searching: bool) -
     if key == "reuse" and isinstance(value, list) and searching:
         lacking = [path for path in map(str, value) if not Path(path).is_dir()]
         return f"there is no folder {lacking[0]}. Give a search's, or set reuse to null." if lacking else None
+    if key == "unlabelled" and not Path(str(value)).is_dir():
+        return f"there is no folder {value}. Give a folder of images."
     if key == "resources.gpu" and isinstance(value, float) and value and not 0.01 <= value <= 1:
         return f"got {value}, but a trial uses one GPU at most. Give a share from 0.01 to 1, or 0 for none."
     if (

@@ -157,6 +157,12 @@ class Settings:
         Text("a YAML or JSON file's path"),
         "A file of your own sentences about each class, for the frozen model to read.",
     )
+    unlabelled: str | None = _setting(
+        None,
+        Text("a folder's path"),
+        "A folder of images without labels, at any depth, to learn from where validation shows a gain. Test images "
+        "and their near-copies are left out of it.",
+    )
     skip_broken: bool = _setting(
         False, Flag(), "Leave out images that cannot be read, rather than stop.", shapes_results=False
     )

@@ -99,7 +99,8 @@ def image_changes(old: Listing, new: Listing) -> Iterator[str]:
 
 
 def _contents(selection: "Selection") -> dict[str, str]:
-    return {each.example.name: each.digest[:12] for each in (*selection.shots, *selection.val, *selection.test)}
+    labelled = {each.example.name: each.digest[:12] for each in (*selection.shots, *selection.val, *selection.test)}
+    return labelled | {f"{each.example.name} (unlabelled)": each.digest[:12] for each in selection.unlabelled}
 
 
 def _listed(pictures: "list[Picture]") -> tuple[list[str], list[int]]:

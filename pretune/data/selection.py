@@ -35,6 +35,8 @@ class Selection:
     copies: list[tuple[Picture, Picture]]
     """Pictures that a later split has too, each with its twin there. Only a benchmark keeps them."""
     pixels: PixelRules = USUAL_RULES
+    unlabelled: Sequence[Picture] = ()
+    """Those of the setting of that name that may be learned from."""
 
     @property
     def pictures(self) -> list[Picture]:
@@ -77,7 +79,9 @@ class Selection:
         ranges = [[*map(float, scale)]] if isinstance(scale, tuple) else []
         used = [*self.shots, *self.val, *self.test]
         groups = [group_numbers(used)] if any(picture.example.group for picture in used) else []
-        return hashlib.sha256(json.dumps([self.classes.names, splits, *ranges, *groups]).encode()).hexdigest()[:16]
+        unlabelled = [[each.digest for each in self.unlabelled]] if self.unlabelled else []
+        content = json.dumps([self.classes.names, splits, *ranges, *groups, *unlabelled])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def group_numbers(pictures: Sequence[Picture]) -> list[int]:

@@ -30,7 +30,7 @@ _COMPUTING = ("torch", "torchvision", "open_clip_torch", "timm", "transformers",
 # These count by their effect: through the fingerprints, the draw, the configuration and the precisions.
 _BY_EFFECT = (
     "data backbone encoders plugins shots seed augment views precision image_precision layout literal columns "
-    "group_level near_copies stratify test_images class_names"
+    "group_level near_copies stratify test_images class_names unlabelled"
 )
 
 

@@ -27,6 +27,8 @@ class Needs:
     """The frozen image tower's states after so many layers."""
     further: bool = False
     """The unit features from each of the search's further `encoders`, if it has any."""
+    unlabelled: bool = False
+    """Whether `fit` gets the search's `unlabelled` images. It is then called only once."""
     enters_towers: bool = False
     """Whether the part's `vectors` has `deep` or `vision` ones."""
     views: int = 0
@@ -66,6 +68,7 @@ class Needs:
             frames=any(each.frames for each in needs),
             hidden=tuple(sorted({depth for each in needs for depth in each.hidden})),
             further=any(each.further for each in needs),
+            unlabelled=any(each.unlabelled for each in needs),
             views=max((each.views for each in needs), default=0),
         )
 

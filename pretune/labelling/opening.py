@@ -14,10 +14,10 @@ from pretune.backbone.names import INT8
 from pretune.config.definition import Definition
 from pretune.data.classes import plain, tidy
 from pretune.data.dataset import GIVEN, PLAIN_TEMPLATE, SPLITS, Dataset, Example, Reading
-from pretune.data.files import Walker, children
-from pretune.data.masks import masks_among, masks_note
+from pretune.data.files import children
 from pretune.data.sources import load_dataset
 from pretune.data.tables.table import PICKED, checked_grid, picks_column
+from pretune.data.unlabelled import images_in
 from pretune.errors import InputError, some
 from pretune.features.reader import Reader
 from pretune.features.texts import template_features
@@ -44,7 +44,7 @@ def open_session(
     file = LabelFile(_place_of_labels(source, labels), Reading(named=reading.named, is_literal=reading.is_literal))
     names = [*{plain(name): tidy(name) for name in reversed(classes or []) if name.strip()}.values()][::-1]
     observer.stage(f"Reading {source}")
-    images = _images_in(source, reading, observer) if source.is_dir() else []
+    images = images_in(source, reading, observer.note) if source.is_dir() else []
     answers = file.answers()
     if source == file.path:
         images = [Example(name, 0, source.parent) for name in answers]
@@ -76,17 +76,6 @@ def _place_of_labels(source: Path, typed: str | Path | None) -> Path:
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise InputError(f"The labels are kept as CSV, but --labels is {typed}. Give a file that ends in .csv.")
     return path
-
-
-def _images_in(folder: Path, reading: Reading, observer: Observer) -> list[Example]:
-    walker = Walker(folder)
-    names = [name.removeprefix("./") for name in walker.images(".")]
-    masks = set() if reading.is_literal else masks_among(folder, names)
-    for warning in (*walker.warnings(), *([masks_note(masks)] if masks else [])):
-        observer.note(warning)
-    if not names:
-        raise InputError(f"There are no images in {folder}. Give a folder that holds some.")
-    return [Example(name, 0, folder) for name in names if name not in masks]
 
 
 def _labelled(source: Path, reading: Reading, observer: Observer) -> Dataset:

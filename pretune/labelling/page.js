@@ -103,7 +103,7 @@ function spoken(label) {
 }
 
 function figureOf(card) {
-  const figure = byId("card").content.firstElementChild.cloneNode(true);
+  const figure = document.importNode(byId("card").content.firstElementChild, true);
   figure.querySelector("img").src = `images/${card.image}`;
   figure.querySelector("small").textContent = figure.title = card.path;
   figure.onclick = () => moveTo(screen.cards.indexOf(card));

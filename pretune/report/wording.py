@@ -26,7 +26,19 @@ def stamp(search: Search) -> list[str]:
     """Return what must go wherever these results go."""
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
-    return [selection(search), *objective, *search.precision_remarks, *search.manifest.provenance.remarks()]
+    remarks = [*search.precision_remarks, *search.manifest.provenance.remarks(), *_use_of_unlabelled(search)]
+    return [selection(search), *objective, *remarks]
+
+
+def _use_of_unlabelled(search: Search) -> Iterator[str]:
+    winner = search.single_winner
+    if not (winner and winner.params.get("self_training")):
+        return
+    weights = {(winner.params | result.chosen)["unlabelled_weight"] for result in winner.results.values()}
+    if any(weights):
+        yield f"The best run uses them, with unlabelled_weight {some(sorted(f'{each:g}' for each in weights))}."
+    else:
+        yield "The best run does without them, since validation showed no gain."
 
 
 def seeds_text(verdict: Verdict) -> str:

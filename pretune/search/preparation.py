@@ -324,11 +324,13 @@ class VariantInputs:
             "encoders": bool(settings.encoders),
             "image_precision": settings.image_precision == INT8,
         }
+        departures = [f"{key}={getattr(settings, key)}" for key in departs if departs[key]]
+        departures += ["unlabelled images"] if settings.unlabelled else []
         return replace(
             provenance(selection, self.backbone.identity, (each.identity for each in self.further.values())),
             select_on=settings.select_on,
             protocol=settings.protocol,
-            departures=[f"{key}={getattr(settings, key)}" for key in departs if settings.protocol and departs[key]],
+            departures=departures if settings.protocol else [],
         )
 
     @property

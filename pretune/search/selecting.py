@@ -23,6 +23,7 @@ from pretune.data.selection import (
     training_warnings,
 )
 from pretune.data.sources import DIGITS, WITHOUT_FILES, load_dataset
+from pretune.data.unlabelled import Unlabelled
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.observer import Observer
@@ -105,6 +106,12 @@ def _checked_draws(
 
     of_descriptions = [*definition.descriptions.warnings(classes)] if definition.descriptions else []
 
+    unlabelled = None
+    if settings.unlabelled:
+        observer.stage(f"Reading {settings.unlabelled}")
+        unlabelled = Unlabelled.beside(dataset, Path(settings.unlabelled), settings.reading, observer.images)
+        notes += unlabelled.notes
+
     opened: dict[Example, Picture] = {}
     pixels = settings.pixels
     for shots, seed in draws:
@@ -125,7 +132,7 @@ def _checked_draws(
             selection = replace(selection, pixels=replace(selection.pixels, pixel_range=earlier.pixel_range))
         pixels = selection.pixels  # measured once, for all the draws
         yield DataCheck(
-            selection,
+            unlabelled.added_to(selection) if unlabelled else selection,
             [*broken_errors(selection)] or [*training_errors(selection, settings.validation)],
             [*image_warnings(selection), *training_warnings(selection, shots), *of_descriptions],
             [*notes, *scale_notes(selection)],

@@ -21,6 +21,7 @@ from pretune.store.run import Run
 
 _BY_CONTENT = (
     "data",
+    "unlabelled",
     "backbone",
     "layout",
     "literal",

@@ -16,7 +16,7 @@ from pretune.parts.core.bytecode import digest
 from pretune.paths import user_path, write_atomically
 from pretune.store.manifest import Manifest
 
-_WITH_PATHS = ("data", "plugins", "descriptions", "reuse", "storage")
+_WITH_PATHS = ("data", "plugins", "descriptions", "unlabelled", "reuse", "storage")
 _RELATIVE = ("./", "../")
 
 

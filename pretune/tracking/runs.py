@@ -16,8 +16,9 @@
 
 Every run, a parent too, has the tag `pretune.select_on`. All but failed and unfinished children also have the other
 fields of their [provenance](#provenance): `pretune.published_split`, `pretune.published_backbone`,
-`pretune.skipped_images`, `pretune.precision`, `pretune.image_precision`, and any `pretune.revisions`,
-`pretune.taken_from`, `pretune.protocol` and `pretune.departures`. A child or a single run also has `pretune.device`.
+`pretune.skipped_images`, `pretune.unlabelled_images`, `pretune.precision`, `pretune.image_precision`, and any
+`pretune.revisions`, `pretune.taken_from`, `pretune.protocol` and `pretune.departures`. A child or a single run also has
+`pretune.device`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

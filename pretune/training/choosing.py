@@ -1,9 +1,9 @@
 """Some values need no training, so each run chooses them for itself, and they cost no trials.
 
-`head_strength`, `tip_sharpness`, `blend_trained` and `blend_unseen` are `auto` by default. A run then tries a short
-list of values at every validation, and keeps those with the best balanced accuracy. The log-likelihood breaks ties. The
-values appear as `chosen` in JSON and in MLflow, and as plain numbers in the prompt file and in an exported
-configuration.
+`head_strength`, `tip_sharpness`, `blend_trained`, `blend_unseen` and `unlabelled_weight` are `auto` by default. A run
+then tries a short list of values at every validation, and keeps those with the best balanced accuracy. The
+log-likelihood breaks ties. The values appear as `chosen` in JSON and in MLflow, and as plain numbers in the prompt file
+and in an exported configuration.
 
 All but `blend_unseen` are chosen on the base classes' validation images, or under cross-validation on the held-out
 folds. `blend_unseen` depends on `select_on`:

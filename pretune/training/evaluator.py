@@ -7,11 +7,13 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from pretune.features.images import Images
 from pretune.features.needs import Needs
 from pretune.model.ensemble import Ensemble
 from pretune.model.scorer import Candidates, Model, Scorer, final_logits
-from pretune.parts.core.arguments import Shots, Towers
+from pretune.parts.core.arguments import Batch, Pool, Shots, Towers
 from pretune.parts.core.part import Part, Parts
 from pretune.results import Cost, DivergedError, HalfResult, Score, objective, score, tie_broken
 from pretune.seeds import derive_seed
@@ -191,10 +193,16 @@ class Evaluator:
         labels = torch.tensor(train.labels, device=self._device)
         sizes = labels.bincount(minlength=self._task.classes.base_count)
         for part in self._parts.having(Part.fit):
+            if part.needs().unlabelled and self._is_fitted:
+                continue
             its_views = features[: part.needs().views]
             shots = Shots(its_views, labels, sizes, towers.text.logit_scale, self.base_candidates.frozen_text)
             if part.needs().further:
                 shots = replace(shots, further={key: self._further(key, part) for key in self._task.encoders})
+            if part.needs().unlabelled:
+                assert self._task.unlabelled is not None
+                plain, unlabelled = map(self._pool, (train.views[: part.needs().views], [self._task.unlabelled]))
+                shots = replace(shots, plain=plain, unlabelled=unlabelled)
             if part.follows_text:
                 with torch.no_grad():
                     shots = replace(shots, text=scorer.shared_text[: len(sizes)])
@@ -205,6 +213,14 @@ class Evaluator:
     def _further(self, key: str, part: Part) -> Tensor:
         views = self._task.train.views[: max(1, part.needs().views)]
         return torch.from_numpy(np.stack([view.further[key] for view in views])).to(self._device)
+
+    def _pool(self, views: Sequence[Images]) -> Pool:
+        def mean(features: list[Tensor]) -> Tensor:
+            return functional.normalize(torch.stack(features).mean(dim=0), dim=-1)
+
+        batches = [Batch(view, self._device) for view in views]
+        further = {key: mean([each.further[key] for each in batches]) for key in self._task.encoders}
+        return Pool(mean([each.features for each in batches]), further)
 
     def _fit_goes_stale(self, scorer: Scorer) -> bool:
         return scorer.changes_image_features or any(part.follows_text for part in self._parts)

@@ -139,6 +139,8 @@ class Task:
     grouping: Grouping = UNGROUPED
     objective: str = "h"
     """The setting of that name."""
+    unlabelled: Images | None = None
+    """Only their features, and only if some part needs them."""
 
     @property
     def validation(self) -> Validation:
@@ -197,6 +199,9 @@ def build_task(
         "pixels": reader.pixels,
         "grouping": selection.dataset.grouping,
     }
+    if forms.unlabelled:
+        small = Needs(features=True, further=forms.further)
+        [drawn["unlabelled"]] = reader.read([[*map(View, selection.unlabelled)]], small, progress)
     if selection.dataset.pooled:
         fitted = [*selection.shots, *selection.spare]
         drawn["marks"] = np.array([picture.marks for picture in fitted])
@@ -231,7 +236,8 @@ def provenance(
     selection: Selection, backbone: BackboneIdentity, further: Iterable[BackboneIdentity] = ()
 ) -> Provenance:
     revisions = {each.name: each.revision for each in (backbone, *further) if each.revision}
-    return Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped, revisions=revisions)
+    found = Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
+    return replace(found, revisions=revisions, unlabelled_images=len(selection.unlabelled))
 
 
 def view_groups(selection: Selection, augment: str, views: int, *, folds: bool) -> list[list[View]]:

@@ -1,25 +1,13 @@
 """The report as headless Chromium lays it out, on a desktop and on a phone."""
 
-import shutil
-
 import pytest
 import reports
-from selenium import webdriver
+from chromium import chromium
 
 pytestmark = pytest.mark.browser
 
 SEARCHES = ("half_confirmed", "two_methods", "edited", "grid", "classifier")
 DESKTOP, TABLET, PHONE = 1280, 768, 360
-CHROMIUM_FLAGS = [
-    "--headless=new",
-    # Containers have neither the privileges for the sandbox, nor much shared memory.
-    "--no-sandbox",
-    "--disable-dev-shm-usage",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 OUT_OF_SIGHT = """
 const screen = document.documentElement.clientWidth, found = [];
 for (const part of document.querySelectorAll('table:not(.matrix) :is(th, td), p, dd, figcaption, img')) {
@@ -48,27 +36,20 @@ return [frame.scrollWidth > frame.clientWidth, document.querySelector('.hint').c
 @pytest.fixture(scope="module")
 def show(tmp_path_factory):
     """Return the call that opens a search's report on a screen of some width."""
-    # With both paths given, Selenium neither downloads a browser nor sends statistics.
-    browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (browser and driver):
-        pytest.fail("These tests need chromium and chromedriver on PATH: apt-get install chromium chromium-driver")
-    options, pages = webdriver.ChromeOptions(), {}
-    options.binary_location = browser
-    for flag in CHROMIUM_FLAGS:
-        options.add_argument(flag)
+    pages = {}
     for name in SEARCHES:
         getattr(reports, name)(folder := tmp_path_factory.mktemp(name))
         pages[name] = reports.Page(folder).files[0].as_uri()
 
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+    with chromium() as browser:
 
         def show(name, width):
             screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-            chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-            if chromium.current_url != pages[name]:
-                chromium.get(pages[name])
-                chromium.execute_script("document.querySelector('details').open = true")
-            return chromium
+            browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+            if browser.current_url != pages[name]:
+                browser.get(pages[name])
+                browser.execute_script("document.querySelector('details').open = true")
+            return browser
 
         yield show
 

@@ -6,7 +6,6 @@ They share one store, which holds three searches.
 import http.client
 import math
 import re
-import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,10 +13,10 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from chromium import chromium
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from processes import PRETUNE, Program
-from selenium import webdriver
 from selenium.common import exceptions
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
@@ -38,19 +37,6 @@ pytestmark = pytest.mark.browser
 WORDS, NUMBERS = ["encoder", "shared", "residual"], ["context_length", "bottleneck", "lr"]
 NAME, WINNER = "attributes.`Run Name`", "★ winner: "
 CHART_BUTTON = "//label[.//input[@value='CHART']]"
-CHROMIUM_FLAGS = [
-    "--headless=new",
-    # MLflow renders only the rows and columns that fit.
-    "--window-size=2600,1400",
-    # Containers have neither the privileges for the sandbox, much shared memory, nor a GPU for Plotly's WebGL.
-    "--no-sandbox",
-    "--disable-dev-shm-usage",
-    "--enable-unsafe-swiftshader",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 NOT_YET = (
     exceptions.NoSuchElementException,
     exceptions.StaleElementReferenceException,
@@ -121,17 +107,10 @@ class Page:
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    # With both paths given, Selenium neither downloads a browser nor sends statistics.
-    browser, chromedriver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (browser and chromedriver):
-        pytest.fail("These tests need chromium and chromedriver on PATH: apt-get install chromium chromium-driver")
-    options, downloads = webdriver.ChromeOptions(), tmp_path_factory.mktemp("downloads")
-    options.binary_location = browser
-    for flag in CHROMIUM_FLAGS:
-        options.add_argument(flag)
-    options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
-    with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as chromium:
-        yield Page(chromium, downloads)
+    downloads = tmp_path_factory.mktemp("downloads")
+    # MLflow renders only the rows and columns that fit.
+    with chromium("--window-size=2600,1400", downloads=downloads) as browser:
+        yield Page(browser, downloads)
 
 
 @pytest.fixture(scope="module")

@@ -231,7 +231,7 @@ class Shots:
     further: dict[str, Tensor] = field(default_factory=dict)
     """By key, the further encoders' unit features if the part needs them: [views, shots, width]."""
     plain: Pool | None = None
-    """For a part that needs `unlabelled` images: the shots as the frozen encoders see their first view."""
+    """For a part that needs `unlabelled` images: the shots as the frozen encoders see them, over their views."""
     unlabelled: Pool | None = None
     """Those images."""
 
