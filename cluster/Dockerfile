@@ -17,7 +17,9 @@ RUN --mount=target=/source pip install --no-cache-dir "/source[cluster,video]" b
 
 USER 1000
 WORKDIR /home/ray
-ENV RAY_AUTH_MODE=token \
+# The cluster launcher looks for HOME among the image's variables, and would otherwise mount its files under /root.
+ENV HOME=/home/ray \
+    RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled:// \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -15,6 +15,7 @@ from pretune.labelling.suggestion import SCREEN, Suggestion, checked_count, labe
 from pretune.observer import Observer
 from pretune.parts.core.part import Part
 from pretune.process import share_cores
+from pretune.tracking.store import named_uri
 
 if TYPE_CHECKING:
     from pretune.inference.loaded import LoadedPrompt
@@ -59,7 +60,7 @@ def run_training(
     share_cores()
     from pretune.search.driver import train
 
-    return train(definition, Path(out) if out else None, tracking_uri, Observer())
+    return train(definition, Path(out) if out else None, named_uri(tracking_uri), Observer())
 
 
 def load_prompt(

@@ -1,7 +1,11 @@
 """The error for bad input, and help with wording its message."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 _OUT_OF_MEMORY = ("allocate memory", "out of memory", "_STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")
 
@@ -41,3 +45,17 @@ def cause_of(error: BaseException | str) -> str:
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Only some of torch's ways to run out have a class of their own. The rest are known by their words."""
     return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+@contextmanager
+def naming_a_full_disk(path: Path, comfort: str) -> Iterator[None]:
+    """Libraries that write files pass the system's words on, in errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if not any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise OSError(
+            f"The disk of {path} is full, or that of the cache or of the temporary folder. Make room, and run the "
+            f"same command again. {comfort}"
+        ) from error

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -61,3 +62,9 @@ def _replace(partial: Path, path: Path) -> None:
         except PermissionError:
             time.sleep(pause)
     partial.replace(path)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename what is damaged, so that nothing of it is lost when it is made again."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))

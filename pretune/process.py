@@ -71,7 +71,7 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class _UnwindError(Exception):
+class UnwindError(Exception):
     """Tune frees its workers on an `Exception`, but not on a `KeyboardInterrupt`."""
 
 
@@ -88,7 +88,7 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
 
     def safe_point() -> None:
         if held:
-            raise _UnwindError
+            raise UnwindError
 
     # Not all of `signal.Signals`, which on Windows has events that cannot have a handler.
     interrupting = [each for each in signal.valid_signals() if signal.getsignal(each) is signal.default_int_handler]
@@ -96,7 +96,7 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
     for number in numbers:
         signal.signal(number, hold)
     try:
-        with suppress(_UnwindError):
+        with suppress(UnwindError):
             yield safe_point
     finally:
         for number in numbers:

@@ -7,11 +7,13 @@ import multiprocessing
 import os
 import platform
 import random
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pretune.backbone.compute import CPU, Compute
+from pretune.backbone.compute import CPU, Compute, card_bytes, local_cards, tokens_a_chunk
 from pretune.backbone.from_open_clip import wrap_open_clip
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import BackboneIdentity
@@ -72,10 +74,12 @@ _OTHERS: dict[str, Params] = {
     "cross-attention": {"method": "coop", "fusion": "cross_attention"},
     "a linear head and a blend": {"method": "coop", "head": "linear", "blend": True},
 }
-# Of the test logits' difference from the CPU's, as a share of their spread over the classes.
-_TOLERANCES = {"float32": 0.02, "bfloat16": 0.3, "float16": 0.3}
+# Of a result's difference from the CPU's, as a share of its size. Logits count by their spread over the classes.
+_TOLERANCES = {"float32": 0.02, "bfloat16": 0.05, "float16": 0.02}
 
 _WORKERS = 4
+
+_Results = dict[str, Tensor]
 
 
 def random_clip(*, small: bool) -> Backbone:
@@ -207,6 +211,9 @@ class _Trials:
     def most_at_once(self, cards: int = 0) -> int:
         return self._count
 
+    def shares_passes(self) -> bool:
+        return all(run.shares for run in self._waiting)
+
     def start_next(self) -> Assignment | None:
         return self._waiting.popleft() if self._waiting else None
 
@@ -235,30 +242,39 @@ class Agreement:
 
 
 def agreements(backbone: Backbone, best: Compute) -> Iterator[Agreement]:
-    """Train each in full precision, in the device's own, and in a shared pass."""
+    """Train each in full precision, alone and in a shared pass, and take one step in the device's own precision.
+
+    A whole training would magnify the rounding of a lower precision, until a broken kernel could hide behind it.
+    """
     full = replace(best, dtype=torch.float32)
-    ways = {"float32": (full, False), best.precision: (best, False), "shared passes": (full, True)}
+    ways: dict[str, tuple[Compute, Callable[[Trainer], _Results]]] = {"float32": (full, _trained)}
+    ways["shared passes"] = full, partial(_trained, shares=True)
+    ways |= {} if best == full else {f"one step in {best.precision}": (best, _stepped)}
     for name, given in ({name: {"method": name} for name in PRESETS if name != FROZEN_PROMPT} | _OTHERS).items():
         schedule = {
             key: value for key, value in _SHORT.items() if key != "steps_per_shot" or key in PRESETS[given["method"]]
         }
         params = BUILT_IN.fill(BUILT_IN.configure(schedule | given), backbone.text.tokenizer, _TEMPLATE)
         task = pictured_task(backbone, BUILT_IN.parts_of(params).needs(), shots=4)
-        expected = _test_logits(params, task, backbone, CPU, shares=False)
-        for way, (compute, shares) in ways.items():
+        trained = _trained(Trainer(params, task, backbone.text, seed=1))
+        for way, (compute, result_of) in ways.items():
+            expected = trained if compute == full else result_of(Trainer(params, task, backbone.text, seed=1))
             try:
-                found = _test_logits(params, task, backbone, compute, shares=shares)
+                found = result_of(Trainer(params, task, backbone.text.to(compute), seed=1))
             except Exception as error:  # whatever it is, it belongs in the table
                 yield Agreement(name, way, None, f"{type(error).__name__}: {cause_of(error)}")
                 continue
-            difference = ((found - expected).norm() / expected.norm()).item()
-            is_near = difference <= _TOLERANCES[compute.precision]
-            yield Agreement(name, way, difference, None if is_near else f"its logits differ by {difference:.0%}")
+            yield _agreement(name, way, found, expected, _TOLERANCES[compute.precision])
 
 
-def _test_logits(params: Params, task: Task, backbone: Backbone, compute: Compute, *, shares: bool) -> Tensor:
-    trainer = Trainer(params, task, backbone.text.to(compute), seed=1)
+def _agreement(name: str, way: str, found: _Results, expected: _Results, tolerance: float) -> Agreement:
+    kinds = [kind for kind in expected if kind in found and found[kind].shape == expected[kind].shape]
+    differences = {kind: ((found[kind] - expected[kind]).norm() / expected[kind].norm()).item() for kind in kinds}
+    faults = [f"its {kind} differ by {each:.0%}" for kind, each in differences.items() if not each <= tolerance]
+    return Agreement(name, way, max(differences.values()), " and ".join(faults) or None)
 
+
+def _trained(trainer: Trainer, *, shares: bool = False) -> _Results:
     def training() -> Work[None]:
         while not trainer.finished:
             yield from trainer.advancing(validate=False, shares=shares)
@@ -266,7 +282,27 @@ def _test_logits(params: Params, task: Task, backbone: Backbone, compute: Comput
     SharedPasses(trainer.tower).finish(training())
     logits = trainer.evaluator.test_logits()  # before any free choice, which rounding could tip
     trainer.finish(trainer.advance())
-    return logits - logits.mean(dim=1, keepdim=True)
+    return {"logits": logits - logits.mean(dim=1, keepdim=True)}
+
+
+def _stepped(trainer: Trainer) -> _Results:
+    """Return the logits under the first weights, and those weights' gradients."""
+    shots, logits = trainer.task.train, trainer.evaluator.test_logits()
+    results = {"logits": logits - logits.mean(dim=1, keepdim=True)}
+    if trainer.epochs:
+        trainer.step(shots.views[0], torch.tensor(shots.labels, device=trainer.tower.compute.device))
+        gradients = [weight.grad.flatten() for weight in trainer.model.parameters() if weight.grad is not None]
+        results["gradients"] = torch.cat(gradients).cpu()
+    trainer.finish(trainer.advance())
+    return results
+
+
+def encoding_agreement(backbone: Backbone, compute: Compute) -> Agreement:
+    """Frozen features come by a way of their own, which on a Mac is all that its GPU does."""
+    files, transform = random_files(8, 256), ViewTransform(backbone.image.preprocess, 1, as_published=False)
+    clips = [transform.clip(View(Picture(file, hashlib.sha256(file.read()).hexdigest()))) for file in files]
+    expected, found = ({"features": backbone.image.frozen_frames(clips, each).cpu()} for each in (CPU, compute))
+    return _agreement("ViT-B/16", "encoding", found, expected, _TOLERANCES[compute.precision])
 
 
 def run_selftest(compute: Compute, show: Callable[[str], None]) -> bool:
@@ -275,23 +311,27 @@ def run_selftest(compute: Compute, show: Callable[[str], None]) -> bool:
     versions = f"pretune {__version__}, torch {torch.__version__}, Python {platform.python_version()}"
     show(f"| Device | {compute.name} in {compute.precision}, {os.cpu_count()} cores; {versions} |")
     by_way = defaultdict[str, list[Agreement]](list)
-    for each in agreements(random_clip(small=True), compute):
+    backbone = random_clip(small=False)
+    for each in (*agreements(random_clip(small=True), compute), encoding_agreement(backbone, compute)):
         by_way[each.way].append(each)
     for way, found in by_way.items():
         sound = [each.difference or 0 for each in found if not each.fault]
         within = f", within {max(sound):.1e}" if sound else ""
-        show(f"| Against the CPU: {way} | {len(sound)} of {len(found)} methods agree{within} |")
+        show(f"| Against the CPU: {way} | {len(sound)} of {len(found)} agree{within} |")
     faults = [each for found in by_way.values() for each in found if each.fault]
     for each in faults:
         show(f"| **Fault**: {each.method}, {each.way} | {each.fault} |")
-    for check, result in _speeds(compute):
+    for check, result in _speeds(backbone, compute):
         show(f"| {check} | {result} |")
     return not faults
 
 
-def _speeds(compute: Compute) -> Iterator[tuple[str, str]]:
-    backbone, on_gpu = random_clip(small=False), compute.device == "cuda"
-    whole, bare = images_a_second(backbone, compute, 16 if on_gpu else 3)
+def _speeds(backbone: Backbone, compute: Compute) -> Iterator[tuple[str, str]]:
+    if on_gpu := compute.device == "cuda":
+        tokens = tokens_a_chunk(backbone.text.width, backbone.text.layers, compute)
+        yield "Cards", f"{local_cards()}, the first with {card_bytes() / 1e9:.0f} GB, for {tokens:,} tokens a pass"
+        yield "A full pass of text", _full_pass(backbone, compute, tokens)
+    whole, bare = images_a_second(backbone, compute, 16 if on_gpu or compute.has_mac_gpu else 3)
     yield "Encoding with ViT-B/16", f"{whole:,.1f} images a second from files, and {bare:,.1f} from ready pixels"
     few, many = (8, 48) if on_gpu else (4, 4)
 
@@ -302,3 +342,18 @@ def _speeds(compute: Compute) -> Iterator[tuple[str, str]]:
     yield "The same in shared passes", rate(trials_a_minute(backbone, compute, many, shares=True))
     if on_gpu:
         yield f"The same on {_WORKERS} workers", rate(trials_a_minute_on_workers(compute, many, _WORKERS))
+        yield "Kernels that needed a C compiler", _compiled_kernels()
+
+
+def _full_pass(backbone: Backbone, compute: Compute, tokens: int) -> str:
+    """It must leave room for three more workers."""
+    tower = backbone.text.to(compute)
+    chunk = tower.prepare([(-1, -2, -3, -4, *range(at % 999 + 1, at % 999 + 8)) for at in range(tokens // 8)])[0]
+    torch.cuda.reset_peak_memory_stats()
+    tower.encode([chunk], torch.zeros(4, tower.width, device=compute.device, requires_grad=True)).sum().backward()
+    return f"{torch.cuda.max_memory_allocated() / card_bytes():.0%} of the card, which should be under 25%"
+
+
+def _compiled_kernels() -> str:
+    loaded = [name for name in sys.modules if name.startswith("torch._native.") and name.endswith("triton_kernels")]
+    return ", ".join(loaded) or "None"

@@ -13,13 +13,19 @@ gc.set_threshold(100_000)
 
 def pytest_configure(config):
     """The process that only hands out tests need not import torch, for which all the others would wait."""
-    if hasattr(config, "workerinput") or config.option.dist == "no":
+    if (hasattr(config, "workerinput") or config.option.dist == "no") and config.option.markexpr != "cuda":
         if config.option.markexpr != "weights":  # which alone uses the real hub's cache
             os.environ["HF_HUB_CACHE"] = tempfile.mkdtemp(prefix="hub-")
             config.add_cleanup(partial(shutil.rmtree, os.environ["HF_HUB_CACHE"]))
         os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-")
         config.add_cleanup(partial(shutil.rmtree, os.environ["XDG_STATE_HOME"]))
         config.pluginmanager.import_plugin("shared_fixtures")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU may lack the libraries that the other tests import."""
+    is_other = collection_path.is_file() and collection_path.name != "test_card.py"
+    return (config.option.markexpr == "cuda" and is_other) or None
 
 
 def pytest_collection_finish():

@@ -60,16 +60,17 @@ class Cluster(ExitStack):
         head = self._start("head", without([PACKAGE], command))
         head.awaits(lambda: "Ray runtime started" in head.stdout)
 
-    def add_worker(self, name, *, cpus=1, gpus=0):
+    def add_worker(self, name, *, cpus=1, gpus=0, **variables):
         params = {"gcs_address": self.address, "num_cpus": cpus, "num_gpus": gpus, "resources": {"TPU": 0}}
         params |= {"object_store_memory": _STORE_BYTES, "runtime_env_dir_name": f"runtime_{name}"}
         command = [sys.executable, Path(__file__).with_name("node.py"), json.dumps(params)]
-        worker = self._start(name, without([PACKAGE, *self._private], command))
+        worker = self._start(name, without([PACKAGE, *self._private], command), variables)
         worker.awaits(lambda: "started" in worker.stdout)
 
-    def _start(self, name, command):
+    def _start(self, name, command, more=()):
         variables = {key: value for key, value in os.environ.items() if not key.startswith(("PRETUNE", "PYTHONPATH"))}
         variables |= self.variables | {"HOME": str(self.home), "NODE": name, "PATH": f"{BIN}:{os.environ['PATH']}"}
+        variables |= dict(more)
         self.nodes[name] = self.enter_context(Program(command, self.home / f"{name}.log", env=variables, cwd="/"))
         return self.nodes[name]
 

@@ -57,16 +57,12 @@ def _never_wait_for_the_disk(connection, record):
         connection.execute("PRAGMA synchronous = OFF")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRETUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("PRETUNE_DATA", raising=False)
+        for name in ("PRETUNE_DATA", "PRETUNE_TRACKING_URI", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+            patch.delenv(name, raising=False)
         yield
 
 

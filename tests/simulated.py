@@ -1,7 +1,7 @@
-"""A second device, for machines without one. It answers to `cuda`, and its tensors are the CPU's with marked memory.
+"""A second device, for machines without one. It answers to `cuda` or `mps`. Its tensors are the CPU's, but marked.
 
 As a real card does, it refuses an operation that mixes its tensors with the host's. It also notes whatever would make
-the host wait for it.
+the host wait for it, and refuses the one product for which torch would need a C compiler.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from pretune.backbone.compute import card_bytes
 
 CARD = torch.device("cuda", 0)
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "_linalg_check_errors"}
@@ -31,7 +33,7 @@ def _marked(result, *, is_on=True):
 
 
 def _is_card(device):
-    return str(device).startswith("cuda")
+    return str(device).startswith(("cuda", "mps"))
 
 
 class _Transfers(TorchFunctionMode):
@@ -98,6 +100,8 @@ class _Operations(TorchDispatchMode):
             self.waits += ["a mask" for index in args[1] if on_card(index) and index.dtype == torch.bool]
         if any(not on_card(each) and each.dim() and each.numel() for each in tensors):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
+        if name == "bmm" and args[0].shape[2] == 1:
+            raise RuntimeError("Failed to find C compiler, for Triton's batched outer product")
         if name in _WAITING:
             self.waits.append(name)
         return _marked(operation(*args, **kwargs))
@@ -112,6 +116,8 @@ def second_device():
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(torch.cuda, "default_generators", (torch.Generator(),))
         patch.setattr(torch.cuda, "mem_get_info", lambda: (2**33, 2**33))
+        patch.setattr(torch.cuda, "device_count", lambda: 1)
+        modes.callback(card_bytes.cache_clear)
         for name in ("memory_reserved", "memory_allocated"):
             patch.setattr(torch.cuda, name, lambda: 0)
         modes.enter_context(_Transfers(card))

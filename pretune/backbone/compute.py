@@ -5,6 +5,7 @@ Nearly all of pretune's time goes into these products, so they are sent to oneDN
 """
 
 import os
+import platform
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from pretune.errors import InputError, cause_of, is_out_of_memory
 from pretune.results import Provenance
 
 _TYPICAL_ROWS = 256
+_ROUNDING = 1e-4
 
 
 @cache
@@ -43,15 +45,48 @@ def gpu_fault() -> str | None:
     return None
 
 
+@cache
+def mac_gpu_fault() -> str | None:
+    """Return why a Mac's GPU cannot encode images, or `None` if it agrees with the CPU on all that a tower does."""
+    if not torch.backends.mps.is_available():
+        return "torch finds none"
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in ((2, 3, 200, 200), (768, 3, 16, 16), (768, 768))]
+    try:
+        found = _like_a_tower(*(each.to("mps") for each in inputs)).cpu()
+    except Exception as error:  # an operation that this system lacks, in whichever way torch says so
+        return f"torch {torch.__version__} cannot run on it ({cause_of(error)})"
+    expected = _like_a_tower(*inputs)
+    return None if (found - expected).norm() <= _ROUNDING * expected.norm() else "its results differ from the CPU's"
+
+
+def _like_a_tower(pixels: Tensor, patches: Tensor, weight: Tensor) -> Tensor:
+    pixels = functional.interpolate(pixels, (224, 224), mode="bicubic")
+    tokens = functional.layer_norm(functional.conv2d(pixels, patches, stride=16).flatten(2).mT, (768,))
+    heads = functional.linear(tokens, weight / 768**0.5).unflatten(2, (12, 64)).transpose(1, 2)
+    attended = functional.scaled_dot_product_attention(heads, heads.flip(2), heads)
+    return functional.gelu(attended) + functional.silu(attended)
+
+
 def has_a_card() -> bool:
     """Tell whether the user has reason to expect a GPU, whatever torch thinks."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and bool(torch.cuda.device_count() or shutil.which("nvidia-smi"))
 
 
+def local_cards() -> int:
+    return 0 if gpu_fault() else torch.cuda.device_count()
+
+
+def is_a_mac() -> bool:
+    return platform.system() == "Darwin"
+
+
 def uses_gpu(device: str, fault: str | None, note: Callable[[str], None], *, is_expected: bool) -> bool:
     """Settle a `device` of auto or cuda, and say why if a GPU that `is_expected` goes unused."""
     remedy = "Install a torch that suits the card and its driver (pytorch.org/get-started)"
+    if fault and device == "cuda" and is_a_mac():
+        raise InputError("device: a Mac has no cuda. Leave that out, and its own GPU encodes the images.")
     if fault and device == "cuda":
         raise InputError(f"device: cuda cannot be used: {fault}. {remedy}, or use --device cpu.")
     if fault and is_expected:
@@ -68,6 +103,8 @@ class Compute:
     """Of the frozen matrix products. Everything that is trained stays in float32."""
     image_precision: str | None = None
     """That in which images get their frozen features, if it is another."""
+    has_mac_gpu: bool = False
+    """Whether images get those features there. All else stays on the CPU, whose small steps it would not speed up."""
 
     @property
     def precision(self) -> str:
@@ -84,8 +121,15 @@ class Compute:
         return Compute(self.device, torch.float32 if precision == INT8 else getattr(torch, precision))
 
     @property
+    def for_own_layers(self) -> "Compute":
+        """The same for a tower in pretune's layers, which alone are known to suit a Mac's GPU."""
+        return Compute("mps") if self.has_mac_gpu and self.precisions.image == "float32" else self.for_images
+
+    @property
     def name(self) -> str:
-        return torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
+        if self.device == "cuda":
+            return torch.cuda.get_device_name()
+        return "the CPU, and this Mac's GPU for encoding" if self.has_mac_gpu else "the CPU"
 
     def stamp(self, provenance: Provenance) -> Provenance:
         """Mark a result as computed here."""
@@ -97,12 +141,19 @@ CPU = Compute()
 # Backpropagation keeps about 14 float32 vectors of a tower's width for each token in each layer.
 _BYTES_A_CHANNEL = 14 * 4
 _CHUNK_BYTES = 1_600_000_000
-_FREE_SHARE = 0.25  # four workers may share a card
+# Four workers may share a card, and each has its towers there too.
+_CARD_SHARE, _FREE_SHARE = 0.15, 0.25
 
 
-def tokens_a_chunk(width: int, layers: int) -> int:
-    """Return how many tokens may pass through a tower together."""
-    return _CHUNK_BYTES // (_BYTES_A_CHANNEL * width * layers)
+def tokens_a_chunk(width: int, layers: int, compute: Compute) -> int:
+    """Return how many tokens may pass through a tower together. Other programs have no say, or rounding would vary."""
+    room = int(_CARD_SHARE * card_bytes()) if compute.device == "cuda" else _CHUNK_BYTES
+    return room // (_BYTES_A_CHANNEL * width * layers)
+
+
+@cache
+def card_bytes() -> int:
+    return torch.cuda.mem_get_info()[1]
 
 
 def tokens_without_gradients(width: int, compute: Compute) -> int | None:
@@ -125,7 +176,10 @@ def compute_on(device: str | None, note: Callable[[str], None], precisions: Prec
         fault = gpu_fault()
     except RuntimeError as error:
         raise OSError(f"The GPU has no free memory ({cause_of(error)}). Free some, or use --device cpu.") from error
-    return best_compute(precisions, uses_gpu(device, fault, note, is_expected=has_a_card()))
+    uses_gpu(device, fault, note, is_expected=has_a_card())
+    if is_a_mac() and (fault := mac_gpu_fault()):
+        note(f"This Mac's GPU is not used, so images are encoded on the CPU: {fault}. --device cpu silences this.")
+    return best_compute(precisions)
 
 
 def best_compute(precisions: Precisions = DEVICES_OWN, gpu: bool = True) -> Compute:
@@ -134,7 +188,8 @@ def best_compute(precisions: Precisions = DEVICES_OWN, gpu: bool = True) -> Comp
     if gpu and not gpu_fault():
         device, own = "cuda", "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     text = precisions.text or own
-    return Compute(device, getattr(torch, text), None if precisions.image == text else precisions.image)
+    has_mac_gpu = gpu and is_a_mac() and not mac_gpu_fault()
+    return Compute(device, getattr(torch, text), None if precisions.image == text else precisions.image, has_mac_gpu)
 
 
 @dataclass(frozen=True)

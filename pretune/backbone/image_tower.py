@@ -169,12 +169,11 @@ class ImageTower:
 
     def frozen_frames(self, clips: Sequence[Clip], compute: Compute) -> Tensor:
         """Return the frames' raw features in the precision for images. pretune's layers spare most of the last one."""
-        exact = compute.for_images
         with torch.no_grad():
             if not (self.blocks and self.takes_changes):
-                return self.frames(clips, exact)
-            layers = self.layers_for(compute)
-            return torch.cat([layers.features(self.preprocess.normalise(each)) for each in self._chunks(clips, exact)])
+                return self.frames(clips, compute.for_images)
+            layers, chunks = self.layers_for(compute), self._chunks(clips, compute.for_own_layers)
+            return torch.cat([layers.features(self.preprocess.normalise(each)) for each in chunks]).to(compute.device)
 
     def frozen_pass(
         self, clips: Sequence[Clip], compute: Compute, depths: Collection[int], *, to_the_end: bool
@@ -214,7 +213,7 @@ class ImageTower:
     def layers_for(self, compute: Compute) -> VisionTransformer:
         """Return those that `frozen_frames` runs."""
         if self.precision_under(compute) != INT8:
-            return self.transformer(compute.for_images)
+            return self.transformer(compute.for_own_layers)
         return self._in_int8(compute.device)
 
     def transformer(self, compute: Compute) -> VisionTransformer:
@@ -278,7 +277,7 @@ class ImageTower:
         if not blocks:
             return tuple(frames.split(128))
         tokens = None if torch.is_grad_enabled() else tokens_without_gradients(blocks.width, compute)
-        tokens = tokens or tokens_a_chunk(blocks.width, len(blocks.layers) - start)
+        tokens = tokens or tokens_a_chunk(blocks.width, len(blocks.layers) - start, compute)
         return tuple(frames.split(max(1, tokens // blocks.tokens)))
 
     def _features(self, frames: Tensor, prompts: Tensor | None, compute: Compute) -> Tensor:

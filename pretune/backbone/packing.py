@@ -5,6 +5,7 @@ alone gathers the tokens into groups of equal size.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
@@ -12,6 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pretune.backbone.tokenizer import Ids
 
@@ -19,6 +21,8 @@ from pretune.backbone.tokenizer import Ids
 # the two, once the group is filled up to whole vector registers, on which the softmax is much faster.
 _OWN_TOKENS, _LANES = 20, 16
 _SHARED, _NOBODY = -1, -2  # owners other than a sentence's number
+# Not cuDNN's, which makes a plan for each shape that it meets, and packed text has many.
+_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,10 @@ class Attention:
         query = _select(queries, self.query_index).reshape(groups, -1, heads, width // heads)
         key, value = _select(keys_values, self.key_index).reshape(groups, -1, 2, heads, width // heads).unbind(2)
         mask = self.mask if self.mask is None or copies == 1 else self.mask.repeat(copies, 1, 1, 1)
-        attended = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask
-        )
+        with sdpa_kernel(_FOR_ANY_SHAPE) if queries.is_cuda else nullcontext():
+            attended = functional.scaled_dot_product_attention(
+                query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask
+            )
         return _select(attended.transpose(1, 2).reshape(copies, -1, width), self.output_index)
 
     @classmethod

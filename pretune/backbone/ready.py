@@ -78,10 +78,10 @@ class _ReadyImageTower(ImageTower):
 
     def frozen_frames(self, clips: Sequence[Clip], compute: Compute) -> Tensor:
         if compute not in self._transformers:
-            self._transformers[compute] = self.layers.to(compute.for_images)
+            self._transformers[compute] = self.layers.to(compute.for_own_layers)
         with torch.no_grad():
-            chunks = map(self.preprocess.normalise, self._chunks(clips, compute))
-            return torch.cat([*map(self._transformers[compute].features, chunks)])
+            chunks = map(self.preprocess.normalise, self._chunks(clips, compute.for_own_layers))
+            return torch.cat([*map(self._transformers[compute].features, chunks)]).to(compute.device)
 
     def precision_under(self, compute: Compute) -> str:
         return INT8 if isinstance(self.layers, Int8Transformer) else compute.for_images.precision

@@ -108,7 +108,7 @@ class TextTower(Transformer):
 
         `apart` allows `OwnVectors`, and `inserted` so many `Changes.tokens`. A `start` spares the layers below it.
         """
-        max_tokens = max_tokens or tokens_a_chunk(self.width, self.layers)
+        max_tokens = max_tokens or tokens_a_chunk(self.width, self.layers, self.compute)
         rows, chunks, first = self._rows(sentences, inserted), [], 0
         for packing in self._packings(rows, max_tokens, inserted, apart=apart):
             own = slice(first, first + len(packing.read))
@@ -122,7 +122,7 @@ class TextTower(Transformer):
         return chunks
 
     def frozen_states(self, sentences: Sequence[Ids], layer: int) -> FrozenStates:
-        max_tokens, states = tokens_a_chunk(self.width, self.layers), []
+        max_tokens, states = tokens_a_chunk(self.width, self.layers, self.compute), []
         for packing in self._packings(self._rows(sentences), max_tokens):
             chunk = self._chunk(packing, max_tokens)
             x = chunk.frozen[None]

@@ -20,8 +20,8 @@ from pretune.decision.forecast import seconds_left
 from pretune.decision.plan import owed
 from pretune.decision.search import Search
 from pretune.errors import some
+from pretune.formatting import SCORE_HEADINGS, duration, percent
 from pretune.observer import Observer
-from pretune.report.cells import SCORE_HEADINGS, duration, percent
 from pretune.report.runs import state_of
 from pretune.report.sheets import printable
 from pretune.search.views import latest_objective

@@ -19,7 +19,7 @@ from pretune.errors import InputError
 from pretune.inference.predictions import USUAL_FALSE_ALARMS
 from pretune.parts.core.registry import Registry
 from pretune.paths import user_path
-from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, shown_uri
+from pretune.tracking.store import TRACKING_VARIABLE, folder_uri, named_uri, shown_uri
 
 DATA_HELP = f"The labelled images: {DATA}."
 SPACE_HELP = "A search file, or the name of one that comes with pretune, such as encoders or classifier."
@@ -107,9 +107,19 @@ TrackingFlag = Annotated[
     Option(
         "--tracking-uri",
         metavar="URI",
-        envvar=TRACKING_VARIABLE,
-        help="The MLflow server or database, as http://HOST:PORT or sqlite:///FILE. By default a search uses "
-        "the mlflow.db in its own folder, and train logs nothing.",
+        callback=named_uri,
+        help=f"The MLflow server or database, as http://HOST:PORT or sqlite:///FILE. By default it is what "
+        f"{TRACKING_VARIABLE} or MLFLOW_TRACKING_URI says. Without any, a search uses the mlflow.db in its own folder, "
+        "and train logs nothing.",
+    ),
+]
+ExperimentFlag = Annotated[
+    str | None,
+    Option(
+        "--experiment",
+        metavar="NAME",
+        help="The experiment on that server. By default it is the search's own, or what MLFLOW_EXPERIMENT_NAME says, "
+        "or pretune.",
     ),
 ]
 AddressFlag = Annotated[

@@ -38,6 +38,7 @@ def submit(
     assignments: flags.SetFlag = None,
     device: flags.DeviceFlag = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
     variables: Annotated[
         list[str] | None,
         Option(
@@ -45,7 +46,7 @@ def submit(
             metavar="NAME[=VALUE]",
             help="An environment variable to send to the cluster, with its value here or the one that you give. "
             "Repeat it for more. By default only the credentials that the search needs for MLflow, S3 and a gated or "
-            "private model are sent. A Ray that would log those gets none of them.",
+            "private model are sent.",
         ),
     ] = None,
     detach: Annotated[
@@ -66,7 +67,14 @@ def submit(
       pretune submit --address http://127.0.0.1:8265 --space encoders --data /data/photos --detach
     """
     overrides = flags.overrides(
-        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials, time=time
+        assignments,
+        experiment=experiment,
+        data=data,
+        unlabelled=unlabelled,
+        backbone=backbone,
+        device=device,
+        trials=trials,
+        time=time,
     )
     definition = load_definition(space, overrides, here=False)
     for note in definition.notes:

@@ -56,6 +56,7 @@ _VALUES = {
     "resources.gpu": "0.25",
     "concurrency": "2",
     "time_limit": "2h",
+    "experiment": "birds",
     "storage": "s3://my-bucket/searches",
     "context_length": "8",
     "layers": "2",

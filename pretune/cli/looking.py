@@ -96,7 +96,7 @@ def _show_folder(typed: str, as_json: bool) -> None:
     rows = ([role, *map(str, numbers)] for role, numbers in counts.items() if any(numbers))
     console.print(printable(_heading(found, search)), "", sep="\n", soft_wrap=True)
     console.print(table(["Runs", ">Complete", ">Pruned", ">Failed", ">Left"], rows))
-    lines = ["", *_facts(found, search), "", *_next_steps(found, quoted(typed))]
+    lines = ["", *_facts(found, search), *search.damage_remarks, "", *_next_steps(found, quoted(typed))]
     console.print(*map(printable, lines), sep="\n", soft_wrap=True)
 
 
@@ -107,8 +107,8 @@ def _heading(found: "Status", search: "Search") -> str:
 
 
 def _facts(found: "Status", search: "Search") -> Iterator[str]:
-    from pretune.report.cells import SCORE_HEADINGS, duration, percent
-    from pretune.report.wording import SETTLED
+    from pretune.decision.wording import SETTLED
+    from pretune.formatting import SCORE_HEADINGS, duration, percent
     from pretune.store.run import label, settings_text
 
     def described(run: "RunProgress", *, with_epoch: bool = False) -> str:
@@ -211,6 +211,7 @@ def ui(
         Option(min=1, max=65535, help="The port to serve on. By default it is 5000, or any free one if that is taken."),
     ] = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
 ) -> None:
     """Browse a search's runs in MLflow's web interface.
 
@@ -226,7 +227,7 @@ def ui(
 
     note = partial(print, file=sys.stderr)
     note("Opening MLflow, which takes a few seconds")
-    serve(folder, tracking_uri, port, lambda page: print(f"Open {page}", flush=True), note)
+    serve(folder, tracking_uri, port, lambda page: print(f"Open {page}", flush=True), note, experiment)
 
 
 def compare(

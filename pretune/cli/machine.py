@@ -164,7 +164,7 @@ def selftest(device: flags.DeviceFlag = None) -> None:
     from pretune.selftest import run_selftest
 
     compute = compute_on(device, partial(print, "Note:", file=sys.stderr))
-    if compute.device == "cpu":
+    if compute.device == "cpu" and not compute.has_mac_gpu:
         print("Note: There is no GPU to check, so the CPU is held against itself.", file=sys.stderr)
     if not run_selftest(compute, partial(print, flush=True)):
         raise typer.Exit(1)

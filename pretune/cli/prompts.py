@@ -12,11 +12,11 @@ from pretune.backbone.names import DEFAULT_BACKBONE
 from pretune.cli import flags
 from pretune.cli.flags import quoted
 from pretune.errors import InputError, some
+from pretune.formatting import all_class_text, score_text
 from pretune.importing.request import KEYS, METHODS, read_request
 from pretune.inference.predictions import EVALUATION_KEYS, evaluation_definition
 from pretune.inference.sorting import DOUBTFUL, UNKNOWN, USUAL_CONFIDENCE, Sorter
 from pretune.paths import user_path
-from pretune.report.cells import all_class_text, score_text
 from pretune.results import PROMPT_FILE
 from pretune.store.run import settings_text
 
@@ -113,7 +113,11 @@ def predict(
         candidate_names(saved, flags.class_list(classes)), top, false_alarm_rate(false_alarms, saved)
     )
     least = USUAL_CONFIDENCE if min_confidence is None else min_confidence
-    sorter = Sorter(user_path(sort_into), options.names, least, links=link) if sort_into else None
+    sorter = (
+        Sorter(user_path(sort_into), options.names, least, links=link, sources=map(user_path, images))
+        if sort_into
+        else None
+    )
     with display(notes, redraws=not (forms and sys.stdout.isatty())) as observer:
         compute = compute_on(device, observer.note)
         found = UnlabelledImages(images, observer, skip_broken=skip_broken)

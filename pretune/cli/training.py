@@ -19,10 +19,10 @@ from pretune.config.request import load_definition
 from pretune.data.benchmarks import BENCHMARKS
 from pretune.data.sources import find_source
 from pretune.errors import InputError
+from pretune.formatting import all_class_text, score_text
 from pretune.parts.presets import PRESETS
 from pretune.paths import user_path
 from pretune.published.tables import TABLES
-from pretune.report.cells import all_class_text, score_text
 from pretune.store.run import settings_text
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def search(
     device: flags.DeviceFlag = None,
     address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Search for the best prompt.
@@ -59,7 +60,14 @@ def search(
     from pretune.search.resolving import resolve
 
     overrides = flags.overrides(
-        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials, time=time
+        assignments,
+        experiment=experiment,
+        data=data,
+        unlabelled=unlabelled,
+        backbone=backbone,
+        device=device,
+        trials=trials,
+        time=time,
     )
     definition, out = resolve(space, overrides, out)
     flags.check_places(out, address, tracking_uri)
@@ -140,6 +148,7 @@ def train(
     assignments: flags.SetFlag = None,
     device: flags.DeviceFlag = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Train one configuration, without a search.
@@ -153,7 +162,15 @@ def train(
     """
     definition = load_definition(
         config,
-        flags.overrides(assignments, method=method, data=data, unlabelled=unlabelled, backbone=backbone, device=device),
+        flags.overrides(
+            assignments,
+            experiment=experiment,
+            method=method,
+            data=data,
+            unlabelled=unlabelled,
+            backbone=backbone,
+            device=device,
+        ),
         searching=False,
     )
     from pretune.cli.display import display
@@ -196,6 +213,7 @@ def check(
     device: flags.DeviceFlag = None,
     address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Check a search, or explain a setting or a parameter.
@@ -214,7 +232,13 @@ def check(
       pretune check bottleneck --space encoders
     """
     overrides = flags.overrides(
-        assignments, data=data, unlabelled=unlabelled, backbone=backbone, device=device, trials=trials
+        assignments,
+        experiment=experiment,
+        data=data,
+        unlabelled=unlabelled,
+        backbone=backbone,
+        device=device,
+        trials=trials,
     )
     if key is not None:
         if out or address:
@@ -285,6 +309,7 @@ def reproduce(
     device: flags.DeviceFlag = None,
     address: flags.AddressFlag = None,
     tracking_uri: flags.TrackingFlag = None,
+    experiment: flags.ExperimentFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Run a paper's table, and print it beside the paper's figures.
@@ -304,7 +329,10 @@ def reproduce(
     from pretune.published.tables import TableRequest
 
     request = TableRequest.of(
-        table, flags.overrides(assignments, data=data, backbone=backbone, device=device), targets, out
+        table,
+        flags.overrides(assignments, experiment=experiment, data=data, backbone=backbone, device=device),
+        targets,
+        out,
     )
     flags.check_places(request.folder, address, tracking_uri)
     from pretune.cli.display import display, plain_console

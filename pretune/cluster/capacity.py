@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
@@ -34,12 +35,13 @@ class Capacity:
     def cards(self) -> int:
         return count_cards(self._nodes())
 
-    def share(self, settings: Settings) -> Share:
-        """Return a trial's share, once some node can hold it."""
-        if not self.slots(share := allocate(settings, self._nodes())):
+    def share(self, settings: Settings, *, shares_passes: bool = False) -> Share:
+        """Return a worker's share, once some node can hold it."""
+        among = partial(allocate, settings, shares_passes=shares_passes)
+        if not self.slots(share := among(self._nodes())):
             demand = placement_group([{"CPU": share.cpu, "GPU": share.gpu}])  # which an autoscaler sees
             try:
-                while not self.slots(share := allocate(settings, self._nodes())):
+                while not self.slots(share := among(self._nodes())):
                     time.sleep(0.5)
             finally:
                 remove_placement_group(demand)

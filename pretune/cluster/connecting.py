@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import re
 import socket
 import subprocess
@@ -140,7 +141,7 @@ def _start(gpus: int | None, log_file: Path) -> None:
         ray.init(
             address="local",
             num_cpus=_cores(),
-            num_gpus=gpus,
+            num_gpus=0 if platform.system() == "Darwin" else gpus,  # whose GPU Ray counts, and no trial uses
             object_store_memory=_store_bytes(),
             resources={"TPU": 0},  # looking for TPUs asks Google's metadata server
             include_dashboard=False,

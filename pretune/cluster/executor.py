@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretune.backbone.compute import gpu_fault, has_a_card, uses_gpu
+from pretune.backbone.compute import gpu_fault, has_a_card, local_cards, uses_gpu
 from pretune.cluster.connecting import joined_ray, local_ray
 from pretune.config.definition import Definition
 from pretune.config.settings import Settings
@@ -18,6 +18,7 @@ from pretune.errors import InputError
 from pretune.features.images import ImageTowers
 from pretune.observer import Observer
 from pretune.training.execution import RunQueue, Workloads
+from pretune.training.workers import MOST_PLACES
 
 if TYPE_CHECKING:
     from pretune.cluster.capacity import Capacity
@@ -53,12 +54,12 @@ class Share:
         )
 
 
-def allocate(settings: Settings, nodes: Nodes) -> Share:
+def allocate(settings: Settings, nodes: Nodes, *, shares_passes: bool = False) -> Share:
     """Fill in what the settings leave open from the nodes' resources, which need not be the driver's."""
     sizes = [(cores, gpus) for cores, gpus in _sizes(nodes) if cores]
     gpu = settings.gpu if settings.may_use_gpu else 0.0
     if gpu is None:
-        gpu = _share_of_a_card(settings, count_cards(nodes))
+        gpu = _share_of_a_card(settings, count_cards(nodes), MOST_PLACES["cuda"] if shares_passes else 1)
     usable = [(cores, gpus) for cores, gpus in sizes if gpus >= gpu]
     cpu = settings.cpu
     if cpu is None and gpu:
@@ -75,11 +76,14 @@ def count_cards(nodes: Nodes) -> int:
     return sum(int(gpus) for cores, gpus in _sizes(nodes) if cores)
 
 
-def _share_of_a_card(settings: Settings, cards: int) -> float:
-    """Ray fills one card before the next, so a share is as large as it takes for the trials to cover them all."""
+def _share_of_a_card(settings: Settings, cards: int, places: int) -> float:
+    """Ray fills one card before the next, so a share is as large as it takes for the trials to cover them all.
+
+    Workers take turns on a card, while the trials in one pass go at once. So a pass is filled before a second worker.
+    """
     if not cards:
         return 1 / _WORKERS_A_CARD if settings.device == "cuda" else 0.0  # a cluster may yet bring one
-    workers = min(max(1, settings.trials_at_once(cards) // cards), _WORKERS_A_CARD)
+    workers = min(max(1, settings.trials_at_once(cards) // (cards * places)), _WORKERS_A_CARD)
     return math.floor(100 / workers) / 100
 
 
@@ -99,7 +103,13 @@ class RayExecutor(ExitStack):
         from pretune.cluster.tuning import run_on_tune
 
         # Sized for the whole search, so that every run of it has the same number of threads, however often it resumes.
-        run_on_tune(queue, workloads, capacity, capacity.share(settings))
+        share = capacity.share(settings, shares_passes=queue.shares_passes())
+        run_on_tune(queue, workloads, capacity, share, needs_gpu=settings.device == "cuda")
+
+    @property
+    def encodes(self) -> bool:
+        """Whether its workers have more to encode on than the driver has: other nodes, or other cards."""
+        return bool(self._address) or (self._definition.settings.may_use_gpu and local_cards() > 1)
 
     def extractors(self, towers: ImageTowers, settings: Settings) -> "ClusterExtractors":
         capacity = self._capacity

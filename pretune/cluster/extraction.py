@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from pretune.backbone.compute import Compute, best_compute
 from pretune.cluster.capacity import Capacity
 from pretune.cluster.executor import Share
-from pretune.cluster.worker import failure_of
+from pretune.cluster.worker import failure_of, require_gpu
 from pretune.config.settings import Settings
 from pretune.data.formats import allow_large_images
 from pretune.data.inspection import DECODING_THREADS
@@ -37,6 +37,8 @@ class Extractor:
         self._decoders = ThreadPoolExecutor(DECODING_THREADS if compute.device == "cuda" else threads)
 
     def encode(self, transform: ViewTransform, job: Job) -> dict[Form, Any]:
+        if self._compute.device == "cuda":
+            require_gpu()
         return job.encoded(job.clips(transform, self._decoders), self._towers, self._compute)
 
     def ready(self) -> None:
@@ -57,6 +59,10 @@ class ClusterExtractors:
         if not self._share.gpu:
             return best_compute(self._settings.precisions, gpu=False)
         return self._capacity.ask(self._share, partial(best_compute, self._settings.precisions))
+
+    @property
+    def workers(self) -> int:
+        return self._capacity.slots(self._share)
 
     def encode(self, transform: ViewTransform, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
         waiting, failures = deque(range(len(jobs))), Counter[int | None]()
@@ -92,7 +98,9 @@ class ClusterExtractors:
 
     @cached_property
     def _share(self) -> Share:
-        return self._capacity.share(self._settings)
+        """One worker keeps a card busy. Several with shares of one would all be put on the first."""
+        share = self._capacity.share(self._settings)
+        return self._capacity.share(replace(self._settings, gpu=1)) if share.gpu and not self._settings.gpu else share
 
     @cached_property
     def _stored_towers(self) -> Any:
@@ -101,7 +109,7 @@ class ClusterExtractors:
 
     def _start_worker(self) -> None:
         share = self._share
-        kind = ray.remote(Extractor).options(num_cpus=share.cpu, num_gpus=share.gpu)
+        kind = ray.remote(Extractor).options(num_cpus=share.cpu, num_gpus=share.gpu, scheduling_strategy="SPREAD")
         worker: Any = kind.remote(self._stored_towers, self.compute, max(1, int(share.cpu)))
         self._busy[worker.ready.remote()] = worker, None
 

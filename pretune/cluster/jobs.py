@@ -2,14 +2,16 @@
 
 import logging
 import os
+import platform
 import re
 import shlex
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,16 +23,15 @@ from pretune.config.definition import DESCRIPTIONS_FILE, Definition
 from pretune.config.keys import key_of
 from pretune.config.layers import SENT_AS_SHIPPED
 from pretune.config.settings import S3, SETTINGS
-from pretune.errors import InputError, cause_of, some
+from pretune.errors import InputError, cause_of
 from pretune.paths import PACKAGE, write_atomically
-from pretune.tracking.store import TRACKING_VARIABLE, shown_uri, without_password
+from pretune.tracking.store import TRACKING_VARIABLE, shown_uri
 
 _HUB_TOKEN = "HF_TOKEN"
 _MLFLOW_LOGIN = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 _S3_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _S3_PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
-# Before it, every node writes each job's variables to runtime_env_agent.log, which the dashboard shows.
-_FIRST_DISCREET_RAY = (2, 61)
+_OLDEST_PYTHON = (3, 11)
 _HUB_SECONDS = 10
 _ON_THE_HEAD = "in the head's environment before Ray starts there"
 
@@ -55,17 +56,25 @@ def needed_variables(
     return {name: os.environ[name] for name in needed if name in os.environ}
 
 
-def safe_variables(variables: Mapping[str, str], ray_version: str, note: Callable[[str], None]) -> dict[str, str]:
-    """Leave out every credential, if that Ray would log it."""
-    withheld = [name for name, value in variables.items() if _is_credential(name, value)]
-    if not withheld or _is_discreet(ray_version):
-        return dict(variables)
-    first = ".".join(map(str, _FIRST_DISCREET_RAY))
-    note(
-        f"Ray {ray_version} on the cluster may write a job's variables to its logs, so these are not sent: "
-        f"{some(withheld, 10)}. Set them {_ON_THE_HEAD}, or upgrade it to Ray {first}."
-    )
-    return {name: value for name, value in variables.items() if name not in withheld}
+def check_versions(ray_version: str, python: str, note: Callable[[str], None]) -> None:
+    """These are the cluster's. It runs this very pretune, which suits one Ray. An earlier one would log credentials."""
+    own_ray, own_python = metadata.version("ray"), platform.python_version()
+    if _release(ray_version) != _release(own_ray):
+        raise InputError(
+            f"The cluster has Ray {ray_version}, and this pretune needs {_release(own_ray)}, so nothing was sent. "
+            f"Install the same pretune on every node, or run there: pip install 'ray[default,tune]=={own_ray}'"
+        )
+    if tuple(map(int, _release(python).split("."))) < _OLDEST_PYTHON:
+        raise InputError(
+            f"The cluster has Python {python}, which is too old for pretune, so nothing was sent. "
+            f"Start it with Python {_release(own_python)}."
+        )
+    if _release(python) != _release(own_python):
+        note(f"The cluster has Python {python}, and this machine {own_python}. Any plugins must run on both.")
+
+
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 def _any_needs_a_token(definition: Definition, note: Callable[[str], None]) -> bool:
@@ -90,16 +99,6 @@ def _is_restricted(repository: str, note: Callable[[str], None]) -> bool:
             f"for it. If it is gated or private, add --env {_HUB_TOKEN}, or set that {_ON_THE_HEAD}."
         )
         return False
-
-
-def _is_credential(name: str, value: str) -> bool:
-    return name in (_HUB_TOKEN, *_MLFLOW_LOGIN, *_S3_LOGIN) or without_password(value) != value
-
-
-def _is_discreet(ray_version: str) -> bool:
-    """Nightly builds of any age call themselves 3.0.0.dev0, so only a release is trusted."""
-    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+", ray_version)
-    return release is not None and (int(release[1]), int(release[2])) >= _FIRST_DISCREET_RAY
 
 
 @dataclass(frozen=True)
@@ -211,7 +210,10 @@ class Jobs:
 
     def submit(self, submission: JobSubmission, note: Callable[[str], None]) -> Job:
         ray_version = str(self._client._server_ray_version)  # the client has asked for it, and has no call to tell it
-        submission = replace(submission, variables=safe_variables(submission.variables, ray_version, note))
+        with self._asking():
+            reply = self._client._do_request("GET", "/api/v0/cluster_metadata")
+            python = reply.json()["data"].get("pythonVersion") if reply.ok else None
+        check_versions(ray_version, python or platform.python_version(), note)  # which an earlier Ray may not tell
         job_id = f"pretune-{uuid.uuid4().hex[:8]}"
         with tempfile.TemporaryDirectory() as folder, self._asking():
             self._client.submit_job(
@@ -267,7 +269,7 @@ class Jobs:
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(
                 f"Ray's Jobs API at {self.address} cannot be used: {cause_of(error)}. Check the address and any "
-                "tunnel. The head needs pretune[cluster]. A search that is already running there goes on."
+                "tunnel. The head needs the package ray[default]. A search that is already running there goes on."
             ) from error
 
 

@@ -4,7 +4,9 @@ A trial of Tune's is a worker's lease: one run, or several that share passes and
 Tune's checkpoints need a disk that all nodes share. Ours travel in the workers' reports, and the driver keeps them.
 """
 
+import math
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,15 +24,19 @@ from pretune.cluster.connecting import replaced
 from pretune.cluster.executor import Share
 from pretune.cluster.worker import DriverCache, Worker, failure_of
 from pretune.errors import InputError
-from pretune.process import deferred_interrupts
+from pretune.process import UnwindError, deferred_interrupts
 from pretune.training.execution import RunQueue, Workloads
 from pretune.training.workers import Dispatcher, WorkerInstructions, WorkerLease, places_for
 
+_SECONDS_TO_CLOSE = 15
 
-def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share: Share) -> None:
+
+def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share: Share, *, needs_gpu: bool) -> None:
     """Run all that the queue has left on the Ray that is connected."""
     threads = max(1, int(share.cpu))
-    worker = tune.with_parameters(Worker, workloads=workloads, threads=threads, cache=DriverCache.here())
+    worker = tune.with_parameters(
+        Worker, workloads=workloads, threads=threads, cache=DriverCache.here(), needs_gpu=needs_gpu
+    )
     places = min(places_for(each, "cuda" if share.gpu else "cpu") for each in workloads.values())
     dispatcher = Dispatcher(queue, capacity.slots(share), places, capacity.cards if share.gpu else 0)
     running: dict[str, WorkerLease] = {}
@@ -52,7 +58,9 @@ def run_on_tune(queue: RunQueue, workloads: Workloads, capacity: Capacity, share
             run_config=tune.RunConfig(
                 name="trials",
                 storage_path=scratch,
-                callbacks=[_Reports(running, [safe_point, partial(capacity.slots, share)])],
+                callbacks=[
+                    _Reports(running, [_Closing(safe_point, dispatcher, running), partial(capacity.slots, share)])
+                ],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
@@ -75,6 +83,23 @@ def _plain_errors() -> Iterator[None]:
         if isinstance(error.__context__, OSError | InputError):
             raise error.__context__ from None
         raise
+
+
+class _Closing:
+    """Holds an interrupt back until the runs in training have left checkpoints, unless an epoch takes too long."""
+
+    def __init__(self, safe_point: Callable[[], None], dispatcher: Dispatcher, running: dict[str, WorkerLease]) -> None:
+        self._safe_point, self._dispatcher, self._running = safe_point, dispatcher, running
+        self._deadline = math.inf
+
+    def __call__(self) -> None:
+        try:
+            self._safe_point()
+        except UnwindError:
+            self._dispatcher.is_closing = True
+            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_CLOSE)
+            if time.monotonic() > self._deadline or not any(lease.has_begun for lease in self._running.values()):
+                raise
 
 
 class _Unpickled:
@@ -150,5 +175,5 @@ class _Reports(_Unpickled, tune.Callback):
 
 
 def _send(trial: Any, instructions: WorkerInstructions) -> None:
-    if instructions.prune or instructions.add:
+    if instructions != WorkerInstructions():
         trial.temporary_state.ray_actor.order.remote(instructions)

@@ -1,5 +1,6 @@
 """A Ray worker: it trains one lease after another, gets large arrays from the driver's cache, and may die."""
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pretune.backbone.compute import gpu_fault
 from pretune.cache import cache_folder
-from pretune.errors import is_out_of_memory
+from pretune.errors import InputError, is_out_of_memory
 from pretune.features.images import StoredArray, check_room, missing
 from pretune.process import keep_freed_memory
 from pretune.training.execution import LESS_MEMORY, RunFailure, Workload, Workloads, all_placed
@@ -58,8 +59,23 @@ def _read(arrays: Sequence[StoredArray], cache: Path) -> list[NDArray[Any]]:
     return [np.fromfile(array.path_in(cache), array.folder.dtype).reshape(array.shape) for array in arrays]
 
 
+class NoCardError(InputError):
+    """A worker that was told to use a GPU has none that works."""
+
+
+def require_gpu() -> None:
+    """Only one node has been probed, and the others may differ."""
+    if fault := gpu_fault():
+        raise NoCardError(
+            f"A worker on {platform.node()} cannot use cuda: {fault}. Mend that node or take it out of the cluster, "
+            "or use --device cpu."
+        )
+
+
 def failure_of(error: RayError | None) -> RunFailure:
     cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, NoCardError):
+        return RunFailure(str(cause), may_pass=False, of_the_node=True)
     if isinstance(cause, OutOfMemoryError) or is_out_of_memory(cause):
         return RunFailure.of(MemoryError())
     if isinstance(error, RayTaskError):
@@ -75,7 +91,7 @@ class Worker(tune.Trainable):
     """A `WorkerRuns` as Tune wants it. A step lasts until its runs have news."""
 
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], workloads: Workloads, threads: int, cache: DriverCache
+        self, config: dict[str, Any], workloads: Workloads, threads: int, cache: DriverCache, needs_gpu: bool
     ) -> None:
         """Nothing here may fail for want of memory, since a failed start stops the whole search."""
         torch.set_num_threads(threads)
@@ -83,7 +99,7 @@ class Worker(tune.Trainable):
         # The first optimiser imports much of torch, and a run would take those seconds for work worth a checkpoint.
         torch.optim.SGD([torch.zeros(1)])
         self._given, self._driver_cache, self._instructions = workloads, cache, WorkerInstructions()
-        self._is_new = True
+        self._is_new, self._needs_gpu = True, needs_gpu
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
@@ -103,6 +119,8 @@ class Worker(tune.Trainable):
 
     @cached_property
     def _runs(self) -> WorkerRuns:
+        if self._needs_gpu:
+            require_gpu()
         for workload in self._given.values():
             self._driver_cache.copy_for(workload)
         return WorkerRuns(all_placed(self._given, gpu=bool(ray.get_gpu_ids())))

@@ -74,7 +74,12 @@ class ScoredTest(SideTest):
         if self._prompts[0].params["method"] == "zeroshot":
             return set()
         if draws := self._draws_of(side):
-            used = {mark for draw in draws for picture in (*draw.shots, *draw.val) for mark in picture.marks}
+            used = {
+                mark
+                for draw in draws
+                for picture in (*draw.shots, *draw.val, *draw.unlabelled)
+                for mark in picture.marks
+            }
             return {picture.example.name for picture in pictures if not used.isdisjoint(picture.marks)}
         _warn_of_unknown_images(side.name, observer.note, all_images=self._test_data.all_images)
         return set()

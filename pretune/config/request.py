@@ -1,5 +1,6 @@
 """From a search file and flags to a definition, which is validated whole before anything starts."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from pretune.config.layers import (
 )
 from pretune.config.reconciling import Reconciler, TableReconciler
 from pretune.config.rows import read_published, read_rows
-from pretune.config.settings import DEFAULTS, RETIRED, S3, SETTINGS, Settings
+from pretune.config.settings import DEFAULTS, EXPERIMENT_VARIABLE, RETIRED, S3, SETTINGS, Settings
 from pretune.config.space import Choice, Dimension, Range, Space
 from pretune.data.sources import find_source, is_path
 from pretune.errors import InputError, bullets
@@ -56,11 +57,11 @@ class Stored:
     """If so, the copies serve even where there are files."""
 
     def values(self, *, whole: bool) -> _Values:
-        """Return all that it gives, or else only the settings that shape results."""
+        """Return all that it gives, or else only the settings that shape results, and where those are logged."""
         settings, space = self.definition.settings, self.definition.space
         given = {key: value for key, value in settings.by_key().items() if value != DEFAULTS[key]}
         if not whole:
-            return {key: value for key, value in given.items() if SETTINGS[key].shapes_results}
+            return {key: value for key, value in given.items() if SETTINGS[key].shapes_results or key == "experiment"}
         # What it took from folders that are gone is in its own.
         given["reuse"] = [path for path in settings.reuse or [] if Path(path).is_dir()] or None
         if settings.sampler == "grid":  # which counts its own
@@ -188,6 +189,8 @@ class _Resolution:
             is_checked = self._here or key not in ("data", "backbone", "encoders", "reuse", "unlabelled")
             if is_checked and (problem := _value_problem(key, value, self._searching)):
                 self.problems.append(f"{origins[key][1].where}: {key}: {problem}")
+        if experiment := os.environ.get(EXPERIMENT_VARIABLE):
+            values.setdefault("experiment", experiment)
         given = frozenset(SETTINGS[key].attribute for key in values if key in SETTINGS)
         shipped = frozenset(key for key, (_, entry) in origins.items() if entry.is_shipped)
         if not self._misread:

@@ -54,6 +54,7 @@ PAPER_VAL_SHOTS = 4
 USUAL_VIEWS = 8
 OBJECTIVES = ("h", "base", "new", "all")
 S3 = "s3://"
+EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
 _STORAGE = Text(
     "a folder, or s3://BUCKET/PREFIX without keys or options",
     lambda text: bool(re.fullmatch(r"s3://[\w.-]+(/[^/?#]+)*/?", text) if "://" in text else text),
@@ -390,7 +391,8 @@ class Settings:
     gpu: float | None = _setting(
         None,
         Real(0),
-        "The share of a GPU for each worker, up to 1. By default it is from 0.25 to 1, so that every card is used.",
+        "The share of a GPU for each worker, up to 1. By default it is from 0.25 to 1, so that every card is used "
+        "and passes are full.",
         key="resources.gpu",
         shapes_results=False,
     )
@@ -398,11 +400,18 @@ class Settings:
         None,
         Integer(1, 10_000),
         "The number of trials that run at once. By default as many run as fit, but tpe runs at most a quarter "
-        "of the trials at once, or one on each GPU if that is more.",
+        "of the trials at once, or up to a third if GPUs would otherwise be idle.",
         shapes_results=False,
     )
     time_limit: float | None = _setting(
         None, Duration(), "No trial starts once the command has run this long.", shapes_results=False
+    )
+    experiment: str | None = _setting(
+        None,
+        Text("an experiment's name"),
+        "The MLflow experiment on a tracking server. By default it is what MLFLOW_EXPERIMENT_NAME says when the search "
+        "begins, or else pretune. The store in a search's own folder has only that one.",
+        shapes_results=False,
     )
     storage: str | None = _setting(
         None, _STORAGE, "Where a copy of the results is kept, to resume from on any machine.", shapes_results=False
@@ -498,8 +507,9 @@ class Settings:
         return {"auto": is_sampled, "all": True, "none": False}[self.share_passes]
 
     def trials_at_once(self, cards: int = 0) -> int:
-        """TPE learns only from trials that have ended, and so holds most back. But no GPU stays idle for that."""
-        held_back = max(1, self.trials // 4, min(cards, self.trials))
+        """TPE learns only from trials that have ended, and so holds most back. Idle GPUs may take up to a third."""
+        given = min(len(self.portfolio or []) + len(self.enqueue or []), self.trials)
+        held_back = max(1, self.trials // 4, min(cards, given + (self.trials - given) // 3))
         return self.concurrency or (held_back if self.sampler == "tpe" else self.trials)
 
     @property

@@ -43,6 +43,8 @@ class Unlabelled:
     @classmethod
     def beside(cls, dataset: Dataset, folder: Path, reading: Reading, steps: Steps) -> Self:
         """Nor has it the images that a table of `pretune label` has an answer for, such as none of the classes."""
+        if not folder.is_dir():
+            raise InputError(f"The unlabelled images are no longer in {folder}. Put them back.")
         notes: list[str] = []
         known = [*dataset.test, *(replace(each, name=name) for each in dataset.train[:1] for name in dataset.picked)]
         barred = {Path(each.location).resolve() for each in known}
@@ -55,7 +57,8 @@ class Unlabelled:
         own, tested = (
             [each for each in part if not each.fault] for part in (opened[: len(sample)], opened[len(sample) :])
         )
-        groups = groups_without_labels([*own, *tested], steps, near_copies=True) if own else []
+        digests = {each.digest for each in tested}
+        groups = groups_without_labels([*own, *tested], steps, near_copies=True, tested=digests) if own else []
         taken, firsts = {*groups[len(own) :]}, dict[int, Picture]()
         for picture, group in zip(own, groups, strict=False):
             firsts.setdefault(group, picture)

@@ -74,21 +74,22 @@ def is_among(trial: Run, runs: list[Run]) -> bool:
     return any(run.params == trial.params for run in runs)
 
 
-def finished_confirmation(every: list[Run], leaders: list[Run]) -> list[list[Run]]:
+def finished_confirmation(every: list[Run], leaders: list[Run], lost: int) -> list[list[Run]]:
     """Return each configuration's runs, as of the latest point at which all had ended on the same seeds.
 
-    So more seeds or new leaders count once they are through, and until then the earlier result stands.
+    So more seeds or new leaders count once they are through, and until then the earlier result stands. The records of
+    so many reruns are `lost`, and those are not waited for.
     """
     runs, trials = confirmation_runs(every), ranked(every)
     while runs:
-        groups = _on_every_seed(runs, leaders)
+        groups = _on_every_seed(runs, leaders, lost)
         if groups and any(is_among(trial, group[:1]) for trial in trials for group in groups):
             return groups
         runs.pop()
     return []
 
 
-def _on_every_seed(runs: list[Run], leaders: list[Run]) -> list[list[Run]]:
+def _on_every_seed(runs: list[Run], leaders: list[Run], lost: int) -> list[list[Run]]:
     """Return the configurations that have all the seeds of these runs, or none if the others are still owed some."""
     seeds = {run.draw for run in runs}
     if len(seeds) < _FEWEST_SEEDS or any(run.state == "running" for run in runs):
@@ -98,9 +99,9 @@ def _on_every_seed(runs: list[Run], leaders: list[Run]) -> list[list[Run]]:
         groups[run.source, run.params["method"]].append(run)
     # A trial that no longer leads holds nothing up.
     needed = {None, *(leader.number for leader in leaders)}
-    if any(source in needed and len(group) < len(seeds) for (source, _), group in groups.items()):
+    if sum(len(seeds) - len(group) for (source, _), group in groups.items() if source in needed) > lost:
         return []
-    return [group for group in groups.values() if len(group) == len(seeds)]
+    return [group for group in groups.values() if len(group) >= len(seeds) - lost]
 
 
 @dataclass(frozen=True)
@@ -168,9 +169,9 @@ def on_equal_seeds(runs: list[Run], is_in_space: Callable[[Run], bool]) -> list[
     return kept if ranked(kept) else runs
 
 
-def confirmed(runs: list[Run], leaders: list[Run]) -> list[RunGroup]:
+def confirmed(runs: list[Run], leaders: list[Run], lost: int) -> list[RunGroup]:
     """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
-    groups = finished_confirmation(runs, leaders)
+    groups = finished_confirmation(runs, leaders, lost)
     if not groups:
         return []
     return [*map(RunGroup, groups), *_unsearched(runs, {run.draw for run in groups[0]})]

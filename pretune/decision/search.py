@@ -17,7 +17,7 @@ from pretune.decision.cells import Cell, asked_for, cells_of
 from pretune.decision.groups import GroupSummary, is_among, leaders_of, members_of, summary_of
 from pretune.decision.quality import Quality, Review
 from pretune.decision.verdict import Verdict, can_be_beaten, ensemble_verdict, in_order, standing_trial, verdict_of
-from pretune.errors import InputError
+from pretune.errors import InputError, some
 from pretune.parts.core.parameter import TRAINED
 from pretune.parts.core.registry import BUILT_IN, Registry
 from pretune.store.folder import MANIFEST_FILE, SearchFolder
@@ -39,17 +39,25 @@ class Search:
     """Only whoever trains has run the plugins, and has theirs."""
     is_a_search: bool = True
     """Otherwise it is one training, whose configuration is its only cell."""
+    damaged: Sequence[Path] = ()
+    """The folders of the runs whose records cannot be read."""
 
     @classmethod
     def of(cls, folder: SearchFolder, manifest: Manifest, registry: Registry = BUILT_IN) -> Self:
-        return cls(folder, manifest, [], registry=registry).sorting(folder.runs(manifest))
+        damaged: list[Path] = []
+        runs = folder.runs(manifest, damaged.append)
+        return cls(folder, manifest, [], registry=registry, damaged=damaged).sorting(runs)
 
     def sorting(self, runs: list[Run]) -> Self:
         """Return it with those of the runs that count, and with the others as outdated."""
         counted = [*filter(self.manifest.counts, runs)]
         basis = member_basis(run for run in counted if run.state == "complete").items()
+        # An ensemble's prompt holds its members, and so outlives their records.
+        lost = {f"{MEMBER}{run.parent.name.removesuffix('s')}/{int(run.name)}" for run in self.damaged}
         counted = [
-            run for run in counted if {each for each in run.basis.items() if each[0].startswith(MEMBER)} <= basis
+            run
+            for run in counted
+            if all(each in basis or each[0] in lost for each in run.basis.items() if each[0].startswith(MEMBER))
         ]
         if self.manifest.rows:
             counted = asked_for(self.manifest, self.settings.draws, counted)
@@ -70,6 +78,8 @@ class Search:
 
     def with_a_winner(self, note: Callable[[str], None]) -> Self:
         """Return it, unless it is a round that has no winner yet, while an earlier one has."""
+        for remark in self.damage_remarks:
+            note(remark)
         for number in range(0 if self.winner else self.folder.round - 1, 0, -1):
             folder = replace(self.folder, round=number)
             if (manifest := folder.manifest()) and (earlier := self.of(folder, manifest)).winner:
@@ -175,7 +185,7 @@ class Search:
 
     def sources_of(self, run: Run) -> list[Run]:
         by_key = {each.key: each for each in self.runs}
-        return [by_key[key] for key in run.sources]
+        return [by_key[key] for key in run.sources if key in by_key]
 
     @cached_property
     def listings(self) -> dict[str, Listing]:
@@ -282,6 +292,16 @@ class Search:
         return has_ended and not self.is_settled and all(map(budget.left, budget.spaces))
 
     @property
+    def damage_remarks(self) -> list[str]:
+        if not self.damaged:
+            return []
+        runs = some([run.relative_to(self.folder.path).as_posix() for run in self.damaged])
+        return [
+            f"The records of these runs are damaged, so they are left out, even if one of them had won: {runs}. "
+            "Restore them, or run the search again, which does those runs anew."
+        ]
+
+    @property
     def precision_remarks(self) -> list[str]:
         """Say so if some runs were computed in another precision than others, or in an unknown one."""
         precisions = {run.precision for run in self.current if run.results}
@@ -345,8 +365,12 @@ class Search:
     @cached_property
     def confirmed(self) -> list[groups.RunGroup]:
         """The configurations of the latest confirmation that has finished, the best first."""
-        fresh = in_order(groups.confirmed(self.current, self.leaders))
+        fresh = in_order(groups.confirmed(self.current, self.leaders, self.lost_reruns))
         return fresh if fresh and fresh[0].runs else []
+
+    @property
+    def lost_reruns(self) -> int:
+        return sum(run.parent.name == "confirmations" for run in self.damaged)
 
     @property
     def _unconfirmed_leaders(self) -> list[int]:

@@ -33,7 +33,7 @@ PLUGINS_FOLDER = "plugins"
 
 CONFIG_FILE = "config.yaml"
 # All other settings are kept, so that one which is added later is not lost.
-_OF_THE_MACHINE = ("resources", "concurrency", "time_limit", "device", "share_passes", "storage")
+_OF_THE_MACHINE = ("resources", "concurrency", "time_limit", "device", "share_passes", "storage", "experiment")
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,16 @@ def carry_descriptions(search: Search, folder: Path, lacking: Callable[[str], No
     lacking(f"The file {place} is gone or has changed since the search. Restore it, and export again.")
 
 
-def may_have_shared_passes(search: Search, winner: Run) -> bool:
+def why_inexact(search: Search, winner: Run, refitted_on: str | None) -> str | None:
+    """Say why its configuration would give another prompt, if only by rounding. A refit names its device."""
+    if (refitted_on or (winner.result and winner.result.provenance.device)) == "cuda":
+        return "it was trained on a GPU, whose sums come in no fixed order."
+    if not refitted_on and _may_have_shared_passes(search, winner):
+        return "the search may have trained it in one pass with other runs. With share_passes: none, no search does."
+    return None
+
+
+def _may_have_shared_passes(search: Search, winner: Run) -> bool:
     """Tell whether another run trained at the same time and could join this one, which changes the rounding."""
     settings = search.settings
     if settings.validation.makes_classifier and winner.result and winner.result.provenance.device == "cpu":
@@ -248,20 +257,17 @@ def may_have_shared_passes(search: Search, winner: Run) -> bool:
 
 
 def write_config(
-    file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, repeats: bool, members: int
+    file: Path, document: dict[str, Any], choice: Chosen, *, refitted: bool, inexact: str | None, members: int
 ) -> None:
     remarks = [
         f"The configuration of {label(choice.run)}{', on all the classes' * refitted}.",
         f"Train it with: pretune train --config {file.name}",
     ]
     repeated = f"one of the exported prompt's {members} members" if members > 1 else "the exported prompt"
-    if repeats:
-        remarks.append(f"That repeats {repeated}.")
+    if inexact:
+        remarks += [f"That repeats {repeated} up to rounding, which training can magnify:", inexact]
     else:
-        remarks += [
-            f"That repeats {repeated} up to rounding, which training can magnify:",
-            "the search may have trained it in one pass with other runs. With share_passes: none, no search does.",
-        ]
+        remarks.append(f"That repeats {repeated}.")
     body = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
     file.write_text("".join(f"# {remark}\n" for remark in remarks) + body, encoding="utf-8")
 

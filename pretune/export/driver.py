@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
-from pretune.backbone.compute import CPU, compute_on
+from pretune.backbone.compute import CPU, best_compute, compute_on
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import LOCAL
 from pretune.config.keys import as_setting
@@ -20,7 +20,7 @@ from pretune.data.decoding import decode
 from pretune.data.files import is_video
 from pretune.data.sources import load_dataset
 from pretune.decision.search import Search
-from pretune.errors import InputError, UnusableImageError
+from pretune.errors import InputError, UnusableImageError, naming_a_full_disk
 from pretune.export.backbone import MERGED_FOLDER, bundle_backbone, bundle_encoders, can_merge, write_merged
 from pretune.export.configuration import (
     CONFIG_FILE,
@@ -31,8 +31,8 @@ from pretune.export.configuration import (
     choose,
     document_of,
     doubts,
-    may_have_shared_passes,
     runs_added_parts,
+    why_inexact,
     write_config,
 )
 from pretune.export.model import MODEL_FOLDER, write_model
@@ -84,7 +84,7 @@ class Export:
     bundled: bool
     """Whether the MLflow model holds its backbone."""
     repeats: bool
-    """Whether training `config` gives exactly the exported prompt, and not only up to the rounding of shared passes."""
+    """Whether training `config` gives exactly the exported prompt, and not only up to rounding, as on a GPU."""
     notes: list[str]
     """Sentences on anything to be aware of, such as an unfinished search."""
     merged: str | None
@@ -142,7 +142,9 @@ def export(
         note("--refit has nothing to do: the winner was trained on all the classes.")
         refit = False
     members = choice.members(search)
-    repeats = {file: refit or not may_have_shared_passes(search, each.run) for file, each in members.items()}
+    may_use_gpu = device != "cpu" and search.settings.may_use_gpu
+    refitted_on = best_compute(gpu=may_use_gpu).device if refit else None
+    inexact = {file: why_inexact(search, each.run, refitted_on) for file, each in members.items()}
 
     entries = [PROMPT_FILE, *members, MODEL_FOLDER, *([MERGED_FOLDER] if can_merge(stored) else [])]
     # The latest start knows of a move that the prompt does not.
@@ -168,7 +170,7 @@ def export(
 
         for (file, member), single in zip(members.items(), prompt.singles, strict=True):
             document = document_of(search, member, single, plugins) | ({"base_classes": "all"} if refit else {})
-            write_config(new / file, document, member, refitted=refit, repeats=repeats[file], members=len(members))
+            write_config(new / file, document, member, refitted=refit, inexact=inexact[file], members=len(members))
         trial = checked = None
         if refit:
             prompt, trial = _refitted([new / file for file in members], stored.select_on, device, observer)
@@ -201,7 +203,7 @@ def export(
         scores.balanced,
         refitted=refit,
         bundled=bundle,
-        repeats=repeats[CONFIG_FILE] and len(members) == 1,
+        repeats=not inexact[CONFIG_FILE] and len(members) == 1,
         notes=notes,
         merged=str(out / MERGED_FOLDER) if can_merge(prompt) else None,
         onnx=str(out / ONNX_FOLDER) if onnx else None,
@@ -245,7 +247,7 @@ def replacing(out: Path, expected: Collection[str], backbone: str) -> Iterator[P
     receipt = Receipt("export", out, inputs)
     check_outside_runs(out)
     _replaceable(receipt, expected)
-    with SearchFolder(out).locked():
+    with naming_a_full_disk(out, "Any earlier export is whole."), SearchFolder(out).locked():
         work = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
         new, old = work / "new", work / "old"
         try:
@@ -291,6 +293,11 @@ def check_data(search: Search, choice: Chosen, observer: Observer) -> None:
         raise InputError(f"The search's images are not at {choice.data}. Say where they are now: --data D") from error
     observer.stage(f"Comparing {choice.data} with the search's images")
     if not drawn_again(search, choice.dataset, choice.data, [choice.run.drawn]):
+        if unlabelled := search.settings.unlabelled:
+            raise InputError(
+                f"{choice.data} or {unlabelled} no longer holds the images that the search had. Restore them. To "
+                "train on other images, export without --refit and --data, and give them to pretune train --config."
+            )
         raise InputError(
             f"{choice.data} does not hold the images that the search had. Say where those are: --data D. To train on "
             "other images, export without --refit and --data, and give them to pretune train --config."

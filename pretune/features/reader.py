@@ -199,6 +199,10 @@ class Extractors(Protocol):
     @property
     def compute(self) -> Compute: ...
 
+    @property
+    def workers(self) -> int:
+        """How many jobs they do at once."""
+
     def encode(self, transform: ViewTransform, jobs: Sequence[Job]) -> Iterator[tuple[int, dict[Form, Any]]]:
         """Yield each job's place and its arrays, in any order."""
 
@@ -265,6 +269,10 @@ class Reader:
                 yield at, job.encoded(job.clips(transform, pool), self.towers, self.compute)
 
     @property
+    def workers(self) -> int:
+        return 1
+
+    @property
     def _extractors(self) -> Extractors:
         return self.extractors or self
 
@@ -308,9 +316,10 @@ class Reader:
 
     def _jobs(self, groups: Sequence[Sequence[View]], stores: _Stores) -> Iterator[Job]:
         seen, device = set[bytes](), self._extractors.compute.device
-        size = BATCH[device] * (
-            1 if any(isinstance(each, FileStore) for each in stores.values()) else _BATCHES_A_JOB[device]
-        )
+        most = 1 if any(isinstance(each, FileStore) for each in stores.values()) else _BATCHES_A_JOB[device]
+        # Two jobs for each worker, if there are so few batches.
+        batches = sum(map(len, groups)) // (2 * BATCH[device] * max(1, self._extractors.workers))
+        size = BATCH[device] * min(max(1, batches), most)
         for group in groups:
             by_forms = defaultdict[tuple[Form, ...], list[View]](list)
             for view in group:

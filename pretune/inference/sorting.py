@@ -29,7 +29,10 @@ _LONGEST_NAME = 200  # bytes
 class Sorter:
     """Leaves an image alone if the folder had it at the start, wherever the user has moved it since."""
 
-    def __init__(self, folder: Path, names: list[str], least_confidence: float, *, links: bool) -> None:
+    def __init__(
+        self, folder: Path, names: list[str], least_confidence: float, *, links: bool, sources: Iterable[Path] = ()
+    ) -> None:
+        """Those of the `sources` that lie in the folder, beside its classes, are yet to be sorted."""
         if not 0 <= least_confidence <= 1:
             raise InputError(f"--min-confidence is {least_confidence:g}, but it runs from 0 to 1. For 80%, give 0.8.")
         if os.path.lexists(folder) and not folder.is_dir():
@@ -38,8 +41,14 @@ class Sorter:
         self._class_folders = folder_names(names)
         self._held = defaultdict[int, list[Path]](list)
         """The folder's files by their sizes."""
+        inside, places = (
+            {each for each in sources if each.is_relative_to(folder)},
+            {APART, *self._class_folders.values()},
+        )
         for file in filter(Path.is_file, folder.rglob("[!.]*")):
-            self._held[file.stat().st_size].append(file)
+            is_sorted = file.relative_to(folder).parts[0] in places
+            if is_sorted or inside.isdisjoint([file, *file.parents]):
+                self._held[file.stat().st_size].append(file)
         self._digests_of_size = cache(lambda size: {*map(_digest, self._held[size])})
         self.placed = Counter[str]()
         """How many images went into each folder."""

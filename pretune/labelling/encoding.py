@@ -7,6 +7,7 @@ from threading import Event, Thread
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from pretune.data.dataset import Example
 from pretune.data.groups.splitting import Steps, groups_without_labels
@@ -14,7 +15,7 @@ from pretune.data.inspection import Picture, faults, inspect, range_of
 from pretune.errors import InputError, bullets, cause_of
 from pretune.features.needs import Needs
 from pretune.features.reader import Reader, View
-from pretune.labelling.advice import RANDOM_ONE_IN, Encoded
+from pretune.labelling.advice import RANDOM_ONE_IN, Encoded, Rows
 from pretune.observer import Observer
 from pretune.parts.core.arguments import Pool
 from pretune.seeds import derive_seed
@@ -22,6 +23,8 @@ from pretune.seeds import derive_seed
 _AT_ONCE = 32
 # Images that are cached come so fast that a wave should wait for them.
 _LEAST_SECONDS = 3
+# Frames, and the cosine of their features.
+_LONGEST_BURST, _LIKE_FRAMES = 20, 0.95
 
 
 class _StoppedError(Exception):
@@ -123,4 +126,18 @@ class Encoding:
         _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
         self._pools = [Pool.of_all(self._pools)]
         is_drawn = hashes[order] % RANDOM_ONE_IN == 0
-        self.latest = Encoded(numbers[order], self._pools[0].take(order), firsts[places], is_drawn)
+        pool = self._pools[0].take(order)
+        self.latest = Encoded(numbers[order], pool, with_videos_cut(firsts[places], pool), is_drawn)
+
+
+def with_videos_cut(groups: Rows, pool: Pool) -> Rows:
+    """All of a video's frames form one group, though what it shows may change. Keep only like frames together."""
+    cut = groups.copy()
+    for group in np.flatnonzero(np.bincount(groups) > _LONGEST_BURST):
+        rows = np.flatnonzero(groups == group)
+        features = functional.normalize(pool.take(rows).joined())
+        while len(rows):
+            is_like = (features @ features[0] >= _LIKE_FRAMES).numpy()
+            cut[rows[is_like]] = rows[0]
+            rows, features = rows[~is_like], features[~is_like]
+    return cut

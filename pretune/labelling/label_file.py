@@ -87,6 +87,13 @@ class LabelFile:
             self._content, self._answers = content, self._answers_in(self._rows)
         return self._answers
 
+    def further_cells(self) -> dict[str, Cells]:
+        """Return each image's cells that could not be taken for its path, its label or its split."""
+        self.answers()
+        places = {at for role in (PATH, LABEL, SPLIT) for rank in ranked(role, self._header) for at in rank}
+        others = [heading for at, heading in enumerate(self._header) if at not in places and heading != PICKED]
+        return {name: {heading: cells[heading] for heading in others} for name, cells in self._rows.items()}
+
     def write(self, answers: Mapping[str, Answer | None]) -> None:
         """`None` takes an image's answer back."""
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -163,10 +170,13 @@ class LabelFile:
             return []
         wanted = {at: Wanted(written_path(cells[PATH]), cells[LABEL], "train") for at, cells in enumerate(listed)}
         root, places = locate_rows(grid, wanted)
-        return [
-            self.name_of(root / image) if lies_in(root, image) and not namesakes else row.path
-            for row, (image, *namesakes) in zip(wanted.values(), places, strict=True)
-        ]
+        names = []
+        for cells, row, (image, *namesakes) in zip(listed, wanted.values(), places, strict=True):
+            written, found = self.name_of(self.path.parent / row.path), self.name_of(root / image)
+            # pretune's own rows say exactly where their images were. Another folder may have files of the same names.
+            may_be_it = not cells.get(PICKED) or tidy(found).casefold() == tidy(written).casefold()
+            names.append(found if may_be_it and lies_in(root, image) and not namesakes else written)
+        return names
 
 
 def can_hold(name: str) -> bool:
@@ -183,8 +193,9 @@ def _as_csv(header: list[str], rows: Iterable[Cells]) -> bytes:
     header = [*dict.fromkeys([*header, *(heading for cells in rows for heading in cells)])]
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(header)
+    guarded = (PATH, LABEL) if any(cells.get(PICKED) for cells in rows) else ()  # by which it is known as pretune's
     for cells in rows:
-        own = cells | {heading: spreadsheet_text(cells[heading]) for heading in (PATH, LABEL)}
+        own = cells | {heading: spreadsheet_text(cells[heading]) for heading in guarded}
         writer.writerow(own.get(heading, "") for heading in header)
     # Without the mark, Excel would garble other letters than ASCII's, and save them so.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")

@@ -1,6 +1,7 @@
 """From what the user names to a session. All that can be wrong with that is found before a model loads."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from pretune.backbone.encoders import load_encoder
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import INT8
 from pretune.config.definition import Definition
-from pretune.data.classes import plain, tidy
+from pretune.data.classes import alike_warnings, plain, tidy
 from pretune.data.dataset import GIVEN, PLAIN_TEMPLATE, SPLITS, Dataset, Example, Reading
 from pretune.data.files import children
 from pretune.data.sources import load_dataset
@@ -38,7 +39,7 @@ def open_session(
     observer: Observer,
 ) -> Session:
     """Nothing is encoded yet. The source is an unsorted folder, or labelled data whose labels are then given."""
-    source, reading = user_path(typed), definition.settings.reading
+    source, reading = _as_named(typed), definition.settings.reading
     if not str(typed) or not source.exists():
         raise InputError(f"There is no folder '{typed}'. Give a folder of images, or a table of labelled ones.")
     file = LabelFile(_place_of_labels(source, labels), Reading(named=reading.named, is_literal=reading.is_literal))
@@ -48,9 +49,9 @@ def open_session(
     answers = file.answers()
     if source == file.path:
         images = [Example(name, 0, source.parent) for name in answers]
-    elif source.is_file() or not (names or answers) or any(each.picked == GIVEN for each in answers.values()):
+    elif source.is_file() or not (names or answers):
         dataset = _labelled(source, reading, observer)
-        file.begin_with(_given_rows(dataset, file, reading))
+        file.begin_with(_given_rows(dataset, file, reading, _further_cells(source, file, reading)))
         images = images or [each for split in SPLITS for each in getattr(dataset, split)]
     elif sorted_by := [name for name in children(source)[0] if plain(name) in map(plain, names)]:
         observer.note(f"The folders {some(sorted_by)} are not taken for labels. To review those, leave --classes out.")
@@ -58,13 +59,25 @@ def open_session(
 
     known = dict.fromkeys(each.label for each in file.answers().values() if each.label not in (NONE_OF_THESE, SKIPPED))
     spelled = {plain(name): name for name in known}  # the file's spelling stays
-    names = [*dict.fromkeys([*(spelled.get(plain(name), name) for name in names), *sorted(known)])]
+    names = [*dict.fromkeys([*(name if name in known else spelled.get(plain(name), name) for name in names), *known])]
+    for warning in alike_warnings(names):
+        observer.note(warning)
+    if strays := sorted(file.answers().keys() - {file.name_of(image.location) for image in images}):
+        observer.note(
+            f"{file.path} has rows for other images ({len(strays):,}), such as {strays[0]}. They stay unused."
+        )
     if len(names) < 2:
         raise InputError("At least two classes are needed. Name them, as in --classes cat,dog.")
     file.check_classes(names)
     backbone, reader = _models(definition, observer)
     encoding = Encoding(images, reader, near_copies=definition.settings.near_copies)
     return Session(source.name, encoding, file, names, _guessers(definition, backbone))
+
+
+def _as_named(typed: str | Path) -> Path:
+    """A link to a folder stays a link, so that the labels lie beside what the user has named."""
+    path = Path(typed)
+    return user_path(path.parent) / path.name if path.name != ".." and path.is_dir() else user_path(typed)
 
 
 def _place_of_labels(source: Path, typed: str | Path | None) -> Path:
@@ -92,8 +105,17 @@ def _labelled(source: Path, reading: Reading, observer: Observer) -> Dataset:
     return dataset
 
 
-def _given_rows(dataset: Dataset, file: LabelFile, reading: Reading) -> dict[str, Cells]:
-    """The data's own splits and groups stay with its labels."""
+def _further_cells(source: Path, file: LabelFile, reading: Reading) -> dict[str, Cells]:
+    """Return what else a table says of its images, such as their patients. Only one with headings does."""
+    with suppress(InputError):
+        if source.is_file():
+            cells = LabelFile(source, reading).further_cells()
+            return {file.name_of(source.parent / name): each for name, each in cells.items()}
+    return {}
+
+
+def _given_rows(dataset: Dataset, file: LabelFile, reading: Reading, further: Mapping[str, Cells]) -> dict[str, Cells]:
+    """The data's own splits, groups and further columns stay with its labels."""
     rows, own_splits = {}, [split for split in SPLITS[1:] if getattr(dataset, split) and split not in dataset.cut]
     for split in SPLITS:
         for example in getattr(dataset, split):
@@ -101,7 +123,7 @@ def _given_rows(dataset: Dataset, file: LabelFile, reading: Reading) -> dict[str
             cells = {PATH: name, LABEL: dataset.words.get(label, label), PICKED: GIVEN}
             cells |= {SPLIT: split if split in own_splits else "train"} if own_splits else {}
             heading = reading.group if reading.group and not reading.group.isdigit() else "group"
-            rows[name] = cells | ({heading: example.group} if example.group else {})
+            rows[name] = further.get(name, {}) | cells | ({heading: example.group} if example.group else {})
     return {name: rows[name] for name in sorted(rows) if can_hold(name)}
 
 

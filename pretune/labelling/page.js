@@ -19,6 +19,7 @@ const ENDS = {
 
 const byId = id => document.getElementById(id);
 let status = {classes: []};
+let start;
 let screen = {view: "label", cards: [], at: 0};
 let isBusy = true;
 let requests = Promise.resolve();
@@ -58,6 +59,7 @@ function button(onclick, ...children) {
 function showStatus(latest) {
   const isSame = JSON.stringify(latest.classes) === JSON.stringify(status.classes);
   status = latest;
+  start ??= status.start;
   document.title = `${status.title} - pretune label`;
   byId("title").textContent = status.title;
   const encoding = status.is_encoding ? `\nEncoding: ${status.encoded} of ${status.images} images.` : "";
@@ -174,7 +176,7 @@ async function saved(changes) {
   changes.forEach(([card, answer]) => card.answer = answer);
   showCards();
   try {
-    const latest = await queued("answers", {answers});
+    const latest = await queued(`answers?start=${start}`, answers);
     showError(null);
     showStatus(latest);
     return true;

@@ -28,7 +28,7 @@ _HEADERS = {
     # At the next start a number may mean another image.
     "Cache-Control": "no-store",
 }
-_REPLIES = TypeAdapter(dict[str, list[Reply]])
+_REPLIES = TypeAdapter(list[Reply])
 
 
 def page_of(session: Session) -> Flask:
@@ -57,7 +57,11 @@ def page_of(session: Session) -> Flask:
 
     @app.post("/answers")
     def answers() -> Response:
-        session.reply(_REPLIES.validate_python(request.get_json()).get("answers", []))
+        replies = _REPLIES.validate_python(request.get_json())
+        # A tab that is left from an earlier start gets the new cookie too, and its numbers meant other images.
+        if request.args.get("start") != session.start:
+            raise InputError("This page is from an earlier start of pretune label. Load it again.")
+        session.reply(replies)
         return status()
 
     @app.get("/accuracy")

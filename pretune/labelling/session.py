@@ -1,5 +1,6 @@
 """One folder's images, classes and answers. The file of labels is all that it must remember."""
 
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pretune.data.classes import plain, tidy
-from pretune.data.dataset import CHOSEN, RANDOM
+from pretune.data.dataset import CHOSEN, GIVEN, RANDOM
 from pretune.errors import InputError
 from pretune.labelling.advice import UNANSWERED, WITHOUT_CLASS, Accuracy, Advice, Encoded, Guesser, Question
 from pretune.labelling.encoding import Encoding
@@ -52,6 +53,7 @@ class Session:
         guesser_of: Callable[[list[str]], Guesser],
     ) -> None:
         self.title, self.encoding, self.file, self._guesser_of = title, encoding, file, guesser_of
+        self.start = uuid.uuid4().hex
         self._names = [file.name_of(image.location) for image in encoding.images]
         self._numbers = {name: image for image, name in enumerate(self._names)}
         self._classes = [*classes]
@@ -83,6 +85,7 @@ class Session:
         is_encoding, latest = encoding.is_running, encoding.latest
         counts = Counter(answer.label for answer in answers.values())
         return {
+            "start": self.start,
             "title": self.title,
             "file": self.file.path.name,
             "classes": [[name, counts[name]] for name in self.classes()],
@@ -138,7 +141,8 @@ class Session:
             for each in replies:
                 if not 0 <= each.image < len(self._names):
                     raise InputError(f"There is no image {each.image}. Load the page again.")
-                picked = before[each.image].picked if each.image in before else self._picked.get(each.image, CHOSEN)
+                earlier = before.get(each.image)
+                picked = (earlier.picked or GIVEN) if earlier else self._picked.get(each.image, CHOSEN)
                 answer = None if each.label is None else Answer(self._spelled(each.label), picked, each.is_reviewed)
                 changes[self._names[each.image]] = answer
             self.file.write(changes)

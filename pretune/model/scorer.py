@@ -292,8 +292,11 @@ def batches_of(images: Images, device: str, *, through_networks: bool) -> Iterat
 
 
 def _logits(image: Tensor, text: Tensor, scale: float) -> Tensor:
-    """With a fusion, each image has text features of its own."""
-    return scale * image @ text.T if text.dim() == 2 else scale * torch.einsum("iw,icw->ic", image, text)
+    """With a fusion, each image has text features of its own.
+
+    As a batched product, that has an outer product for its gradient. On a GPU, torch would compile a kernel for it.
+    """
+    return scale * image @ text.T if text.dim() == 2 else scale * (image[:, None] * text).sum(dim=-1)
 
 
 @torch.no_grad()

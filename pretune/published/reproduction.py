@@ -25,7 +25,7 @@ from pretune.results import Provenance, Score
 from pretune.search import driver
 from pretune.search.views import RunResult, SearchResult
 from pretune.store.run import settings_text
-from pretune.tracking.store import connect, without_password
+from pretune.tracking.store import client_at, named_uri, without_password
 
 
 class Transfer:
@@ -58,7 +58,7 @@ class Transfer:
     def _logged(self, run: RunResult, accuracies: dict[str, float]) -> dict[str, float]:
         try:
             for name, accuracy in accuracies.items() if run.run_id else ():
-                connect(self._uri).client.log_metric(run.run_id or "", f"target/{name}", accuracy)
+                client_at(self._uri).log_metric(run.run_id or "", f"target/{name}", accuracy)
         except Exception as error:  # whatever MLflow raises, the table must still reach the user
             self._observer.note(f"MLflow failed ({without_password(cause_of(error))}). The same command tries again.")
         return accuracies
@@ -138,7 +138,9 @@ def reproduce(
     table = replace(table, lines=[line for line in table.lines if line.group.kind != "probe"])
     provenances = [result.provenance]
     if request.targets and result.finished:
-        transfer = Transfer(request.targets, request.definition, tracking_uri or result.tracking_uri, observer)
+        transfer = Transfer(
+            request.targets, request.definition, named_uri(tracking_uri) or result.tracking_uri, observer
+        )
         table = _with_targets(table, result, transfer)
         provenances += transfer.provenances.values()
     doubts = [*Provenance.of_all(provenances).remarks(), *_doubts(request, result)]

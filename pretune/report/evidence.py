@@ -9,7 +9,7 @@ from pretune.decision.comparison import compare
 from pretune.decision.groups import GroupSummary, confirmation_runs, finished_confirmation
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
-from pretune.report.cells import duration, percent
+from pretune.formatting import duration, percent
 from pretune.report.runs import RULED_OUT, STATES, count_states, heading, metric, objective, state_of, tested
 from pretune.report.sheets import Cell, Number, Sheet, signed
 from pretune.store.run import Run, arm_name, ranked, subject
@@ -94,7 +94,8 @@ class Reruns:
     def __init__(self, search: Search) -> None:
         self._search, verdict = search, search.verdict
         self._ended = [run for run in confirmation_runs(search.current) if state_of(run) not in ("running", RULED_OUT)]
-        groups = finished_confirmation(search.current, search.leaders) if verdict and verdict.confirmed else []
+        is_confirmed = verdict and verdict.confirmed
+        groups = finished_confirmation(search.current, search.leaders, search.lost_reruns) if is_confirmed else []
         counted = {run.number for group in groups for run in group}
         self.uncounted = [run for run in self._ended if run.number not in counted]
         self._names = {each.trial: each.name for each in verdict.standings if each.kind == "trial"} if verdict else {}

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 
 from pretune.config.space import Space
 from pretune.decision.table import Line, Table, figure_of, name_of, varied_in
+from pretune.formatting import SCORE_NAMES
 from pretune.kinds import Value
-from pretune.report.cells import SCORE_NAMES
 from pretune.report.runs import is_number
 from pretune.report.sheets import printable
 from pretune.store.run import brief

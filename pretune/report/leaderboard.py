@@ -7,11 +7,12 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from pretune.config.space import Space
+from pretune.decision import wording
 from pretune.decision.search import Search
 from pretune.decision.table import Table
 from pretune.decision.verdict import Verdict
-from pretune.report import wording
-from pretune.report.cells import percent
+from pretune.decision.wording import SETTLED
+from pretune.formatting import percent
 from pretune.report.evidence import Reruns, arms_caption, arms_sheet
 from pretune.report.paper import differences_table, scores_table, searched_table
 from pretune.report.runs import (
@@ -26,7 +27,6 @@ from pretune.report.runs import (
     whole_space,
 )
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, printable, standings_sheet, table
-from pretune.report.wording import SETTLED
 from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
 
 _LEADERS = 5

@@ -8,10 +8,10 @@ from pretune.config.space import Space
 from pretune.decision.cells import by_arm
 from pretune.decision.table import Difference, Line, Table, figure_of
 from pretune.errors import some
+from pretune.formatting import SCORE_HEADINGS, SCORE_NAMES, percent
 from pretune.parts.core.admission import NONE
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.registry import BUILT_IN
-from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES, percent
 from pretune.report.runs import objective
 from pretune.report.sheets import TICK, Cell, Sheet, signed
 from pretune.results import exact

@@ -10,9 +10,9 @@ from pretune.decision.budget import rung_objectives
 from pretune.decision.search import Search
 from pretune.decision.verdict import Metric
 from pretune.errors import some
+from pretune.formatting import SCORE_HEADINGS, SCORE_NAMES
 from pretune.kinds import Value, spell
 from pretune.parts.core.parameter import Params
-from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES
 from pretune.report.sheets import Cell, Number
 from pretune.store.run import Run, brief, fitted, settings_text, subject
 

@@ -17,8 +17,8 @@ from pretune.config.space import Space
 from pretune.data.labels import spreadsheet_text
 from pretune.decision.groups import Figures, GroupSummary, Spread
 from pretune.decision.verdict import Verdict
-from pretune.report.cells import SCORE_HEADINGS, percent
-from pretune.results import exact
+from pretune.decision.wording import spread_text
+from pretune.formatting import SCORE_HEADINGS, percent, signed_text
 from pretune.store.run import settings_text
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -135,14 +135,14 @@ class Sheet:
 
 def cell_text(cell: Cell) -> str:
     if isinstance(cell, Spread):
-        return percent(cell.mean) + ("" if cell.sd is None else f" ± {percent(cell.sd)}")
+        return spread_text(cell)
     if isinstance(cell, float):
         return percent(cell)
     return "-" if cell is None else str(cell)
 
 
 def signed(points: float) -> Number:
-    return Number(round(points, 2), f"{round(exact(points), 1) + 0.0:+.1f}")
+    return Number(round(points, 2), signed_text(points))
 
 
 def is_numbered(standing: GroupSummary) -> bool:

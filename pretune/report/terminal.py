@@ -18,10 +18,10 @@ from rich.text import Text
 from pretune.data.dataset import SPLITS
 from pretune.data.labels import spreadsheet_text
 from pretune.data.selection import DataCheck
+from pretune.formatting import SCORE_HEADINGS, SCORE_NAMES, UNTRAINED, marked, percent
 from pretune.inference.predictions import Prediction, PredictOptions
 from pretune.inference.sorting import DOUBTFUL, UNKNOWN, Sorter
 from pretune.kinds import spell
-from pretune.report.cells import SCORE_HEADINGS, SCORE_NAMES, UNTRAINED, marked, percent
 from pretune.report.sheets import printable, table
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from pretune.decision.wording import interval_text
+from pretune.formatting import UNTRAINED, all_class_text, marked, percent, score_text
 from pretune.inference.assessment import Assessment
 from pretune.inference.loaded import Word
-from pretune.report.cells import UNTRAINED, all_class_text, marked, percent, score_text
 from pretune.report.sheets import printable, table
-from pretune.report.wording import interval_text
 
 _CONFUSIONS = 10
 

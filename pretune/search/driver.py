@@ -1,13 +1,12 @@
 """The one flow: open, prepare, and do the stages that are owed. A training is a search with one run and no manifest."""
 
-import errno
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pretune.cache import cache_in_use
 from pretune.cluster.connecting import check_address
@@ -19,7 +18,7 @@ from pretune.decision.plan import owed, runs_left
 from pretune.decision.reuse import Donors
 from pretune.decision.search import Search
 from pretune.decision.tally import Tally, tally_of
-from pretune.errors import InputError, cause_of
+from pretune.errors import InputError, cause_of, naming_a_full_disk
 from pretune.kinds import spell
 from pretune.model.prompt import Prompt
 from pretune.observer import Observer
@@ -34,8 +33,17 @@ from pretune.search.workshop import Workshop
 from pretune.store.folder import LOG_FILE, RECORD_FILE, SearchFolder, check_outside_runs, parse_run, run_json
 from pretune.store.remote import Place
 from pretune.store.run import Run, subject
-from pretune.tracking.runs import create_run, describe, log_run
-from pretune.tracking.store import Store, check_own_store, connect, folder_uri, without_password
+from pretune.tracking.runs import create_run, describe, log_run, send_files
+from pretune.tracking.store import (
+    Store,
+    check_own_store,
+    connect,
+    destination,
+    folder_uri,
+    mend_own_store,
+    named_uri,
+    without_password,
+)
 from pretune.tracking.tracker import BufferedTracker
 from pretune.training.averaging import averaged_result
 from pretune.training.execution import Assignment, Executor, RunFailure
@@ -55,7 +63,7 @@ def search(
 
     Ray is not needed until the data and the backbone have proved good.
     """
-    started = time.monotonic()
+    started, tracking_uri = time.monotonic(), named_uri(tracking_uri)
     path = user_path(out or definition.default_folder())
     place = Place.latest(definition.settings, path)
     place.folder.check_unused()
@@ -64,10 +72,12 @@ def search(
     inputs = Inputs(definition, observer, place.listings())
     ray = RayExecutor(inputs.definition, address, path / LOG_FILE, observer)
 
-    with _naming_a_full_disk(path), place.folder.locked(), cache_in_use(), ray:
+    with naming_a_full_disk(path, "Finished trials are saved."), place.folder.locked(), cache_in_use(), ray:
         place, begun = entered(Place.latest(definition.settings, path), inputs, observer)
+        if not tracking_uri:
+            mend_own_store(path, observer.note)
         inputs.serve(begun)
-        workshop = Workshop(inputs, observer, executor or ray, ray if address else None)
+        workshop = Workshop(inputs, observer, executor or ray, ray if ray.encodes else None)
         begun = workshop.in_one_precision(begun)
         donors, tally = _tallied(begun, observer)
         if is_resumed or not definition.settings.validation.makes_classifier:  # whose first search is all new
@@ -113,14 +123,17 @@ def train(definition: Definition, out: Path | None, tracking_uri: str | None, ob
     """Train one configuration in this process. It replaces an earlier one in its folder, and any failure is raised."""
     method = definition.registry.configure(definition.space.fixed)["method"]
     folder = TrainingFolder.checked(user_path(out or replace(definition, name=method).default_folder()))
-    store = connect(tracking_uri) if tracking_uri else None
+    store, experiment = None, definition.settings.experiment
+    if tracking_uri:
+        observer.stage(destination(tracking_uri, experiment))
+        store = connect(tracking_uri, experiment)
     announce_device(definition.settings, observer)
     inputs = Inputs(definition, observer)
     workshop = Workshop(inputs, observer, InProcessExecutor(gpu=definition.settings.may_use_gpu))
     begun = Search(folder, inputs.manifest(), [], registry=definition.registry, is_a_search=False)
     begun = workshop.in_one_precision(begun)
 
-    with folder.locked(), cache_in_use():
+    with naming_a_full_disk(folder.path, "Any earlier prompt there is whole."), folder.locked(), cache_in_use():
         queue = TrainingQueue(begun, inputs.fill, [], [observer.update], observer.note)
         _run(queue, workshop, observer)
     [run] = queue.finished
@@ -164,7 +177,9 @@ def _checked_tracker(
         check_address(address)
     else:
         announce_device(definition.settings, observer)
-    tracker = BufferedTracker(tracking_uri or folder_uri(path), observer)
+    uri, experiment = (tracking_uri, definition.settings.experiment) if tracking_uri else (folder_uri(path), None)
+    observer.stage(destination(uri, experiment))
+    tracker = BufferedTracker(uri, experiment, observer)
     if tracking_uri:
         tracker.connect()
     return tracker
@@ -187,25 +202,19 @@ def _logged(store: Store, training: Search, run: Run, observer: Observer) -> str
     settings = {key: value for key, value in manifest.shaping_settings.items() if not is_search_only(key)}
     try:
         run_id = create_run(store, run, subject(run), {})
-        describe(store, run_id, training.definition.as_document(), manifest, apart_from(run.params, settings))
-        log_run(store, run_id, run, training.folder.prompt_path(run))
+        describe(store, run_id, manifest, apart_from(run.params, settings))
+        files: dict[str, Any] = {"search.yaml": training.definition.as_document()}
+        files[PROMPT_FILE] = training.folder.prompt_path(run)
+        if not send_files(store, run_id, files):
+            observer.note(
+                f"MLflow's artifact store cannot be written ({store.file_faults[0]}), so it gets only the metrics. "
+                f"The prompt is in {training.folder.path}."
+            )
+        log_run(store, run_id, run)
     except Exception as error:  # whatever MLflow raises, the result must still reach the user
         cause = without_password(cause_of(error))
         observer.note(f"MLflow failed ({cause}). The result is safe in {training.folder.path}.")
     return run_id
-
-
-@contextmanager
-def _naming_a_full_disk(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise OSError(
-            f"The disk of {path}, or that of the temporary folder, is full. Make room, and the same command "
-            "resumes. Finished trials are saved."
-        ) from error
 
 
 @dataclass(frozen=True)

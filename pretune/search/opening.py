@@ -52,7 +52,7 @@ def admitted(place: Place, definition: Definition) -> Definition:
 def entered(place: Place, inputs: Inputs, observer: Observer) -> tuple[Place, Search]:
     """Return the round to work in, this or the next, and its search. Only whoever holds the lock may."""
     folder, definition, new = place.folder, inputs.definition, inputs.manifest()
-    folder.tidy()
+    folder.tidy(observer.note)
     if place.storage:
         if not _is_outgrown_by(place, new, inputs):  # whoever is refused must not have displaced the running driver
             folder.continued(definition, new, place.storage.manifest(), _image_changes(place, new, inputs))

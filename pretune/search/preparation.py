@@ -398,7 +398,7 @@ def _traits(selection: Selection) -> dict[str, str]:
 def announce_device(settings: Settings, observer: Observer) -> None:
     """Refuse a GPU that was asked for and cannot be used, and say why one that is there goes unused."""
     compute = compute_on(settings.device if settings.may_use_gpu else "cpu", observer.note)
-    if compute.device != "cpu":
+    if compute.device != "cpu" or compute.has_mac_gpu:
         observer.stage(f"Computing on {compute.name}")
 
 

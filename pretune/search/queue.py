@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 Listener = Callable[[Run], None]
 
+RECORD_SECONDS = 2
+
 
 class SearchQueue:
     """A `RunQueue` that `owed` and Optuna fill and ASHA prunes, and whose every change is saved in the folder."""
@@ -58,6 +60,7 @@ class SearchQueue:
         self._waiting = deque[Run]()
         self._number = 0
         self._losses, self._failures = Counter[RunKey](), 0
+        self._curve_due: dict[RunKey, float] = {}
         self._broken_off: set[RunKey] = set()
         self.encoded: set[Variant] = set()
         """A run of any other variant holds the queue up, until the executor has returned and it is encoded too."""
@@ -121,6 +124,13 @@ class SearchQueue:
         has_trials = self._stage.proposes or any(run.role == "trial" for run in self._waiting)
         return self._settings.trials_at_once(cards) if has_trials else self._settings.concurrency or len(self._waiting)
 
+    def shares_passes(self) -> bool:
+        if not (self._stage.proposes and self._settings.lets_share(is_sampled=True)):
+            return False
+        definition = self._search.definition
+        every = [*(params for space in definition.spaces for params in space.part_by_part()), *definition.portfolio]
+        return all(definition.registry.can_share(self._fill(params)) for params in every if "epochs" in params)
+
     def start_next(self) -> Assignment | None:
         if not self.has_more:
             return None
@@ -182,6 +192,8 @@ class SearchQueue:
             if report.checkpoint:
                 self._folder.save_checkpoint(run, report.checkpoint)
                 del self._losses[run.key]
+            elif not report.is_last and self._search.is_a_search:
+                self._keep_curve(run)
             self._tell(run)
         if report.error:
             self._finish(replace(run, error=report.error, failure=report.failure), "failed", {})
@@ -205,6 +217,12 @@ class SearchQueue:
         run = self._runs[run.key] = self._folder.rewound(run)
         self._waiting.appendleft(run)
         self._note(f"{label(run)} goes on from epoch {run.epochs}. {failure.text}")
+
+    def _keep_curve(self, run: Run) -> None:
+        """`status` reads it. A restart cuts it back to the checkpoint."""
+        if time.monotonic() > self._curve_due.setdefault(run.key, time.monotonic() + RECORD_SECONDS):
+            self._folder.save(run)
+            del self._curve_due[run.key]
 
     def _begun(self, run: Run) -> Run:
         """One that was interrupted keeps its start and its version of the space.

@@ -53,7 +53,7 @@ from pretune.config.definition import Definition
 from pretune.data.listing import Listing
 from pretune.errors import InputError, bullets, cause_of
 from pretune.migrate import FORMAT_VERSION, Document
-from pretune.paths import partials_in, write_atomically
+from pretune.paths import partials_in, set_aside, write_atomically
 from pretune.results import PROMPT_FILE, FullResult, Predictions
 from pretune.store.following import changed_content, changed_settings, continuation
 from pretune.store.manifest import Manifest
@@ -104,11 +104,18 @@ class SearchFolder:
             return None
         return with_absolute_paths(parse_manifest(_content(file), str(file), self._preset_runs), self.path)
 
-    def runs(self, manifest: Manifest | None = None) -> list[Run]:
-        """Return them by role and number, as a manifest has them. By default that is the folder's own."""
-        manifest = manifest or self.manifest()
-        files = [folder / RECORD_FILE for folder in self.run_folders() if (folder / RECORD_FILE).exists()]
-        runs = sorted((parse_run(_content(file), str(file), manifest) for file in files), key=lambda run: run.key)
+    def runs(self, manifest: Manifest | None = None, damaged: Callable[[Path], None] = lambda _: None) -> list[Run]:
+        """Return them by role and number, as a manifest has them. By default that is the folder's own.
+
+        One whose record is damaged is left out, and `damaged` hears of its folder.
+        """
+        manifest, runs = manifest or self.manifest(), []
+        for file in filter(Path.exists, (folder / RECORD_FILE for folder in sorted(self.run_folders()))):
+            try:
+                runs.append(parse_run(_content(file), str(file), manifest))
+            except DamageError:
+                damaged(file.parent)
+        runs.sort(key=lambda run: run.key)
         return [*map(manifest.completed, runs)] if manifest else runs
 
     def role_folders(self) -> list[Path]:
@@ -176,8 +183,12 @@ class SearchFolder:
         write_atomically(self.folder_of(run) / _CHECKPOINT.format(run.epochs), checkpoint)
         self._drop_checkpoints(run, but=run.epochs)
 
-    def tidy(self) -> None:
-        """Remove what a killed driver left half done. Only whoever holds the lock may."""
+    def tidy(self, note: Callable[[str], None]) -> None:
+        """Remove what a killed driver left half done, and set damaged runs aside. Only whoever holds the lock may."""
+
+        def redo(run: Path) -> None:
+            note(f"The record in {run} is damaged, so that run is done again. Its files are in {set_aside(run).name}.")
+
         of_runs = (folder for run in self.run_folders() for folder in run.glob("**/"))
         partials = [path for path, name in partials_in(self.round_path) if name == MANIFEST_FILE]
         partials += [path for path, name in partials_in(self.round_path / "data") if name.endswith(".json")]
@@ -186,7 +197,7 @@ class SearchFolder:
             path.unlink()
         for scratch in self.path.glob(".mlflow.????????.partial/"):  # in which MLflow's database was being made
             shutil.rmtree(scratch)
-        for record in self.runs():
+        for record in self.runs(damaged=redo):
             if record.state != "running":
                 self._drop_checkpoints(record)
 
@@ -341,8 +352,12 @@ def _files_of(result: FullResult) -> Iterator[tuple[str, bytes]]:
         yield _HELD_OUT_FILE, file.getvalue()
 
 
+class DamageError(InputError):
+    """One of a search's files cannot be read."""
+
+
 def _damaged(file: str, error: Exception) -> InputError:
     remedy = "use another --out" if file.endswith(MANIFEST_FILE) else "move it away and run the search again"
     if file.endswith((RECORD_FILE, *PREDICTIONS_FILES, _HELD_OUT_FILE)):
         remedy = "delete its run's folder to run it again"
-    return InputError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")
+    return DamageError(f"{file} is damaged ({cause_of(error)}). Restore it, or {remedy}.")

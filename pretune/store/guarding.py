@@ -12,6 +12,7 @@ from pretune.store.folder import (
     MANIFEST_FILE,
     PREDICTIONS_FILES,
     RECORD_FILE,
+    DamageError,
     SearchFolder,
     is_listing,
     is_run_file,
@@ -45,6 +46,8 @@ def check_folder(folder: SearchFolder, datasets: Iterable[str], storage: Storage
 def _holds_its_record(folder: SearchFolder, run: Path) -> bool:
     try:
         record = parse_run((run / RECORD_FILE).read_bytes(), RECORD_FILE)
+    except DamageError:  # such a run is set aside, and so loses nothing
+        return folder.manifest() is not None
     except (InputError, OSError):
         return False
     return folder.folder_of(record) == run

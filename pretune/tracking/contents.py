@@ -16,7 +16,7 @@ With several data sets, a child's scores and prompt on each one are a further ru
 parent's settings, versions and fingerprints.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,17 +28,20 @@ from pretune.results import EpochScore
 from pretune.store.run import Run, label, settings_text
 from pretune.tracking.parent import SEARCH_TAG
 from pretune.tracking.runs import (
+    LACKING_TAG,
     NAME_TAG,
     PARENT_TAG,
     STATUS,
     Reading,
     create_run,
     curve_readings,
+    description_tags,
     end_run,
     final_readings,
     is_curve,
     log_batch,
     params_of,
+    send_files,
     tags_of,
 )
 from pretune.tracking.store import Store
@@ -58,7 +61,6 @@ class Contents:
     """What a child should hold."""
 
     run: Run
-    """While it runs, with only the part of its curve that no restart will repeat."""
     name: str
     params: dict[str, str]
     tags: dict[str, str]
@@ -104,7 +106,7 @@ class Child:
         return self.is_deleted or (self.status != "RUNNING" and self.tags.get("pretune.state") in STATUS)
 
     def contradicts(self, contents: Contents) -> bool:
-        """Tell whether it holds what the record does not, as it may when a run had to start over."""
+        """Tell whether it holds what the record does not, as when a run has repeated some epochs otherwise."""
         run = contents.run
         if any(self.params.get(name, value) != value for name, value in params_of(run).items()):
             return True
@@ -120,8 +122,20 @@ class Child:
                 self.status = "RUNNING"
             self._send(contents)
             if run.state != "running":
-                end_run(self.store, self.run_id, run, contents.prompt)
+                self.send_prompt(contents.prompt)
+                end_run(self.store, self.run_id, run)
                 self.status, self.curve = STATUS[run.state], set()
+
+    @property
+    def lacks_files(self) -> bool:
+        return LACKING_TAG in self.tags and not self.is_deleted
+
+    def send_prompt(self, prompt: Path | None) -> None:
+        with self._unless_deleted():
+            if prompt and not send_files(self.store, self.run_id, {prompt.name: prompt}):
+                self.tags[LACKING_TAG] = "true"
+            elif self.tags.pop(LACKING_TAG, None):
+                self.store.client.delete_tag(self.run_id, LACKING_TAG)
 
     def interrupt(self, contents: Contents, when: float) -> None:
         with self._unless_deleted():
@@ -143,16 +157,20 @@ class Child:
             with self._unless_deleted():
                 self._log({}, {}, tags)
 
-    def mark(self, *, is_winner: bool) -> None:
-        """Keep any name that the user has given it."""
-        if self.is_deleted or is_winner == (_WINNER_TAG in self.tags):
+    def mark(self, verdict: Sequence[str]) -> None:
+        """Only the winner gets the `verdict`. Keep any name or description that the user has given it."""
+        if self.is_deleted or not (verdict or _WINNER_TAG in self.tags):
             return
         with self._unless_deleted():
-            name = (self.store.client.get_run(self.run_id).info.run_name or "").removeprefix(_WINNER_MARK)
-            if is_winner:
-                self._log({}, {}, {NAME_TAG: _WINNER_MARK + name, _WINNER_TAG: "true"})
+            run = self.store.client.get_run(self.run_id)
+            name, described = (
+                (run.info.run_name or "").removeprefix(_WINNER_MARK),
+                description_tags(verdict, run.data.tags),
+            )
+            if verdict:
+                self._log({}, {}, {NAME_TAG: _WINNER_MARK + name, _WINNER_TAG: "true"} | described)
             else:
-                self._log({}, {}, {NAME_TAG: name})
+                self._log({}, {}, {NAME_TAG: name} | described)
                 self.store.client.delete_tag(self.run_id, _WINNER_TAG)
                 del self.tags[_WINNER_TAG]
 
@@ -192,7 +210,7 @@ def contents_of(
 ) -> Contents:
     """With a `dataset`, return the record's part on that one."""
     state = "interrupted" if is_interrupted else run.state
-    shown = _part(run, dataset) if dataset else search.folder.rewound(run)
+    shown = _part(run, dataset) if dataset else run
     params = child_params(search, run)
     tags = tags_of(shown) | search_tags(search, run)
     tags |= {PARENT_TAG: parent_id, "pretune.number": str(run.number), "pretune.state": state}

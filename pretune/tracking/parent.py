@@ -1,5 +1,6 @@
 """A search is one parent run, whose tag `pretune.role` is `search`. It ends when its last child did.
 
+- Its description has the verdict, as the winner's has, unless you have written one.
 - Its parameters are the settings and the first version of the space. What version N changed is under `space/N/NAME`.
 - Its metrics `best/val/*` and `best/test/*` are the scores of the best trial. `winner/val/*` and `winner/test/*` are
   those of the best prompt.
@@ -17,17 +18,20 @@ from typing import TYPE_CHECKING, Any
 
 from pretune.config.keys import apart_from
 from pretune.decision.search import Search
+from pretune.decision.wording import outcome
 from pretune.store.manifest import Manifest
 from pretune.store.run import fitted
 from pretune.tracking.runs import (
+    LACKING_TAG,
     PARENT_TAG,
     Reading,
     abandon,
     describe,
+    description_tags,
     find_runs,
     log_batch,
-    log_yaml,
     result_metrics,
+    send_files,
 )
 from pretune.tracking.store import Store
 
@@ -58,16 +62,14 @@ class Parent:
         self._adopt_orphans()
 
     def begin(self) -> None:
-        run = self._current()
-        self._store.client.update_run(self.run_id, "FAILED")  # as it stays, if the server takes runs but no artifacts
-        self._describe(run)
+        self._describe(self._current())
         self._store.client.update_run(self.run_id, "RUNNING")
         self._stop_earlier_round()
 
     def end(self, search: Search, status: str, winner_id: str | None, last_news: float) -> None:
         """It ends when its last run did, or at the `last_news` of one, however much later this is called."""
         run = self._current()
-        if _SPACE_TAG not in run.data.tags or int(run.data.tags[_SPACE_TAG]) < len(search.manifest.spaces):
+        if LACKING_TAG in run.data.tags or int(run.data.tags.get(_SPACE_TAG, 0)) < len(search.manifest.spaces):
             self._describe(run)
         # A request that timed out and was sent again may have made it twice.
         for twin in [*find_runs(self._store, f"{_parents_query(search.manifest)} AND attributes.status = 'RUNNING'")]:
@@ -109,14 +111,18 @@ class Parent:
     def _describe(self, run: "MlflowRun") -> None:
         search, versions = self._search, self._search.manifest.spaces
         new = {key: value for key, value in _params(search.manifest).items() if key not in run.data.params}
-        describe(self._store, self.run_id, search.definition.as_document(), search.manifest, new)
-        logged = int(run.data.tags.get(_SPACE_TAG, 0))
+        describe(self._store, self.run_id, search.manifest, new)
+        was_lacking = LACKING_TAG in run.data.tags
+        logged = 0 if was_lacking else int(run.data.tags.get(_SPACE_TAG, 0))
+        files = {"search.yaml": search.definition.as_document()}
         for number, version in enumerate(versions[logged:], logged + 1):
-            log_yaml(self._store, self.run_id, {"parameters": version.parameters}, f"spaces/{number}.yaml")
-            self._store.client.set_tag(self.run_id, _SPACE_TAG, str(number))
+            files[f"spaces/{number}.yaml"] = {"parameters": version.parameters}
+        if send_files(self._store, self.run_id, files) and was_lacking:
+            self._store.client.delete_tag(self.run_id, LACKING_TAG)
+        self._store.client.set_tag(self.run_id, _SPACE_TAG, str(len(versions)))
 
     def _conclude(self, run: "MlflowRun", search: Search, winner_id: str | None) -> None:
-        scores, tags = [], {}
+        scores, tags = [], description_tags(outcome(search), run.data.tags)
         if (best := search.best) and (result := (fitted(best, search.runs) or best).result):
             scores += result_metrics("best", result)
             tags["pretune.best"] = str(best.number)

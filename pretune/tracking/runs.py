@@ -13,6 +13,7 @@
 - `pretune.seed` is the seed of its training, and `pretune.views` counts the views of each shot that it saw.
 - Where they apply, `pretune.proposer` says what proposed the trial, `pretune.source` is the trial that it confirms or
   refits, and `pretune.error` says why it failed.
+- `pretune.lacks_files` marks a run whose files the artifact store did not take. Running the search again sends them.
 
 Every run, a parent too, has the tag `pretune.select_on`. All but failed and unfinished children also have the other
 fields of their [provenance](#provenance): `pretune.published_split`, `pretune.published_backbone`,
@@ -21,6 +22,7 @@ fields of their [provenance](#provenance): `pretune.published_split`, `pretune.p
 `pretune.device`.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -28,17 +30,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
+from pretune.errors import cause_of
 from pretune.kinds import spell
 from pretune.results import EpochScore, Provenance, Result, Score
+from pretune.seeds import derive_seed
 from pretune.store.manifest import Manifest
 from pretune.store.run import OWN_TEMPLATE, Run
-from pretune.tracking.store import Store
+from pretune.tracking.store import Store, without_password
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun
 
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
+LACKING_TAG = "pretune.lacks_files"
+_DESCRIPTION_TAG, _DESCRIBED_TAG = "mlflow.note.content", "pretune.described"
 ABANDONED = "abandoned by pretune"
 """The name of a run that pretune has deleted, which tells it from one that the user has."""
 STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
@@ -76,32 +82,51 @@ def abandon(store: Store, run_id: str) -> None:
     store.client.delete_run(run_id)
 
 
-def describe(store: Store, run_id: str, document: dict[str, Any], manifest: Manifest, settings: dict[str, Any]) -> None:
+def describe(store: Store, run_id: str, manifest: Manifest, settings: dict[str, Any]) -> None:
     """Attach the resolved settings, the versions and the fingerprints to a run."""
     tags = {f"pretune.version.{name}": version for name, version in manifest.versions.items()}
     tags["pretune.data_fingerprint"] = manifest.data_fingerprint
     tags["pretune.backbone_fingerprint"] = manifest.backbone_fingerprint
     params = {key: spell(value)[:_LONGEST_PARAM] for key, value in settings.items()}
     log_batch(store, run_id, params=params, tags=tags | _provenance_tags(manifest.provenance))
-    log_yaml(store, run_id, document, "search.yaml")
 
 
-def log_yaml(store: Store, run_id: str, document: dict[str, Any], path: str) -> None:
-    store.client.log_text(run_id, yaml.safe_dump(document, sort_keys=False, allow_unicode=True), path)
+def send_files(store: Store, run_id: str, files: Mapping[str, Path | dict[str, Any]]) -> bool:
+    """Each is a file, or a document for one. If the artifact store does not take them, mark the run and say so."""
+    try:
+        for name, file in files.items() if not store.file_faults else ():
+            if isinstance(file, Path):
+                store.client.log_artifact(run_id, str(file))
+            else:
+                store.client.log_text(run_id, yaml.safe_dump(file, sort_keys=False, allow_unicode=True), name)
+    except Exception as error:  # of whichever library reaches that store. If MLflow itself is down, the mark fails too.
+        store.client.set_tag(run_id, LACKING_TAG, "true")
+        store.file_faults.append(without_password(cause_of(error))[:300])
+        return False
+    if store.file_faults:
+        store.client.set_tag(run_id, LACKING_TAG, "true")
+    return not store.file_faults
 
 
-def log_run(store: Store, run_id: str, run: Run, prompt: Path | None) -> None:
+def log_run(store: Store, run_id: str, run: Run) -> None:
     """Fill a run at one go, and end it."""
     readings = [*curve_readings(run.curve), *final_readings(run)]
     log_batch(store, run_id, dict.fromkeys(readings, run.ended), params_of(run), tags_of(run))
-    end_run(store, run_id, run, prompt)
+    end_run(store, run_id, run)
 
 
-def end_run(store: Store, run_id: str, run: Run, prompt: Path | None) -> None:
-    """The status comes last, so that a run that has it lacks nothing."""
-    if prompt:
-        store.client.log_artifact(run_id, str(prompt))
+def end_run(store: Store, run_id: str, run: Run) -> None:
+    """The status comes last, so that a run that has it lacks nothing but what its tags say."""
     store.client.set_terminated(run_id, STATUS[run.state], int(run.ended * 1000))
+
+
+def description_tags(sentences: Iterable[str], tags: Mapping[str, str]) -> dict[str, str]:
+    """Return what gives a run with these tags another description, unless the user has written its own."""
+    present = tags.get(_DESCRIPTION_TAG, "")
+    if present and str(derive_seed(present)) != tags.get(_DESCRIBED_TAG):
+        return {}
+    text = "\n\n".join(re.sub(r"[\\`*_\[\]<>#|~&]", r"\\\g<0>", each) for each in sentences)[:_LONGEST_PARAM]
+    return {} if text == present else {_DESCRIPTION_TAG: text, _DESCRIBED_TAG: str(derive_seed(text))}
 
 
 def params_of(run: Run) -> dict[str, str]:

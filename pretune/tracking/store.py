@@ -1,4 +1,5 @@
-"""Runs are logged in the experiment `pretune`, to the search's own `mlflow.db` or to `--tracking-uri`.
+"""Runs are logged to the first of `--tracking-uri`, `PRETUNE_TRACKING_URI` and `MLFLOW_TRACKING_URI` that is set, or
+else to the search's own `mlflow.db`. Their experiment is `pretune`, unless the setting `experiment` names another.
 
 A search's folder can be moved together with its store. That store cannot lie in a path with a `?` or a `%` escape.
 """
@@ -8,14 +9,16 @@ import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretune.errors import InputError, cause_of
 from pretune.ownership import check_replaceable
+from pretune.paths import set_aside
+from pretune.store.folder import MANIFEST_FILE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -26,6 +29,7 @@ _ARTIFACTS = "mlflow-artifacts"
 EXPERIMENT = "pretune"
 DATABASE_FILE = "mlflow.db"
 TRACKING_VARIABLE = "PRETUNE_TRACKING_URI"
+_MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
 _SQLITE = "sqlite:///"
 
 MLFLOW_ENVIRONMENT = {
@@ -52,6 +56,24 @@ def is_own(database: Path, experiment: str) -> bool:
         except sqlite3.DatabaseError:
             return False
     return experiment in names or (names <= {"Default"} and not has_runs)
+
+
+def is_damaged(database: Path) -> bool:
+    """One that is only busy is not, nor is one that another program has made."""
+    try:
+        with closing(sqlite3.connect(database, timeout=60)) as connection:
+            has_tables = connection.execute("SELECT 1 FROM sqlite_master").fetchone() is not None
+            return not has_tables or connection.execute("PRAGMA quick_check").fetchone() != ("ok",)
+    except sqlite3.DatabaseError as error:
+        return error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+
+
+def mend_own_store(folder: Path, note: Callable[[str], None]) -> None:
+    """Only whoever holds the folder's lock may."""
+    database = folder / DATABASE_FILE
+    if database.is_file() and is_damaged(database):
+        kept = set_aside(database)
+        note(f"{database} is damaged, so it is made again from the records. The old file is {kept.name}.")
 
 
 def create(database: Path) -> None:
@@ -94,6 +116,21 @@ class Store:
     uri: str
     """Without any password, so it may be shown."""
     experiment_id: str
+    file_faults: list[str] = field(default_factory=list)
+    """Why its artifact store took no file. While it has any, no more are tried, since each may take a minute."""
+
+
+def named_uri(typed: str | None) -> str | None:
+    """Return the store that the user has named, here or in a variable.
+
+    MLflow's own may hold a folder, for its older kind of store. That cannot be used, and so names none.
+    """
+    of_mlflow = os.environ.get(_MLFLOW_VARIABLE, "")
+    return typed or os.environ.get(TRACKING_VARIABLE) or (of_mlflow if _is_address(of_mlflow) else None)
+
+
+def _is_address(uri: str) -> bool:
+    return uri == "databricks" or ("://" in uri and not uri.startswith("file:"))
 
 
 def folder_uri(folder: Path) -> str:
@@ -104,10 +141,18 @@ def folder_uri(folder: Path) -> str:
     return f"{_SQLITE}{folder / DATABASE_FILE}"
 
 
+def destination(uri: str, experiment: str | None) -> str:
+    return f"Runs go to MLflow at {shown_uri(uri)}, in the experiment '{experiment or EXPERIMENT}'"
+
+
 def check_own_store(writer: str, folder: Path) -> None:
     """MLflow's own default has the same name, so a user's store may well lie in the folder."""
     remedy = "name a store with --tracking-uri"
-    check_replaceable(writer, folder, [folder / DATABASE_FILE], lambda file: is_own(file, EXPERIMENT), remedy)
+
+    def is_ours(file: Path) -> bool:
+        return is_own(file, EXPERIMENT) or ((folder / MANIFEST_FILE).exists() and is_damaged(file))
+
+    check_replaceable(writer, folder, [folder / DATABASE_FILE], is_ours, remedy)
 
 
 def database_file(uri: str) -> Path | None:
@@ -115,7 +160,7 @@ def database_file(uri: str) -> Path | None:
 
 
 def shown_uri(uri: str) -> str:
-    if "://" not in uri or uri.startswith("file:"):
+    if not _is_address(uri):
         raise InputError(
             "--tracking-uri is no address. Give a server as http://HOST:PORT, or a file as sqlite:///PATH."
         )
@@ -134,7 +179,7 @@ def usable(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        remedy = "Check the address and that the server is running, or leave --tracking-uri out"
+        remedy = "Check the address and that the server is running, or name no store, by flag or variable"
         if uri.startswith(_SQLITE):
             remedy = (
                 "Check that its folder is writable. If the file is damaged, move it away: a search logs its runs again"
@@ -161,32 +206,38 @@ def load_mlflow() -> type["MlflowClient"]:
     return MlflowClient
 
 
-def connect(uri: str) -> Store:
-    shown, client_type = shown_uri(uri), load_mlflow()
+def client_at(uri: str) -> "MlflowClient":
+    return load_mlflow()(uri, registry_uri=uri)
+
+
+def connect(uri: str, name: str | None = None) -> Store:
+    """`name` is the experiment's."""
+    shown, name = shown_uri(uri), name or EXPERIMENT
+    load_mlflow()
     artifacts = None
     with usable(uri):
         if file := database_file(uri):
             uri, artifacts = shown, artifact_root(file)
-            relocate(file, EXPERIMENT) if file.exists() else create(file)
-        client = client_type(uri, registry_uri=uri)
-        experiment = client.get_experiment_by_name(EXPERIMENT) or _create_experiment(client, artifacts)
+            relocate(file, name) if file.exists() else create(file)
+        client = client_at(uri)
+        experiment = client.get_experiment_by_name(name) or _create_experiment(client, name, artifacts)
     if experiment.lifecycle_stage != "active":
         raise InputError(
-            f"The experiment '{EXPERIMENT}' at {shown} was deleted, which blocks its name. "
+            f"The experiment '{name}' at {shown} was deleted, which blocks its name. "
             f"Bring it back with: mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
     return Store(client, shown, experiment.experiment_id)
 
 
-def _create_experiment(client: "MlflowClient", artifacts: str | None) -> "Experiment":
+def _create_experiment(client: "MlflowClient", name: str, artifacts: str | None) -> "Experiment":
     from mlflow.exceptions import MlflowException
 
     # Without this tag the UI opens on its pages for language-model traces.
     kind = {"mlflow.experimentKind": "custom_model_development"}
     try:
-        return client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+        return client.get_experiment(client.create_experiment(name, artifacts, kind))
     except MlflowException as error:
         is_taken = error.error_code == "RESOURCE_ALREADY_EXISTS"  # another search, or `ui`, was quicker
-        if is_taken and (experiment := client.get_experiment_by_name(EXPERIMENT)):
+        if is_taken and (experiment := client.get_experiment_by_name(name)):
             return experiment
         raise

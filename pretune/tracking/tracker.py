@@ -12,6 +12,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from pretune.decision.search import Search
+from pretune.decision.wording import outcome
 from pretune.errors import cause_of
 from pretune.observer import Observer
 from pretune.process import deferred_interrupts
@@ -26,11 +27,11 @@ if TYPE_CHECKING:
 
 
 # Workers wait while the driver talks to MLflow. So it catches up in small steps, a dead server gets a tenth of its
-# time, and the curves of all the runs that are training get a fiftieth.
+# time, and the curves of all the runs that are training get a twentieth.
 PAUSE_SECONDS = 10.0
 CURVE_SECONDS = 1.0
 _PAUSE_FACTOR = 10
-_CURVE_FACTOR = 50
+_CURVE_FACTOR = 20
 _RUNS_AT_A_TIME = 5
 
 
@@ -76,7 +77,10 @@ class SearchTracker:
     def close(self, search: Search, status: str) -> None:
         """Leave no run running, and mark the winner. Ended runs that MLflow never heard of are for `log` to send."""
         winner = search.winner
+        if status != "KILLED":
+            self.store.file_faults.clear()
         for run in search.runs:
+            self._send_lacking_files(search, run)
             children = [self._children[key] for key in _keys(run) if key in self._children]
             if run.state == "running":
                 self._log_child(run, None, is_interrupted=True)
@@ -86,8 +90,17 @@ class SearchTracker:
         self._mark_superseded(search)
         winner_id = self.run_id_of(winner) if winner else None
         for child in self._children.values():
-            child.mark(is_winner=child.run_id == winner_id)
+            child.mark([*outcome(search)] if child.run_id == winner_id else [])
         self.parent.end(search, status, winner_id, self._last_news)
+
+    @property
+    def runs_lacking_files(self) -> int:
+        return sum(child.lacks_files for child in self._children.values())
+
+    def _send_lacking_files(self, search: Search, run: Run) -> None:
+        for key in _keys(run):
+            if (child := self._children.get(key)) and child.lacks_files and not self.store.file_faults:
+                child.send_prompt(search.folder.prompt_path(run, key.dataset))
 
     def _log_child(self, run: Run, dataset: str | None, *, is_interrupted: bool = False) -> None:
         key = _key(run, dataset)
@@ -166,7 +179,8 @@ def _key_of(run: "MlflowRun") -> _Key:
 class BufferedTracker:
     """Passes a search's news on as fast as MLflow takes it, so that an outage does not end the search."""
 
-    def __init__(self, uri: str, observer: Observer) -> None:
+    def __init__(self, uri: str, experiment: str | None, observer: Observer) -> None:
+        self._experiment = experiment
         self._uri, self._observer, self.uri = uri, observer, shown_uri(uri)
         self.store: Store | None = None
         self._tracker: SearchTracker | None = None
@@ -188,7 +202,7 @@ class BufferedTracker:
     def connect(self) -> None:
         """Refuse a store that waiting will not mend."""
         with self._attempt(OutageError):
-            self.store = connect(self._uri)
+            self.store = connect(self._uri, self._experiment)
 
     @contextmanager
     def following(self, latest: Callable[[], Search]) -> Iterator[Callable[[], None]]:
@@ -215,7 +229,7 @@ class BufferedTracker:
         self._take(search)
         if not self._failing:
             with deferred_interrupts(), self._attempt(OutageError):
-                self.store = self.store or connect(self._uri)
+                self.store = self.store or connect(self._uri, self._experiment)
                 with usable(self.uri):
                     self._reopen()
 
@@ -246,6 +260,12 @@ class BufferedTracker:
         if self._failing or self._lacking():
             self._observer.note(
                 f"MLflow at {self.uri} lacks some results. They are in the folder, and the same command sends them."
+            )
+        elif self.store and self.store.file_faults and self._tracker:
+            self._observer.note(
+                f"MLflow at {self.uri} has all the metrics, but its artifact store cannot be written "
+                f"({self.store.file_faults[0]}). The prompts of {self._tracker.runs_lacking_files} runs are only in "
+                "the folder. Once that store is mended, the same command sends all the missing files."
             )
 
     def _take(self, search: Search) -> None:
@@ -280,7 +300,7 @@ class BufferedTracker:
 
     def _reopen(self) -> SearchTracker:
         assert self._search
-        self.store = self.store or connect(self._uri)
+        self.store = self.store or connect(self._uri, self._experiment)
         self._tracker = SearchTracker(self.store, replace(self._search, runs=[*self._runs.values()]))
         self._tracker.parent.begin()
         self._backlog = self._lacking()

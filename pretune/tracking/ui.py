@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from pretune.config.definition import RUNS
+from pretune.config.settings import EXPERIMENT_VARIABLE
 from pretune.decision.search import Search
 from pretune.errors import InputError
 from pretune.paths import user_path
@@ -27,6 +28,7 @@ from pretune.tracking.store import (
     database_file,
     folder_uri,
     load_mlflow,
+    mend_own_store,
     usable,
 )
 from pretune.tracking.tracker import SearchTracker
@@ -52,7 +54,7 @@ def prepare(path: Path, note: Callable[[str], None]) -> str:
     check_own_store("pretune ui", path)
     load_mlflow()  # now, so that the lock is held only briefly
     deadline, has_waited = time.monotonic() + OPENING_SECONDS, False
-    while not (_brought_up_to_date(folder) or _holds_search(path)):
+    while not (_brought_up_to_date(folder, note) or _holds_search(path)):
         if not SearchFolder.latest(path).manifest():  # the driver is still encoding its images
             deadline = time.monotonic() + OPENING_SECONDS
         if time.monotonic() > deadline:
@@ -67,7 +69,7 @@ def prepare(path: Path, note: Callable[[str], None]) -> str:
     return uri
 
 
-def _brought_up_to_date(folder: SearchFolder) -> bool:
+def _brought_up_to_date(folder: SearchFolder, note: Callable[[str], None]) -> bool:
     """Log what the store lacks, unless a driver is running. That is everything, if the search had a server."""
     with ExitStack() as stack:
         try:
@@ -75,6 +77,7 @@ def _brought_up_to_date(folder: SearchFolder) -> bool:
         except InputError:
             return False
         search, uri = Search.open(folder.path), folder_uri(folder.path)
+        mend_own_store(folder.path, note)
         store = connect(uri)
         with usable(uri):
             parent = find_parent(store, search.manifest)
@@ -123,6 +126,7 @@ def serve(
     port: int | None,
     ready: Callable[[str], None],
     note: Callable[[str], None] = lambda _: None,
+    experiment: str | None = None,
 ) -> None:
     """Call `ready` with the address of the runs, and serve until interrupted. A tracking server has a UI of its own.
 
@@ -131,10 +135,14 @@ def serve(
     folder = folder and user_path(folder)
     if not tracking_uri:
         folder = folder or user_path(_latest_folder())
-        tracking_uri = prepare(folder, note)
+        tracking_uri, experiment = prepare(folder, note), None
+    elif not experiment:
+        experiment = Search.open(folder).settings.experiment if folder else os.environ.get(EXPERIMENT_VARIABLE)
     if (database := database_file(tracking_uri)) and not database.is_file():
         raise InputError(f"There is no MLflow database at {database}. Give the --tracking-uri that the search had.")
-    store = connect(tracking_uri)
+    store = connect(tracking_uri, experiment)
+    # MLflow drops the link's choice of pages at the first click on a run. Only its own switch makes that choice last.
+    note("If a run's page has the sidebar for GenAI, press 'Model training' there. The browser remembers it.")
     page = _page(store, _saved(store, _view(store, folder), note))
     if tracking_uri.startswith(("http://", "https://")):
         ready(f"{store.uri.rstrip('/')}/{page}")
@@ -160,7 +168,8 @@ def _view(store: Store, folder: Path | None) -> View:
     if parent is None:
         raise InputError(
             f"MLflow at {store.uri} does not hold the search in {search.folder.path}. Give the --tracking-uri that "
-            "it ran with, or run it again with this store, which logs its runs without retraining them."
+            "it ran with, or none by flag or variable. Or run it again with this store, which logs its runs without "
+            "retraining them."
         )
     return View.of_search(search, parent.info.run_id)
 

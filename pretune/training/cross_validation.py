@@ -142,6 +142,8 @@ class CrossValidation:
         plain = final.task.val
         features = final.evaluator.scorer().image_features(plain.views[0]).cpu()
         labels, groups, marks = map(torch.tensor, (plain.labels, task.groups, task.marks))
+        if (final.params | final.parts.chosen()).get("unlabelled_weight"):
+            marks = torch.cat([marks, torch.tensor(task.unlabelled_marks)])
         calibration = calibration_of(temperature, features, labels, groups, marks)
         prompt = replace(final.prompt(), calibration=calibration)
 

@@ -141,6 +141,9 @@ class RunQueue(Protocol):
     def most_at_once(self, cards: int = 0) -> int:
         """Return how many of its runs may train side by side, given so many GPUs."""
 
+    def shares_passes(self) -> bool:
+        """Tell whether the runs that it will propose can train in one pass with others."""
+
     def start_next(self) -> Assignment | None:
         """Return the next run, or `None` if none is to start now."""
 

@@ -62,7 +62,7 @@ class SharedPasses:
             self.take(steps)
 
     def _groups(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
-        room = tokens_a_chunk(self._tower.width, self._tower.layers)
+        room = tokens_a_chunk(self._tower.width, self._tower.layers, self._tower.compute)
         group, tokens = list[Step](), 0
         for step in steps:
             if group and tokens + len(step.chunk.frozen) > room:

@@ -141,6 +141,7 @@ class Task:
     """The setting of that name."""
     unlabelled: Images | None = None
     """Only their features, and only if some part needs them."""
+    unlabelled_marks: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 2), np.int64))
 
     @property
     def validation(self) -> Validation:
@@ -202,6 +203,7 @@ def build_task(
     if forms.unlabelled:
         small = Needs(features=True, further=forms.further)
         [drawn["unlabelled"]] = reader.read([[*map(View, selection.unlabelled)]], small, progress)
+        drawn["unlabelled_marks"] = np.array([picture.marks for picture in selection.unlabelled])
     if selection.dataset.pooled:
         fitted = [*selection.shots, *selection.spare]
         drawn["marks"] = np.array([picture.marks for picture in fitted])

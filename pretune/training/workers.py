@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pretune.backbone.compute import tokens_a_chunk
 from pretune.results import DivergedError, EpochScore, mean_result
 from pretune.training.averaging import averaged_result
 from pretune.training.execution import (
@@ -24,13 +23,13 @@ from pretune.training.group import TrainerGroup
 from pretune.training.sharing import SharedPasses, Step, Work
 from pretune.training.task import cost_refusal
 
-# A checkpoint is sent at the end of an epoch, at most so often and at most at this rate.
-CHECKPOINT_SECONDS = 2
+# A checkpoint is sent at the end of an epoch, at most so often and at most at this rate, but at least once a minute.
+CHECKPOINT_SECONDS, _MOST_SECONDS_LOST = 2, 60
 _CHECKPOINT_BYTES_A_SECOND = 1_000_000
 
 # On a CPU, a pass of so many tokens keeps the cores busy, and more would only cost memory.
 _CPU_TOKENS = 320
-_MOST_PLACES = {"cpu": 4, "cuda": 16}
+MOST_PLACES = {"cpu": 4, "cuda": 16}
 # About: a name's tokens with the full stop and the end, and a context with the start.
 _TOKENS_A_CLASS, _SHARED_TOKENS = 4, 9
 
@@ -43,6 +42,8 @@ class Runner:
         self._workload = workloads[run.variant]
         self._note: str | None = None
         self._checkpointed = time.monotonic()
+        self.is_leaving = False
+        """If so, its next checkpoint is due at once."""
 
     def epoch(self, *, pruned: bool = False) -> Work[EpochReport]:
         """Train an epoch. If the run is `pruned`, only score it as it stands, in a last report."""
@@ -93,7 +94,7 @@ class Runner:
     @property
     def _is_checkpoint_due(self) -> bool:
         seconds = max(CHECKPOINT_SECONDS, self._group.checkpoint_bytes / _CHECKPOINT_BYTES_A_SECOND)
-        return time.monotonic() - self._checkpointed >= seconds
+        return self.is_leaving or time.monotonic() - self._checkpointed >= min(seconds, _MOST_SECONDS_LOST)
 
     @cached_property
     def _group(self) -> TrainerGroup:
@@ -123,14 +124,15 @@ class Runner:
 
 
 def places_for(workload: Workload, device: str) -> int:
-    """Return how many runs it pays to train in one pass."""
+    """Return how many runs it pays to train together. A GPU's worker cuts their passes to fit its card."""
+    if device == "cuda":
+        return MOST_PLACES[device]
     tower, tasks = workload.tower, next(iter(workload.tasks.values())).values()
     classes = max(task.classes.base_count for task in tasks)
     tokens = _SHARED_TOKENS + classes * _TOKENS_A_CLASS if tower.causal else classes * tower.tokenizer.positions
-    if device == "cpu" and any(task.is_pooled for task in tasks):
+    if any(task.is_pooled for task in tasks):
         return 1  # a cross-validated run's own trainers fill the pass
-    room = _CPU_TOKENS if device == "cpu" else tokens_a_chunk(tower.width, tower.layers)
-    return max(1, min(room // tokens, _MOST_PLACES[device]))
+    return max(1, min(_CPU_TOKENS // tokens, MOST_PLACES[device]))
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,8 @@ class WorkerInstructions:
     prune: list[RunKey] = field(default_factory=list)
     add: list[tuple[Assignment, bytes | None]] = field(default_factory=list)
     """Each with any checkpoint."""
+    leave: bool = False
+    """Whether each run is to stop at a checkpoint, as soon as it can."""
 
 
 class Dispatcher:
@@ -150,16 +154,20 @@ class Dispatcher:
         self.queue, self.limit = queue, queue.most_at_once(cards)
         self.places = min(most_places, math.ceil(self.limit / max(1, workers)))
         self.running = 0
+        self.is_closing = False
+        """If so, nothing more starts, and the runs in training leave checkpoints."""
         self._held: Assignment | None = None
         """A run that must train alone, and waits for a lease to end."""
 
     def next_lease(self) -> "WorkerLease | None":
+        if self.is_closing:
+            return None
         run, self._held = self._held or self._start_next(), None
         return WorkerLease(self, run) if run else None
 
     def companion(self) -> Assignment | None:
         """Return the next run, if it can join a lease."""
-        run = None if self._held else self._start_next()
+        run = None if self._held or self.is_closing else self._start_next()
         if run and not run.shares:
             self._held = run
             return None
@@ -177,20 +185,24 @@ class WorkerLease:
     def __init__(self, dispatcher: Dispatcher, first: Assignment) -> None:
         self._dispatcher, self._queue, self._first = dispatcher, dispatcher.queue, first
         self.runs = {first.key: first}
+        self.has_begun = False
+        self._is_leaving = False
 
     def begin(self) -> WorkerInstructions:
         """Companions are taken only now, so that none waits for a worker that is yet to come."""
+        self.has_begun = True
         return WorkerInstructions(add=[(self._first, self._queue.checkpoint_of(self._first)), *self._companions()])
 
     def hear(self, news: Reports) -> WorkerInstructions:
         pruned = []
         for key, report in news:
             self._queue.report(self.runs[key], report)
-            if report.is_last:
+            if report.is_last or (self._is_leaving and report.checkpoint):
                 self._leave(key)
             elif report.point and not self._queue.goes_on(self.runs[key], report.point):
                 pruned.append(key)
-        return WorkerInstructions(pruned, [*self._companions()] if self.runs else [])
+        self._is_leaving = self._dispatcher.is_closing
+        return WorkerInstructions(pruned, [*self._companions()] if self.runs else [], self._is_leaving)
 
     def lose(self, failure: RunFailure) -> None:
         """Of several runs, any may have been the cause. So each gets another try, in which it trains alone."""
@@ -248,6 +260,8 @@ class WorkerRuns:
         for run, checkpoint in instructions.add:
             runner = Runner(run, self._workloads, checkpoint)
             self._members[run.key] = _Member(runner, run.variant.backbone, run.patience)
+        for member in self._members.values():
+            member.runner.is_leaving = instructions.leave
         news, due = Reports(), time.monotonic() + min(member.patience for member in self._members.values())
         while True:
             news += (latest := self._advance())
@@ -256,7 +270,7 @@ class WorkerRuns:
             elif time.monotonic() > due or any(self._members[key].runner.is_urgent(each) for key, each in latest):
                 break
         for key, report in news:
-            if report.is_last:
+            if report.is_last or (instructions.leave and report.checkpoint):
                 del self._members[key]
         return news
 

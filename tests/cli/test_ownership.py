@@ -283,7 +283,7 @@ def test_what_a_killed_search_left_is_its_own_and_tidying_removes_nothing_else(e
     put(out, ".search.json.1.partial", "data/.ten.json.1.partial", ".mlflow.a1b2c3d4.partial/mlflow.db")
     put(out, "trials/0000/.record.json.1.partial", "trials/0000/ten/.prompt.safetensors.1.partial")
     check_folder(SearchFolder(out), [images.name], None)
-    SearchFolder(out).tidy()
+    SearchFolder(out).tidy(print)
     assert contents(out) == before
 
 

@@ -1,5 +1,6 @@
 """Faults of files and machines. Each message's advice is followed, and must work."""
 
+import errno
 import json
 import os
 import shutil
@@ -17,9 +18,12 @@ from watching import Spy, story
 from pretune import process
 from pretune.cluster import connecting
 from pretune.config.request import load_definition
+from pretune.decision.search import Search
 from pretune.errors import InputError
+from pretune.inference.locating import load_saved
 from pretune.model.prompt import Prompt
 from pretune.search import driver
+from pretune.store.run import label
 from pretune.training.workers import InProcessExecutor
 
 pytestmark = pytest.mark.usefixtures("without_onednn")
@@ -173,3 +177,39 @@ def test_the_memory_limit_is_a_containers_or_a_jobs(tmp_path, monkeypatch, membe
     monkeypatch.setattr(process, "_GROUPS", tmp_path)
     monkeypatch.setattr(os, "environ", slurm)
     assert process.memory_limit() == expected
+
+
+@pytest.mark.parametrize("name", ["best-v2", "confirmed-v1", "classifier-v2"])
+def test_no_damaged_record_takes_the_winner_or_the_status_with_it(name, cli, tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "stored" / name, tmp_path / "out")
+    search = Search.open(out)
+    winner, weights = search.winner, load_saved(out).to_bytes()
+    for run in search.runs:
+        file = search.folder.folder_of(run) / "record.json"
+        whole = file.read_bytes()
+        file.write_bytes(b"")
+        assert f"{file.parent.parent.name}/{file.parent.name}" in cli("status", out).stdout
+        if run.key != winner.key:
+            assert len(load_saved(out, (notes := []).append).to_bytes()) == len(weights)
+            assert (Search.open(out).winner.key, "are damaged" in notes[0]) == (winner.key, True), label(run)
+        file.write_bytes(whole)
+
+
+def test_a_search_does_a_run_with_a_damaged_record_again_and_keeps_its_files(search, tmp_path):
+    before = search()
+    (tmp_path / "out/trials/0001/record.json").write_bytes(b"")
+    assert story(search(spy := Spy())) == story(before)
+    assert spy.started == ["trial 1"]
+    assert (tmp_path / "out/trials/0001.damaged-1/prompt.safetensors").exists()
+
+
+def test_a_full_disk_is_named_by_train_and_by_an_export(search, cli, clip_name, images, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    out = search().out
+    monkeypatch.setattr("pretune.export.onnx_model._trace", full)
+    assert f"The disk of {Path(out, 'export')} is full" in cli("export", out, "--onnx", status=1).stderr
+    monkeypatch.setattr(os, "fsync", full)
+    given = ["--method", "zeroshot", "--data", images, "--backbone", clip_name, "--out", "run"]
+    assert f"The disk of {Path(out).with_name('run')} is full" in cli("train", *given, status=1).stderr

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -227,3 +228,39 @@ def test_a_late_worker_gets_trials_and_a_killed_ones_trial_goes_on_elsewhere(use
     assert essence(result) == essence(json.loads(alone.ends(0).stdout))
     assert "A trial asks for 64 cores and 0 GPUs, but the largest node has 1 cores" in greedy.ends(2).stderr
     until(lambda: not any("Worker" in each for each in cluster.nodes["a"].names()))
+
+
+def test_encoding_and_trials_use_all_four_cards_of_two_nodes(user, tracking_uri):
+    cluster, cards = user.cluster("cluster"), Path(__file__).parents[1] / "cards"
+    for name in "ab":
+        cluster.add_worker(name, cpus=2, gpus=2, PYTHONPATH=str(cards), CARD_MARKS=str(user.marks))
+    options = ["--space", "pre", *user.search[2:6], "--trials", 12, "--set", "epochs=2", "--set", "encoder=mlp"]
+    options += ["--set", "precision=float32", "--address", cluster.address, "--tracking-uri", tracking_uri, "--json"]
+    result = json.loads(user.start("search", *options, **cluster.variables).ends(0).stdout)
+    assert {mark.name for mark in user.marks.iterdir()} == {
+        f"{kind} {node} {card}" for kind in ("Extractor", "Worker") for node in "ab" for card in "01"
+    }
+    assert {trial["provenance"]["device"] for trial in result["trials"]} == {"cuda"}
+
+
+def test_a_large_trials_curve_reaches_a_server_as_it_trains_and_an_interrupt_keeps_every_epoch(user, services):
+    large = ["encoder=transformer", "shared=false", "context_length=16", "epochs=5000", "asha=false", "views=1"]
+    options = [*user.search[2:6], *(f"--set={each}" for each in large), "--tracking-uri", services.mlflow]
+    search = user.start("search", "--space", "pre", *options, "--experiment", "large", "--out", "out", "--trials", 1)
+    store = connect(services.mlflow, "large")
+
+    def logged():
+        runs = find_runs(store, "metrics.`train/loss` > -1")
+        return max((len(store.client.get_metric_history(run.info.run_id, "train/loss")) for run in runs), default=0)
+
+    def recorded():
+        return max(Search.open(user.disk / "out").runs, key=lambda run: run.epochs)
+
+    search.awaits(logged)
+    first = logged()
+    search.awaits(lambda: logged() > first and recorded().epochs > first)
+    assert [*user.disk.glob("out/*/*/checkpoint*")] == []
+    search.process.send_signal(signal.SIGINT)
+    search.ends(130)
+    [checkpoint] = user.disk.glob("out/*/*/checkpoint*")
+    assert checkpoint.stem == f"checkpoint-{recorded().epochs}" == f"checkpoint-{logged()}"

@@ -32,6 +32,11 @@ def test_a_linter_accepts(linter, file):
     subprocess.run([*linter, FILES / file], check=True)
 
 
+def test_the_image_names_its_home_where_the_launcher_looks_for_it():
+    text = (FILES / "Dockerfile").read_text()
+    assert re.findall(r"(?m)^ENV HOME=(\S+)", text) == re.findall(r"(?m)^WORKDIR (\S+)", text) == ["/home/ray"]
+
+
 def test_only_mlflow_has_a_port_and_that_on_loopback():
     services = yaml.safe_load((FILES / "compose.yaml").read_text())["services"]
     ports = {name: service["ports"] for name, service in services.items() if "ports" in service}

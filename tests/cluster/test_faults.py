@@ -88,6 +88,7 @@ def test_a_trial_goes_on_from_its_checkpoint_after_its_workers_death_and_after_c
 
     assert any(note.startswith("trial 1 goes on from epoch") for note in spy.notes)
     assert [(seen.count(1), seen[-1]) for seen in epochs.values()] == [(1, 12)] * 2
+    assert len(epochs["trial 2"]) == len({*epochs["trial 2"]}) + 1  # its second start, and no epoch twice
     assert prompts(result) == prompts(undisturbed)
     ours, theirs = (SearchFolder(Path(each.out)).runs() for each in (result, undisturbed))
     assert [record.curve for record in ours] == [record.curve for record in theirs]
@@ -149,6 +150,21 @@ def test_a_worker_that_cannot_start_stops_the_search_and_uses_up_no_trial(run, t
     with pytest.raises(ChildProcessError, match=r"could not start.*absent_library"):
         run(tmp_path / "out", plugins=[str(tmp_path / "here.py")])
     assert [record.state for record in SearchFolder(tmp_path / "out").runs()] == ["running"]
+
+
+def test_under_device_cuda_a_worker_without_a_card_stops_the_search(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "announce_device", lambda *_: None)
+    monkeypatch.setattr("pretune.cluster.executor.gpu_fault", lambda: None)
+    with pytest.raises(ChildProcessError, match=r"A worker on .* cannot use cuda"):
+        run(tmp_path, device="cuda")
+    assert [record.state for record in SearchFolder(tmp_path).runs()] == ["running"]
+
+
+def test_a_machine_with_several_cards_encodes_on_its_workers(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRETUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("pretune.cluster.executor.local_cards", lambda: 2)
+    monkeypatch.setattr("pretune.features.reader.Reader.encode", lambda *_: pytest.fail("The driver encodes"))
+    assert run(tmp_path / "out", trials=1, epochs=2).finished
 
 
 def test_storage_alone_brings_a_search_back_and_admits_one_driver(run, undisturbed, tmp_path):

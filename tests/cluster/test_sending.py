@@ -49,6 +49,8 @@ class HubAndHead(BaseHTTPRequestHandler):
         elif self.path == "/api/jobs/":
             job = {key: server.job[key] for key in ("submission_id", "entrypoint", "metadata")}
             self.answer([job | {"type": "SUBMISSION", "status": "PENDING"}])
+        elif self.path == "/api/v0/cluster_metadata":
+            self.answer({"data": {"pythonVersion": server.python}})
         else:
             self.answer({"ray_version": server.ray_version})
 
@@ -82,11 +84,11 @@ def submit(cli, monkeypatch):
         # Ray would keep this test's token, or the lack of one, for every later Ray in this process.
         monkeypatch.setattr("ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled", lambda _: {})
 
-        def submit(*arguments, ray="2.61.0"):
-            server.asked, server.ray_version = [], ray
-            notes = cli("submit", "--space", "pre", "--address", url, "--detach", *arguments).stderr
+        def submit(*arguments, ray="2.61.0", python="3.11.0", status=0):
+            server.asked, server.ray_version, server.python, server.job = [], ray, python, None
+            notes = cli("submit", "--space", "pre", "--address", url, "--detach", *arguments, status=status).stderr
             assert "secret" not in notes
-            return server.job["runtime_env"]["env_vars"], notes, server.asked
+            return server.job and server.job["runtime_env"]["env_vars"], notes, server.asked
 
         yield submit
         server.shutdown()
@@ -111,11 +113,23 @@ def test_if_the_hub_does_not_say_the_token_stays_until_the_user_sends_it(submit)
     assert (variables["HF_TOKEN"], "HF_TOKEN" in notes) == ("secret", False)
 
 
-@pytest.mark.parametrize(("ray", "logs"), [("2.9.3", True), ("2.60.1", True), ("3.0.0.dev0", True), ("2.100.0", False)])
-def test_a_ray_that_logs_variables_gets_no_credential_even_on_request(submit, ray, logs):
-    options = ["--env", "HF_TOKEN", "--set", "storage=s3://bucket", "--tracking-uri", "http://me:secret@mlflow.invalid"]
-    variables, notes, _ = submit(*options, ray=ray)
-    credentials = {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "PRETUNE_TRACKING_URI"}
-    assert {name for name, value in variables.items() if "secret" in value} == (set() if logs else credentials)
-    assert {name for name in credentials if name in notes} == (credentials if logs else set())
-    assert ("in the head's environment" in notes, variables["AWS_REGION"]) == (logs, "north")
+@pytest.mark.parametrize(
+    ("versions", "cause"),
+    [
+        ({"ray": "2.60.1"}, "The cluster has Ray 2.60.1, and this pretune needs 2.61"),
+        ({"ray": "3.0.0.dev0"}, "The cluster has Ray 3.0.0.dev0"),
+        ({"python": "3.10.12"}, "The cluster has Python 3.10.12, which is too old"),
+    ],
+)
+def test_a_cluster_that_cannot_run_this_pretune_is_sent_nothing(submit, versions, cause):
+    variables, notes, _ = submit("--env", "HF_TOKEN", status=2, **versions)
+    assert (variables, cause in notes) == (None, True)
+
+
+def test_another_python_is_named_and_mlflows_own_variables_go_along(submit, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://mlflow.invalid")
+    variables, notes, _ = submit(ray="2.61.9", python="3.99.0")
+    assert ("The cluster has Python 3.99.0" in notes, variables["PRETUNE_TRACKING_URI"]) == (
+        True,
+        "http://mlflow.invalid",
+    )

@@ -9,11 +9,11 @@ from scipy import stats
 
 from pretune.config.request import load_definition
 from pretune.data.listing import Listing
+from pretune.decision import wording
 from pretune.decision.comparison import ImageNoise, contributions, difference_interval
 from pretune.decision.plan import owed, what_is_lacking
 from pretune.decision.search import Search
 from pretune.errors import InputError
-from pretune.report import wording
 from pretune.results import FullResult, Predictions, Provenance, Result, Score, harmonic_mean
 from pretune.search.opening import _continuing
 from pretune.store.folder import SearchFolder

@@ -14,9 +14,9 @@ import pretune
 from pretune.backbone.names import Precisions
 from pretune.config.request import load_definition
 from pretune.decision.search import Search
+from pretune.decision.wording import stamp
 from pretune.export.driver import export
 from pretune.model.prompt import Prompt
-from pretune.report.wording import stamp
 from pretune.search import driver
 from pretune.training.workers import InProcessExecutor
 

@@ -69,3 +69,11 @@ def test_bad_flags_are_named(cli, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="is not a folder"):
         Sorter(tmp_path / "file", [], 0.5, links=False)
+
+
+def test_images_that_lie_in_the_folder_itself_are_sorted_once(tmp_path):
+    (image := tmp_path / "1.jpg").write_text("a")
+    for placed in (1, 0):
+        sorter = Sorter(tmp_path, ["cat"], 0.6, links=False, sources=[tmp_path])
+        [*sorter.passing([(str(image), Prediction("cat", {}, True, 1, False))])]
+        assert (sorter.placed.total(), (tmp_path / "cat/1.jpg").read_text()) == (placed, "a")

@@ -6,8 +6,10 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
+import torch
 from PIL import Image, ImageOps
 
 import pretune
@@ -19,6 +21,7 @@ from pretune.labelling.opening import open_session
 from pretune.labelling.page import page_of
 from pretune.labelling.suggestion import labelling_definition
 from pretune.observer import Observer
+from pretune.parts.core.arguments import Pool
 
 CLASSES = ["cat", "dog", "owl"]
 
@@ -35,13 +38,14 @@ def photos(tmp_path):
 class Visit:
     def __init__(self, session):
         self.session, self.client = session, page_of(session).test_client()
+        self.start = self.client.get("/status").json["start"]
 
     def cards(self, view="label"):
         return self.client.get(f"/screen?view={view}").json["cards"]
 
     def say(self, cards, label=lambda card: card["path"].split("/")[-1].partition("-")[0], **more):
         answers = [{"image": card["image"], "label": label(card), **more} for card in cards]
-        return self.client.post("/answers", json={"answers": answers})
+        return self.client.post(f"/answers?start={self.start}", json=answers)
 
     def rows(self):
         return [*csv.DictReader(io.StringIO(self.session.file.path.read_text("utf-8-sig")))]
@@ -81,7 +85,7 @@ def test_answers_are_data_at_once_a_restart_goes_on_and_the_folder_stays_as_it_w
 
     second = page.cards()
     assert not {card["path"] for card in second} & {card["path"] for card in first}
-    assert [card["path"] for card in visit(photos, None).cards()] == [card["path"] for card in second]
+    assert [card["path"] for card in visit(photos).cards()] == [card["path"] for card in second]
     assert contents(photos) == before
 
 
@@ -136,7 +140,7 @@ def test_only_the_folders_images_are_served_and_without_their_metadata(photos, v
     for path in ("/images/-1", "/images/../secret.png", "/session.py", "/..%2Fapi.py", "/static/page.js"):
         assert page.client.get(path).status_code == 404
     assert page.say([{"image": -1}], lambda _: "cat").status_code == 400
-    assert page.client.post("/answers", data='{"answers": []}').status_code == 415
+    assert page.client.post("/answers", data="[]").status_code == 415
 
 
 def test_copies_masks_and_broken_files_are_never_offered(tmp_path, visit):
@@ -256,9 +260,7 @@ def test_a_classifier_is_tested_on_the_random_labels_learns_from_the_rest_and_so
     printed = cli("search", "--space", "classifier", *data, "--out", "mine").stdout
     assert "Runs could also learn from 23 unlabelled images." in printed
     [listing] = Search.open(tmp_path / "mine").listings.values()
-    assert {*listing.images} == {
-        row["path"] for row in page.rows() if row["picked"] == "random" and row["label"] != "(none)"
-    }
+    assert {row["picked"] for row in page.rows() if row["path"] in listing.images} == {"random"}
 
     cli("predict", "mine", "photos", "--sort-into", "sorted", "--min-confidence", 0, "--false-alarms", 0)
     assert {path.relative_to(tmp_path / "sorted").as_posix() for path in tmp_path.glob("sorted/*/*")} == {
@@ -268,3 +270,45 @@ def test_a_classifier_is_tested_on_the_random_labels_learns_from_the_rest_and_so
     assert (
         pretune.load_prompt(tmp_path / "mine").predict([tiny.write_picture(tmp_path / "new.png", 1)])[0].label == "dog"
     )
+
+
+def test_a_tab_from_an_earlier_start_saves_nothing(photos, visit):
+    old, new = visit(photos), visit(photos)
+    cards, new.start = old.cards(), old.start
+    assert "from an earlier start" in new.say(cards).text
+    assert not new.session.file.path.exists()
+
+
+def test_rows_never_pass_to_another_folders_namesakes_and_subfolders_never_become_labels(photos, visit, tmp_path):
+    page = visit(photos, labels=(file := tmp_path / "l.csv"))
+    page.say(page.cards())
+    file.write_text(file.read_text().replace("chosen", "given", 1))
+    before, other = page.rows(), visit(photos.rename(tmp_path / "other"), labels=file)
+    assert other.say(other.cards()[:1]).json["answered"] == 1
+    assert other.rows()[:-1] == before
+
+
+def test_a_reviewed_table_keeps_its_other_columns_and_labels_that_look_like_formulas(photos, visit, tmp_path):
+    rows = [
+        f"{path.relative_to(tmp_path)},{'+-'[path.name < 'd']}ve,p{path.stem[4:]}" for path in photos.rglob("*.png")
+    ]
+    (table := tmp_path / "scans.csv").write_text("\n".join(["path,label,patient", *rows]))
+    before = labels_in(table)
+    for labels in (None, table):
+        page = visit(table, None, labels)
+        page.say([{"image": 0}], lambda _: before[page.session.encoding.images[0].location], is_reviewed=True)  # noqa: B023
+        assert labels_in(page.session.file.path) == before
+        assert len({row["patient"] for row in page.rows()}) == 20
+
+
+def test_the_labels_of_a_linked_folder_lie_beside_the_link(photos, visit, tmp_path):
+    (tmp_path / "mine").symlink_to(photos)
+    page = visit(tmp_path / "mine")
+    page.say(page.cards())
+    assert len(labels_in(tmp_path / "mine-labels.csv")) == 12
+
+
+def test_a_long_video_is_cut_where_its_scene_changes_and_a_burst_is_not():
+    scenes = torch.eye(3)[[0] * 15 + [1] * 15 + [0, 1, 2]]
+    groups = encoding.with_videos_cut(np.array([0] * 30 + [30] * 3), Pool(scenes, {}))
+    assert groups.tolist() == [0] * 15 + [15] * 15 + [30] * 3

@@ -14,7 +14,7 @@ from pretune.config.space import Choice, Range
 from pretune.decision.groups import spread
 from pretune.decision.search import Search
 from pretune.decision.table import Table
-from pretune.report.cells import percent
+from pretune.formatting import percent
 from pretune.report.evidence import Reruns, arms_sheet, arms_text
 from pretune.report.page.course import cost_section
 from pretune.report.page.paper import paper_sections

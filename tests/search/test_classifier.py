@@ -23,10 +23,10 @@ import pretune
 from pretune.config.request import load_definition
 from pretune.decision.quality import Estimate, Quality, calibration_error
 from pretune.decision.search import Search
+from pretune.decision.wording import classifier_headline
 from pretune.errors import InputError
 from pretune.model.prompt import Prompt
 from pretune.report.page.classifier import outlook
-from pretune.report.wording import classifier_headline
 from pretune.results import CurvePoint
 from pretune.search import driver
 from pretune.training.cross_validation import calibration_of, fit_temperature

@@ -169,7 +169,7 @@ def test_a_failing_mlflow_does_not_stop_the_search_and_gets_the_runs_later(searc
         raise ConnectionError("refused")
 
     with monkeypatch.context() as patch:
-        spy = Spy(lambda record: patch.setattr(MlflowClient, "log_artifact", refuse))
+        spy = Spy(lambda record: patch.setattr(MlflowClient, "set_terminated", refuse))
         assert len(search(spy, trials=2).trials) == 2
     assert any("failed (refused)" in note for note in spy.notes)
     assert [run.info.status != "RUNNING" for run in children(search(trials=2))] == [True] * 4

@@ -195,7 +195,9 @@ def test_asha_decides_as_rays_own_scheduler_does(reduction):
         (Settings(trials=100), [{"CPU": 6, "GPU": 1}], (1, 0.25, 4)),
         (Settings(trials=100), [{"CPU": 2, "GPU": 1}], (0.5, 0.25, 4)),
         (Settings(trials=100), [{"CPU": 4}, {"CPU": 16, "GPU": 2}], (2, 0.25, 8)),
-        (Settings(trials=12), [{"CPU": 64, "GPU": 8}], (2, 1, 8)),
+        (Settings(trials=12), [{"CPU": 64, "GPU": 8}], (2, 1, 4)),
+        (Settings(trials=24), [{"CPU": 64, "GPU": 8}], (2, 1, 8)),
+        (Settings(trials=12, enqueue=[{"lr": 1}] * 6), [{"CPU": 64, "GPU": 8}], (2, 1, 8)),
         (Settings(trials=48), [{"CPU": 32, "GPU": 4}] * 2, (2, 1, 8)),
         (Settings(trials=24), [{"CPU": 32, "GPU": 2}], (2, 0.33, 6)),
         (Settings(trials=100, device="cpu"), [{"CPU": 4, "GPU": 1}], (2, 0, 2)),
@@ -206,6 +208,12 @@ def test_asha_decides_as_rays_own_scheduler_does(reduction):
 def test_resources_come_from_the_cluster(settings, nodes, expected):
     share = allocate(settings, nodes)
     assert (share.cpu, share.gpu, min(share.slots(nodes), settings.trials_at_once(count_cards(nodes)))) == expected
+
+
+@pytest.mark.parametrize(("trials", "cards", "workers"), [(24, 1, 1), (24, 4, 4), (128, 1, 2), (1000, 1, 4)])
+def test_a_pass_is_filled_before_a_card_gets_a_second_worker(trials, cards, workers):
+    nodes = [{"CPU": 64, "GPU": cards}]
+    assert allocate(Settings(trials=trials), nodes, shares_passes=True).slots(nodes) == workers
 
 
 @pytest.mark.parametrize("settings", [Settings(cpu=64), Settings(gpu=0.5), Settings(device="cuda")])

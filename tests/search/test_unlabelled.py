@@ -1,5 +1,6 @@
 """Learning from images without labels: which may be used, the guard, and what results say."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -80,6 +81,20 @@ def test_test_images_their_near_copies_and_labelled_images_never_join_the_pool(t
         look(data, unlabelled=data / "test")
 
 
+def test_a_burst_around_a_test_image_stays_out_even_if_it_is_most_of_the_pool(tmp_path, look):
+    for number in range(8):
+        path = tmp_path / "data" / ("test" if number < 4 else "train") / "ab"[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tiny.scene(number, (140, 108)).crop((0, 0, 128, 96)).save(path)
+    (pool := tmp_path / "pool").mkdir()
+    for number in range(1, 36):
+        left, top = divmod(number, 6)
+        tiny.scene(0, (140, 108)).crop((left, top, left + 128, top + 96)).save(pool / f"frame{number}.jpg")
+    tiny.scene(99).save(pool / "other.png")
+    found = look(tmp_path / "data", unlabelled=pool, base_classes="all").selection
+    assert [each.example.name for each in found.unlabelled] == ["other.png"]
+
+
 @pytest.fixture
 def pool(tmp_path):
     return tiny.write_images(tmp_path / "pool", seed=1)
@@ -101,7 +116,7 @@ def test_a_search_follows_a_moved_pool_refuses_a_changed_one_and_exports_it(imag
     cli("search", "--space", "pre", *given, "--unlabelled", pool)
     pool.rename(tmp_path / "moved")
     assert "unlabelled: there is no folder" in cli("search", "--out", "out", status=2).stderr
-    assert "The best run " in cli("search", "--out", "out", "--unlabelled", "moved").stdout
+    assert "The winner " in cli("search", "--out", "out", "--unlabelled", "moved").stdout
     cli("export", "out")
     assert load_definition(tmp_path / "out/export/config.yaml", {}, searching=False).settings.unlabelled == str(
         tmp_path / "moved"
@@ -116,6 +131,16 @@ def test_a_classifier_begins_a_round_when_it_gains_or_loses_them(folders, pool, 
     results += [pretune.run_search(overrides={"unlabelled": each}, out=tmp_path / "out") for each in (pool, None)]
     assert [each.winner.provenance.unlabelled_images for each in results] == [0, 120, 0]
     assert [each.winner.params["self_training"] for each in results] == [False, True, False]
+
+
+def test_a_classifier_that_uses_them_goes_to_onnx_and_says_so_when_it_is_scored_on_them(folders, pool, clip_name, cli):
+    given = ["--data", folders, "--unlabelled", pool, "--backbone", clip_name, "--set", "unlabelled_weight=0.5"]
+    assert (
+        "The winner uses them" in cli("search", "--space", "classifier", *given, "--trials", 1, "--out", "out").stdout
+    )
+    assert "fitted on all 120 of these images" in cli("evaluate", "out", "--data", pool, "--all-images").stderr
+    check = json.loads(cli("export", "out", "--onnx", "--json").stdout)["onnx_check"]
+    assert check["same_labels"] == check["images"] == 40
 
 
 @pytest.mark.parametrize(

@@ -271,6 +271,21 @@ def test_the_compare_page_and_its_parallel_coordinates_show_every_run(page, link
         assert line == expected | {name: expected[name][:10] for name in WORDS}
 
 
+def test_the_winners_page_has_the_verdict_and_the_switch_that_ui_names_keeps_the_training_pages(page, link, watched):
+    def open_the_winner():
+        page.open(link)
+        page.click(f"//a[starts-with(., '{WINNER}')]")
+        page.until(lambda: "Other runs may have higher scores" in page.driver.find_element(By.TAG_NAME, "body").text)
+        return "Judges" in page.driver.find_element(By.TAG_NAME, "body").text
+
+    page.open(link)
+    page.driver.execute_script("localStorage.clear()")
+    assert "press 'Model training'" in watched.ui.stderr
+    assert open_the_winner()
+    page.click("//*[@role='button'][.='Model training']")
+    assert not open_the_winner()
+
+
 def test_a_prompt_downloads_with_the_bytes_of_the_folders(page, link, ours):
     page.open(link)
     page.click(f"//a[starts-with(., '{WINNER}trial {ours.best.number} ')]")

@@ -1,6 +1,7 @@
 """A search in MLflow while it runs, after it breaks off, and after its space is edited."""
 
 import itertools
+import json
 import shutil
 import sqlite3
 from collections import OrderedDict
@@ -122,7 +123,7 @@ def test_an_edited_space_goes_on_in_its_parent_run_which_keeps_each_version(sear
     assert len(children(edited)) == len(SearchFolder(out).runs())
 
 
-def test_a_trial_is_there_from_its_start_and_its_curve_grows_with_each_checkpoint(search, out, client, eager):
+def test_a_trial_is_there_from_its_start_and_its_curve_grows_with_each_epoch(search, out, client, eager):
     seen = {}
 
     def look(record):  # before the tracker hears of this epoch
@@ -132,7 +133,7 @@ def test_a_trial_is_there_from_its_start_and_its_curve_grows_with_each_checkpoin
             seen[record.epochs] = len(losses(client, run.info.run_id))
 
     result = search(out, Spy(look), trials=3)
-    assert seen == {1: 0, 2: 0, 3: 2, 4: 2, 5: 4, 6: 4}
+    assert seen == {1: 0, 2: 1, 3: 2, 4: 3, 5: 4, 6: 5}
     assert losses(client, result.trials[2].run_id) == recorded_losses(out, 2)
 
 
@@ -156,7 +157,7 @@ def test_a_trial_that_broke_off_goes_on_in_its_run_and_doubles_no_point(search, 
     [before] = runs_of_trial(client, 2)
     assert statuses(client) == {"FINISHED", "RUNNING" if is_killed else "KILLED"}
     assert before.data.tags["pretune.state"] == ("running" if is_killed else "interrupted")
-    assert len(losses(client, before.info.run_id)) == 4
+    assert len(losses(client, before.info.run_id)) == (4 if is_killed else 5)
 
     search(out, trials=3)
     [after] = runs_of_trial(client, 2)
@@ -277,3 +278,73 @@ def test_a_view_is_sorted_by_the_objective(search, tmp_path):
     result = search(tmp_path, trials=1, epochs=1, objective="new")
     views = [View.of_search(Search.open(tmp_path), result.run_id), View.of_store(connect(result.tracking_uri))]
     assert [view.rows["orderByKey"] for view in views] == ["metrics.`val/new`"] * 2
+
+
+def test_status_follows_a_trial_that_is_too_large_for_checkpoints(search, out, monkeypatch):
+    monkeypatch.setattr(Runner, "_is_checkpoint_due", False)
+    monkeypatch.setattr("pretune.search.queue.RECORD_SECONDS", -1)
+    seen = []
+    search(out, Spy(lambda run: label(run) == "trial 2" and seen.append(len(recorded_losses(out, 2)))), trials=3)
+    assert seen == [0, 1, 2, 3, 4, 5, 5, 6]
+
+
+def test_the_parent_and_the_winner_say_why_it_won_and_a_users_description_stays(search, ended, out, client):
+    def description(run_id):
+        return client.get_run(run_id).data.tags.get("mlflow.note.content")
+
+    assert description(ended.run_id) == description(ended.winner.run_id)
+    assert f"unconfirmed: trial {ended.winner.number}" in description(ended.run_id)
+    client.set_tag(ended.run_id, "mlflow.note.content", "Mine")
+    confirmed = search(out, confirm={"top": 1, "seeds": 2})
+    assert (description(ended.run_id), description(ended.winner.run_id)) == ("Mine", "")
+    assert "best mean over several seeds wins" in description(confirmed.winner.run_id)
+
+
+def test_without_an_artifact_store_the_metrics_arrive_and_the_files_follow_on_a_resume(search, tmp_path):
+    (tmp_path / "mlflow-artifacts").write_text("a file in the folder's place")
+    result = search(tmp_path, spy := Spy(), epochs=2)
+    client, runs = MlflowClient(result.tracking_uri), children(result)
+    assert {(run.info.status, "test/h" in run.data.metrics) for run in runs} == {("FINISHED", True)}
+    assert "best/val/h" in client.get_run(result.run_id).data.metrics
+    assert f"The prompts of {len(runs)} runs are only in the folder" in spy.notes[-1]
+
+    (tmp_path / "mlflow-artifacts").unlink()
+    search(tmp_path, spy := Spy(), epochs=2)
+    assert {file.path for run in runs for file in client.list_artifacts(run.info.run_id)} == {"prompt.safetensors"}
+    assert {file.path for file in client.list_artifacts(result.run_id)} == {"search.yaml", "spaces"}
+    assert client.search_runs(["1"], "tags.`pretune.lacks_files` = 'true'") == []
+    assert not any("MLflow" in note for note in spy.notes)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda _: b"text" * 99, lambda whole: whole[:50_000].ljust(len(whole), b"x")]
+)
+def test_a_damaged_store_is_set_aside_and_made_again(search, tmp_path, ended, damage):
+    out = shutil.copytree(ended.out, tmp_path / "out")
+    (out / "mlflow.db").write_bytes(damaged := damage((out / "mlflow.db").read_bytes()))
+    result = search(out, spy := Spy())
+    assert (spy.started, len(children(result))) == ([], len(children(ended)))
+    assert (out / "mlflow.db.damaged-1").read_bytes() == damaged
+
+
+@pytest.mark.usefixtures("in_process")
+def test_mlflows_variables_name_the_store_and_the_experiment_in_which_a_search_then_stays(
+    cli, out, images, tmp_path, monkeypatch
+):
+    def experiment(*flags):
+        done = cli("search", "--out", out, "--data", images, "--json", *flags)
+        result = json.loads(done.stdout)
+        client = MlflowClient(result["tracking_uri"])
+        name = client.get_experiment(client.get_run(result["run_id"]).info.experiment_id).name
+        assert f"Runs go to MLflow at {result['tracking_uri']}, in the experiment '{name}'" in done.stderr
+        return Path(result["tracking_uri"]).name, name
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/team.db")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "birds")
+    assert experiment() == ("team.db", "birds")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "fish")
+    assert experiment() == ("team.db", "birds")
+    assert experiment("--experiment", "owls") == ("team.db", "owls")
+    assert "not logged" not in cli("report", out).stderr
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "./mlruns")
+    assert experiment() == ("mlflow.db", "pretune")

@@ -2,22 +2,30 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
-from simulated import second_device
+from PIL import Image
+from simulated import on_card, second_device
 from test_parts import PARTS, label
+from torch.nn import functional
 from watching import Spy
 
 import pretune
 from pretune import selftest
 from pretune.backbone import compute
 from pretune.backbone.compute import CPU, Compute, FrozenLinear, compute_on, gpu_fault
+from pretune.backbone.vision_transformer import VisionTransformer
 from pretune.config.request import load_definition
 from pretune.errors import InputError
+from pretune.features.texts import template_features
 from pretune.parts.core.registry import BUILT_IN
 from pretune.search import driver
 from pretune.selftest import random_clip
@@ -27,12 +35,6 @@ from pretune.training.trainer import Trainer
 from pretune.training.workers import InProcessExecutor
 
 CARD = Compute("cuda")
-TEXT_ONLY = [
-    {"method": "pre"},
-    {"method": "kgcoop", "encoder": "transformer", "dropout": 0.0},
-    {"method": "prograd"},
-    {"method": "cocoop", "depth": 2},
-]
 
 
 def trained(trainer):
@@ -73,6 +75,8 @@ def test_the_simulated_device_refuses_mixed_tensors_and_notes_waits():
             torch.ones(3)[there.long()]
         assert (there[there > 0].sum().item(), there.cpu().is_cuda) == (3, False)
         assert waits == ["a mask", "_local_scalar_dense", "cpu"]
+        with pytest.raises(RuntimeError, match="C compiler"):
+            torch.einsum("iw,icw->ic", there.expand(2, 3), there.expand(2, 4, 3)).sum().backward()
 
 
 UNTRAINED = [{"method": name} for name in ("zeroshot", "gda", "tip_adapter", "clap", "frozen")]
@@ -194,7 +198,7 @@ def test_every_verb_that_computes_takes_a_device(cli, clip_name, images):
 
 def test_passes_without_gradients_are_sized_by_the_cards_free_memory(deep_clip, monkeypatch):
     tower, clips = copy.deepcopy(deep_clip.image), [np.zeros((1, 3, 16, 16), np.uint8)] * 128
-    monkeypatch.setattr(compute, "_CHUNK_BYTES", 10**6)
+    monkeypatch.setattr(compute, "_CARD_SHARE", 1e-4)
     with second_device():
         assert len(tower._chunks(clips, CARD)) > 4
         with torch.no_grad():
@@ -206,9 +210,10 @@ def test_passes_without_gradients_are_sized_by_the_cards_free_memory(deep_clip, 
 def test_the_selftest_holds_methods_against_the_cpu_and_names_one_that_differs(without_onednn, monkeypatch):
     monkeypatch.setattr(selftest, "PRESETS", {name: selftest.PRESETS[name] for name in ("pre", "coop")})
     monkeypatch.setattr(selftest, "_OTHERS", {})
-    monkeypatch.setattr(selftest, "_speeds", lambda _: [])
+    monkeypatch.setattr(selftest, "_speeds", lambda *_: [])
+    monkeypatch.setattr(selftest, "random_clip", lambda small: random_clip(small=True))
     assert selftest.run_selftest(CPU, (lines := []).append)
-    assert "shared passes | 2 of 2 methods agree" in "".join(lines)
+    assert "shared passes | 2 of 2 agree" in "".join(lines)
     monkeypatch.setattr(SharedPasses, "take", lambda self, steps: 1 / 0)
     assert not selftest.run_selftest(CPU, lines.append)
     assert "| **Fault**: coop, shared passes | ZeroDivisionError: division by zero |" in lines
@@ -229,9 +234,96 @@ def test_bfloat16_is_a_setting_with_features_and_a_folder_of_its_own(clip_name, 
     assert {file.stem.split("-")[-1] for file in tmp_path.glob("cache/features*")} == {"float32", "bfloat16"}
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("given", TEXT_ONLY, ids=lambda given: given["method"])
-def test_a_gpu_trains_the_prompt_that_the_cpu_does(make_trainer, given):
-    on_cpu, on_gpu = (make_trainer(compute=each, epochs=5, **given) for each in (CPU, Compute("cuda")))
-    start, expected = on_cpu.prompt().tensors["context"], trained(on_cpu)
-    assert (trained(on_gpu) - expected).norm() < 0.02 * (expected - start).norm()
+def test_the_selftest_passes_bfloat16s_rounding_but_not_a_kernel_that_is_a_tenth_off(without_onednn, monkeypatch):
+    monkeypatch.setattr(selftest, "PRESETS", {"pre": selftest.PRESETS["pre"]})
+    monkeypatch.setattr(selftest, "_OTHERS", {})
+    backbone, attend = random_clip(small=True), functional.scaled_dot_product_attention
+
+    def faults():
+        return [each.way for each in selftest.agreements(backbone, Compute("cpu", torch.bfloat16)) if each.fault]
+
+    def broken(query, *others):
+        return attend(query, *others) * (1.1 if query.dtype == torch.bfloat16 else 1)
+
+    assert faults() == []
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", broken)
+    assert faults() == ["one step in bfloat16"]
+
+
+def test_the_selftests_full_pass_fills_a_chunk_on_a_second_device(without_onednn, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**30)
+    backbone = random_clip(small=True)
+    with second_device():
+        assert selftest._full_pass(backbone, CARD, 64).startswith("12% of the card")
+
+
+def test_a_card_never_gets_cudnns_attention_and_the_programs_own_choice_stays(clip, monkeypatch):
+    attend, allowed = functional.scaled_dot_product_attention, set()
+
+    def watched(*arguments):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
+    with second_device():
+        template_features(("a {}",), ["cat"], clip.text.to(CARD))
+    assert (allowed, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+
+
+def test_a_pass_with_gradients_grows_with_the_cards_memory(monkeypatch):
+    def tokens(gigabytes):
+        monkeypatch.setattr(compute, "card_bytes", lambda: gigabytes * 10**9)
+        return compute.tokens_a_chunk(512, 12, CARD)
+
+    assert (tokens(8), tokens(80), compute.tokens_a_chunk(512, 12, CPU)) == (3487, 34877, 4650)
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr(compute, "gpu_fault", lambda: "torch was built without CUDA")
+    monkeypatch.setattr(compute, "has_a_card", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    compute.mac_gpu_fault.cache_clear()
+    yield
+    compute.mac_gpu_fault.cache_clear()
+
+
+def test_a_macs_gpu_encodes_the_images_and_nothing_else(mac, without_onednn, images, tmp_path, monkeypatch):
+    devices, features = set(), VisionTransformer.features
+    given = {"data": images, "backbone": tiny.write_open_clip(tmp_path / "clip"), "epochs": 2, "views": 1}
+
+    def watched(layers, pixels):
+        devices.add(on_card(pixels))
+        return features(layers, pixels)
+
+    monkeypatch.setattr(VisionTransformer, "features", watched)
+    monkeypatch.setattr("pretune.backbone.image_tower.ImageTower.takes_int8", False)
+    with second_device():
+        ours = pretune.run_training(overrides=given | {"resize": "pad"}, out=tmp_path / "mac")
+        [there] = pretune.load_prompt(ours.prompt).predict([Image.new("RGB", (20, 20))])
+    assert (devices, ours.provenance.device, ours.provenance.image_precision) == ({True}, "cpu", "float32")
+    [here] = pretune.load_prompt(ours.prompt, device="cpu").predict([Image.new("RGB", (20, 20))])
+    assert (devices, here.probabilities) == ({True, False}, pytest.approx(there.probabilities, abs=1e-5))
+
+
+def test_a_mac_whose_gpu_disagrees_gets_a_plain_note_and_never_the_advice_to_install_cuda(mac, monkeypatch):
+    notes = []
+    monkeypatch.setattr(functional, "silu", lambda x, **_: torch.sigmoid(x) * x * (1.01 if on_card(x) else 1))
+    with second_device():
+        assert compute_on("auto", notes.append) == CPU
+    assert notes == [
+        "This Mac's GPU is not used, so images are encoded on the CPU: its results differ from the CPU's. "
+        "--device cpu silences this."
+    ]
+    with pytest.raises(InputError, match="a Mac has no cuda"):
+        compute_on("cuda", notes.append)
+
+
+def test_the_tests_for_a_card_start_without_ray_mlflow_or_optuna():
+    absent = ["ray", "mlflow", "optuna", "sqlalchemy", "selenium", "typer"]
+    program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "-m", "cuda", "-n0", "--collect-only"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert (done.returncode, "test_card.py" in done.stdout) == (0, True), done.stdout + done.stderr

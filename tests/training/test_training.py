@@ -10,7 +10,7 @@ import tiny
 import torch
 from torch.nn import functional
 
-from pretune.backbone.compute import Compute, best_compute
+from pretune.backbone.compute import Compute
 from pretune.model.prompt import Prompt
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import BUILT_IN
@@ -222,9 +222,8 @@ def test_confidence_breaks_ties_and_never_overturns_h():
     [
         Compute("cpu", torch.bfloat16),
         Compute("cpu", torch.float16),
-        pytest.param(best_compute(), marks=pytest.mark.cuda),
     ],
-    ids=["bfloat16", "float16", "cuda"],
+    ids=["bfloat16", "float16"],
 )
 @pytest.mark.parametrize("given", [{}, {"fusion": "add", "vision": "coupled", "depth": 1}], ids=["pre", "every tower"])
 def test_mixed_precision_stays_near_full_precision(request, make_trainer, source, compute, given):

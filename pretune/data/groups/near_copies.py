@@ -58,6 +58,7 @@ _FEWEST_SETS, _STRETCHES = 3, 5
 # Where a set is not distinct, a part of it may be, if its strangers are so many times as far.
 _STRICTER, _GAP = (0.1, 0.05), 2.5
 _MOST_OF_A_CLASS, _MOST_WITH_STRANGERS = 0.8, 0.25
+_FEW_TESTED = 2
 _AT_ONCE = 256
 
 
@@ -99,13 +100,21 @@ def highest(values: Floats, count: int) -> Places:
 
 
 def find_near_copies(
-    sketches: Sequence[Sketch], labels: Sequence[int], progress: Progress = lambda *_: None
+    sketches: Sequence[Sketch], labels: Sequence[int], progress: Progress = lambda *_: None, tested: Sequence[int] = ()
 ) -> tuple[Places, list[int]]:
     """Return a number for each image, which its near-copies share, and the labels of the classes that are all alike.
 
-    Each class's images must be in the order of their names.
+    Each class's images must be in the order of their names. If the places of some `tested` ones are given, a class is
+    all alike only if most of those are too, however many copies of a few of them there are.
     """
     search, count = _Search(sketches, np.array(labels), progress), len(labels)
+
+    def fills_its_class(sets: Places) -> NDArray[np.bool_]:
+        of_tested = np.bincount(sets[[*tested]], minlength=sets.max() + 1)[sets]
+        return _fills_its_class(sets, search.labels) & (
+            of_tested > max(_FEW_TESTED, len(tested) / 2) if tested else True
+        )
+
     sure, scenes = [*search.copies(), *search.stills(), *search.frames()], search.scenes()
     kept, is_alike = [*sure], np.zeros(count, bool)
     for likely, near in (
@@ -114,14 +123,14 @@ def find_near_copies(
     ):
         within = [pair for pair in likely if labels[pair[0]] == labels[pair[1]]]
         sets = linked_sets(count, [*sure, *within])
-        fills_class = _fills_its_class(sets, search.labels)
+        fills_class = fills_its_class(sets)
         is_kept = _is_distinct(sets, near) & ~fills_class
         kept += (pair for pair in within if is_kept[pair[0]])
         is_alike |= fills_class
 
     sets = linked_sets(count, kept)
     # One video that is all or nearly all of its class is cut into stretches, since nothing could be scored otherwise.
-    is_whole = _fills_its_class(sets, search.labels)
+    is_whole = fills_its_class(sets)
     for label in np.unique(search.labels[is_whole]):
         frames = np.flatnonzero(is_whole & (search.labels == label))
         if len(frames) >= _FEWEST_FRAMES and len(np.unique(sets[search.labels == label])) < _FEWEST_SETS:

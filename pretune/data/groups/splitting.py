@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter
 
 from pretune.cache import Cache, open_cache
-from pretune.data.dataset import CHOSEN, RANDOM, SPLITS, Dataset, Example, Grouping, NearCopies, Placement
+from pretune.data.dataset import CHOSEN, SPLITS, Dataset, Example, Grouping, NearCopies, Placement
 from pretune.data.decoding import Decoded, open_image
 from pretune.data.draw import take_share, with_cut
 from pretune.data.files import is_video
@@ -61,11 +61,18 @@ def digests_of(examples: Sequence[Example], steps: Steps) -> list[str]:
 
 
 def near_copies_among(
-    examples: Sequence[Example], digests: Sequence[str], known: NearCopies | None, steps: Steps
+    examples: Sequence[Example],
+    digests: Sequence[str],
+    known: NearCopies | None,
+    steps: Steps,
+    tested: Collection[str] = (),
 ) -> NearCopies:
-    """What a search has found stays `known` while its images do, whatever another machine or release would find."""
+    """What a search has found stays `known` while its images do, whatever another machine or release would find.
+
+    `tested` has the digests of those that `find_near_copies` takes as such.
+    """
     labelled = [(digest, example.label) for digest, example in zip(digests, examples, strict=True)]
-    among = hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
+    among = hashlib.sha256(json.dumps([*labelled, *sorted(tested)]).encode()).hexdigest()
     if known and known.among == among:
         return known
     with open_cache("pictures-v1-sketches", "sketches of images, for finding near-copies", must_keep=False) as cache:
@@ -73,14 +80,14 @@ def near_copies_among(
         with suppress(ValueError):  # the cache lacks it, or its entry is damaged
             return _NEAR_COPIES.validate_json(cache.get(key) or b"")
         sketches = _sketches(examples, digests, cache, steps)
-        found = NearCopies(among, *_linked(sketches, labelled, steps))
+        found = NearCopies(among, *_linked(sketches, labelled, steps, tested))
         if all(sketches):  # else installing a decoder could change it
             cache.add([(key, _NEAR_COPIES.dump_json(found))])
         return found
 
 
 def _linked(
-    sketches: "list[Sketch | None]", files: list[tuple[str, int]], steps: Steps
+    sketches: "list[Sketch | None]", files: list[tuple[str, int]], steps: Steps, tested: Collection[str]
 ) -> tuple[list[list[int]], list[int]]:
     """Of a class's equal files only the first is compared, so that they crowd out no others."""
     from pretune.data.groups.near_copies import find_near_copies
@@ -92,7 +99,10 @@ def _linked(
     if not equal:
         return [], []
     distinct = [sketch for places in equal.values() if (sketch := sketches[places[0]])]
-    numbers, alike = find_near_copies(distinct, [label for _, label in equal], partial(steps, "Comparing pairs"))
+    labels, progress = [label for _, label in equal], partial(steps, "Comparing pairs")
+    numbers, alike = find_near_copies(
+        distinct, labels, progress, [at for at, (file, _) in enumerate(equal) if file in tested]
+    )
     sets = defaultdict[int, list[int]](list)
     for number, places in zip(numbers.tolist(), equal.values(), strict=True):
         sets[number] += places
@@ -139,14 +149,16 @@ def _sketch_of(example: Example, memory: int) -> "Sketch | None":
     return replace(sketch, colours=0 * sketch.colours)
 
 
-def groups_without_labels(pictures: Sequence[Picture], steps: Steps, *, near_copies: bool) -> list[int]:
+def groups_without_labels(
+    pictures: Sequence[Picture], steps: Steps, *, near_copies: bool, tested: Collection[str] = ()
+) -> list[int]:
     """Number the groups of some sound images, whose classes are unknown. They are compared as if they were of one."""
     examples = [replace(each.example, name=each.example.location, label=0) for each in pictures]
     order = sorted(range(len(pictures)), key=lambda at: _in_order(examples[at]))
     found = None
     if near_copies:
         originals = [replace(pictures[at].example, label=0) for at in order]
-        found = near_copies_among(originals, [pictures[at].digest for at in order], None, steps)
+        found = near_copies_among(originals, [pictures[at].digest for at in order], None, steps, tested)
     sets = [[order[at] for at in places] for places in found.sets] + _of_one_source(examples) if found else []
     equal = defaultdict[object, list[int]](list)
     for at, picture in enumerate(pictures):
@@ -341,6 +353,10 @@ def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement, gi
         members[example.group or digests[example.name] or example.name].append(example)
     groups = [*members.values()]
 
+    def is_chosen(group: list[Example]) -> bool:
+        """Images that a model chose for labelling are no fair sample, so they are never tested."""
+        return all(dataset.picked.get(example.name) == CHOSEN for example in group)
+
     def digest(group: list[Example]) -> str:
         return min(digests[example.name] for example in group)
 
@@ -348,9 +364,10 @@ def _with_test_fifth(dataset: Dataset, digests: _Digests, earlier: Placement, gi
         tested = [group for group in groups if any(example.name in given for example in group)]
     elif dataset.grouping.stratify:
         groups.sort(key=lambda group: _mark(digest(group)))
-        tested = _stratified_fifth(groups, _earlier_side(digests, earlier), dataset.picked)
+        tested = _stratified_fifth(groups, _earlier_side(digests, earlier), is_chosen)
     else:
         tested = [group for group in groups if digest(group) and int(digest(group), 16) % _TESTED_ONE_IN == 0]
+        tested = [*filterfalse(is_chosen, tested)]
     names = {example.name for group in tested for example in group}
     pool, test = ([each for each in dataset.train if (each.name in names) == is_tested] for is_tested in (False, True))
 
@@ -368,19 +385,14 @@ def _earlier_side(digests: _Digests, earlier: Placement) -> Callable[[Example], 
 
 
 def _stratified_fifth(
-    groups: list[list[Example]], side_of: Callable[[Example], str | None], picked: Mapping[str, str]
+    groups: list[list[Example]], side_of: Callable[[Example], str | None], is_chosen: Callable[[list[Example]], bool]
 ) -> list[list[Example]]:
-    """Each class keeps two groups, so that one can be trained on while a fold holds out the other.
-
-    Images that a model chose for labelling are no fair sample, so they are never tested, and the random ones all are.
-    """
+    """Each class keeps two groups, so that one can be trained on while a fold holds out the other."""
     sizes = Counter(example.label for group in groups for example in group)
     wanted = {label: max(1, round(size / _TESTED_ONE_IN)) for label, size in sizes.items()}
     sides = [{*map(side_of, group)} for group in groups]
-    picks = [{picked.get(example.name) for example in group} for group in groups]
-    barred = {at for at, known in enumerate(sides) if "train" in known or picks[at] == {CHOSEN}}
+    barred = {at for at, known in enumerate(sides) if "train" in known or is_chosen(groups[at])}
     first = [at for at, known in enumerate(sides) if "test" in known]
-    first += [at for at, own in enumerate(picks) if RANDOM in own]
     return [
         groups[at] for at in take_share(groups, wanted, keeping=dict.fromkeys(sizes, 2), first=first, barred=barred)
     ]

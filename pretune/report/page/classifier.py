@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from pretune.data.dataset import Example, Reading
 from pretune.decision.quality import Review, calibration_error, recalls, reliability
 from pretune.decision.search import Search
+from pretune.decision.wording import interval_text
 from pretune.errors import InputError
 from pretune.observer import Observer
 from pretune.report.page.blocks import (
@@ -29,7 +30,6 @@ from pretune.report.page.blocks import (
 )
 from pretune.report.page.originals import examples_in, left_out, tile_of
 from pretune.report.sheets import Cell, Number, Sheet
-from pretune.report.wording import interval_text
 from pretune.results import CurvePoint
 from pretune.store.run import ranked, subject
 

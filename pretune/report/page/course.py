@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from pretune.decision.budget import rung_epochs, rung_objectives
 from pretune.decision.search import Search
-from pretune.report.cells import duration
+from pretune.formatting import duration
 from pretune.report.page.blocks import (
     ACCENT,
     BEST,

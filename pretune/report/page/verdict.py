@@ -11,12 +11,12 @@ from pathlib import PurePath
 from pretune.backbone.names import LOCAL
 from pretune.config.keys import apart_from
 from pretune.config.space import Choice, Range
+from pretune.decision import wording
 from pretune.decision.plan import what_is_lacking
 from pretune.decision.search import Search
 from pretune.decision.verdict import EnsembleVerdict, Rivalry, Verdict
 from pretune.errors import some
 from pretune.kinds import spell
-from pretune.report import wording
 from pretune.report.evidence import Reruns, arms_caption, arms_sheet
 from pretune.report.page.blocks import Block, Mark, Paragraph, Section, Strips, Table, TableName, Tone
 from pretune.report.runs import (

@@ -11,12 +11,12 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from pretune.decision import wording
 from pretune.decision.search import Search
 from pretune.decision.table import Table
 from pretune.errors import InputError, cause_of
 from pretune.observer import Observer
 from pretune.ownership import Receipt
-from pretune.report import wording
 from pretune.report.evidence import Reruns, arms_text
 from pretune.report.figures import as_pdf, plots_of
 from pretune.report.page import verdict
@@ -110,7 +110,7 @@ def _log(search: Search, files: list[Path], tracking_uri: str | None, observer: 
     if not tracking_uri and not is_own(folder / DATABASE_FILE, EXPERIMENT):
         raise InputError(f"{database} is damaged, or is not pretune's. {remedy}")
     observer.stage("Opening MLflow")
-    store = connect(uri)
+    store = connect(uri, search.settings.experiment if tracking_uri else None)
     if not (parent := find_parent(store, search.manifest)):
         raise InputError(f"{store.uri} has no run of this search. {remedy}")
     run_id: str = parent.info.run_id

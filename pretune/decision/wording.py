@@ -2,12 +2,18 @@
 
 from collections.abc import Collection, Iterator
 
+from pretune.decision.groups import Spread
 from pretune.decision.quality import Estimate, Quality
 from pretune.decision.search import Search
 from pretune.decision.verdict import EnsembleVerdict, Rivalry, Verdict
 from pretune.errors import some
-from pretune.report.cells import SCORE_NAMES, percent
-from pretune.report.sheets import cell_text, signed
+from pretune.formatting import SCORE_NAMES, percent, signed_text
+
+
+def spread_text(spread: Spread | None) -> str:
+    if spread is None:
+        return "-"
+    return percent(spread.mean) + ("" if spread.sd is None else f" ± {percent(spread.sd)}")
 
 
 def selection(search: Search) -> str:
@@ -27,18 +33,43 @@ def stamp(search: Search) -> list[str]:
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
     remarks = [*search.precision_remarks, *search.manifest.provenance.remarks(), *_use_of_unlabelled(search)]
-    return [selection(search), *objective, *remarks]
+    return [selection(search), *objective, *remarks, *search.damage_remarks]
+
+
+def outcome(search: Search) -> Iterator[str]:
+    """Yield the verdict, and why its winner need not have the highest score in a list of the runs."""
+    if not ((verdict := search.verdict) and (winner := search.winner)):
+        return
+    if len(search.qualities) == 1:
+        yield classifier_headline(verdict.best.name, *search.qualities.values())
+    else:
+        yield headline(verdict)
+    yield from (comparison_text(each, verdict) for each in verdict.comparisons)
+    yield from (ensemble_headline(each, verdict) for each in verdict.ensembles if each.is_winner)
+    yield selection(search)
+    if winner.role == "ensemble":
+        reason = "An ensemble wins whatever its members scored, since choosing among those is mostly luck."
+    elif verdict.confirmed:
+        reason = (
+            "The configuration with the best mean over several seeds wins, and the winner is its best run on those. "
+            "A single run leads partly by luck, and other seeds had other validation images."
+        )
+    elif search.settings.validation.makes_classifier:
+        reason = "The first trial wins unless another beats it by more than noise."
+    else:
+        reason = "Only a trial that ran to its end can win, and neither a pruned one nor a baseline."
+    yield f"Other runs may have higher scores than the winner. {reason} Test scores have no say."
 
 
 def _use_of_unlabelled(search: Search) -> Iterator[str]:
-    winner = search.single_winner
-    if not (winner and winner.params.get("self_training")):
-        return
-    weights = {(winner.params | result.chosen)["unlabelled_weight"] for result in winner.results.values()}
+    winner = search.winner
+    runs = search.sources_of(winner) if winner and winner.role == "ensemble" else filter(None, [winner])
+    taught = [run for run in runs if run.params.get("self_training")]
+    weights = {(run.params | result.chosen)["unlabelled_weight"] for run in taught for result in run.results.values()}
     if any(weights):
-        yield f"The best run uses them, with unlabelled_weight {some(sorted(f'{each:g}' for each in weights))}."
-    else:
-        yield "The best run does without them, since validation showed no gain."
+        yield f"The winner uses them, with unlabelled_weight {some(sorted(f'{each:g}' for each in weights))}."
+    elif any(run.params["unlabelled_weight"] for run in taught):
+        yield "The winner does without them, since validation showed no gain."
 
 
 def seeds_text(verdict: Verdict) -> str:
@@ -60,7 +91,7 @@ def headline(verdict: Verdict) -> str:
     best = verdict.best
     test = getattr(best.test, verdict.metric)
     metric = metric_name(verdict, "test" if test else "val")
-    score = f"test {metric} {cell_text(test)}" if test else f"validation {metric} {cell_text(best.val)}"
+    score = f"test {metric} {spread_text(test)}" if test else f"validation {metric} {spread_text(best.val)}"
     if not verdict.confirmed:
         single = " single run" * any(each.is_winner for each in verdict.ensembles)
         return f"Best{single} on one seed, unconfirmed: {best.name}, with {score}."
@@ -71,7 +102,7 @@ def headline(verdict: Verdict) -> str:
 def ensemble_headline(ensemble: EnsembleVerdict, verdict: Verdict) -> str:
     summary = ensemble.summary
     test = getattr(summary.test, verdict.metric)
-    score = f", with test {metric_name(verdict, 'test')} {cell_text(test)}" if test else ""
+    score = f", with test {metric_name(verdict, 'test')} {spread_text(test)}" if test else ""
     if ensemble.is_winner:
         return f"Winner: the {summary.name}{score}."
     return f"The ensemble of {verdict.best.name} on its {len(ensemble.members)} seeds is saved too{score}."
@@ -127,7 +158,7 @@ def in_groups(estimate: Estimate) -> str:
 
 def comparison_text(comparison: Rivalry, verdict: Verdict, ensemble: EnsembleVerdict | None = None) -> str:
     """By default it is that of the best single configuration."""
-    start = f"Against {comparison.rival}: {signed(comparison.difference)}"
+    start = f"Against {comparison.rival}: {signed_text(comparison.difference)}"
     if comparison.low is None or comparison.high is None:
         return f"{start}, with too little to tell it from noise."
     ours = "the ensemble" if ensemble else verdict.best.name
@@ -135,7 +166,7 @@ def comparison_text(comparison: Rivalry, verdict: Verdict, ensemble: EnsembleVer
     finding = f"{leader} is better" if verdict.confirmed and not ensemble else f"{leader} is better on this seed"
     if comparison.within_noise:
         finding = "within noise" if comparison.low <= 0 <= comparison.high else "one seed cannot tell which is better"
-    return f"{start} (95% interval {signed(comparison.low)} to {signed(comparison.high)}): {finding}."
+    return f"{start} (95% interval {signed_text(comparison.low)} to {signed_text(comparison.high)}): {finding}."
 
 
 def caveats(verdict: Verdict, *, of_classifier: bool = False, ruled_out: Collection[str] = ()) -> Iterator[str]:

@@ -37,3 +37,7 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def signed_text(points: float) -> str:
+    return f"{round(exact(points), 1) + 0.0:+.1f}"
