@@ -236,7 +236,7 @@ def screen_seconds(sets: Path) -> Iterator[str]:
         client, answers, seconds = page_of(session).test_client(), list[dict[str, Any]](), []
         for screen in range(1, 85):
             start = time.perf_counter()
-            assert client.post(f"/answers?start={session.start}", json=answers).status_code == 200
+            assert client.post("/answers", json=answers).status_code == 200
             cards = client.get("/screen?view=label").get_json()["cards"]
             assert all(client.get(f"/images/{card['image']}").status_code == 200 for card in cards)
             seconds.append(time.perf_counter() - start)

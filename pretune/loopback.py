@@ -1,70 +1,43 @@
 """A web application on loopback, behind a gate. Loopback is open to every user of the machine, but the secret is not.
 
-The link that pretune prints has the secret in its query, and opening it leaves a cookie for the page's own
-requests. A script sends it as a bearer token.
+The secret is the first step of every path. A browser would send a cookie to every other port of the machine too.
 """
 
 import logging
-import re
 import secrets
 import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from wsgiref.util import shift_path_info
 
-from werkzeug import Request, Response
-from werkzeug.http import dump_cookie
+from werkzeug import Response
 from werkzeug.serving import make_server
 from werkzeug.utils import redirect
 
 from pretune.errors import InputError
 
 _HOST = "127.0.0.1"
-QUERY_KEY = "token"
-_REFUSAL = (
-    "This request lacks the secret. Open the whole link that pretune printed, which is new at each start. "
-    "A script sends that link's token as 'Authorization: Bearer TOKEN'.\n"
-)
+_REFUSAL = "This request lacks the secret. Open the whole link that pretune printed, which is new at each start.\n"
 
 
 class Login:
     """Passes on only the requests that carry its secret, whatever their path or method."""
 
     def __init__(self, app: WSGIApplication) -> None:
-        self._app, self.secret = app, secrets.token_hex(24)
+        self._app, self.secret = app, secrets.token_hex(16)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = Request(environ, populate_request=False)
-        if self._is_secret(request.args.get(QUERY_KEY)):
-            # The front page is asked for again without the secret, which so leaves the address bar.
-            answer = redirect("/") if request.path == "/" else self._app
-            return answer(environ, self._leaving_a_cookie(request, start_response))
-        if request.authorization and self._is_secret(request.authorization.token):
-            return self._app(environ, start_response)
-        if self._is_secret(request.cookies.get(_cookie_name(request))) and _is_from_our_page(request):
-            return self._app(environ, start_response)
-        return Response(_REFUSAL, 403)(environ, start_response)
-
-    def _is_secret(self, given: str | None) -> bool:
-        return given is not None and given.isascii() and secrets.compare_digest(given, self.secret)
-
-    def _leaving_a_cookie(self, request: Request, start_response: StartResponse) -> StartResponse:
-        cookie = dump_cookie(_cookie_name(request), self.secret, httponly=True, samesite="Lax")
+        given = shift_path_info(environ) or ""
+        if not (given.isascii() and secrets.compare_digest(given, self.secret)):
+            return Response(_REFUSAL, 403)(environ, start_response)
 
         def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Callable[[bytes], object]:
-            return start_response(status, [*headers, ("Set-Cookie", cookie)], *error)
+            # So that a link which leads away does not tell where from.
+            return start_response(status, [*headers, ("Referrer-Policy", "same-origin")], *error)
 
-        return start
-
-
-def _cookie_name(request: Request) -> str:
-    """A browser has one set of cookies for all ports. The name has the port that it sees, which a tunnel may change."""
-    return "pretune-" + re.sub(r"[^a-zA-Z0-9]", "-", request.host)
-
-
-def _is_from_our_page(request: Request) -> bool:
-    """A page on another port would get the cookie added to its requests, and MLflow trusts every port of loopback."""
-    return request.origin is None or request.origin.partition("://")[2] == request.host
+        answer = self._app if environ["PATH_INFO"] else redirect(f"/{self.secret}/")
+        return answer(environ, start)
 
 
 def listen(wanted: int | None, usual: int) -> socket.socket:
@@ -81,6 +54,6 @@ def serve_behind_login(app: WSGIApplication, listener: socket.socket, ready: Cal
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
     login = Login(app)
     server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
-    ready(f"http://{_HOST}:{server.port}/?{QUERY_KEY}={login.secret}")
+    ready(f"http://{_HOST}:{server.port}/{login.secret}/")
     server.serve_forever()
     raise KeyboardInterrupt  # which alone ends the server, and which it swallows

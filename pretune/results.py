@@ -167,10 +167,11 @@ def tie_broken(accuracy: float, confidence: float) -> float:
     return round(accuracy, 2) + _TIE_BREAK * confidence
 
 
-def without_tie_break(objective: float, val: Score | None) -> float:
+def without_tie_break(objective: float, val: Score | None, balanced: float | None) -> float:
     """Return the very score that it stands for, where that is known, so that the two are rounded alike."""
     rounded = round(objective, 2)
-    return next((each for each in (val.h, val.base, val.new, val.all) if each == rounded), rounded) if val else rounded
+    scores = (val.h, balanced, val.base, val.new, val.all) if val else ()
+    return next((each for each in scores if each == rounded), rounded)
 
 
 PROMPT_FILE = "prompt.safetensors"
@@ -192,6 +193,8 @@ class EpochScore:
     loss: float | None
     val: Score | None = None
     objective: float | None = None
+    balanced: Percent | None = None
+    """Of the base classes' validation images. An objective is rounded, so that it can have a tie-break."""
 
 
 @dataclass(frozen=True)
@@ -241,7 +244,7 @@ class Result:
     @property
     def validated(self) -> float:
         """The objective without its tie-break."""
-        return without_tie_break(self.objective, self.val)
+        return without_tie_break(self.objective, self.val, self.balanced.val if self.balanced else None)
 
     def on_test(self, metric: str) -> float | None:
         """Return a metric's value on the test images. Without new classes, every metric is the balanced accuracy."""
@@ -289,6 +292,7 @@ def mean_epoch_score(points: Sequence[EpochScore]) -> EpochScore:
         fmean(losses) if losses else None,
         mean_score(scores) if scores else None,
         fmean(objectives) if objectives else None,
+        mean_accuracy([point.balanced for point in points if point.val]),
     )
 
 

@@ -2,7 +2,7 @@
 #
 #   pretune search --space search_spaces/encoders.yaml
 #
-# A single value is fixed, a list is a choice, and low/high is a range. docs/reference.md lists every key.
+# A single value is fixed, a list is a choice, and low/high is a range. docs/reference/ lists every key.
 
 extends: pre # which has the encoders, their sizes and the rates
 

@@ -164,6 +164,18 @@ def half_confirmed(path):
     return add
 
 
+def defaults_won(path):
+    """Every trial beats the defaults on the search's own seed, and none does on the fresh ones."""
+    add = by_hand(path, confirm=True, trials=2, **{"confirm.top": 1, "confirm.seeds": 2})
+    add("baseline", 0, (20, 20), (20, 20))
+    for number, lr in enumerate((0.1, 0.05)):
+        add("trial", number, (40 - number, 40), (41, 41), params=pre(lr=lr))
+    for number, draw in enumerate((1001, 2001)):
+        add("confirmation", 2 * number, (25, 25), (24, 24), params=pre(lr=0.1), source=0, draw=draw)
+        add("confirmation", 2 * number + 1, (30, 30), (29, 29 + number), draw=draw)
+    return add
+
+
 def two_methods(path):
     """An equal budget under a limit on the cost, with a trial in every state."""
     space = {"method": ["coop", "pre"], "lr": RATES}
@@ -212,7 +224,7 @@ def grid(path):
 
 def classifier(path):
     """Twelve classes of two images each, of which one is mistaken."""
-    names, labels = [f"kind of household waste {at}" for at in range(12)], [*range(12)] * 2
+    names, labels = [f"kind of household waste that goes into bin {at}" for at in range(12)], [*range(12)] * 2
     listing = Listing(names, 12, [], [], pool=[f"{at}.png" for at in range(24)], pool_labels=labels)
     by_hand(path, {"toy": listing}, select_on="cross_validation", base_classes="all", trials=1)("trial", 0, (96,), (1,))
     folder, sure = SearchFolder(path), np.full(24, 0.8, np.float32)

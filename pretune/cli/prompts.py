@@ -174,7 +174,8 @@ def evaluate(
     with display(notes) as observer:
         compute = compute_on(device, observer.note)
         selection = select_test_images(saved, definition, observer, all_images=all_images)
-        result = assess(Classifier(saved, backbone, observer, compute, registry, sentences), selection)
+        classifier = Classifier(saved, backbone, observer, compute, registry, sentences)
+        result = assess(classifier, selection, all_images=all_images)
     if as_json:
         print(json.dumps(asdict(result)))
     else:

@@ -1,21 +1,24 @@
-"""The whole of docs/reference.md, from the declarations and the docstrings beside the code.
+"""Most pages of docs/reference, from the declarations and the docstrings beside the code.
 
-`python -m pretune.cli.reference > docs/reference.md` rewrites that page, and a test keeps it current.
+`python -m pretune.cli.reference docs/reference` rewrites them, and a test keeps them current.
 """
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
+from functools import partial
 from itertools import pairwise
-from pathlib import PurePosixPath
-from typing import get_args, get_type_hints
+from pathlib import Path, PurePosixPath
+from typing import Any, get_args, get_type_hints
 
 from typer.core import TyperArgument, TyperOption
 from typer.main import get_group
 
+from pretune import api
 from pretune.cache import CacheFile
 from pretune.cli import app, keys, main
 from pretune.cli.keys import Explanation, code, docstring, table
@@ -28,7 +31,7 @@ from pretune.export.driver import Export
 from pretune.importing import checkpoint, conversion, layouts, sentences
 from pretune.importing.conversion import Imported
 from pretune.inference.assessment import Assessment
-from pretune.inference.loaded import Word
+from pretune.inference.loaded import LoadedPrompt, Word
 from pretune.inference.predictions import Prediction
 from pretune.labelling import label_file
 from pretune.labelling.suggestion import Suggestion
@@ -38,6 +41,7 @@ from pretune.published import tables
 from pretune.published.reproduction import Reproduction
 from pretune.published.tables import TABLES, PublishedTable
 from pretune.report import frames
+from pretune.report.loaded import LoadedSearch
 from pretune.report.terminal import overview_document
 from pretune.search.views import RunResult, SearchResult, Status
 from pretune.store import folder
@@ -45,6 +49,7 @@ from pretune.store.manifest import Manifest
 from pretune.tracking import contents, parent, runs, store
 from pretune.training import choosing
 
+_MADE = "<!-- Made by pretune.cli.reference. Edit the declarations and docstrings, not this page. -->"
 _DETAILS = {"import": [conversion, checkpoint, layouts, sentences], "label": [label_file]}
 
 # Each heading has some modules of `pretune.parts`. A package stands for all the parts in it.
@@ -153,6 +158,7 @@ def _figures(published: PublishedTable) -> str:
 
 def commands() -> Iterator[str]:
     yield "`pretune COMMAND --help` prints the same for one command, and `pretune --version` prints the version."
+    yield ", ".join(f"[{name}](#pretune-{name})" for name in sorted(get_group(app).commands)) + "."
     for name, command in get_group(app).commands.items():
         yield f"### pretune {name}"
         prose, _, examples = (command.help or "").partition("\b\n")
@@ -215,8 +221,6 @@ def json_documents() -> Iterator[str]:
     yield "### Fields"
     for kind in _PRINTED:
         yield from described(kind)
-    yield "### Data frames"
-    yield docstring(frames)
 
 
 def stored_formats() -> Iterator[str]:
@@ -255,30 +259,62 @@ def _described(name: str) -> Iterator[str]:
         yield docstring(sys.modules[module])
 
 
-def reference_page() -> str:
-    sections = {
-        "Settings": ("what is the same for all the trials of a search", keys.settings()),
-        "Parameters": ("what a search can vary", keys.parameters()),
-        "Methods": ("the presets, with their papers and their sizes", keys.methods()),
-        "Parts": ("each formula and limit, and each departure from its paper", parts()),
-        "Commands": ("every flag, with examples", commands()),
-        "Benchmarks": ("their names, folders and downloads", benchmarks()),
-        "Published tables": ("what `pretune reproduce` runs", published_tables()),
-        "JSON": ("exit statuses, the fields of `--json`, and data frames", json_documents()),
-        "Stored formats": ("the search folder and the prompt file", stored_formats()),
-        "MLflow names": ("the metrics, tags and artifacts that are logged", mlflow_names()),
+def python() -> Iterator[str]:
+    yield (
+        "These names are public, with the hooks that [Writing parts](writing-parts.md) lists. Every module is private. "
+        "The functions print nothing, and bad input raises `pretune.InputError`."
+    )
+    for function in (api.run_search, api.run_training, api.load_search, api.load_prompt, api.images_to_label):
+        yield from _callable("### pretune.", function)
+    for title, kind in (("A loaded prompt", LoadedPrompt), ("A loaded search", LoadedSearch)):
+        yield f"### {title}"
+        for name, member in vars(kind).items():
+            if not name.startswith("_"):
+                yield from _callable("#### ", member)
+    yield "### Data frames"
+    yield docstring(frames)
+
+
+def _callable(heading: str, member: Any) -> Iterator[str]:
+    function: Any = member.fget if isinstance(member, property) else member
+    yield heading + function.__name__
+    if function is member:
+        given = inspect.signature(function).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+        yield f"```python\n{function.__name__}{inspect.Signature(bare)}\n```"
+    yield docstring(function)
+
+
+def reference_pages() -> dict[str, str]:
+    """Return them by file name. Each is written as a section of one page, and its links are then mended."""
+    subjects = {
+        "settings": ("Settings", keys.settings()),
+        "parameters": ("Parameters", keys.parameters()),
+        "methods": ("Methods", keys.methods()),
+        "parts": ("Parts", parts()),
+        "commands": ("Commands", commands()),
+        "python": ("Python", python()),
+        "json": ("JSON", json_documents()),
+        "benchmarks": ("Benchmarks", [*benchmarks(), "### Published tables", *published_tables()]),
+        "stored-formats": ("Stored formats", stored_formats()),
+        "mlflow": ("MLflow names", mlflow_names()),
     }
-    contents = (f"- [{name}](#{name.lower().replace(' ', '-')}): {about}." for name, (about, _) in sections.items())
-    blocks = [
-        "# Reference",
-        "<!-- Made by `python -m pretune.cli.reference`. Edit the declarations and docstrings, not this page. -->",
-        "This page is for looking things up. In a terminal, `pretune check KEY` explains one setting or parameter.",
-        "\n".join(contents),
-    ]
-    for name, (_, section) in sections.items():
-        blocks += [f"## {name}", *section]
-    return "\n\n".join(blocks) + "\n"
+    pages = {
+        f"{name}.md": re.sub(r"(?m)^#(#+ )", r"\1", "\n\n".join([f"## {title}", _MADE, *blocks])) + "\n"
+        for name, (title, blocks) in subjects.items()
+    }
+    homes = {  # of two equal headings, the later counts
+        heading.lower().replace(" ", "-"): name
+        for name, page in pages.items()
+        for heading in re.findall(r"(?m)^#+ (.+)$", page)
+    }
+
+    def mended(own: str, link: re.Match[str]) -> str:
+        return f"]({'' if homes[link[1]] == own else homes[link[1]]}#{link[1]})"
+
+    return {name: re.sub(r"\]\(#(.+?)\)", partial(mended, name), page) for name, page in pages.items()}
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(reference_page().encode())
+    for name, page in reference_pages().items():
+        Path(sys.argv[1], name).write_text(page, "utf-8", newline="\n")

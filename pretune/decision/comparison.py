@@ -163,7 +163,7 @@ def share_interval(share: float, count: float) -> tuple[float, float]:
     """Return Wilson's 95% interval, in percent, for a share of so many independent images."""
     middle = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
     reach = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2)) / (1 + Z_95**2 / count)
-    return round(100 * max(0.0, middle - reach), 2), round(100 * min(1.0, middle + reach), 2)
+    return Rounded(100 * max(0.0, middle - reach)), Rounded(100 * min(1.0, middle + reach))
 
 
 def contributions(predicted: NDArray[np.int64], listing: Listing, metric: str = "h") -> Floats:

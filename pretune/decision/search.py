@@ -259,6 +259,14 @@ class Search:
             return max(self._groups[0].runs, key=lambda run: run.result.objective if run.result else 0)
         return fitted(self.chosen, self.runs) if self.chosen else None
 
+    @property
+    def winning_trial(self) -> Run | None:
+        """The trial that is the winner, or whose refit is. A rerun or an ensemble is neither."""
+        winner = self.winner
+        if winner and winner.role == "refit":
+            return self.chosen
+        return winner if winner and winner.role == "trial" else None
+
     def required_winner(self) -> Run:
         if winner := self.winner:
             return winner

@@ -72,6 +72,21 @@ def _use_of_unlabelled(search: Search) -> Iterator[str]:
         yield "The winner does without them, since validation showed no gain."
 
 
+def own_runs(search: Search) -> str:
+    """Say which runs a table or a chart of the trials shows."""
+    seeds = [*dict.fromkeys(str(draw.seed) for draw in search.settings.draws)]
+    runs = f"Single runs, on the search's own seed{'s' * (len(seeds) > 1)} {some(seeds)}."
+    return f"{runs} The verdict rests on reruns instead, whose scores differ." if search.confirmed else runs
+
+
+def judged_runs(search: Search) -> str:
+    """Say which the verdict rests on."""
+    if not search.confirmed:
+        return own_runs(search) if len(search.settings.draws) == 1 else "Each configuration's runs on all the seeds."
+    seeds = sorted({run.drawn.seed for run in search.confirmed[0].ended})
+    return f"Reruns on the fresh seeds {some([*map(str, seeds)], 6)}. Zero-shot needs no seed, and ran once."
+
+
 def seeds_text(verdict: Verdict) -> str:
     """Say what a confirmed verdict's runs differ in."""
     return "each with its own draw of shots" if "train" in verdict.redrawn else "all with the same shots"
@@ -95,7 +110,7 @@ def headline(verdict: Verdict) -> str:
     if not verdict.confirmed:
         single = " single run" * any(each.is_winner for each in verdict.ensembles)
         return f"Best{single} on one seed, unconfirmed: {best.name}, with {score}."
-    found = " No trial did better on validation." if best.kind == "defaults" else ""
+    found = " No trial that was rerun on those seeds did better in validation." if best.kind == "defaults" else ""
     return f"Best configuration: {best.name}, with {score} over {best.runs} seeds.{found}"
 
 

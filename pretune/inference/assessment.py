@@ -119,7 +119,7 @@ class Assessment:
     provenance: Provenance
     """The conditions behind the result."""
     fitted_images: int | None = None
-    """How many of the images the model was fitted on. Only a classifier knows."""
+    """How many of the images the model was fitted on, which only `--all-images` allows. Only a classifier knows."""
 
 
 def select_test_images(prompt: Prompt, definition: Definition, observer: Observer, *, all_images: bool) -> Selection:
@@ -189,7 +189,25 @@ def _split_as_in_training(prompt: Prompt, definition: Definition, observer: Obse
     return split(of_any_data)
 
 
-def assess(classifier: Classifier, selection: Selection) -> Assessment:
+def _without_fitted(prompt: Prompt, selection: Selection, observer: Observer) -> Selection:
+    """A classifier's score on an image that it was fitted on says nothing about new ones."""
+    if prompt.calibration is None:
+        return selection
+    fitted = prompt.calibration.has_seen([picture.marks for picture in selection.test])
+    if fitted.all():
+        raise InputError(
+            f"The model was fitted on all {len(fitted):,} of these test images, so its scores on them would say "
+            "nothing about new ones. Give other images, or see the held-out score that pretune report gives."
+        )
+    if fitted.any():
+        observer.note(f"The model was fitted on {int(fitted.sum()):,} of the test images, so those are left out.")
+    kept = [picture for picture, is_fitted in zip(selection.test, fitted, strict=True) if not is_fitted]
+    return replace(selection, test=kept)
+
+
+def assess(classifier: Classifier, selection: Selection, *, all_images: bool = False) -> Assessment:
+    if not all_images:
+        selection = _without_fitted(classifier.prompt, selection, classifier.observer)
     names, count = selection.classes.names, len(selection.classes.names)
     logits = classifier.file_logits(
         selection.test, names, selection.pixels, as_published=bool(selection.dataset.benchmark)

@@ -96,7 +96,8 @@ class LoadedPrompt:
     ) -> Assessment:
         """Score the prompt on labelled images, as `pretune evaluate` does. `overrides` takes the keys of `--set`."""
         definition = evaluation_definition(data, overrides or {})
-        return assess(self._classifier, select_test_images(self._saved, definition, _Warner(), all_images=all_images))
+        selection = select_test_images(self._saved, definition, _Warner(), all_images=all_images)
+        return assess(self._classifier, selection, all_images=all_images)
 
     def explain(self, top: int = 5) -> list[list[Word]]:
         """Return the nearest words of each context vector. Of an ensemble, the first member with any stands."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pretune.data.dataset import CHOSEN, RANDOM
 from pretune.decision.comparison import effective_count, share_interval
-from pretune.labelling.herding import herded, weights_of
+from pretune.labelling.herding import herded, suits, weights_of
 from pretune.parts.core.arguments import Pool, Scored, Shots
 from pretune.parts.core.parameter import Params
 from pretune.parts.heads.kernel import Kernel
@@ -26,6 +26,8 @@ RANDOM_ONE_IN = 5
 UNANSWERED, WITHOUT_CLASS = -1, -2
 # Herding's work grows with the square of this. Each screen looks at another sample of a larger folder.
 _HERDED = 3000
+# After so many answers for each class, one that has no label is taken to be absent, and is sought no more.
+_SEEKING = 8
 
 Rows = NDArray[np.intp]
 
@@ -149,7 +151,16 @@ class Advice:
             is_open = ~self._is_reserved[sample] & ~np.isin(encoded.groups[sample], encoded.groups[earlier])
             features, known = (encoded.pool.take(each).joined() for each in (sample, answered))
             weights, groups = weights_of(self._probabilities(sample)), torch.from_numpy(encoded.groups[sample])
-            yield from (int(sample[at]) for at in herded(features, weights, known, groups, torch.from_numpy(is_open)))
+            sought = self._sought(sample, len(answered))
+            for place in herded(features, weights, known, groups, torch.from_numpy(is_open), sought):
+                yield int(sample[place])
+
+    def _sought(self, rows: Rows, answers: int) -> Tensor:
+        """Return how well these images suit the name of each class that has no label. Such classes take turns."""
+        classes = len(self.guesser.text)
+        lacking = np.setdiff1d(np.arange(classes if answers < _SEEKING * classes else 0), self.labels)
+        logits = Scored.frozen(self.encoded.pool.take(rows), self.guesser.text, self.guesser.scale).logits
+        return suits(logits)[np.random.default_rng(answers).permutation(lacking)]
 
     @cached_property
     def _is_open(self) -> NDArray[np.bool_]:

@@ -19,7 +19,6 @@ const ENDS = {
 
 const byId = id => document.getElementById(id);
 let status = {classes: []};
-let start;
 let screen = {view: "label", cards: [], at: 0};
 let isBusy = true;
 let requests = Promise.resolve();
@@ -59,7 +58,6 @@ function button(onclick, ...children) {
 function showStatus(latest) {
   const isSame = JSON.stringify(latest.classes) === JSON.stringify(status.classes);
   status = latest;
-  start ??= status.start;
   document.title = `${status.title} - pretune label`;
   byId("title").textContent = status.title;
   const encoding = status.is_encoding ? `\nEncoding: ${status.encoded} of ${status.images} images.` : "";
@@ -176,7 +174,7 @@ async function saved(changes) {
   changes.forEach(([card, answer]) => card.answer = answer);
   showCards();
   try {
-    const latest = await queued(`answers?start=${start}`, answers);
+    const latest = await queued("answers", answers);
     showError(null);
     showStatus(latest);
     return true;

@@ -22,10 +22,8 @@ _FILES = {
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
-    # A page on another port of this machine could otherwise show the images.
-    "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    # At the next start a number may mean another image.
+    # The user's images stay out of the browser's cache.
     "Cache-Control": "no-store",
 }
 _REPLIES = TypeAdapter(list[Reply])
@@ -57,11 +55,7 @@ def page_of(session: Session) -> Flask:
 
     @app.post("/answers")
     def answers() -> Response:
-        replies = _REPLIES.validate_python(request.get_json())
-        # A tab that is left from an earlier start gets the new cookie too, and its numbers meant other images.
-        if request.args.get("start") != session.start:
-            raise InputError("This page is from an earlier start of pretune label. Load it again.")
-        session.reply(replies)
+        session.reply(_REPLIES.validate_python(request.get_json()))
         return status()
 
     @app.get("/accuracy")

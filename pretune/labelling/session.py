@@ -1,6 +1,5 @@
 """One folder's images, classes and answers. The file of labels is all that it must remember."""
 
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -53,7 +52,6 @@ class Session:
         guesser_of: Callable[[list[str]], Guesser],
     ) -> None:
         self.title, self.encoding, self.file, self._guesser_of = title, encoding, file, guesser_of
-        self.start = uuid.uuid4().hex
         self._names = [file.name_of(image.location) for image in encoding.images]
         self._numbers = {name: image for image, name in enumerate(self._names)}
         self._classes = [*classes]
@@ -85,7 +83,6 @@ class Session:
         is_encoding, latest = encoding.is_running, encoding.latest
         counts = Counter(answer.label for answer in answers.values())
         return {
-            "start": self.start,
             "title": self.title,
             "file": self.file.path.name,
             "classes": [[name, counts[name]] for name in self.classes()],

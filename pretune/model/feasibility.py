@@ -187,5 +187,5 @@ def _tried(part: Part, part_check: PartCheck) -> list[str]:
     except Exception as error:
         return [
             f"The {part.family or 'part'} '{part.name}' raised {type(error).__name__}: {cause_of(error)}. "
-            "docs/plugins.md says what each hook gets and must return."
+            "docs/reference/writing-parts.md says what each hook gets and must return."
         ]

@@ -41,6 +41,8 @@ def summary(search: Search) -> Iterator[RenderableType]:
         yield _paragraph([*_remarks(search), *wording.stamp(search)])
         return
     verdict, space = search.verdict, whole_space(search)
+    if search.confirmed and not search.table:
+        yield Text(wording.own_runs(search) + "\n")
     yield terminal_table(datasets_sheet(search.table, space)) if search.table else _leaders(search, space)
     yield _paragraph([*_remarks(search), *wording.stamp(search)])
     if search.settings.equal_budget:
@@ -129,7 +131,12 @@ def _leaders(search: Search, space: Space) -> Grid:
         for run in rows:
             scores = map(percent, _scores(run, search))
             settings = Text(printable(settings_text(run.params, space.searched)))
-            grid.add_row(_label(run), *scores, settings, style="bold" if run is next(iter(averaged), chosen) else None)
+            grid.add_row(
+                _label(run),
+                *scores,
+                settings,
+                style="bold" if run is next(iter(averaged), search.winning_trial) else None,
+            )
         grid.add_section()
     return grid
 

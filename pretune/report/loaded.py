@@ -28,6 +28,7 @@ class LoadedSearch:
 
     @property
     def finished(self) -> bool:
+        """Whether it has no run left to do."""
         return not owed(self._search)
 
     @property
@@ -38,6 +39,7 @@ class LoadedSearch:
 
     @property
     def verdict(self) -> Verdict | None:
+        """The best configuration against its rivals, as in the JSON of `search`."""
         return self._search.verdict
 
     def to_dataframe(self) -> "pandas.DataFrame":

@@ -333,5 +333,6 @@ def is_starting(path: Path) -> bool:
 def latest_objective(run: Run) -> float | None:
     if run.result:
         return run.result.validated
-    scores = (without_tie_break(point.objective, point.val) for point in run.curve if point.objective is not None)
+    points = ((point.objective, point) for point in run.curve if point.objective is not None)
+    scores = (without_tie_break(objective, point.val, point.balanced) for objective, point in points)
     return [None, *scores][-1]

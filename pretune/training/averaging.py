@@ -12,7 +12,7 @@ from pretune.model.ensemble import Ensemble
 from pretune.model.prompt import Prompt
 from pretune.parts.core.arguments import Towers
 from pretune.parts.core.registry import Registry
-from pretune.results import Balanced, FullResult, Predictions, Rounded
+from pretune.results import Balanced, FullResult, Predictions
 from pretune.training.evaluator import Evaluation, cost_of, evaluate, on_base_alone
 from pretune.training.task import Split, Task
 
@@ -37,7 +37,8 @@ def averaged_result(members: Sequence[tuple[Prompt, Task]], tower: TextTower, re
     val, test = evaluated(task.val.below(classes.base_count) if is_blind else task.val), evaluated(task.test)
     val = on_base_alone(val, ensemble.members, task) if is_blind else val
     objective = val.objective(task.objective)
-    balanced = Balanced(Rounded(round(objective, 2)), Rounded(test.base.balanced) if test.base else None)
+    assert val.balanced is not None
+    balanced = Balanced(val.balanced, test.balanced)
     among_all = np.array(test.among_all.predicted) if test.among_all and task.objective == "all" else None
     return FullResult(
         val.score,

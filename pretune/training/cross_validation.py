@@ -13,7 +13,7 @@ from pretune.backbone.compute import product
 from pretune.model.prompt import Calibration
 from pretune.model.scorer import final_logits
 from pretune.parts.core.arguments import Scored
-from pretune.results import Cost, CurvePoint, EpochScore, FullResult, Predictions, mean_epoch_score, objective
+from pretune.results import Cost, CurvePoint, EpochScore, FullResult, Predictions, Rounded, mean_epoch_score, objective
 from pretune.training.choosing import choose_among
 from pretune.training.evaluator import Evaluation, evaluate
 from pretune.training.sharing import Work, side_by_side
@@ -130,7 +130,7 @@ class CrossValidation:
         self._logits = logits().cpu()
         result = self._evaluated(self._logits)
         assert result.base
-        return replace(point, val=result.score, objective=objective(result.base, None))
+        return replace(point, val=result.score, objective=objective(result.base, None), balanced=result.balanced)
 
     def finish(self, point: EpochScore) -> FullResult:
         """The prompt has seen every image. No score comes from it."""
@@ -181,7 +181,7 @@ class CrossValidation:
             result = evaluate(logits, self._labels[held_out], self._task.classes.base_count)
             assert result.base
             images = round(np.mean([len(fold.task.train.labels) for fold in folds]))
-            curve[images] = CurvePoint(images, round(result.base.balanced, 2))
+            curve[images] = CurvePoint(images, Rounded(result.base.balanced))
         return [*curve.values()]
 
 

@@ -15,7 +15,7 @@ from pretune.model.ensemble import Ensemble
 from pretune.model.scorer import Candidates, Model, Scorer, final_logits
 from pretune.parts.core.arguments import Batch, Pool, Shots, Towers
 from pretune.parts.core.part import Part, Parts
-from pretune.results import Cost, DivergedError, HalfResult, Score, objective, score, tie_broken
+from pretune.results import Cost, DivergedError, HalfResult, Rounded, Score, objective, score, tie_broken
 from pretune.seeds import derive_seed
 from pretune.training.choosing import choose
 from pretune.training.sharing import seeded
@@ -33,6 +33,10 @@ class Evaluation:
     """The class that each image was given among its own half's, as a place in all the classes."""
     among_all: HalfResult | None = None
     penalty: float = 0
+
+    @property
+    def balanced(self) -> float | None:
+        return Rounded(self.base.balanced) if self.base else None
 
     def objective(self, kind: str = "h") -> float:
         """Return the number to maximise, for a value of the setting `objective`."""

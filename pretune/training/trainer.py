@@ -21,7 +21,7 @@ from pretune.parts.core.arguments import CrossEntropy, LabelledBatch, Output, St
 from pretune.parts.core.parameter import Params
 from pretune.parts.core.part import OptimizerPart, Part, SchedulePart
 from pretune.parts.core.registry import BUILT_IN, Registry
-from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions, Rounded
+from pretune.results import Balanced, DivergedError, EpochScore, FullResult, Predictions
 from pretune.seeds import derive_seed
 from pretune.training.evaluator import Evaluation, Evaluator
 from pretune.training.sharing import SharedPasses, Step, Work, seeded, seeded_work
@@ -103,7 +103,7 @@ class Trainer:
         if not validate:
             return EpochScore(self.epoch, loss)
         result = self.evaluator.validate()
-        return EpochScore(self.epoch, loss, result.score, result.objective(self.task.objective))
+        return EpochScore(self.epoch, loss, result.score, result.objective(self.task.objective), result.balanced)
 
     def step(self, images: Images, labels: Tensor) -> Tensor:
         """Take one optimiser step, and return the loss."""
@@ -159,7 +159,8 @@ class Trainer:
     def result(self, point: EpochScore, test: Evaluation) -> FullResult:
         assert point.val
         assert point.objective is not None
-        balanced = Balanced(Rounded(round(point.objective, 2)), Rounded(test.base.balanced) if test.base else None)
+        assert point.balanced is not None
+        balanced = Balanced(point.balanced, test.balanced)
         fitted = (part.fitted[name] for part in self.parts for name in part.learns)
         among_all = np.array(test.among_all.predicted) if test.among_all and self.task.objective == "all" else None
         return FullResult(

@@ -84,8 +84,8 @@ def test_a_search_survives_ctrl_c_and_opens_in_the_ui_after_a_move(cli, fresh_cl
     (tmp_path / "runs").rename(laptop / "runs")
     server = psutil.Popen([*PRETUNE, "ui"], cwd=laptop, stdout=subprocess.PIPE, text=True)
     try:
-        link = re.match(r"Open (http://127\.0\.0\.1:\d+)/\?(token=\w+)#/experiments/", server.stdout.readline())
-        artifact = f"{link[1]}/get-artifact?{link[2]}&path=prompt.safetensors&run_uuid={result['best']['run_id']}"
+        link = re.match(r"Open (http://127\.0\.0\.1:\d+/\w+)/#/experiments/", server.stdout.readline())
+        artifact = f"{link[1]}/get-artifact?path=prompt.safetensors&run_uuid={result['best']['run_id']}"
         with urllib.request.urlopen(artifact, timeout=60) as response:
             assert response.read() == prompt
     finally:

@@ -29,7 +29,9 @@ def test_only_the_folders_own_store_gets_the_images_unasked(cli, tracking_uri, t
     done = cli("report", folder, "--data", "labels.csv", "--tracking-uri", store.uri, *options)
 
     local, logged = folder / "report", Path(store.client.download_artifacts(run_id, "report", tmp_path))
-    assert {file.name for file in logged.iterdir()} == {file.name for file in local.glob("[!.]*")}
+    withheld = {file.stem for file in local.glob("[!.]*") if not (logged / file.name).exists()}
+    assert withheld == (set() if has_images else {"suspected-labels"})
+    assert any("0.png" in file.read_text("utf-8") for file in logged.iterdir()) == has_images
     ours, theirs = ((each / "report.html").read_text("utf-8") for each in (local, logged))
     assert len(re.findall("data:image/(?:png|jpeg)", ours)) == 2
     assert set(re.findall(r"data:image/(\w+)", theirs)) == ({"svg", "png"} if has_images else {"svg"})

@@ -57,6 +57,19 @@ def test_one_screen_finds_every_class_of_a_lopsided_folder_and_the_next_is_guess
     assert [each.guess for each in second] == [truth[each.image] for each in second]
 
 
+def test_a_class_without_a_label_is_sought_by_its_name_until_it_seems_absent(monkeypatch):
+    advice, truth = folder([150, 150, 2], spread=0.15)
+    features = advice.encoded.pool.features
+    text = functional.normalize(torch.stack([features[truth == label].mean(dim=0) for label in range(3)]))
+    advice = Advice(advice.encoded, Guesser(PARAMS, text, 20.0), advice.labels, advice.is_random)
+    advice.labels[np.flatnonzero(truth < 2)[:20]] = truth[truth < 2][:20]
+    monkeypatch.setattr(module, "weights_of", lambda probabilities: torch.zeros(len(probabilities)))  # no doubt
+    assert truth[advice.questions(1)[0].image] == 2
+    advice.labels[np.flatnonzero(truth < 2)[:25]] = truth[truth < 2][:25]
+    later = Advice(advice.encoded, advice.guesser, advice.labels, advice.is_random)
+    assert truth[later.questions(1)[0].image] != 2
+
+
 def test_every_fifth_question_is_random_and_the_model_never_chooses_what_chance_might():
     advice, truth = folder([30, 30])
     questions = advice.questions(12)

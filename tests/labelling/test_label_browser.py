@@ -5,6 +5,7 @@ import re
 import signal
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 import tiny
@@ -107,7 +108,7 @@ def test_every_key_works_names_stay_text_and_a_kill_loses_nothing(start, browser
     assert HOSTILE in page.text("classes")
     assert browser.execute_script("return window.ran") is None
     fetched = browser.execute_script("return performance.getEntriesByType('resource').map(each => each.name)")
-    assert all(name.startswith(page.link.partition("?")[0]) for name in fetched)
+    assert all(name.startswith(page.link) for name in fetched)
 
     page.program.kill()
     page.press("1")
@@ -138,8 +139,7 @@ def test_the_accuracy_narrows_a_wrong_label_is_reviewed_and_a_stranger_is_refuse
     page.saves(said)
     until(lambda: page.text("lead") == "No suspect labels are left.", 20)
 
-    browser.delete_all_cookies()
-    browser.get(page.link.partition("?")[0] + "images/0")
+    browser.get(urljoin(page.link, "/images/0"))
     assert "lacks the secret" in browser.page_source
     page.program.process.send_signal(signal.SIGINT)
     assert "--data photos-labels.csv --unlabelled photos" in page.program.ends(130).stderr

@@ -38,14 +38,13 @@ def photos(tmp_path):
 class Visit:
     def __init__(self, session):
         self.session, self.client = session, page_of(session).test_client()
-        self.start = self.client.get("/status").json["start"]
 
     def cards(self, view="label"):
         return self.client.get(f"/screen?view={view}").json["cards"]
 
     def say(self, cards, label=lambda card: card["path"].split("/")[-1].partition("-")[0], **more):
         answers = [{"image": card["image"], "label": label(card), **more} for card in cards]
-        return self.client.post(f"/answers?start={self.start}", json=answers)
+        return self.client.post("/answers", json=answers)
 
     def rows(self):
         return [*csv.DictReader(io.StringIO(self.session.file.path.read_text("utf-8-sig")))]
@@ -270,13 +269,6 @@ def test_a_classifier_is_tested_on_the_random_labels_learns_from_the_rest_and_so
     assert (
         pretune.load_prompt(tmp_path / "mine").predict([tiny.write_picture(tmp_path / "new.png", 1)])[0].label == "dog"
     )
-
-
-def test_a_tab_from_an_earlier_start_saves_nothing(photos, visit):
-    old, new = visit(photos), visit(photos)
-    cards, new.start = old.cards(), old.start
-    assert "from an earlier start" in new.say(cards).text
-    assert not new.session.file.path.exists()
 
 
 def test_rows_never_pass_to_another_folders_namesakes_and_subfolders_never_become_labels(photos, visit, tmp_path):

@@ -6,7 +6,7 @@ from chromium import chromium
 
 pytestmark = pytest.mark.browser
 
-SEARCHES = ("half_confirmed", "two_methods", "edited", "grid", "classifier")
+SEARCHES = ("half_confirmed", "defaults_won", "two_methods", "edited", "grid", "classifier")
 DESKTOP, TABLET, PHONE = 1280, 768, 360
 OUT_OF_SIGHT = """
 const screen = document.documentElement.clientWidth, found = [];
@@ -30,6 +30,13 @@ return [isStacked, Object.fromEntries(cells.map(cell => [heading(cell), cell.inn
 MATRIX = """
 const frame = document.querySelector('.matrix').parentElement;
 return [frame.scrollWidth > frame.clientWidth, document.querySelector('.hint').checkVisibility()];
+"""
+HIDDEN_NAMES = """
+const frame = document.querySelector('.matrix').parentElement;
+frame.scrollLeft = frame.scrollWidth;
+const isCut = name => name.scrollWidth > name.clientWidth + 1 || name.scrollHeight > name.clientHeight + 1;
+const isAway = name => name.closest('tbody') && name.getBoundingClientRect().left < frame.getBoundingClientRect().left;
+return [...frame.querySelectorAll('th span')].filter(name => isCut(name) || isAway(name)).map(name => name.textContent);
 """
 
 
@@ -80,6 +87,20 @@ def test_a_phone_shows_every_value_of_a_desktops_table_under_its_heading(show, s
 def test_a_confusion_matrix_says_so_where_it_scrolls(show):
     assert show("classifier", DESKTOP).execute_script(MATRIX) == [False, False]
     assert show("classifier", PHONE).execute_script(MATRIX) == [True, True]
+
+
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_a_confusion_matrix_cuts_no_name_and_keeps_its_rows_names_in_sight(show, width):
+    assert show("classifier", width).execute_script(HIDDEN_NAMES) == []
+
+
+def test_the_page_follows_a_dark_setting(show):
+    browser, read = show("two_methods", DESKTOP), "return getComputedStyle(document.body).backgroundColor"
+    for scheme, ground in (("dark", "rgb(20, 23, 27)"), ("light", "rgb(255, 255, 255)")):
+        browser.execute_cdp_cmd(
+            "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+        )
+        assert browser.execute_script(read) == ground
 
 
 def test_reruns_that_contradict_the_verdict_are_on_a_desktops_first_screen(show):

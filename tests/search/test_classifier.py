@@ -99,16 +99,16 @@ def test_no_test_image_has_a_say_in_a_choice(search, photos, tmp_path):
     assert other.winner.test != done.winner.test
 
 
-def test_the_model_has_every_image_and_evaluate_says_so(done, photos, tmp_path, cli):
+def test_the_model_has_every_image_and_evaluate_leaves_those_out(done, photos, tmp_path, cli):
     count, quality = sum(SIZES.values()) + 2, done.classifier
     assert quality.fitted_images == count == quality.test.images + quality.cross_validated.images
     assert (quality.test.balanced, quality.cross_validated.balanced) == (
         done.winner.balanced.test,
         done.winner.objective,
     )
-    own = cli("evaluate", done.out, "--data", photos)
-    assert f"fitted on all {quality.test.images} of these images" in own.stderr
-    assert "flatter" in own.stdout
+    with pytest.raises(pretune.InputError, match=f"fitted on all {quality.test.images} of these test images"):
+        pretune.load_prompt(done.out).evaluate(photos)
+    assert "flatter" in cli("evaluate", done.out, "--data", photos, "--all-images").stdout
 
     mixed = tiny.write_folders(tmp_path / "mixed", dict.fromkeys(SIZES, 2), prefix="new")
     assert pretune.load_prompt(done.out).evaluate(mixed, all_images=True).fitted_images == 0
@@ -116,6 +116,11 @@ def test_the_model_has_every_image_and_evaluate_says_so(done, photos, tmp_path, 
     printed = cli("evaluate", done.out, "--data", mixed, "--all-images", "--json")
     assert json.loads(printed.stdout)["fitted_images"] == 1
     assert "On the other 8" in printed.stderr
+
+    tiny.write_folders(tmp_path / "split/train", dict.fromkeys(SIZES, 3), prefix="other")
+    mixed.rename(tmp_path / "split/test")
+    scored = json.loads(cli("evaluate", done.out, "--data", tmp_path / "split", "--json").stdout)
+    assert (scored["fitted_images"], sum(each["images"] for each in scored["classes"])) == (0, 8)
 
 
 def test_a_test_split_of_the_users_own_is_never_fitted_on(search, images, tmp_path):

@@ -300,21 +300,21 @@ def test_a_prompt_downloads_with_the_bytes_of_the_folders(page, link, ours):
 def test_ui_answers_only_under_its_own_name_and_has_no_assistant(link):
     def status(path, **headers):
         with closing(http.client.HTTPConnection(urlsplit(link).netloc, timeout=60)) as connection:
-            connection.request("GET", f"{path}?{urlsplit(link).query}", headers=headers)
+            connection.request("GET", urlsplit(link).path + path[1:], headers=headers)
             return connection.getresponse().status
 
     assert [
         status("/"),
         status("/static-files/index.html"),
         status("/static-files/index.html", Host="other.invalid"),
-    ] == [302, 200, 403]
+    ] == [200, 200, 403]
     assert status("/ajax-api/3.0/mlflow/assistant/config") == 404
 
 
-def test_without_the_secret_no_path_of_mlflow_answers_and_nothing_else_gives_it_away(link, watched, ours, monkeypatch):
+def test_without_the_secret_no_path_of_mlflow_answers_and_nothing_else_gives_it_away(link, watched, ours):
     from mlflow.server import app
 
-    address, secret = urlsplit(link), urlsplit(link).query.removeprefix("token=")
+    address, secret = urlsplit(link), urlsplit(link).path.strip("/")
 
     def status(method, path, **headers):
         with closing(http.client.HTTPConnection(address.netloc, timeout=60)) as connection:
@@ -332,21 +332,14 @@ def test_without_the_secret_no_path_of_mlflow_answers_and_nothing_else_gives_it_
     assert secret not in str([(each.cmdline(), each.environ()) for each in family]) + watched.ui.stderr
     assert not any(secret.encode() in file.read_bytes() for file in Path(ours.out).rglob("*") if file.is_file())
 
-    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", secret)
-    assert MlflowClient(f"http://{address.netloc}").get_run(ours.run_id).info.status == "FINISHED"
+    assert MlflowClient(f"http://{address.netloc}/{secret}").get_run(ours.run_id).info.status == "FINISHED"
 
 
-def test_the_link_leaves_a_cookie_that_no_script_reads_and_without_which_the_page_is_refused(page, link, ours):
-    address, secret = urlsplit(link), urlsplit(link).query.removeprefix("token=")
+def test_mlflows_pages_keep_the_secret_in_every_request_and_leave_no_cookie_with_it(page, link, ours):
     assert len(page.open(link)) == len(runs_of(ours))
-    assert secret not in page.driver.current_url + page.driver.execute_script("return document.cookie")
-    [cookie] = [each for each in page.driver.get_cookies() if each["value"] == secret]
-    assert cookie["name"].endswith(f"-{address.port}")
-    assert (cookie["httpOnly"], cookie["sameSite"]) == (True, "Lax")
-
-    page.driver.delete_all_cookies()
-    page.driver.refresh()
-    assert "Open the whole link that pretune printed" in page.driver.find_element(By.TAG_NAME, "body").text
+    requests = page.driver.execute_script("return performance.getEntriesByType('resource')")
+    assert [each["name"] for each in requests if each["responseStatus"] == 403] == []
+    assert urlsplit(link).path.strip("/") not in str(page.driver.get_cookies())
 
 
 def test_a_search_on_several_data_sets_lists_each_run_once_by_its_balanced_accuracy(page, server, theirs):

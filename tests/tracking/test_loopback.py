@@ -1,38 +1,28 @@
-"""The gate before `pretune ui`. `test_browser.py` meets it on the real server."""
+"""The gate before `pretune ui` and `pretune label`. The tests in a browser meet it on the real servers."""
 
 import pytest
-from werkzeug import Response
+from werkzeug import Request, Response
 from werkzeug.test import Client
 
 from pretune.loopback import Login
 
-HERE = "http://127.0.0.1:5000"
-
 
 @pytest.fixture
 def login():
-    return Login(Response("inside"))
+    return Login(Request.application(lambda request: Response(request.path)))
 
 
-def status(login, path="/api", at=HERE, **headers):
-    return Client(login, use_cookies=False).post(path, base_url=at, headers=headers).status_code
+def test_only_this_starts_secret_opens_it_and_the_application_gets_the_rest_of_the_path(login):
+    client = Client(login)
+    assert client.post(f"/{login.secret}/api/runs").text == "/api/runs"
+    assert client.get(f"/{login.secret}", follow_redirects=True).text == "/"
+    for wrong in ("", "é", "..", login.secret[:-1], f"{login.secret}0", Login(None).secret):
+        assert client.get(f"/{wrong}/api").status_code == 403
 
 
-def test_only_this_starts_secret_opens_it(login):
-    assert status(login, f"/api?token={login.secret}") == status(login, Authorization=f"Bearer {login.secret}") == 200
-    for wrong in ("", "é", login.secret[:-1], f"{login.secret}0", Login(None).secret):
-        assert status(login, f"/?token={wrong}") == 403
-        assert status(login, Authorization=f"Bearer {wrong}") == 403
-        assert status(login, Cookie=f"pretune-127-0-0-1-5000={wrong}") == 403
-
-
-def test_the_cookie_is_for_one_port_and_for_that_ports_own_pages(login):
-    given = Client(login).get(f"/?token={login.secret}", base_url=HERE).headers["Set-Cookie"]
-    cookie, *attributes = given.split("; ")
-    assert (cookie, attributes) == (f"pretune-127-0-0-1-5000={login.secret}", ["HttpOnly", "Path=/", "SameSite=Lax"])
-    assert status(login, Cookie=cookie) == status(login, Cookie=cookie, Origin=HERE) == 200
-    assert [status(login, Cookie=cookie, Origin=origin) for origin in ("http://127.0.0.1:6000", "null")] == [403, 403]
-    assert status(login, at="http://127.0.0.1:5001", Cookie=cookie) == 403
+def test_the_secret_goes_into_no_cookie_and_to_no_other_site(login):
+    headers = Client(login).get(f"/{login.secret}/").headers
+    assert ("Set-Cookie" in headers, headers["Referrer-Policy"]) == (False, "same-origin")
 
 
 def test_a_refusal_gives_nothing_away(login):

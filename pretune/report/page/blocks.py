@@ -54,9 +54,9 @@ _CHARACTER = 0.48  # a digit's width in the tables' font
 _PADDING, _INDENT = 0.9, 0.55
 _LONG_CELL = 11
 _STRIP, _STRIP_LABEL = 6, 5
-_MATRIX_CELL, _MATRIX_LABEL = 2.2, 9
+_MATRIX_CELL, _MATRIX_LABEL = 2.2, 8  # a longer name wraps
 
-ACCENT, MUTED, BEST, RIVAL, CUT = "#2563a8", "#a6adb7", "#d9730d", "#30363d", "#b4413c"
+ACCENT, MUTED, WINNER, RIVAL, CUT = "#2563a8", "#a6adb7", "#d9730d", "#30363d", "#b4413c"
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -173,6 +173,7 @@ class Gallery:
     title: str
     mistaken_by: str
     tiles: list[Tile]
+    names_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,8 @@ class Section:
     layout: Literal["wide", "half", "folded"] = "wide"
     note: str = ""
     """What goes into those files with them."""
+    runs: str = ""
+    """Which runs it shows."""
 
     @classmethod
     def absent(cls, title: str, why: str, layout: Literal["wide", "half"] = "wide") -> Self:
@@ -212,7 +215,7 @@ class Section:
             for table, sheet in each.files.items():
                 joint = files.setdefault(table, Sheet(["Data", *sheet.headings], []))
                 joint.rows.extend([name, *row] for row in sheet.rows)
-        return cls(first.title, blocks, files, first.layout)
+        return cls(first.title, blocks, files, first.layout, runs=first.runs)
 
 
 def fits_the_page(sheet: Sheet) -> bool:
@@ -222,9 +225,8 @@ def fits_the_page(sheet: Sheet) -> bool:
 def needed_width(block: Table | Matrix) -> int:
     """Return it in rem."""
     if isinstance(block, Matrix):
-        label = min(max(map(_text_width, block.names)), _MATRIX_LABEL) + _PADDING
         count = _text_width(str(max(map(max, block.counts)))) + _PADDING
-        width = label + len(block.names) * max(count, _MATRIX_CELL)
+        width = _MATRIX_LABEL + len(block.names) * max(count, _MATRIX_CELL)
     else:
         first, *others = _columns(Sheet(block.sheet.headings, block.sheet.rows[: block.limit]))
         width = sum(others) + (_STRIP_LABEL + _STRIP if block.strips else first)
@@ -264,7 +266,9 @@ def draw(paint: Callable[[Axes], None], x: str, y: str, height: float = 3.5) -> 
         handles, labels = axes.get_legend_handles_labels()
         if legend := dict(zip(labels, handles, strict=True)):
             figure.legend([*legend.values()], [*legend], loc="outside upper center", ncols=3)
-        figure.savefig(file := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+        figure.savefig(
+            file := io.BytesIO(), format="svg", dpi=150, transparent=True, metadata={"Date": None, "Creator": None}
+        )
     return file.getvalue()
 
 

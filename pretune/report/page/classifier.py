@@ -37,7 +37,7 @@ _MOST_CLASSES = 24
 # In points of balanced accuracy, from doubling the images.
 _CLEAR_GAIN = 1.0
 
-_PAIRS, _TILES_A_PAIR, _SUSPECT_TILES = 3, 8, 24
+_PAIRS, _TILES_A_PAIR, _SUSPECT_TILES = 3, 8, 48
 
 
 def confusion_section(review: Review) -> Section:
@@ -164,13 +164,17 @@ def mistake_sections(review: Review, name: str, source: str, reading: Reading, o
         if not any(review.images[at] in examples for at in suspects):
             raise InputError(f"{source} lacks the search's images, such as {review.images[suspects[0]]}")
         worst = _worst_pairs(review, examples)
-        doubted: list[Block] = [Gallery("", "likelier", _tiles(review, suspects, examples, _SUSPECT_TILES))]
+        tiles = _tiles(review, suspects, examples, _SUSPECT_TILES)
+        doubted: list[Block] = [Gallery("", "likelier", tiles, names_files=True)]
+        if len(tiles) < len(suspects):
+            rest = f"These are {len(tiles)} of the {len(suspects):,}. suspected-labels.csv lists them all."
+            doubted.append(Paragraph(rest, "quiet"))
     except (InputError, OSError) as error:
         worst = doubted = [left_out(name, error, observer)]
     advice = Paragraph(
         f"Images with a likelier label than their own: {len(suspects):,} of {len(review.images):,}. They stand from "
         "the most suspect down, so wrong labels gather at the top and merely hard images further on. Mend the wrong "
-        "ones, and run the same search again."
+        "ones, by hand or with pretune label, and run the search again."
     )
     return [
         Section("Worst mistakes", worst),

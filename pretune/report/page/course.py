@@ -13,10 +13,10 @@ from pretune.decision.search import Search
 from pretune.formatting import duration
 from pretune.report.page.blocks import (
     ACCENT,
-    BEST,
     CUT,
     MUTED,
     RIVAL,
+    WINNER,
     Block,
     Chart,
     Columns,
@@ -71,7 +71,14 @@ def progress_section(search: Search) -> Section:
         if complete:
             ats, scores = zip(*complete, strict=True)
             best = [*accumulate(scores, max)]
-            axes.step([*ats, total / seconds], [*best, best[-1]], where="post", color=BEST, label="best so far")
+            axes.step(
+                [*ats, total / seconds],
+                [*best, best[-1]],
+                where="post",
+                color=ACCENT,
+                linewidth=1,
+                label="highest so far",
+            )
         for name, dashes in (("defaults", "--"), ("zero-shot", ":")):
             for rival in baselines(search, zero_shot=name == "zero-shot"):
                 axes.axhline(objective(rival), color=RIVAL, linewidth=1, linestyle=dashes, label=name)
@@ -79,7 +86,7 @@ def progress_section(search: Search) -> Section:
 
     caption = f"Each trial where it ended, over {duration(total)} of work. Pauses, in which nothing ran, are left out."
     svg = draw(paint, f"{unit} of work", f"Validation {metric(search)} (%)")
-    return Section(title, [Chart(svg, "The best validation score so far", caption)], layout="half")
+    return Section(title, [Chart(svg, "The highest validation score so far", caption)], layout="half")
 
 
 def curves_section(search: Search) -> Section:
@@ -89,7 +96,7 @@ def curves_section(search: Search) -> Section:
         return Section.absent(title, "No trained trial has a score.")
     alike = len({trial.params["epochs"] for trial in trials}) == 1
     shown = trials[:: math.ceil(len(trials) / _CURVES)]
-    best = search.best if search.best and search.best.epochs else None
+    best = search.winning_trial if search.winning_trial in trials else None
 
     def place(trial: Run, epoch: int) -> float:
         return float(epoch if alike else 100 * epoch / trial.params["epochs"])
@@ -106,7 +113,9 @@ def curves_section(search: Search) -> Section:
         dots(axes, [curve(trial)[0] for trial in shown if len(curve(trial)) == 1], ACCENT)
         dots(axes, [curve(each)[-1] for each in shown if each.state == "pruned"], CUT, "ASHA's cut", "X")
         if best:
-            axes.plot(*zip(*curve(best), strict=True), color=BEST, linewidth=2, label=f"trial {best.number}")
+            axes.plot(
+                *zip(*curve(best), strict=True), color=WINNER, linewidth=2, label=f"the winner, trial {best.number}"
+            )
         longest = max(trials, key=lambda trial: int(trial.params["epochs"]))
         for epoch in set(rung_epochs(longest, settings)):
             axes.axvline(place(longest, epoch), color=RIVAL, linewidth=0.8, linestyle=":", label="rung")
@@ -170,7 +179,7 @@ def cost_section(search: Search) -> Section:
         if front:
             costs, scores = zip(*map(_point, front), strict=True)
             label = "best for its cost"
-            axes.step(costs, scores, "o-", where="post", color=BEST, linewidth=1.2, ms=9, mfc="none", label=label)
+            axes.step(costs, scores, "o-", where="post", color=ACCENT, linewidth=1, ms=9, mfc="none", label=label)
         if limit:
             axes.axvline(limit, color=CUT, linewidth=1, linestyle="--", label="limit")
         _scale(axes, max(high, limit or 0) / low)

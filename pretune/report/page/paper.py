@@ -1,9 +1,11 @@
 """The sections that a paper is made from."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pretune.decision import table as tables
 from pretune.decision.groups import summary_of
+from pretune.decision.wording import judged_runs
 from pretune.report.evidence import arms_text, with_budgets
 from pretune.report.figures import plots_of
 from pretune.report.page.blocks import Block, Paragraph, Section, Table, TableName
@@ -19,6 +21,7 @@ def paper_sections(table: tables.Table, main_row: str | None) -> Iterator[Sectio
     if not table.lines:
         return
     search, name = table.search, main_row or table.main_name
+    runs = "" if search.settings.is_grid else judged_runs(search)
     found: dict[TableName, tuple[str, Captioned | None]] = {
         "paper-table": ("Table for a paper", scores_table(table)),
         "differences": ("Differences", differences_table(table, name) if name else None),
@@ -29,9 +32,11 @@ def paper_sections(table: tables.Table, main_row: str | None) -> Iterator[Sectio
     for file, (title, each) in found.items():
         if each is None:
             continue
-        blocks = [*_blocks(each), *(_figures(table) if file == "paper-table" else ())]
+        # Bold marks each column's best test score, which beside a verdict would pass for the winner.
+        shown = replace(each, sheet=replace(each.sheet, bold=frozenset())) if search.winner else each
+        blocks = [*_blocks(shown), *(_figures(table) if file == "paper-table" else ())]
         is_open = file != "spreads" if search.settings.is_grid else file == "paper-table" and not search.reviews
-        yield Section(title, blocks, {file: each.sheet}, "wide" if is_open else "folded", each.caption)
+        yield Section(title, blocks, {file: each.sheet}, "wide" if is_open else "folded", each.caption, runs)
 
 
 def _blocks(each: Captioned) -> Iterator[Block]:

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 
 from pretune.decision.search import Search
 from pretune.errors import some
-from pretune.report.page.blocks import ACCENT, BEST, RIVAL, Chart, Section, Table, dots, draw, fits_the_page
+from pretune.report.page.blocks import ACCENT, RIVAL, Chart, Section, Table, dots, draw, fits_the_page
 from pretune.report.runs import (
     baselines,
     given_up,
@@ -37,8 +37,7 @@ def leaderboard_section(search: Search) -> Section:
     shown = _sheet([*leaders, *rivals], ranks, search)
     if not fits_the_page(shown):
         shown = _sheet([*leaders, *rivals], ranks, search, joins_settings=True)
-    is_single = search.winner is search.single_winner
-    strong = leaders.index(search.chosen) if is_single and search.chosen and search.chosen in leaders else None
+    strong = leaders.index(search.winning_trial) if search.winning_trial in leaders else None
     table = Table(shown, _caption(search, trials), strong=strong)
     return Section("Leaderboard", [table], {"leaderboard": _sheet([*trials, *rivals], ranks, search)})
 
@@ -54,7 +53,7 @@ def pareto_section(search: Search) -> Section:
     def paint(axes: Axes) -> None:
         dots(axes, [*map(_halves, trials)], ACCENT, "complete trial")
         bases, news = zip(*map(_halves, front), strict=True)
-        axes.step(bases, news, "o-", color=BEST, linewidth=1.2, ms=9, mfc="none", label="Pareto front")
+        axes.step(bases, news, "o-", color=ACCENT, linewidth=1, ms=9, mfc="none", label="Pareto front")
         dots(axes, [*map(_halves, baselines(search, zero_shot=False))], RIVAL, "defaults", "D")
         dots(axes, [*map(_halves, baselines(search, zero_shot=True))], RIVAL, "zero-shot", "^")
 
@@ -152,6 +151,8 @@ def _caption(search: Search, trials: list[Run]) -> str:
         f"Ranked by validation {metric(search)}, never by test. Each row is one run, so the top is partly luck.": (
             settings.chooses
         ),
+        "The shaded row is the winner.": search.winning_trial in trials[:_LEADERS],
+        "The winner is none of these runs. The verdict names it.": bool(search.winner and not search.winning_trial),
         "Pruned trials have their scores from where they stopped, and no rank.": any(
             trial.state == "pruned" for trial in trials[:_LEADERS]
         ),

@@ -31,6 +31,7 @@ from pretune.report.runs import (
 )
 from pretune.report.sheets import Cell, Sheet, signed, standings_sheet
 from pretune.store.following import space_changes
+from pretune.store.guarding import is_in_use
 from pretune.store.places import with_relative_paths
 from pretune.store.run import Run, label, settings_text
 
@@ -62,7 +63,9 @@ def glossary(search: Search) -> str:
 
 def unfinished(search: Search) -> str | None:
     lack = what_is_lacking(search)
-    return lack and f"This search is unfinished: {lack}. If it is not running, the same search command resumes it."
+    is_running = is_in_use(search.folder.path)
+    way_on = "It was still running when this was written." if is_running else "The same search command resumes it."
+    return lack and f"This search is unfinished: {lack}. {way_on}"
 
 
 def failures(search: Search) -> Iterator[Paragraph]:
@@ -128,7 +131,11 @@ def verdict_section(search: Search) -> Section:
         blocks.append(Table(files["standings"], caption, strong=strong, limit=15))
         blocks += [block for run, each in ensembles if not each.is_winner for block in _ensemble(search, run, each)]
     elif not search.settings.rows:
-        blocks.append(Paragraph(search.why_no_winner(), "lead"))
+        blocks.append(
+            Paragraph(
+                "There is no winner yet." if notice and search.settings.chooses else search.why_no_winner(), "lead"
+            )
+        )
     if reruns.uncounted:
         files["reruns"] = reruns.sheet()
         blocks.append(Table(files["reruns"], reruns.caption()))
@@ -136,7 +143,8 @@ def verdict_section(search: Search) -> Section:
         files["budget"] = arms_sheet(search)
         blocks.append(Table(files["budget"], arms_caption(search)))
     blocks += [Paragraph(" ".join(wording.stamp(search)), "quiet"), *failures(search)]
-    return Section("Conditions" if search.settings.rows else "Verdict", blocks, files)
+    runs = wording.judged_runs(search) if verdict else ""
+    return Section("Conditions" if search.settings.rows else "Verdict", blocks, files, runs=runs)
 
 
 def _ensemble(search: Search, run: Run, ensemble: EnsembleVerdict) -> Iterator[Block]:

@@ -6,6 +6,7 @@ The search is only read, so it may be running. The user's images leave the folde
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -36,6 +37,7 @@ from pretune.report.page.parameters import parameters_section
 from pretune.report.page.ranking import leaderboard_section, pareto_section
 from pretune.report.page.verdict import verdict_section
 from pretune.report.sheets import Sheet, as_csv, as_latex, as_markdown, cell_text, printable
+from pretune.store.run import label
 from pretune.tracking.parent import find_parent
 from pretune.tracking.store import (
     DATABASE_FILE,
@@ -119,7 +121,7 @@ def _log(search: Search, files: list[Path], tracking_uri: str | None, observer: 
         if file.name == PAGE_FILE and not with_images:
             page = _without_images(file.read_text("utf-8"), observer)
             store.client.log_text(run_id, page, f"report/{PAGE_FILE}")
-        else:
+        elif with_images or file.name not in table_files("suspected-labels"):  # which names the images
             store.client.log_artifact(run_id, str(file), "report")
     return run_id
 
@@ -134,7 +136,9 @@ def _stays_in(folder: Path, database: Path | None, artifact_uri: str) -> bool:
 def _without_images(page: str, observer: Observer) -> str:
     page, galleries = _GALLERY.subn(_LEFT_OUT, page)
     if galleries:
-        observer.note("MLflow gets the page without your images. To send those too, add --upload-images.")
+        observer.note(
+            "MLflow gets the report without your images and their names. To send those too, add --upload-images."
+        )
     return page
 
 
@@ -199,18 +203,29 @@ def _usual_tables(search: Search) -> list[TableName]:
 
 
 def _search_sections(search: Search, places: dict[str, str], backbone: str | None, observer: Observer) -> list[Section]:
-    pair = against_zero_shot(search)
-    return [
+    of_trials = _of_trials(
+        search,
         leaderboard_section(search),
         *([] if search.on_all_classes else [pareto_section(search)]),
         progress_section(search),
         cost_section(search),
         curves_section(search),
         parameters_section(search),
+    )
+    if not search.winner:  # and the verdict says why
+        return of_trials
+    pair = against_zero_shot(search)
+    return [
+        *of_trials,
         words_section(search, backbone, observer),
         gains_section(pair),
         thumbnails_section(pair, places, search.settings.reading, observer),
     ]
+
+
+def _of_trials(search: Search, *sections: Section) -> list[Section]:
+    runs = wording.own_runs(search)
+    return [replace(each, runs=runs, note=runs) for each in sections]
 
 
 def _classifier_sections(search: Search, places: dict[str, str], observer: Observer) -> list[Section]:
@@ -225,9 +240,13 @@ def _classifier_sections(search: Search, places: dict[str, str], observer: Obser
         for name, review in search.reviews.items()
     }
     alike = zip(*by_data.values(), strict=True)
-    joined = [Section.joined(dict(zip(by_data, each, strict=True))) for each in alike]
+    runs = f"Held-out answers of {label(search.answered_by)}." if search.answered_by else ""
+    joined = [replace(Section.joined(dict(zip(by_data, each, strict=True))), runs=runs) for each in alike]
     is_cost_at_stake = search.settings.max_gflops or "backbone" in search.space.searched
-    return [*joined, leaderboard_section(search), *([cost_section(search)] if is_cost_at_stake else [])]
+    return [
+        *joined,
+        *_of_trials(search, leaderboard_section(search), *([cost_section(search)] if is_cost_at_stake else [])),
+    ]
 
 
 def _notes(search: Search) -> list[str]:
