@@ -74,6 +74,8 @@ class Provenance:
     """If the result was taken from equal runs and not trained again: their searches' names and ids, and those runs."""
     unlabelled_images: int = 0
     """The number of unlabelled images that it could learn from. A run's `unlabelled_weight` says how far it did."""
+    chosen_images: int = 0
+    """How many of its images the model of `pretune label` asked for. Those are no fair sample."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Self]) -> Self:
@@ -82,6 +84,7 @@ class Provenance:
             parts[0],
             published_split=all(part.published_split for part in parts),
             skipped_images=sum(part.skipped_images for part in parts),
+            chosen_images=max(part.chosen_images for part in parts),
             unlabelled_images=max(part.unlabelled_images for part in parts),
             taken_from=[*dict.fromkeys(origin for part in parts for origin in part.taken_from)],
         )
@@ -89,6 +92,11 @@ class Provenance:
     def remarks(self) -> list[str]:
         marks = {"split": self.published_split, "backbone": self.published_backbone}
         remarks = [f"Broken images left out: {self.skipped_images}."] if self.skipped_images else []
+        if self.chosen_images:
+            remarks.append(
+                f"The labelling page chose {self.chosen_images:,} of the images, mostly for being hard, "
+                "so scores that include them are probably too low."
+            )
         if self.unlabelled_images:
             remarks.append(f"Runs could also learn from {self.unlabelled_images:,} unlabelled images.")
         if other := [name for name, published in marks.items() if not published]:

@@ -67,9 +67,10 @@ def _use_of_unlabelled(search: Search) -> Iterator[str]:
     taught = [run for run in runs if run.params.get("self_training")]
     weights = {(run.params | result.chosen)["unlabelled_weight"] for run in taught for result in run.results.values()}
     if any(weights):
-        yield f"The winner uses them, with unlabelled_weight {some(sorted(f'{each:g}' for each in weights))}."
+        shares = some(sorted(f"{each:g}" for each in weights))
+        yield f"The winner uses the unlabelled images, with unlabelled_weight {shares}."
     elif any(run.params["unlabelled_weight"] for run in taught):
-        yield "The winner does without them, since validation showed no gain."
+        yield "The winner does without the unlabelled images, since validation showed no gain."
 
 
 def own_runs(search: Search) -> str:

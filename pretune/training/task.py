@@ -18,7 +18,7 @@ from pretune.backbone.image_tower import ImageTower
 from pretune.backbone.loading import Backbone
 from pretune.backbone.names import PUBLISHED_BACKBONES, BackboneIdentity
 from pretune.data.classes import Classes
-from pretune.data.dataset import PLAIN_TEMPLATE, UNGROUPED, Grouping
+from pretune.data.dataset import CHOSEN, PLAIN_TEMPLATE, UNGROUPED, Grouping
 from pretune.data.draw import Draw
 from pretune.data.inspection import Picture, Progress
 from pretune.data.pixel_range import USUAL_RULES, PixelRules
@@ -239,7 +239,8 @@ def provenance(
 ) -> Provenance:
     revisions = {each.name: each.revision for each in (backbone, *further) if each.revision}
     found = Provenance(selection.published, backbone.name in PUBLISHED_BACKBONES, selection.skipped)
-    return replace(found, revisions=revisions, unlabelled_images=len(selection.unlabelled))
+    chosen = sum(selection.dataset.picked.get(each.example.name) == CHOSEN for each in selection.pictures)
+    return replace(found, revisions=revisions, unlabelled_images=len(selection.unlabelled), chosen_images=chosen)
 
 
 def view_groups(selection: Selection, augment: str, views: int, *, folds: bool) -> list[list[View]]:

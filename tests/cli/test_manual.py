@@ -1,5 +1,6 @@
 """The manual: its walkthroughs, run word for word on the tiny model, and its links."""
 
+import csv
 import re
 import shlex
 import subprocess
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-from PIL import Image, ImageOps
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,6 +23,11 @@ def run(line, cli, smaller, folder):
         command = [sys.executable, *(file for each in arguments for file in sorted(folder.glob(each)))]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert program == "pretune"
+    if arguments[0] == "label":  # The page has tests of its own. Here each file's name gives its class.
+        asked = csv.DictReader(cli(*arguments, *smaller, "--next", 60).stdout.splitlines())
+        rows = [f"{row['path']},{Path(row['path']).stem.split('_')[0]},{row['picked']}" for row in asked]
+        (folder / "photos-labels.csv").write_text("\n".join(["path,label,picked", *rows]))
+        return ""
     done = cli(*arguments, *(smaller if "--space" in arguments else []))
     return done.stderr + done.stdout
 
@@ -30,9 +35,9 @@ def run(line, cli, smaller, folder):
 @pytest.mark.usefixtures("in_process", "without_onednn", "rough_probe")
 @pytest.mark.parametrize("name", ["classifier", "research"])
 def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_name, tmp_path):
-    photos = tiny.write_folders(tmp_path / "photos", dict.fromkeys(["glass", "metal", "paper"], 15))
-    for path in [*photos.glob("glass/*.png")]:  # The walkthrough's photos have near-copies too.
-        ImageOps.mirror(Image.open(path)).save(path.with_stem(f"mirrored{path.stem}"))
+    for label, kind in enumerate(["glass", "metal", "paper"]):
+        for number in range(25):
+            tiny.write_picture(tmp_path / f"photos/{kind}_{number}.png", label)
     tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
     for seed, data in enumerate(("dtd", "eurosat", "caltech") if name == "research" else ()):
         tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8], seed)
@@ -75,7 +80,8 @@ def test_every_link_leads_somewhere():
 
 
 @pytest.mark.parametrize(
-    ("index", "folder"), [("README.md", "docs"), ("docs/index.md", "docs"), ("docs/reference/index.md", "docs/reference")]
+    ("index", "folder"),
+    [("README.md", "docs"), ("docs/index.md", "docs"), ("docs/reference/index.md", "docs/reference")],
 )
 def test_an_index_leads_to_every_page(index, folder):
     listed = {target for target, _ in links(ROOT / index)}

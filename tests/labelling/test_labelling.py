@@ -258,6 +258,8 @@ def test_a_classifier_is_tested_on_the_random_labels_learns_from_the_rest_and_so
     data = ["--data", "photos-labels.csv", "--unlabelled", "photos", "--backbone", clip_name, "--trials", 1]
     printed = cli("search", "--space", "classifier", *data, "--out", "mine").stdout
     assert "Runs could also learn from 23 unlabelled images." in printed
+    chosen = [row for row in page.rows() if row["picked"] == "chosen" and row["label"] != "(none)"]
+    assert f"The labelling page chose {len(chosen)} of the images" in printed
     [listing] = Search.open(tmp_path / "mine").listings.values()
     assert {row["picked"] for row in page.rows() if row["path"] in listing.images} == {"random"}
 

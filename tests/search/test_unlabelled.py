@@ -136,7 +136,8 @@ def test_a_classifier_begins_a_round_when_it_gains_or_loses_them(folders, pool, 
 def test_a_classifier_that_uses_them_goes_to_onnx_and_says_so_when_it_is_scored_on_them(folders, pool, clip_name, cli):
     given = ["--data", folders, "--unlabelled", pool, "--backbone", clip_name, "--set", "unlabelled_weight=0.5"]
     assert (
-        "The winner uses them" in cli("search", "--space", "classifier", *given, "--trials", 1, "--out", "out").stdout
+        "The winner uses the unlabelled"
+        in cli("search", "--space", "classifier", *given, "--trials", 1, "--out", "out").stdout
     )
     assert "fitted on all 120 of these images" in cli("evaluate", "out", "--data", pool, "--all-images").stderr
     check = json.loads(cli("export", "out", "--onnx", "--json").stdout)["onnx_check"]
