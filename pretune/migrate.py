@@ -75,7 +75,7 @@ _PARAMETERS: list[tuple[Callable[[Document], bool], Document]] = [
         lambda params: _has_epochs(params) and not (params.get("steps_per_shot") or params.get("total_steps")),
         {"warm_up_rate": 1e-5},
     ),
-    (lambda params: params["method"] not in ("zeroshot", "linear_probe"), {"head": "none"}),
+    (lambda params: params["method"] not in ("zeroshot", "linear_probe"), {"head": "none", "self_training": False}),
     (lambda params: params.get("head", "none") != "none", {"head_reads": "all"}),
     (lambda params: params.get("head") == "kernel", {"kernel_prior": 0.0, "kernel_shrinkage": 5.0}),
     (lambda params: _has_context(params) or params.get("tuning", "none") != "none", {"skip_classes": False}),
@@ -86,7 +86,6 @@ _PARAMETERS: list[tuple[Callable[[Document], bool], Document]] = [
     (lambda params: "warm_up_rate" in params, {"keep_short_batch": False}),
     (lambda params: params.get("tuning") == "norms", {"outer_norms": True}),
     (lambda params: bool(params.get("gda_unseen")), {"gda_unseen_strength": "same"}),
-    (lambda params: params["method"] != "zeroshot", {"self_training": False}),
 ]
 
 

@@ -165,7 +165,7 @@ def evaluate(
     from pretune.cli.display import display, plain_console
     from pretune.inference.assessment import assess, select_test_images
     from pretune.inference.classifier import Classifier
-    from pretune.inference.locating import load_saved
+    from pretune.inference.locating import held_out_answers, load_saved
     from pretune.report.usage import assessment_summary
 
     notes: list[str] = []
@@ -175,7 +175,7 @@ def evaluate(
         compute = compute_on(device, observer.note)
         selection = select_test_images(saved, definition, observer, all_images=all_images)
         classifier = Classifier(saved, backbone, observer, compute, registry, sentences)
-        result = assess(classifier, selection, all_images=all_images)
+        result = assess(classifier, selection, None if all_images else held_out_answers(prompt))
     if as_json:
         print(json.dumps(asdict(result)))
     else:

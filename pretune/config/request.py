@@ -256,7 +256,8 @@ class _Resolution:
     def _drop_idle(self, *, is_on_stored: bool) -> None:
         """A parameter that a later layer has made idle is dropped. One that was given idle is a mistake."""
         values = self._values
-        warms_up_only = {params.get("epochs") for params in self._space.corners()} - {None} == {1}
+        epochs = (params["epochs"] for params in self._space.corners() if "epochs" in params)
+        warms_up_only = next(epochs, None) == 1 and all(each == 1 for each in epochs)
         self._warnings += [_ONLY_WARM_UP] if warms_up_only else []
         for name in self._idle():
             (number, entry), needs = self._origins[key_of(name)], self._registry.parameters[name].when

@@ -166,8 +166,12 @@ class Space:
 
     def idle(self) -> list[str]:
         """Return the given parameters that apply to no configuration."""
-        used = {name for params in self.corners() for name in params}
-        return [name for name in (*self.fixed, *self.searched) if name not in used]
+        idle = [*self.fixed, *self.searched]
+        for params in self.corners():
+            idle = [name for name in idle if name not in params]
+            if not idle:
+                break
+        return idle
 
     def baselines(self) -> list[Params]:
         """Return each trained method's preset, with the fixed values over it."""
@@ -212,18 +216,15 @@ class Space:
 
     def _walk(self, values: Callable[[str, Dimension], Iterable[Value]]) -> Iterator[Params]:
         def extend(params: Params, remaining: list[str]) -> Iterator[Params]:
-            if not remaining:
-                yield params
-                return
-            name, *rest = remaining
-            if name not in VARIED and not self.registry.parameters[name].when.holds(params):
-                yield from extend(params, rest)
-            elif name in self.searched:
-                for value in values(name, self.searched[name]):
-                    yield from extend({**params, name: value}, rest)
-            else:
-                value = self.fixed[name] if name in self.fixed else self.registry.default_for(name, params)
-                yield from extend({**params, name: value}, rest)
+            for done, name in enumerate(remaining, 1):
+                if name not in VARIED and not self.registry.parameters[name].when.holds(params):
+                    continue
+                if name in self.searched:
+                    for value in values(name, self.searched[name]):
+                        yield from extend({**params, name: value}, remaining[done:])
+                    return
+                params[name] = self.fixed[name] if name in self.fixed else self.registry.default_for(name, params)
+            yield params
 
         varied = [name for name in VARIED if name in self.searched or name in self.fixed]
         return extend({}, [*varied, *self.registry.parameters])

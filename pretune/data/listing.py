@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from pretune.data.inspection import Picture
     from pretune.data.selection import Selection
 
+DIGITS = 12  # of each hash in `Listing.contents`
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -99,8 +101,8 @@ def image_changes(old: Listing, new: Listing) -> Iterator[str]:
 
 
 def _contents(selection: "Selection") -> dict[str, str]:
-    labelled = {each.example.name: each.digest[:12] for each in (*selection.shots, *selection.val, *selection.test)}
-    return labelled | {f"{each.example.name} (unlabelled)": each.digest[:12] for each in selection.unlabelled}
+    labelled = {each.example.name: each.digest[:DIGITS] for each in (*selection.shots, *selection.val, *selection.test)}
+    return labelled | {f"{each.example.name} (unlabelled)": each.digest[:DIGITS] for each in selection.unlabelled}
 
 
 def _listed(pictures: "list[Picture]") -> tuple[list[str], list[int]]:

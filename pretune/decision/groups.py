@@ -142,7 +142,7 @@ class RunGroup:
     def rank(self) -> tuple[int, float]:
         """The highest is best. Diverging on some seed is worse than any score."""
         objectives = [run.result.objective for run in self.runs if run.result]
-        return len(objectives), fmean(objectives or [0])
+        return len(objectives) - len(self.ended), fmean(objectives or [0])
 
 
 def grid_cells(settings: Settings, runs: list[Run]) -> list[RunGroup]:

@@ -255,7 +255,7 @@ class Search:
     @property
     def single_winner(self) -> Run | None:
         """The best configuration's best run on validation images."""
-        if self._groups and (len(self._groups[0].ended) > 1 or len(self.settings.draws) > 1):
+        if self._groups and (self.confirmed or len(self.settings.draws) > 1):
             return max(self._groups[0].runs, key=lambda run: run.result.objective if run.result else 0)
         return fitted(self.chosen, self.runs) if self.chosen else None
 

@@ -12,7 +12,9 @@ from pretune.data.classes import Classes, arrange, base_first, plain
 from pretune.data.dataset import Dataset, Grouping, Placement
 from pretune.data.draw import draw_shots
 from pretune.data.groups.splitting import split_by_groups
+from pretune.data.inspection import Picture
 from pretune.data.labels import whole
+from pretune.data.listing import DIGITS
 from pretune.data.selection import (
     DataCheck,
     Selection,
@@ -119,7 +121,7 @@ class Assessment:
     provenance: Provenance
     """The conditions behind the result."""
     fitted_images: int | None = None
-    """How many of the images the model was fitted on, which only `--all-images` allows. Only a classifier knows."""
+    """How many images were answered by a model that was fitted on them, as under `--all-images`. A classifier knows."""
 
 
 def select_test_images(prompt: Prompt, definition: Definition, observer: Observer, *, all_images: bool) -> Selection:
@@ -189,29 +191,44 @@ def _split_as_in_training(prompt: Prompt, definition: Definition, observer: Obse
     return split(of_any_data)
 
 
-def _without_fitted(prompt: Prompt, selection: Selection, observer: Observer) -> Selection:
-    """A classifier's score on an image that it was fitted on says nothing about new ones."""
-    if prompt.calibration is None:
-        return selection
-    fitted = prompt.calibration.has_seen([picture.marks for picture in selection.test])
-    if fitted.all():
+def _unflattered(
+    classifier: Classifier, selection: Selection, held_out: Mapping[str, str]
+) -> tuple[Selection, dict[int, int]]:
+    """Leave out the images that it was fitted on, unless its answer from before is known. Return those too, by row."""
+    if (calibration := classifier.prompt.calibration) is None:
+        return selection, {}
+    fitted = calibration.has_seen([picture.marks for picture in selection.test])
+    # An answer among other classes would not be the same answer.
+    is_alike = sorted(selection.classes.names) == sorted(selection.classes.base) == sorted(classifier.prompt.names)
+    kept, earlier = list[Picture](), dict[int, int]()
+    for picture, is_fitted in zip(selection.test, fitted, strict=True):
+        if is_fitted and is_alike and (answer := held_out.get(picture.digest[:DIGITS])):
+            earlier[len(kept)] = selection.classes.names.index(answer)
+        elif is_fitted:
+            continue
+        kept.append(picture)
+    if not kept:
         raise InputError(
             f"The model was fitted on all {len(fitted):,} of these test images, so its scores on them would say "
-            "nothing about new ones. Give other images, or see the held-out score that pretune report gives."
+            "nothing about new ones. Give other images, or give its search's folder, which has held-out answers."
         )
-    if fitted.any():
-        observer.note(f"The model was fitted on {int(fitted.sum()):,} of the test images, so those are left out.")
-    kept = [picture for picture, is_fitted in zip(selection.test, fitted, strict=True) if not is_fitted]
-    return replace(selection, test=kept)
+    if earlier:
+        classifier.observer.note(
+            f"The model was fitted on {len(earlier):,} of these images, so its answers from before that are scored."
+        )
+    if left_out := len(fitted) - len(kept):
+        classifier.observer.note(f"The model was fitted on {left_out:,} of the test images, so those are left out.")
+    return replace(selection, test=kept), earlier
 
 
-def assess(classifier: Classifier, selection: Selection, *, all_images: bool = False) -> Assessment:
-    if not all_images:
-        selection = _without_fitted(classifier.prompt, selection, classifier.observer)
+def assess(classifier: Classifier, selection: Selection, held_out: Mapping[str, str] | None = None) -> Assessment:
+    """Without `held_out`, as under --all-images, the model answers for every image, even one that it was fitted on."""
+    selection, earlier = (selection, {}) if held_out is None else _unflattered(classifier, selection, held_out)
     names, count = selection.classes.names, len(selection.classes.names)
     logits = classifier.file_logits(
         selection.test, names, selection.pixels, as_published=bool(selection.dataset.benchmark)
-    )
+    ).clone()
+    logits[[*earlier]] = torch.eye(count)[[*earlier.values()]]
     labels, predicted = torch.tensor([picture.example.label for picture in selection.test]), logits.argmax(dim=1)
     confusion = (labels * count + predicted).bincount(minlength=count**2).view(count, count)
     answers = predicted.numpy(), labels.numpy(), np.array(group_numbers(selection.test))
@@ -221,6 +238,8 @@ def assess(classifier: Classifier, selection: Selection, *, all_images: bool = F
     origin = classifier.compute.stamp(provenance(selection, classifier.backbone.identity, further))
     calibration = classifier.prompt.calibration
     fitted = calibration.has_seen([picture.marks for picture in selection.test]) if calibration else None
+    if fitted is not None:
+        fitted[[*earlier]] = False
     if fitted is not None and fitted.any():
         classifier.observer.note(_flattery(fitted, predicted == labels))
     return Assessment(

@@ -19,7 +19,7 @@ from pretune.errors import InputError, bullets
 from pretune.inference.assessment import Assessment, assess, select_test_images
 from pretune.inference.classifier import Classifier, candidate_names
 from pretune.inference.inputs import open_pictures
-from pretune.inference.locating import load_saved
+from pretune.inference.locating import held_out_answers, load_saved
 from pretune.inference.predictions import Prediction, PredictOptions, evaluation_definition, false_alarm_rate
 from pretune.observer import Observer
 from pretune.parts.core.part import Part
@@ -59,6 +59,7 @@ class LoadedPrompt:
         device: str = "auto",
     ) -> None:
         self._saved, registry = load_saved(prompt, _Warner().note), Registry(passed=parts)
+        self._path = user_path(prompt).absolute()
         sentences = Descriptions.read(user_path(descriptions)) if descriptions else None
         compute = compute_on(device, _Warner().note)
         self._classifier = Classifier(self._saved, backbone, _Warner(), compute, registry, sentences, quick=True)
@@ -97,7 +98,7 @@ class LoadedPrompt:
         """Score the prompt on labelled images, as `pretune evaluate` does. `overrides` takes the keys of `--set`."""
         definition = evaluation_definition(data, overrides or {})
         selection = select_test_images(self._saved, definition, _Warner(), all_images=all_images)
-        return assess(self._classifier, selection, all_images=all_images)
+        return assess(self._classifier, selection, None if all_images else held_out_answers(self._path))
 
     def explain(self, top: int = 5) -> list[list[Word]]:
         """Return the nearest words of each context vector. Of an ensemble, the first member with any stands."""

@@ -21,6 +21,18 @@ def load_saved(typed: str | Path, note: Callable[[str], None] = lambda text: Non
     return prompt if prompt.precisions.text else replace(prompt, precisions=Precisions(_recorded_precision(file)))
 
 
+def held_out_answers(typed: str | Path) -> dict[str, str]:
+    """Return the class that a classifier's search gave each image before it was fitted on it, by the image's hash."""
+    path = user_path(typed)
+    if not (path.is_dir() and SearchFolder.latest(path).manifest()):
+        return {}
+    return {
+        review.listing.contents.get(image, ""): review.listing.classes[answer]
+        for review in Search.open(path).with_a_winner(lambda _: None).reviews.values()
+        for image, answer in zip(review.images, review.held_out.predicted, strict=True)
+    }
+
+
 def _recorded_precision(prompt: Path) -> str | None:
     """A prompt may lie beside a record that names it. A run on several data sets has a folder for each."""
     for folder in prompt.parents[:2]:

@@ -296,7 +296,11 @@ def _logits(image: Tensor, text: Tensor, scale: float) -> Tensor:
 
     As a batched product, that has an outer product for its gradient. On a GPU, torch would compile a kernel for it.
     """
-    return scale * image @ text.T if text.dim() == 2 else scale * (image[:, None] * text).sum(dim=-1)
+    if text.dim() == 2:
+        return scale * image @ text.T
+    if torch.is_grad_enabled():
+        return scale * (image[:, None] * text).sum(dim=-1)
+    return scale * torch.einsum("iw,icw->ic", image, text)
 
 
 @torch.no_grad()

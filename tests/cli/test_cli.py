@@ -209,6 +209,6 @@ def test_a_model_that_cannot_be_downloaded_gets_one_message_before_ray_starts(cl
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     done = cli("search", "--space", "pre", "--backbone", backbone, status=2)
     *progress, error = done.stderr.splitlines()
-    assert [line for line in progress if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
+    assert [line for line in progress[1:] if "images" not in line] == ["Reading digits", f"Loading {backbone}"]
     assert error.startswith(f"Error: The backbone '{backbone}' could not be downloaded")
     assert not (tmp_path / "runs").exists()

@@ -38,7 +38,7 @@ def test_a_walkthrough_runs_and_prints_and_writes_what_it_says(name, cli, clip_n
     for label, kind in enumerate(["glass", "metal", "paper"]):
         for number in range(25):
             tiny.write_picture(tmp_path / f"photos/{kind}_{number}.png", label)
-    tiny.write_picture(tmp_path / "new_photos/glass10.jpg")
+    tiny.write_picture(tmp_path / "new_photos/bottle.jpg")
     for seed, data in enumerate(("dtd", "eurosat", "caltech") if name == "research" else ()):
         tiny.write_images(tmp_path / "sets" / data, tiny.TEN_CLASSES[:8], seed)
     smaller = ["--backbone", clip_name]

@@ -191,7 +191,10 @@ def test_no_damaged_record_takes_the_winner_or_the_status_with_it(name, cli, tmp
         assert f"{file.parent.parent.name}/{file.parent.name}" in cli("status", out).stdout
         if run.key != winner.key:
             assert len(load_saved(out, (notes := []).append).to_bytes()) == len(weights)
-            assert (Search.open(out).winner.key, "are damaged" in notes[0]) == (winner.key, True), label(run)
+            assert "are damaged" in notes[0]
+            # The reruns are the evidence, and without one of them another may lead.
+            now = Search.open(out).winner
+            assert now.role == winner.role if run.role == "confirmation" else now.key == winner.key, label(run)
         file.write_bytes(whole)
 
 

@@ -100,7 +100,7 @@ def test_seeds_that_agree_do_not_make_a_few_images_certain(decide):
 def test_the_defaults_win_when_no_trial_beats_them_and_a_trial_that_diverged_once_never_does(decide):
     search = decide([(60, 60), (61, 60), (60, 60)], [(99, 99), (99, None), (99, 99)], [(55, 80), (55, 80), (55, 80)])
     assert (search.verdict.best.kind, search.winner.source, search.winner.draw) == ("defaults", None, 2001)
-    assert "No trial did better on validation." in sentences(search.verdict)
+    assert "No trial that was rerun on those seeds did better" in sentences(search.verdict)
     assert "1 of the 3 runs of trial 0 failed." in sentences(search.verdict)
 
 

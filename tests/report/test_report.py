@@ -153,7 +153,7 @@ def test_the_command_reports_on_a_running_search(cli, tmp_path):
     assert "not logged to MLflow" in done.stderr
     page = (tmp_path / "elsewhere/report.html").read_text()
     assert "1 of its 2 trials have ended" in page
-    assert "has no complete trial yet" in page
+    assert "There is no winner yet." in page
 
 
 def test_validation_alone_ranks_and_a_pruned_trial_is_neither_ranked_nor_on_the_front(tmp_path):

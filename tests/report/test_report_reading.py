@@ -9,7 +9,7 @@ from reports import Page, by_hand
 
 from pretune.decision.comparison import share_interval
 from pretune.formatting import percent
-from pretune.results import Balanced, Result, Rounded, Score, tie_broken
+from pretune.results import Balanced, Provenance, Result, Rounded, Score, tie_broken
 from pretune.store.folder import SearchFolder
 
 
@@ -58,6 +58,7 @@ def test_suspects_show_their_files_and_say_how_many_are_left(tmp_path, monkeypat
 
 def test_a_balanced_validation_score_and_an_intervals_ends_are_rounded_once():
     balanced = Balanced(Rounded(100 * 14 / 17), None)
-    assert percent(Result(Score(90.0), Score(), tie_broken(100 * 14 / 17, 0.5), 0, 1, balanced).validated) == "82.4"
+    result = Result(Score(90.0), Score(), tie_broken(100 * 14 / 17, 0.5), 0, 1, balanced, Provenance())
+    assert percent(result.validated) == "82.4"
     ends = [end for count in np.arange(5.0, 200) for end in share_interval(0.8, count)]
     assert any(percent(end) != percent(float(end)) for end in ends)

@@ -99,7 +99,7 @@ def test_no_test_image_has_a_say_in_a_choice(search, photos, tmp_path):
     assert other.winner.test != done.winner.test
 
 
-def test_the_model_has_every_image_and_evaluate_leaves_those_out(done, photos, tmp_path, cli):
+def test_the_model_has_every_image_and_evaluate_is_not_flattered_by_those(done, photos, tmp_path, cli):
     count, quality = sum(SIZES.values()) + 2, done.classifier
     assert quality.fitted_images == count == quality.test.images + quality.cross_validated.images
     assert (quality.test.balanced, quality.cross_validated.balanced) == (
@@ -107,7 +107,9 @@ def test_the_model_has_every_image_and_evaluate_leaves_those_out(done, photos, t
         done.winner.objective,
     )
     with pytest.raises(pretune.InputError, match=f"fitted on all {quality.test.images} of these test images"):
-        pretune.load_prompt(done.out).evaluate(photos)
+        pretune.load_prompt(done.winner.prompt).evaluate(photos)
+    own = json.loads(cli("evaluate", done.out, "--data", photos, "--json").stdout)
+    assert (own["fitted_images"], own["balanced_accuracy"]) == (0, quality.test.balanced)
     assert "flatter" in cli("evaluate", done.out, "--data", photos, "--all-images").stdout
 
     mixed = tiny.write_folders(tmp_path / "mixed", dict.fromkeys(SIZES, 2), prefix="new")
@@ -119,7 +121,7 @@ def test_the_model_has_every_image_and_evaluate_leaves_those_out(done, photos, t
 
     tiny.write_folders(tmp_path / "split/train", dict.fromkeys(SIZES, 3), prefix="other")
     mixed.rename(tmp_path / "split/test")
-    scored = json.loads(cli("evaluate", done.out, "--data", tmp_path / "split", "--json").stdout)
+    scored = json.loads(cli("evaluate", done.winner.prompt, "--data", tmp_path / "split", "--json").stdout)
     assert (scored["fitted_images"], sum(each["images"] for each in scored["classes"])) == (0, 8)
 
 

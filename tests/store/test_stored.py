@@ -305,11 +305,12 @@ def test_a_search_keeps_its_classes_its_splits_and_its_pixels(
     assert (exported.pixels, exported.grouping) == (old.pixels, old.grouping)
 
 
-def test_a_newer_or_damaged_record_is_refused(folder):
+def test_a_newer_record_is_refused_and_a_damaged_one_is_named(folder):
     file = folder.path / "trials/0000/record.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="format 99, from a newer pretune"):
         folder.runs()
     file.write_text("{")
-    with pytest.raises(InputError, match="damaged"):
-        folder.runs()
+    runs = folder.runs(damaged=(damaged := []).append)
+    assert ("trial", 0) not in [run.key for run in runs]
+    assert damaged == [file.parent]
