@@ -28,7 +28,8 @@ class Login:
         self._app, self.secret = app, secrets.token_hex(16)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        given = shift_path_info(environ) or ""
+        _, _, path = environ["PATH_INFO"].partition("/")
+        given, _, _ = path.partition("/")
         if not (given.isascii() and secrets.compare_digest(given, self.secret)):
             return Response(_REFUSAL, 403)(environ, start_response)
 
@@ -36,6 +37,7 @@ class Login:
             # So that a link which leads away does not tell where from.
             return start_response(status, [*headers, ("Referrer-Policy", "same-origin")], *error)
 
+        shift_path_info(environ)
         answer = self._app if environ["PATH_INFO"] else redirect(f"/{self.secret}/")
         return answer(environ, start)
 

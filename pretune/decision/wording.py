@@ -44,9 +44,6 @@ def outcome(search: Search) -> Iterator[str]:
         yield classifier_headline(verdict.best.name, *search.qualities.values())
     else:
         yield headline(verdict)
-    yield from (comparison_text(each, verdict) for each in verdict.comparisons)
-    yield from (ensemble_headline(each, verdict) for each in verdict.ensembles if each.is_winner)
-    yield selection(search)
     if winner.role == "ensemble":
         reason = "An ensemble wins whatever its members scored, since choosing among those is mostly luck."
     elif verdict.confirmed:
@@ -59,6 +56,9 @@ def outcome(search: Search) -> Iterator[str]:
     else:
         reason = "Only a trial that ran to its end can win, and neither a pruned one nor a baseline."
     yield f"Other runs may have higher scores than the winner. {reason} Test scores have no say."
+    yield from (comparison_text(each, verdict) for each in verdict.comparisons)
+    yield from (ensemble_headline(each, verdict) for each in verdict.ensembles if each.is_winner)
+    yield selection(search)
 
 
 def _use_of_unlabelled(search: Search) -> Iterator[str]:

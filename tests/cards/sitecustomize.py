@@ -21,13 +21,13 @@ def _simulate(compute):
 
     marks, attend = Path(os.environ["CARD_MARKS"]), torch.nn.functional.scaled_dot_product_attention
 
-    def marking(query, *others):
+    def marking(query, *others, **options):
         kind = psutil.Process().cmdline()[0].removeprefix("ray::").partition(".")[0]
         mark = marks / f"{kind} {os.environ['NODE']} {os.environ['CUDA_VISIBLE_DEVICES']}"
         if on_card(query) and not mark.exists():
             mark.touch()
             until(lambda: len([*marks.glob(f"{kind} *")]) == 4)
-        return attend(query, *others)
+        return attend(query, *others, **options)
 
     compute.gpu_fault = lambda: None
     torch.cuda.is_bf16_supported = lambda **_: True

@@ -238,7 +238,7 @@ def test_encoding_and_trials_use_all_four_cards_of_two_nodes(user, tracking_uri)
     options += ["--set", "precision=float32", "--address", cluster.address, "--tracking-uri", tracking_uri, "--json"]
     result = json.loads(user.start("search", *options, **cluster.variables).ends(0).stdout)
     assert {mark.name for mark in user.marks.iterdir()} == {
-        f"{kind} {node} {card}" for kind in ("Extractor", "Worker") for node in "ab" for card in "01"
+        f"{kind} {node} {card}" for kind in ("Extractor", "ResourceTrainable") for node in "ab" for card in "01"
     }
     assert {trial["provenance"]["device"] for trial in result["trials"]} == {"cuda"}
 

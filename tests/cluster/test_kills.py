@@ -111,7 +111,7 @@ def test_a_full_disk_is_named_and_loses_nothing(search, tmp_path):
         with Program(command, tmp_path / "log") as first:
             first.awaits(lambda: re.search(r"trial 1 (complete|pruned)", first.stderr))
             subprocess.run(["dd", "if=/dev/zero", f"of={seen}/ballast", "bs=4k"], capture_output=True, check=False)
-            assert "is full. Make room" in first.ends(1).stderr
+            assert f"The disk of {disk}" in first.ends(1).stderr
         assert "Traceback" not in first.stderr
         kept = soak.finished(seen / "out")
         (seen / "ballast").unlink()

@@ -125,7 +125,8 @@ def test_an_interrupted_search_resumes_to_the_same_end_and_then_extends(first, o
     with pytest.raises(KeyboardInterrupt):
         on_ray(Spy(interrupt))
     resumed = on_ray(spy := Spy())
-    assert spy.started == [f"trial {number}" for number in range(4, 10)]
+    # Trial 4 may have ended while the search waited for its last checkpoint.
+    assert spy.started in [[f"trial {number}" for number in range(start, 10)] for start in (4, 5)]
     assert story(resumed) == story(first)
 
     assert on_ray(spy := Spy(), data=images_copy) == resumed

@@ -360,7 +360,7 @@ def test_a_grid_on_a_server_is_sorted_by_its_objective_with_failures_last_and_it
     scores = sorted((run.val.base for run in runs.values() if run.state == "complete"), reverse=True)
     assert [float(row["metrics.`val/base`"]) for row in rows[:-2]] == scores != scores[::-1]
 
-    [button] = re.findall("'(.*)'", notes[0])
+    [button] = re.findall("'(.*)'", notes[-1])
     page.click(f"//button[.='{button}']")
     page.driver.refresh()
     assert page.rows() == rows
