@@ -8,6 +8,7 @@ from pretune.decision.search import Search
 from pretune.decision.verdict import EnsembleVerdict, Rivalry, Verdict
 from pretune.errors import some
 from pretune.formatting import SCORE_NAMES, percent, signed_text
+from pretune.store.run import brief
 
 
 def spread_text(spread: Spread | None) -> str:
@@ -33,7 +34,13 @@ def stamp(search: Search) -> list[str]:
     settings = search.settings
     objective = [] if settings.objective == "h" else [f"The objective is {SCORE_NAMES[settings.objective]}."]
     remarks = [*search.precision_remarks, *search.manifest.provenance.remarks(), *_use_of_unlabelled(search)]
-    return [selection(search), *objective, *remarks, *search.damage_remarks]
+    return [*_fixed_values(search), selection(search), *objective, *remarks, *search.damage_remarks]
+
+
+def _fixed_values(search: Search) -> Iterator[str]:
+    fixed = [f"{name}={brief(value)}" for name, value in search.space.fixed.items() if name != "method"]
+    if fixed and not search.settings.is_grid and len(search.qualities) != 1:
+        yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}."
 
 
 def outcome(search: Search) -> Iterator[str]:
@@ -143,7 +150,7 @@ def classifier_headline(name: str, quality: Quality) -> str:
 
 
 def classifier_facts(quality: Quality, verdict: Verdict, best_trial: int | None) -> Iterator[str]:
-    flatters = "which may flatter it a little, since the choice was made on them"
+    flatters = "on which the choice was made too"
     if quality.test:
         yield f"Cross-validation gives {_estimate(quality.cross_validated, quality)}, {flatters}."
     else:
@@ -179,9 +186,12 @@ def comparison_text(comparison: Rivalry, verdict: Verdict, ensemble: EnsembleVer
         return f"{start}, with too little to tell it from noise."
     ours = "the ensemble" if ensemble else verdict.best.name
     leader = ours if comparison.difference > 0 else comparison.rival
-    finding = f"{leader} is better" if verdict.confirmed and not ensemble else f"{leader} is better on this seed"
+    finding = f"{leader} is better" if verdict.confirmed else f"{leader} is better on this seed"
+    doubt = "one seed cannot tell which is better"
+    if ensemble:
+        finding, doubt = f"{leader} is better on these images", f"{leader} leads, but may not if both are trained again"
     if comparison.within_noise:
-        finding = "within noise" if comparison.low <= 0 <= comparison.high else "one seed cannot tell which is better"
+        finding = "within noise" if comparison.low <= 0 <= comparison.high else doubt
     return f"{start} (95% interval {signed_text(comparison.low)} to {signed_text(comparison.high)}): {finding}."
 
 
@@ -201,6 +211,9 @@ def caveats(verdict: Verdict, *, of_classifier: bool = False, ruled_out: Collect
         remark = " Zero-shot was scored on one draw of those images." if unpaired else ""
         names = ", ".join(each.name for each in ahead)
         yield f"Ahead of it on validation {metric_name(verdict, 'val')}: {names}.{remark}"
+    level = [each.name for each in verdict.standings[1:] if each.val and best.val and each.val.mean == best.val.mean]
+    if level and not of_classifier:
+        yield f"Level with it on validation, so that only a tie-break chose it: {some(level)}."
     yield from unconfirmed_leaders(verdict)
     if verdict.confirmed and "train" not in verdict.redrawn:
         yield "Every seed trained on the same images, so other training images could give another result."

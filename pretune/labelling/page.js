@@ -9,7 +9,7 @@ const POLL_MILLISECONDS = 1000;
 const LEADS = {
   label: "Correct the wrong guesses, and then confirm the rest.",
   random: "These were all drawn at random, so they narrow the interval of the accuracy.",
-  review: "These labels look wrong. Enter keeps an image's label, and a class's key corrects it.",
+  review: "The model doubts these labels, though many are merely hard. Enter keeps an image's label, and a class's key corrects it.",
 };
 const ENDS = {
   label: "Every image has an answer, or is a near-copy of one that has.",

@@ -27,7 +27,7 @@ from pretune.report.runs import (
     whole_space,
 )
 from pretune.report.sheets import Sheet, cell_text, datasets_sheet, printable, standings_sheet, table
-from pretune.store.run import SEARCH_ROLES, Run, brief, fitted, ranked, settings_text
+from pretune.store.run import SEARCH_ROLES, Run, fitted, ranked, settings_text
 
 _LEADERS = 5
 _COLUMNS = 9
@@ -175,9 +175,6 @@ def _remarks(search: Search) -> Iterator[str]:
         for failed in [run for run in _ended(search, role) if state_of(run) == "failed"][:1]:
             yield f"{failed.row or _label(failed).capitalize()} failed. {failed.error}"
     yield from ruled_out_remarks(search)
-    fixed = [f"{name}={brief(value)}" for name, value in search.space.fixed.items() if name != "method"]
-    if fixed and not search.settings.is_grid and len(search.qualities) != 1:
-        yield f"The defaults ran with this search's fixed values: {' '.join(fixed)}"
 
 
 def _label(run: Run) -> str:

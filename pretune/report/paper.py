@@ -74,7 +74,7 @@ def _about_scores(table: Table) -> Iterator[str]:
     seeds = max(line.summary.runs for line in table.lines)
     yield f"Test scores, as means over {seeds} seeds." if seeds > 1 else "Test scores, of one seed."
     if not table.search.on_all_classes:
-        yield "Each H is that of the Base and the New beside it."
+        yield "Each H is that of the Base and the New beside it, and so may differ from the mean of the seeds' own."
         if _has_published_average(table):
             yield "Some papers, such as PRE's, give the mean of Hs as their average H."
     if searched := [row.name for row in table.search.manifest.rows if row.is_search]:
@@ -125,9 +125,10 @@ def differences_table(table: Table, name: str) -> Captioned | None:
     )
     caption = (
         f"The test {SCORE_NAMES[metric]} of {own} less each rival's, paired by seed and by image. Low and High bound "
-        f"{'the average' if differences[0].by_column else 'it'} over {covered}, and all these intervals hold together "
-        "95% of the time."
+        f"{'the average' if differences[0].by_column else 'it'} over {covered}, at 95% for all the rivals together."
     )
+    if differences[0].by_column and metric == "h":
+        caption += " The average compares the Hs of the mean Base and New, and so is not the mean of its row."
     return Captioned(Sheet(headings, [*map(row, differences)]), caption)
 
 

@@ -182,7 +182,9 @@ def _saved(store: Store, view: View, note: Callable[[str], None]) -> dict[str, s
         view.save(store)
     except Exception:  # whoever may only read the store still gets the right runs
         return view.rows
-    note("Press 'Override saved view' on that page, or MLflow drops its columns and charts on Reload and Back.")
+    note(
+        "Press 'Override saved view' above the list of runs, or MLflow drops its columns and charts on Reload and Back."
+    )
     return {"viewStateShareKey": view.key}
 
 

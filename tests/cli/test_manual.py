@@ -12,7 +12,7 @@ import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"(?ms)(?:Save this as `(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```")
+BLOCK = re.compile(r"(?ms)(?:Save\sthis\sas\s`(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```")
 
 
 def run(line, cli, smaller, folder):

@@ -257,3 +257,8 @@ def test_a_grid_over_shots_has_no_winner(tmp_path):
     assert (search.best, search.verdict, len(search.table)) == (None, None, 2)
     with pytest.raises(InputError, match="a list of shots, and has no winner"):
         search.required_winner()
+
+
+def test_a_tie_is_called_one(decide):
+    tied = decide([(60, 60)] * 3, [(60, 60)] * 3)
+    assert "only a tie-break chose it" in sentences(tied.verdict)

@@ -47,7 +47,7 @@ def confusion_section(review: Review) -> Section:
         involved.update({true: count, taken: count} if true != taken else {})
     shown = sorted(sorted(range(len(names)), key=lambda label: -involved[label])[:_MOST_CLASSES])
     caption = (
-        f"All {len(review.images):,} images, each classified by a model that never saw it. "
+        f"All {len(review.images):,} images, not the test images alone, each classified by a model that never saw it. "
         "A row is a class, and a column is what its images were taken for."
     )
     if len(shown) < len(names):
@@ -173,8 +173,8 @@ def mistake_sections(review: Review, name: str, source: str, reading: Reading, o
         worst = doubted = [left_out(name, error, observer)]
     advice = Paragraph(
         f"Images with a likelier label than their own: {len(suspects):,} of {len(review.images):,}. They stand from "
-        "the most suspect down, so wrong labels gather at the top and merely hard images further on. Mend the wrong "
-        "ones, by hand or with pretune label, and run the search again."
+        "the most suspect down, so wrong labels gather at the top. Many images are merely hard, so mend only the "
+        "labels that you can see are wrong, and run the search again."
     )
     return [
         Section("Worst mistakes", worst),

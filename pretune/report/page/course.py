@@ -102,7 +102,8 @@ def curves_section(search: Search) -> Section:
         return float(epoch if alike else 100 * epoch / trial.params["epochs"])
 
     def curve(trial: Run) -> list[tuple[float, float]]:
-        return [(place(trial, point.epoch), point.objective) for point in trial.curve if point.objective is not None]
+        scored = [(point.epoch, point.objective) for point in trial.curve if point.objective is not None]
+        return [(place(trial, epoch), round(score, 2)) for epoch, score in scored]  # without the tie-break
 
     def paint(axes: Axes) -> None:
         for state, colour in (("pruned", MUTED), ("complete", ACCENT)):
@@ -165,7 +166,7 @@ def cost_section(search: Search) -> Section:
     low, high = min(map(_gflops, runs)), max(map(_gflops, runs))
     if high <= _ALIKE * low:
         amount = f"{_text(high)} GFLOPs an image" + ("" if _text(low) == _text(high) else ", to within 1%")
-        sentence = f"Every run with a score takes {amount}, so none has paid more for it than another."
+        sentence = f"Every run with a score takes {amount}, so cost does not set them apart."
         return Section(_TITLE, [Paragraph(" ".join([sentence, *_limit_remarks(search)]))])
 
     complete = [run for run in runs if run.state == "complete"]

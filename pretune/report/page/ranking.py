@@ -152,7 +152,9 @@ def _caption(search: Search, trials: list[Run]) -> str:
             settings.chooses
         ),
         "The shaded row is the winner.": search.winning_trial in trials[:_LEADERS],
-        "The winner is none of these runs. The verdict names it.": bool(search.winner and not search.winning_trial),
+        "The winner, which the verdict names, was made later and is not in this table.": bool(
+            search.winner and not search.winning_trial
+        ),
         "Pruned trials have their scores from where they stopped, and no rank.": any(
             trial.state == "pruned" for trial in trials[:_LEADERS]
         ),

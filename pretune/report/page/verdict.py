@@ -43,7 +43,7 @@ def facts(search: Search) -> dict[str, str]:
     return {
         "Data": some([PurePath(source).name for source in settings.sources], 12),
         "Backbones" if backbones[1:] else "Backbone": ", ".join(map(_without_path, backbones)),
-        "Shots": ", ".join(dict.fromkeys(str(draw.shots) for draw in settings.draws)),
+        "Shots, at most": ", ".join(dict.fromkeys(str(draw.shots) for draw in settings.draws)),
         "Trials": states_text(search),
     }
 
@@ -141,6 +141,7 @@ def verdict_section(search: Search) -> Section:
         blocks.append(Table(files["reruns"], reruns.caption()))
     if search.settings.equal_budget:
         files["budget"] = arms_sheet(search)
+        blocks.append(Paragraph("The budget that each one had", "lead"))
         blocks.append(Table(files["budget"], arms_caption(search)))
     blocks += [Paragraph(" ".join(wording.stamp(search)), "quiet"), *failures(search)]
     runs = wording.judged_runs(search) if verdict else ""
