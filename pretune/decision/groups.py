@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pretune.config.settings import Settings
 from pretune.config.space import Space
@@ -58,11 +58,20 @@ def _unlike(ranking: list[Run], space: Space, count: int) -> list[Run]:
     return found
 
 
-def confirmation_runs(runs: list[Run]) -> list[Run]:
+class Lost(NamedTuple):
+    """The runs whose records are damaged."""
+
+    trials: Collection[int]
+    reruns: int
+
+
+def confirmation_runs(runs: list[Run], lost_trials: Collection[int] = ()) -> list[Run]:
     """Return them in the order in which they were planned, less those of a trial that was deleted or replaced."""
     trials = {trial.number: trial.params for trial in ranked(runs)}
     reruns = sorted((run for run in runs if run.role == "confirmation"), key=lambda run: run.number)
-    return [run for run in reruns if run.source is None or run.params == trials.get(run.source)]
+    return [
+        run for run in reruns if run.source is None or run.source in lost_trials or run.params == trials.get(run.source)
+    ]
 
 
 def seeds_begun(runs: list[Run]) -> int:
@@ -74,16 +83,16 @@ def is_among(trial: Run, runs: list[Run]) -> bool:
     return any(run.params == trial.params for run in runs)
 
 
-def finished_confirmation(every: list[Run], leaders: list[Run], lost: int) -> list[list[Run]]:
+def finished_confirmation(every: list[Run], leaders: list[Run], lost: Lost) -> list[list[Run]]:
     """Return each configuration's runs, as of the latest point at which all had ended on the same seeds.
 
-    So more seeds or new leaders count once they are through, and until then the earlier result stands. The records of
-    so many reruns are `lost`, and those are not waited for.
+    So more seeds or new leaders count once they are through, and until then the earlier result stands. Reruns that are
+    `lost` are not waited for, and those of a lost trial still count.
     """
-    runs, trials = confirmation_runs(every), ranked(every)
+    runs, trials = confirmation_runs(every, lost.trials), ranked(every)
     while runs:
-        groups = _on_every_seed(runs, leaders, lost)
-        if groups and any(is_among(trial, group[:1]) for trial in trials for group in groups):
+        groups = _on_every_seed(runs, leaders, lost.reruns)
+        if groups and (lost.trials or any(is_among(trial, group[:1]) for trial in trials for group in groups)):
             return groups
         runs.pop()
     return []
@@ -169,7 +178,7 @@ def on_equal_seeds(runs: list[Run], is_in_space: Callable[[Run], bool]) -> list[
     return kept if ranked(kept) else runs
 
 
-def confirmed(runs: list[Run], leaders: list[Run], lost: int) -> list[RunGroup]:
+def confirmed(runs: list[Run], leaders: list[Run], lost: Lost) -> list[RunGroup]:
     """Return all that has been rerun on fresh seeds, which is nothing until a confirmation has finished."""
     groups = finished_confirmation(runs, leaders, lost)
     if not groups:

@@ -373,12 +373,13 @@ class Search:
     @cached_property
     def confirmed(self) -> list[groups.RunGroup]:
         """The configurations of the latest confirmation that has finished, the best first."""
-        fresh = in_order(groups.confirmed(self.current, self.leaders, self.lost_reruns))
+        fresh = in_order(groups.confirmed(self.current, self.leaders, self.lost))
         return fresh if fresh and fresh[0].runs else []
 
     @property
-    def lost_reruns(self) -> int:
-        return sum(run.parent.name == "confirmations" for run in self.damaged)
+    def lost(self) -> groups.Lost:
+        trials = {int(run.name) for run in self.damaged if run.parent.name == "trials"}
+        return groups.Lost(trials, sum(run.parent.name == "confirmations" for run in self.damaged))
 
     @property
     def _unconfirmed_leaders(self) -> list[int]:

@@ -95,7 +95,7 @@ class Reruns:
         self._search, verdict = search, search.verdict
         self._ended = [run for run in confirmation_runs(search.current) if state_of(run) not in ("running", RULED_OUT)]
         is_confirmed = verdict and verdict.confirmed
-        groups = finished_confirmation(search.current, search.leaders, search.lost_reruns) if is_confirmed else []
+        groups = finished_confirmation(search.current, search.leaders, search.lost) if is_confirmed else []
         counted = {run.number for group in groups for run in group}
         self.uncounted = [run for run in self._ended if run.number not in counted]
         self._names = {each.trial: each.name for each in verdict.standings if each.kind == "trial"} if verdict else {}

@@ -189,6 +189,8 @@ def test_no_damaged_record_takes_the_winner_or_the_status_with_it(name, cli, tmp
         whole = file.read_bytes()
         file.write_bytes(b"")
         assert f"{file.parent.parent.name}/{file.parent.name}" in cli("status", out).stdout
+        if run.role == "trial":
+            cli("report", out, "--out", tmp_path / f"report-{run.number}")
         if run.key != winner.key:
             assert len(load_saved(out, (notes := []).append).to_bytes()) == len(weights)
             assert "are damaged" in notes[0]

@@ -47,7 +47,7 @@ def confusion_section(review: Review) -> Section:
         involved.update({true: count, taken: count} if true != taken else {})
     shown = sorted(sorted(range(len(names)), key=lambda label: -involved[label])[:_MOST_CLASSES])
     caption = (
-        f"All {len(review.images):,} images, not the test images alone, each classified by a model that never saw it. "
+        f"All {len(review.images):,} images, each classified by a model that never saw it. "
         "A row is a class, and a column is what its images were taken for."
     )
     if len(shown) < len(names):

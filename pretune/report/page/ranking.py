@@ -152,7 +152,7 @@ def _caption(search: Search, trials: list[Run]) -> str:
             settings.chooses
         ),
         "The shaded row is the winner.": search.winning_trial in trials[:_LEADERS],
-        "The winner, which the verdict names, was made later and is not in this table.": bool(
+        "The winning prompt is a rerun or an ensemble, so its scores are not in this table.": bool(
             search.winner and not search.winning_trial
         ),
         "Pruned trials have their scores from where they stopped, and no rank.": any(

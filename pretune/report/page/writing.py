@@ -240,7 +240,8 @@ def _classifier_sections(search: Search, places: dict[str, str], observer: Obser
         for name, review in search.reviews.items()
     }
     alike = zip(*by_data.values(), strict=True)
-    runs = f"Held-out answers of {label(search.answered_by)}." if search.answered_by else ""
+    by = search.answered_by
+    runs = f"Answers of {label(by)} from before it saw each image, and not on the test images alone." if by else ""
     joined = [replace(Section.joined(dict(zip(by_data, each, strict=True))), runs=runs) for each in alike]
     is_cost_at_stake = search.settings.max_gflops or "backbone" in search.space.searched
     return [
