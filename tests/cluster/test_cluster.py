@@ -230,7 +230,8 @@ def test_a_late_worker_gets_trials_and_a_killed_ones_trial_goes_on_elsewhere(use
     until(lambda: not any("Worker" in each for each in cluster.nodes["a"].names()))
 
 
-def test_encoding_and_trials_use_all_four_cards_of_two_nodes(user, tracking_uri):
+def test_encoding_and_trials_use_all_four_cards_of_two_nodes(user, tracking_uri, monkeypatch):
+    monkeypatch.setenv("PRETUNE_CACHE", str(user.disk / "cache"))  # other tests have encoded these images
     cluster, cards = user.cluster("cluster"), Path(__file__).parents[1] / "cards"
     for name in "ab":
         cluster.add_worker(name, cpus=2, gpus=2, PYTHONPATH=str(cards), CARD_MARKS=str(user.marks))
