@@ -7,12 +7,14 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from wsgiref.util import shift_path_info
 
 from werkzeug import Response
-from werkzeug.serving import make_server
+from werkzeug.serving import ThreadedWSGIServer
 from werkzeug.utils import redirect
 
 from pretune.errors import InputError
@@ -42,6 +44,26 @@ class Login:
         return answer(environ, start)
 
 
+class _Server(ThreadedWSGIServer):
+    """Waits for its requests as it closes. A thread that is inside torch as Python exits aborts the process."""
+
+    daemon_threads = False
+
+    def __init__(self, app: WSGIApplication, listener: socket.socket) -> None:
+        self._connections = WeakSet[socket.socket]()
+        super().__init__(_HOST, 0, app, fd=listener.fileno())
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._connections.add(request)
+        super().process_request(request, client_address)
+
+    def server_close(self) -> None:
+        for connection in self._connections:  # which a browser may keep open for minutes
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().server_close()
+
+
 def listen(wanted: int | None, usual: int) -> socket.socket:
     for port in (usual, 0) if wanted is None else (wanted,):
         try:
@@ -55,7 +77,7 @@ def serve_behind_login(app: WSGIApplication, listener: socket.socket, ready: Cal
     """Call `ready` with the secret link, and serve until interrupted."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
     login = Login(app)
-    server = make_server(_HOST, 0, login, threaded=True, fd=listener.fileno())
+    server = _Server(login, listener)
     ready(f"http://{_HOST}:{server.port}/{login.secret}/")
     server.serve_forever()
     raise KeyboardInterrupt  # which alone ends the server, and which it swallows

@@ -96,8 +96,8 @@ def label(
         return
     with listen(port, USUAL_PORT) as listener, display(definition.warnings, redraws=False) as observer:
         session = open_session(folder, flags.class_list(classes), labels, definition, observer)
-        session.encoding.start({*session.answers()}, observer)
         try:
+            session.encoding.start({*session.answers()}, observer)
             serve_behind_login(page_of(session), listener, lambda link: print(f"Open {link}", flush=True))
         finally:
             session.encoding.stop()

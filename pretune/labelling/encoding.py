@@ -77,7 +77,7 @@ class Encoding:
                 observer.note(self.failure)
             self.is_running = False
 
-        self.is_running, self._thread = True, Thread(target=run, daemon=True)
+        self.is_running, self._thread = True, Thread(target=run)
         self._thread.start()
 
     def stop(self) -> None:

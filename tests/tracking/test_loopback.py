@@ -1,10 +1,36 @@
 """The gate before `pretune ui` and `pretune label`. The tests in a browser meet it on the real servers."""
 
+import signal
+import socket
+import sys
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
 import pytest
+from processes import Program
 from werkzeug import Request, Response
 from werkzeug.test import Client
 
 from pretune.loopback import Login
+
+# It ends only once the server has hung up, and then takes a while longer.
+SLOW_SERVER = """
+import time
+from pretune.loopback import listen, serve_behind_login
+
+def app(environ, start_response):
+    print("Began", flush=True)
+    environ["wsgi.input"].read(1)
+    time.sleep(0.5)
+    print("Ended", flush=True)
+    start_response("200 OK", [])
+    return []
+
+try:
+    serve_behind_login(app, listen(None, 0), lambda link: print(link, flush=True))
+except KeyboardInterrupt:
+    print("Stopped")
+"""
 
 
 @pytest.fixture
@@ -29,3 +55,15 @@ def test_a_refusal_gives_nothing_away(login):
     refusal = Client(login).get("/")
     assert "Open the whole link" in refusal.text
     assert login.secret not in refusal.text + str(refusal.headers)
+
+
+def test_an_interrupt_waits_for_the_work_of_a_request_and_not_for_an_idle_browser(tmp_path):
+    with Program([sys.executable, "-c", SLOW_SERVER], tmp_path / "server.log") as server:
+        link = urlsplit(server.awaits(lambda: server.stdout.endswith("\n")).stdout.strip())
+        with socket.create_connection((link.hostname, link.port)):
+            busy = HTTPConnection(link.netloc)
+            busy.request("GET", link.path)
+            server.awaits(lambda: "Began" in server.stdout).process.send_signal(signal.SIGINT)
+            server.ends(0, within=60)
+            busy.close()
+    assert (server.stdout.split()[1:], server.stderr) == (["Began", "Ended", "Stopped"], "")
