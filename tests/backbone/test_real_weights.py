@@ -23,7 +23,6 @@ CLIP = "ViT-B-16:openai"
 SIGLIP, SIGLIP_2 = "hf-hub:google/siglip-base-patch16-224", "hf-hub:google/siglip2-base-patch16-224"
 NAMES = ["Annual Crop Land", "Forest", "Highway or Road", "Residential Buildings", "Sea or Lake"]
 INT8 = Compute(image_precision="int8")
-ONE_IMAGE = 100 / 200
 
 
 def served(name):
@@ -102,9 +101,10 @@ def test_the_image_tower_in_pretunes_own_layers_equals_the_librarys(name):
 
 @pytest.mark.parametrize(
     ("template", "base", "new"),
-    [({"template": "a photo of a {}."}, 59.0, 54.0), ({}, 55.5, 67.5)],
+    [({"template": "a photo of a {}."}, 58.0, 60.0), ({}, 54.0, 72.0)],
     ids=["plain", "own"],
 )
 def test_siglips_zero_shot_on_eurosat_is_that_of_transformers(real_data, tmp_path, template, base, new):
-    result = zero_shot(served(SIGLIP), real_data, tmp_path, **template)
-    assert (result.test.base, result.test.new) == pytest.approx((base, new), abs=ONE_IMAGE)
+    """The expected figures are those of `transformers.AutoModel` on the same 100 images."""
+    result = zero_shot(served(SIGLIP), real_data, tmp_path, test_shots=10, **template)
+    assert (result.test.base, result.test.new) == pytest.approx((base, new))
