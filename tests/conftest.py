@@ -32,6 +32,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_runtest_logfinish():
+    """Every search collects garbage, and need not walk the libraries that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that neither process ends alone."""
     items.sort(
