@@ -320,6 +320,7 @@ def test_the_report_has_the_held_out_answers_and_the_wrong_labels_first(done, ph
     }
     sizes, scores = zip(*page.table("learning-curve", "Images", "Balanced accuracy"), strict=True)
     assert (len(sizes), float(scores[-1])) == (4, done.classifier.cross_validated.balanced)
+    assert ["test images" in page.text[name] for name in ("reliability", "would-more-images-help?")] == [True, False]
 
 
 def test_the_report_keeps_names_as_text_and_does_without_the_images(search, tmp_path):

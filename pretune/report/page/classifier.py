@@ -134,10 +134,11 @@ def learning_section(search: Search, dataset: str) -> Section:
         axes.minorticks_off()
 
     svg = draw(paint, "Images fitted on", "Balanced accuracy (%)")
-    chart = Chart(svg, "Accuracy against the number of images", f"Cross-validated, for {subject(run)}.")
+    chart = Chart(svg, "Accuracy against the number of images", f"The curve is that of {subject(run)}.")
     rows: list[list[Cell]] = [[Number(point.images, f"{point.images:,}"), point.balanced] for point in curve]
     sheet = Sheet(["Images", "Balanced accuracy"], rows)
-    return Section(title, [chart, Paragraph(outlook(curve))], {"learning-curve": sheet}, "half")
+    blocks: list[Block] = [chart, Paragraph(outlook(curve))]
+    return Section(title, blocks, {"learning-curve": sheet}, "half", runs="Cross-validation alone.")
 
 
 def outlook(curve: list[CurvePoint]) -> str:

@@ -241,11 +241,11 @@ def _classifier_sections(search: Search, places: dict[str, str], observer: Obser
     }
     alike = zip(*by_data.values(), strict=True)
     by = search.answered_by
-    runs = f"Answers of {label(by)} from before it saw each image, and not on the test images alone." if by else ""
-    joined = [replace(Section.joined(dict(zip(by_data, each, strict=True))), runs=runs) for each in alike]
+    runs = f"Answers of {label(by)}, in cross-validation and on any test images." if by else ""
+    joined = [Section.joined(dict(zip(by_data, each, strict=True))) for each in alike]
     is_cost_at_stake = search.settings.max_gflops or "backbone" in search.space.searched
     return [
-        *joined,
+        *(replace(section, runs=section.runs or runs) for section in joined),
         *_of_trials(search, leaderboard_section(search), *([cost_section(search)] if is_cost_at_stake else [])),
     ]
 
