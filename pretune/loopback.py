@@ -6,8 +6,10 @@ The secret is the first step of every path. A browser would send a cookie to eve
 import logging
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from threading import Thread
 from typing import Any
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -78,6 +80,13 @@ def serve_behind_login(app: WSGIApplication, listener: socket.socket, ready: Cal
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # it would print every request
     login = Login(app)
     server = _Server(login, listener)
-    ready(f"http://{_HOST}:{server.port}/{login.secret}/")
-    server.serve_forever()
-    raise KeyboardInterrupt  # which alone ends the server, and which it swallows
+    # Not on this thread, where an interrupt could strike between accepting a request and handing it on.
+    serving = Thread(target=server.serve_forever, daemon=True)
+    serving.start()
+    try:
+        ready(f"http://{_HOST}:{server.port}/{login.secret}/")
+        while serving.is_alive():
+            time.sleep(1)  # which Ctrl-C ends on Windows too, unlike a join
+    finally:
+        server.shutdown()
+        serving.join()
