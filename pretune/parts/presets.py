@@ -8,7 +8,7 @@ also have their authors' crops and views, which are `augment: mild` and `views: 
 
 The learning rates of the presets and of the shipped search files suit CLIP. SigLIP's embeddings are larger, and there
 most methods want about ten times the rate, though IVLP and PromptSRC do not. Widen the range of `lr` when you change
-the backbone.
+the backbone. At that higher rate, `qnet` gave nearly every new image one class, so search its `fusion_skip` too.
 """
 
 from collections.abc import Callable

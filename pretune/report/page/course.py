@@ -28,6 +28,7 @@ from pretune.report.page.blocks import (
 )
 from pretune.report.runs import baselines, heading, metric, objective, ruled_out_remarks, whole_space
 from pretune.report.sheets import Cell, Number, Sheet
+from pretune.results import without_tie_break
 from pretune.store.run import Run, ended_trials, settings_text, subject
 
 _CURVES = 120
@@ -102,8 +103,11 @@ def curves_section(search: Search) -> Section:
         return float(epoch if alike else 100 * epoch / trial.params["epochs"])
 
     def curve(trial: Run) -> list[tuple[float, float]]:
-        scored = [(point.epoch, point.objective) for point in trial.curve if point.objective is not None]
-        return [(place(trial, epoch), round(score, 2)) for epoch, score in scored]  # without the tie-break
+        return [
+            (place(trial, point.epoch), without_tie_break(point.objective, point.val, point.balanced))
+            for point in trial.curve
+            if point.objective is not None
+        ]
 
     def paint(axes: Axes) -> None:
         for state, colour in (("pruned", MUTED), ("complete", ACCENT)):
